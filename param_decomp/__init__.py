@@ -1,0 +1,1 @@
+"""Numerical parity tests for JAX (`parity`), and the model that they are proved on (`decomposition`)."""

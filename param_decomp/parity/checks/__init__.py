@@ -1,0 +1,1 @@
+"""Checks between functions: call, measure, judge, explain."""

@@ -1,0 +1,1 @@
+"""Trees, tolerances and reports: NumPy on the host."""

@@ -1,0 +1,1 @@
+"""Locating a divergence, and auditing what a pin can see."""

@@ -1,0 +1,39 @@
+"""Every exception that the framework raises on purpose."""
+
+from typing import Any
+
+
+class _Judged(AssertionError):
+    """A verdict other than a pass. `report` is the `Report` behind it."""
+
+    def __init__(self, report: Any) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+class Mismatch(_Judged):
+    """The two sides differ by more than the tolerance."""
+
+
+class Inconclusive(_Judged):
+    """The check cannot tell: a decision flipped, or rounding noise swamps the result."""
+
+
+class DonationError(AssertionError):
+    """A donation is unsafe, or did not happen."""
+
+
+class DispatchError(AssertionError):
+    """A function waited for the device, or compiled more often than allowed."""
+
+
+class CollectiveError(AssertionError):
+    """Devices or ranks do not issue the same collectives in the same order."""
+
+
+class UnusableError(Exception):
+    """The input or the set-up cannot be used. The command prints the message and exits with status 2."""
+
+
+class PinError(UnusableError):
+    """A pin or array file is missing, stale, damaged or unreadable."""

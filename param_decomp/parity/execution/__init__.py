@@ -1,0 +1,1 @@
+"""Calling programs safely: copies, donation, dispatch, collectives and processes."""

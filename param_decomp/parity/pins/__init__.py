@@ -1,0 +1,1 @@
+"""Generators, the pin file format, and other people's array files."""

@@ -1,0 +1,1 @@
+"""Profiles, the environment that they resolve to, and child processes."""

@@ -1,0 +1,1 @@
+"""Measured tolerances: how far rounding alone can move each output."""
