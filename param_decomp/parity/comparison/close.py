@@ -1,0 +1,81 @@
+"""`assert_close` and `compare`: two trees of values under fixed tolerances."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+from .concluding import conclude, record
+from .fixed import judge_fixed
+from .pairing import pairs
+from .report import Report
+from .structure import container_faults
+from .tolerances import validated
+from .trees import Leaves, flatten
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    allow_nan: bool = False,
+) -> Report:
+    """Raise `Mismatch` unless two trees agree in structure, shape, dtype and value.
+
+    An element agrees when |actual - expected| <= atol + rtol * |expected|. The defaults depend on the
+    dtype (float32: rtol 1e-4, atol 1e-5); integers, booleans and keys are always exact.
+    """
+    __tracebackhide__ = True
+    return conclude(_compare_trees(actual, expected, rtol, atol, allow_nan))
+
+
+def compare(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    allow_nan: bool = False,
+) -> Report:
+    """The `Report` that `assert_close` would judge by."""
+    return record(_compare_trees(actual, expected, rtol, atol, allow_nan))
+
+
+def compare_leaves(
+    actual: Leaves,
+    expected: Leaves,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    allow_nan: bool = False,
+) -> Report:
+    """`compare` for trees that are already flat, and so are matched by path alone. Records nothing."""
+    rtol, atol = validated("rtol", rtol), validated("atol", atol)
+    reports, faint = judge_fixed(pairs(actual, expected), rtol, atol, allow_nan)
+    if not faint:
+        return Report(tuple(reports))
+    names = ", ".join(name or "value" for name in faint)
+    caution = f"{names} lies wholly under atol, so even a wrong sign would pass; give a smaller atol"
+    # Leaves that are equal did not need the tolerance, so they are worth a note only.
+    blind = set(faint)
+    if any(leaf.used > 0 and leaf.name in blind for leaf in reports):
+        return Report(tuple(reports), warnings=(caution,))
+    return Report(tuple(reports), notes=(caution,))
+
+
+def _compare_trees(
+    actual: Any, expected: Any, rtol: float | None, atol: float | None, allow_nan: bool
+) -> Report:
+    found: Leaves = {}
+    wanted: Leaves = {}
+    leaves = flatten(actual, containers=found), flatten(expected, containers=wanted)
+    report = compare_leaves(*leaves, rtol=rtol, atol=atol, allow_nan=allow_nan)
+    faults = container_faults(found, wanted, *leaves)
+    if faults:
+        named = {fault.name for fault in faults}
+        others = (leaf for leaf in report.leaves if leaf.name not in named)
+        report = dataclasses.replace(report, leaves=(*faults, *others))
+    for caution in report.warnings:
+        warnings.warn(caution, stacklevel=3)
+    return report

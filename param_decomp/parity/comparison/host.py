@@ -1,0 +1,74 @@
+"""Bringing a leaf to the host as NumPy, or saying why that cannot be done."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """Typed random keys: their raw words, shaped (*keys, words), and the name of their generator."""
+
+    data: np.ndarray
+    impl: str
+
+
+class Unreadable(ValueError):
+    """A leaf has no single value to compare. The message completes the sentence "the leaf ..."."""
+
+
+def to_host(value: Any) -> Any:
+    """An array as NumPy (a view where possible), typed keys as `Keys`, and anything else as it is."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, jax.Array):
+        return _from_jax(value)
+    if isinstance(value, np.ma.MaskedArray):
+        raise Unreadable("is a masked array; compare its .filled() values and its .mask")
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        tensor = value.detach().cpu()
+        if tensor.dtype == torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.resolve_conj().numpy()
+    return value
+
+
+def _from_jax(array: jax.Array) -> np.ndarray | Keys:
+    if isinstance(array, jax.core.Tracer):
+        raise Unreadable("is a tracer, which has no value; compare outside jit, vmap and grad")
+    # Reading a donated multi-device array can crash the process, so this comes first.
+    if array.is_deleted():
+        raise Unreadable("was deleted, most likely by donation; give the step parity.fresh(state)")
+    if not isinstance(array.dtype, np.dtype):
+        return Keys(to_host(jax.random.key_data(array)), str(jax.random.key_impl(array)))
+    if not isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+        _require_equal_replicas(array)
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            from jax.experimental import multihost_utils
+
+            return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+    return np.asarray(array)
+
+
+def _require_equal_replicas(array: jax.Array) -> None:
+    """JAX reads one replica of each shard and trusts the rest, so a missing all-reduce would go unseen."""
+    first: dict[str, jax.Shard] = {}
+    pairs = []
+    for shard in array.addressable_shards:
+        leader = first.setdefault(str(shard.index), shard)
+        if leader is shard:
+            continue
+        ours, theirs = np.asarray(leader.data), np.asarray(shard.data)
+        differs = (ours != theirs) & ((ours == ours) | (theirs == theirs))
+        if differs.any():
+            at = np.unravel_index(np.argmax(differs), differs.shape)
+            pairs.append(f"{leader.device} holds {ours[at]} where {shard.device} holds {theirs[at]}")
+    if pairs:
+        raise Unreadable(f"has replicas that disagree: {'; '.join(pairs)}. Is an all-reduce missing?")

@@ -1,0 +1,131 @@
+"""Matching two sides' leaves by path, shape and dtype, before any value is compared."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .host import Keys, Unreadable, to_host
+from .report import LeafReport
+from .tolerances import is_inexact
+from .trees import Leaves, Path
+
+_SCALARS = (bool, int, float, complex)
+
+
+class Pair(NamedTuple):
+    """Two host arrays of one shape and dtype."""
+
+    path: Path
+    name: str
+    actual: np.ndarray
+    expected: np.ndarray
+
+
+def pairs(actual: Leaves, expected: Leaves) -> Iterator[Pair | LeafReport]:
+    """For each path, a `Pair` to compare, or the verdict where there are no arrays to compare."""
+    for path, (name, wanted) in expected.items():
+        if path in actual:
+            yield _pair(path, name, actual[path].value, wanted)
+        else:
+            yield LeafReport.broken(name, f"structure: missing; expected {_described(wanted)}")
+    for path, (name, found) in actual.items():
+        if path not in expected:
+            yield LeafReport.broken(name, f"structure: extra; found {_described(found)}, expected nothing")
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype) -> str:
+    """A name that ignores byte order and the width of strings."""
+    return {"U": "str", "T": "str", "S": "bytes"}.get(dtype.kind) or str(
+        dtype if dtype.fields is not None else dtype.name
+    )
+
+
+def _pair(path: Path, name: str, actual: Any, expected: Any) -> Pair | LeafReport:
+    side = "actual"
+    try:
+        actual = to_host(actual)
+        side = "expected"
+        expected = to_host(expected)
+    except Unreadable as error:
+        return LeafReport.broken(name, f"the {side} leaf {error}")
+    if isinstance(actual, Keys) and isinstance(expected, Keys):
+        if actual.impl != expected.impl:
+            return LeafReport.broken(name, f"dtype key<{actual.impl}>, expected key<{expected.impl}>")
+        actual, expected = actual.data, expected.data
+    if type(actual) is not np.ndarray or type(expected) is not np.ndarray:
+        actual, expected = _as_array(actual, like=expected), _as_array(expected, like=actual)
+        if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
+            return _compare_objects(name, actual, expected)
+    faults = []
+    if actual.shape != expected.shape:
+        faults.append(f"shape {actual.shape}, expected {expected.shape}")
+    if actual.dtype != expected.dtype and dtype_name(actual.dtype) != dtype_name(expected.dtype):
+        faults.append(f"dtype {dtype_name(actual.dtype)}, expected {dtype_name(expected.dtype)}")
+    if faults:
+        return LeafReport.broken(name, "; ".join(faults))
+    if not expected.size or not expected.itemsize:  # float0, an integer's gradient, has no bytes.
+        return LeafReport(name, "pass", 0.0)
+    return Pair(path, name, actual, expected)
+
+
+def _as_array(value: Any, like: Any) -> Any:
+    """A Python scalar takes the other side's dtype, as in JAX, if that is of its kind and can hold it."""
+    if not isinstance(value, _SCALARS):
+        return value
+    own = np.asarray(value)
+    if not isinstance(like, np.ndarray) or _kind(like.dtype) != _kind(own.dtype):
+        return own
+    with np.errstate(all="ignore"):
+        cast = own.astype(like.dtype)
+    holds = np.isfinite(cast) == np.isfinite(own) if is_inexact(own.dtype) else int(cast) == value
+    return cast if holds else own
+
+
+def _kind(dtype: np.dtype) -> str:
+    if is_inexact(dtype):
+        return "c" if dtype.kind == "c" else "f"
+    return "i" if "int" in dtype.name else dtype.kind
+
+
+def _compare_objects(name: str, actual: Any, expected: Any) -> LeafReport:
+    if any(isinstance(side, np.ndarray | Keys) for side in (actual, expected)):
+        return LeafReport.broken(name, f"found {_described(actual)}, expected {_described(expected)}")
+    if callable(actual) and callable(expected) and _is_same_function(actual, expected):
+        return LeafReport(name, "pass", 0.0)
+    try:
+        equal = actual == expected
+    except Exception:  # Any class may define any __eq__.
+        equal = None
+    if equal is True or equal is np.True_:
+        return LeafReport(name, "pass", 0.0, int(isinstance(expected, str | bytes)))
+    advice = () if isinstance(expected, str | bytes) else ("If it holds arrays, register it as a pytree.",)
+    return LeafReport.broken(name, f"found {_described(actual)}, expected {_described(expected)}", *advice)
+
+
+def _is_same_function(one: Any, other: Any) -> bool:
+    """Two builds of a model make two closures from one `lambda`."""
+    if one is other:
+        return True
+    if getattr(one, "__code__", 0) is not getattr(other, "__code__", 1):
+        return False
+    held = [
+        (f.__defaults__, [cell.cell_contents for cell in f.__closure__ or ()], getattr(f, "__self__", None))
+        for f in (one, other)
+    ]
+    try:
+        return bool(held[0] == held[1])
+    except ValueError:
+        return False
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Keys):
+        return f"key<{value.impl}>{list(value.data.shape[:-1])}"
+    if hasattr(value, "shape") and hasattr(value, "dtype") and not dataclasses.is_dataclass(value):
+        return f"{value.dtype}{list(value.shape)}"
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -1,0 +1,84 @@
+"""Whether two trees are made of the same containers, with the same static fields."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .report import LeafReport
+from .trees import Leaves, Path, open_node
+
+
+def container_faults(
+    actual: Leaves, expected: Leaves, actual_leaves: Leaves, expected_leaves: Leaves
+) -> list[LeafReport]:
+    """Differences between two trees' containers, as `flatten` collects them, that no leaf would show."""
+    faults = []
+    for path, (name, wanted) in expected.items():
+        if path in actual:
+            problems = _differences(actual[path].value, wanted)
+        elif path in actual_leaves or (_is_empty(wanted) and _has_parent(path, actual)):
+            found = _kind(actual_leaves[path].value) if path in actual_leaves else "nothing"
+            problems = [f"structure: {found}, expected {_kind(wanted)}"]
+        else:
+            continue
+        if problems:
+            faults.append(LeafReport.broken(name, *problems))
+    for path, (name, found) in actual.items():
+        if path not in expected and _is_empty(found) and _has_parent(path, expected):
+            wanted = _kind(expected_leaves[path].value) if path in expected_leaves else "nothing"
+            faults.append(LeafReport.broken(name, f"structure: {_kind(found)}, expected {wanted}"))
+    return faults
+
+
+def _differences(actual: Any, expected: Any) -> list[str]:
+    if type(actual) is type(expected) and type(actual) in (dict, list, tuple):
+        return []
+    if _kind(actual) != _kind(expected):
+        return [f"structure: {_kind(actual)}, expected {_kind(expected)}"]
+    found, wanted = _static_fields(actual), _static_fields(expected)
+    return [
+        f"structure: static field {key} is {found[key]!r}, expected {value!r}"
+        for key, value in wanted.items()
+        if key in found and found[key] != value and repr(found[key]) != repr(value)
+    ]
+
+
+def _static_fields(node: Any) -> dict[str, Any]:
+    """Fields that are no children. Functions are left out: two builds of one model never share a closure."""
+    opened = open_node(node)
+    children = {key for key, _, _ in opened.children} if opened else set()
+    if dataclasses.is_dataclass(node):
+        fields = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    else:
+        data = jax.tree.structure(node, is_leaf=lambda other: other is not node).node_data()
+        auxiliary = {"(auxiliary data)": data[1]} if data and not isinstance(node, Mapping) else {}
+        fields = auxiliary | getattr(node, "__dict__", {})
+    return {k: v for k, v in fields.items() if k not in children and k[:1] != "_" and _is_plain(v)}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return all(_is_plain(getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    return value is None or isinstance(value, int | float | complex | str | bytes | np.dtype)
+
+
+def _kind(node: Any) -> str:
+    if node is None:
+        return "None"
+    if isinstance(node, np.ndarray | jax.Array):
+        return "an array"
+    return "a dict" if isinstance(node, Mapping) else f"a {type(node).__name__}"
+
+
+def _is_empty(node: Any) -> bool:
+    opened = open_node(node)
+    return opened is not None and not opened.children
+
+
+def _has_parent(path: Path, containers: Leaves) -> bool:
+    return not path or path[:-1] in containers

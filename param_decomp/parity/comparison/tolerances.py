@@ -1,0 +1,56 @@
+"""The one table of fixed tolerances, used wherever no tolerance was measured."""
+
+import functools
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+
+class Tolerance(NamedTuple):
+    """An element agrees when |actual - expected| <= atol + rtol * |expected|."""
+
+    rtol: float
+    atol: float
+
+
+EXACT = Tolerance(0.0, 0.0)
+
+# float32 leaves room for a deep network's rounding, and float64 for the same at five more digits.
+# Half precision cannot afford that, and gets four units in the last place. One step of a narrower float
+# is 6% or more, so those are exact, as are all dtypes that are not listed.
+DEFAULTS = {
+    "float16": Tolerance(4e-3, 4e-4),
+    "bfloat16": Tolerance(3e-2, 3e-3),
+    "float32": Tolerance(1e-4, 1e-5),
+    "complex64": Tolerance(1e-4, 1e-5),
+    "float64": Tolerance(1e-9, 1e-10),
+    "complex128": Tolerance(1e-9, 1e-10),
+}
+
+
+@functools.cache
+def is_inexact(dtype: Any) -> bool:
+    """Whether values of this dtype round: floats of any width, and complex numbers."""
+    return isinstance(dtype, np.dtype) and bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+@functools.lru_cache(maxsize=256)
+def tolerance_for(dtype: np.dtype, rtol: float | None = None, atol: float | None = None) -> Tolerance:
+    """The table's row for `dtype` with the caller's overrides, which never apply to exact dtypes."""
+    if not is_inexact(dtype):
+        return EXACT
+    default = DEFAULTS["float64"] if dtype.char in "gG" else DEFAULTS.get(dtype.name, EXACT)
+    return Tolerance(default.rtol if rtol is None else rtol, default.atol if atol is None else atol)
+
+
+def validated(name: str, value: Any) -> float | None:
+    """`value` as a float, if it can be a tolerance. NaN or infinity would let anything pass."""
+    if value is None:
+        return None
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if isinstance(value, bool) or not is_number or not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}.")
+    return float(value)

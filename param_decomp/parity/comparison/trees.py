@@ -1,0 +1,162 @@
+"""Taking trees apart and putting them together: pytrees, and the plain containers that JAX sees as leaves."""
+
+import copy
+import dataclasses
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+Path = tuple[str | int, ...]
+"""A leaf's identity. Dict keys and attribute names are alike, so a path outlives the classes on it."""
+
+
+class Leaf(NamedTuple):
+    """A value, and its path as people write it."""
+
+    name: str
+    value: Any
+
+
+Leaves = dict[Path, Leaf]
+
+
+class Opened(NamedTuple):
+    """One level of a container: (key, its spelling, child) for each child, and how to rebuild it."""
+
+    children: list[tuple[str | int, str, Any]]
+    close: Callable[[list[Any]], Any]
+
+
+_ATOMS = (np.ndarray, np.generic, jax.Array, float, int, complex, str, bytes)
+
+
+def is_array(value: object) -> bool:
+    """Whether this is a NumPy or JAX array, a tracer, or typed keys. Python scalars are not."""
+    return isinstance(value, np.ndarray | np.generic | jax.Array)
+
+
+def flatten(tree: Any, path: Path = (), name: str = "", containers: Leaves | None = None) -> Leaves:
+    """Every leaf under `tree`, whose own path is `path`. Containers go into `containers`, if given."""
+    leaves: Leaves = {}
+
+    def visit(node: Any, path: Path, name: str) -> None:
+        opened = open_node(node)
+        if opened is None:
+            leaves[path] = Leaf(name, node)
+            return
+        if containers is not None:
+            containers[path] = Leaf(name, node)
+        for key, spelling, child in opened.children:
+            visit(child, (*path, key), name + spelling)
+
+    try:
+        visit(tree, path, name)
+    except RecursionError:
+        raise ValueError("The tree contains itself, or is nested too deeply to walk.") from None
+    return leaves
+
+
+def rebuild(tree: Any, replace: Callable[[Path, Any], Any]) -> Any:
+    """New containers around `replace(path, leaf)`.
+
+    A Flax NNX variable or module that stands at several paths is rebuilt once, at the first, and so stays
+    tied. Other containers have value semantics, as in JAX.
+    """
+    tied: dict[int, tuple[Any, Any]] = {}
+
+    def visit(node: Any, path: Path) -> Any:
+        if id(node) in tied:
+            return tied[id(node)][1]
+        opened = open_node(node)
+        if opened is None:
+            return replace(path, node)
+        built = opened.close([visit(child, (*path, key)) for key, _, child in opened.children])
+        if _is_nnx(node):
+            tied[id(node)] = node, built  # Holding the node keeps its id from being reused.
+        return built
+
+    return visit(tree, ())
+
+
+def open_node(node: Any) -> Opened | None:
+    """The children of a container; None for a leaf."""
+    kind = type(node)
+    if kind is dict:
+        return Opened(_items(node.items()), lambda new: dict(zip(node, new, strict=True)))
+    if kind is list or kind is tuple:
+        return Opened(_items(enumerate(node)), kind)
+    if isinstance(node, _ATOMS):
+        return None
+    keyed, treedef = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
+    if treedef.node_data() is not None:
+        return Opened([(*_jax_key(key), child) for (key,), child in keyed], treedef.unflatten)
+    return _open_unregistered(node)
+
+
+def _open_unregistered(node: Any) -> Opened | None:
+    if _is_nnx(node):
+        nnx = sys.modules["flax.nnx"]
+        graph, state = nnx.split(node)
+        return Opened([("state", "", state)], lambda new: nnx.merge(graph, *new))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return _attributes(node, [f.name for f in dataclasses.fields(node) if hasattr(node, f.name)])
+    if isinstance(node, types.SimpleNamespace):
+        return _attributes(node, list(vars(node)))
+    if isinstance(node, Mapping):
+        return Opened(_items(node.items()), lambda new: _refill(node, list(node), new))
+    if isinstance(node, list | tuple):
+        return Opened(_items(enumerate(node)), lambda new: _refill(node, range(len(node)), new))
+    return None
+
+
+def _attributes(node: Any, names: list[str]) -> Opened:
+    def close(new: list[Any]) -> Any:
+        frozen = getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
+        if frozen and all(value is getattr(node, name) for name, value in zip(names, new, strict=True)):
+            return node  # A config keeps its identity, which jit may have cached on.
+        built = copy.copy(node)
+        for name, value in zip(names, new, strict=True):
+            object.__setattr__(built, name, value)
+        return built
+
+    return Opened([(name, f".{name}", getattr(node, name)) for name in names], close)
+
+
+def _refill(node: Any, keys: Iterable[Any], new: list[Any]) -> Any:
+    pairs = dict(zip(keys, new, strict=True))
+    if not isinstance(node, dict | list):
+        if all(node[key] is value for key, value in pairs.items()):
+            return node
+        return type(node)(new if isinstance(node, tuple) else pairs)  # type: ignore[arg-type]
+    built = copy.copy(node)
+    for key, value in pairs.items():
+        built[key] = value
+    return built
+
+
+def _items(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[str | int, str, Any]]:
+    return [(_plain_key(key), f"[{key!r}]", child) for key, child in pairs]
+
+
+def _plain_key(key: object) -> str | int:
+    if type(key) is str or type(key) is int:
+        return key
+    if isinstance(key, str):
+        return str.__str__(key)
+    return int(key) if isinstance(key, int | np.integer) else f"<{key!r}>"
+
+
+def _jax_key(key: Any) -> tuple[str | int, str]:
+    if isinstance(key, jax.tree_util.GetAttrKey):
+        return key.name, f".{key.name}"
+    raw = key.idx if isinstance(key, jax.tree_util.SequenceKey) else getattr(key, "key", key)
+    return _plain_key(raw), f"[{raw!r}]"
+
+
+def _is_nnx(node: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, (nnx.Variable, nnx.Module, nnx.Object))

@@ -1,0 +1,128 @@
+"""Calling a user's function on fresh copies, and gathering all that it returns, mutates and differentiates to."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..comparison.close import compare_leaves
+from ..comparison.tolerances import is_inexact
+from ..comparison.trees import Leaf, Leaves, Path, flatten, is_array, rebuild
+from ..settings import settings
+from .copies import fresh_named
+
+Function = Callable[..., Any]
+Arguments = Sequence[Any]
+
+
+def observe(fn: Function, args: Arguments, *, grad: bool = False) -> Leaves:
+    """Call `fn` as given on copies of `args`. Paths start with "output", "args" (mutated) or "grad"."""
+    __tracebackhide__ = True
+    copies = fresh_named(tuple(args), "args")
+    before = argument_leaves(copies)
+    with _precision():
+        outputs = fn(*copies)
+    leaves = output_leaves(outputs) | _mutations(argument_leaves(args), before, argument_leaves(copies))
+    if grad:
+        # The outputs above stay: a custom_vjp's forward rule need not be the function itself.
+        leaves |= {path: leaf for path, leaf in differentiate(fn, args).items() if path[0] == "grad"}
+    return leaves
+
+
+def differentiate(fn: Function, args: Arguments) -> Leaves:
+    """As `observe`, from one `jax.vjp` over every inexact array in `args`, with fixed cotangents."""
+    __tracebackhide__ = True
+    primals: dict[Path, Any] = {}
+    copies = fresh_named(tuple(args), "args")
+    rebuild(copies, lambda path, leaf: primals.setdefault(path, leaf) if _is_differentiable(leaf) else leaf)
+    seen: Leaves = {}
+
+    def forward(*values: Any) -> tuple[list[Any], list[Any]]:
+        given = dict(zip(primals, values, strict=True))
+        seen.update(observe(fn, rebuild(copies, lambda path, leaf: given.get(path, leaf))))
+        outputs = [leaf.value for path, leaf in seen.items() if _takes_cotangent(path, leaf)]
+        return outputs, [leaf.value for leaf in seen.values() if is_array(leaf.value)]
+
+    try:
+        outputs, pullback, arrays = jax.vjp(forward, *primals.values(), has_aux=True)
+    except jax.errors.TracerArrayConversionError as error:
+        raise TypeError(
+            "grad=True needs functions that JAX can differentiate, and this one leaves JAX. "
+            "Have both sides return their own gradients, and compare those as outputs."
+        ) from error
+    if not primals or not outputs:
+        lacking = "output" if primals else "argument"
+        raise ValueError(f"grad=True has nothing to differentiate: no {lacking} is a floating-point array.")
+    paths = [path for path, leaf in seen.items() if _takes_cotangent(path, leaf)]
+    with _precision():
+        gradients = pullback([_cotangent(path, out) for path, out in zip(paths, outputs, strict=True)])
+    values, names = iter(arrays), argument_leaves(args)
+    return {path: Leaf(n, next(values) if is_array(v) else v) for path, (n, v) in seen.items()} | {
+        ("grad", *path): Leaf(f"gradient of {names['args', *path].name}", gradient)
+        for path, gradient in zip(primals, gradients, strict=True)
+    }
+
+
+def argument_leaves(args: Arguments) -> Leaves:
+    """The arguments' leaves, under the paths that `observe` gives to mutated ones."""
+    return flatten(tuple(args), ("args",), "args")
+
+
+def output_leaves(outputs: Any) -> Leaves:
+    """A return value's leaves, under the paths that `observe` gives them."""
+    return flatten(outputs, ("output",), "output")
+
+
+def _precision() -> contextlib.AbstractContextManager[None]:
+    return jax.default_matmul_precision(settings().matmul_precision)
+
+
+def _mutations(original: Leaves, before: Leaves, after: Leaves) -> Leaves:
+    changed = {path: Leaf(leaf.name, "(removed)") for path, leaf in before.items() if path not in after}
+    for path, leaf in after.items():
+        if path not in before or _has_changed(original[path].value, before[path].value, leaf.value):
+            changed[path] = leaf
+    return changed
+
+
+def _has_changed(original: Any, before: Any, after: Any) -> bool:
+    if after is before and not isinstance(after, np.ndarray):
+        return False
+    if isinstance(original, jax.core.Tracer) or isinstance(after, jax.core.Tracer):
+        return True
+    # nnx.jit puts a new array in every variable, and NumPy changes an array in place: only values tell.
+    sides = {(): Leaf("", after)}, {(): Leaf("", original)}
+    return bool(compare_leaves(*sides, rtol=0, atol=0, allow_nan=True).bad_leaves)
+
+
+def _is_differentiable(value: Any) -> bool:
+    return is_array(value) and is_inexact(value.dtype)
+
+
+def _takes_cotangent(path: Path, leaf: Leaf) -> bool:
+    return path[0] == "output" and _is_differentiable(leaf.value)
+
+
+def _cotangent(path: Path, output: Any) -> Any:
+    """Uneven weights of both signs: ones would hide any error in an output that sums to a constant.
+
+    Pins depend on these values, so they come from SplitMix64 and not from a library's generator.
+    They have 7 significant bits, which bfloat16 holds exactly.
+    """
+    if path == ("output",) and not output.shape and output.dtype.kind != "c":
+        return np.ones((), output.dtype)  # A lone loss gives the gradients that jax.grad gives.
+    bits = np.arange(1, output.size + 1, dtype=np.uint64) + np.uint64(zlib.crc32(repr(path).encode()) << 32)
+    bits *= np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    real, imaginary = (
+        (0.5 + (field & np.uint64(63)) / 64) * np.where(field & np.uint64(64), -1, 1)
+        for field in (bits >> np.uint64(57), bits >> np.uint64(50))
+    )
+    weights = (real + 1j * imaginary if output.dtype.kind == "c" else real).astype(output.dtype)
+    sharding = jax.typeof(output).sharding
+    weights = weights.reshape(output.shape)
+    return jax.device_put(weights, sharding.spec) if any(sharding.spec) else weights
