@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import sys
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -65,6 +66,14 @@ def project_root(start: Path) -> Path:
         if any((folder / marker).exists() for marker in _ROOT_MARKERS):
             return folder
     return start
+
+
+def import_from(root: Path) -> None:
+    """Put a project on `sys.path`: its root first, as `python -m pytest` does, and its src/ last."""
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    if (root / "src").is_dir() and str(root / "src") not in sys.path:
+        sys.path.append(str(root / "src"))
 
 
 def suggestion(word: str, known: list[str]) -> str:

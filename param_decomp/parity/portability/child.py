@@ -1,0 +1,192 @@
+"""A supervised child process: its events, its output, its stack, and its end with all that it started."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from . import link, stacks
+
+Event = dict[str, Any]
+
+POLL_SECONDS = 0.02
+# How long a stack may take to arrive: from an emulator on a busy machine, or over ssh.
+_STACK_SECONDS = 3.0
+_TAIL_LINES = 30
+_LAUNCH = (
+    "import json, runpy, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+
+
+class Child:
+    """A process in a session of its own. Leaving the `with` block ends it and its descendants.
+
+    It writes to files, since a pipe fills up, and stays open for as long as any orphan holds it.
+    """
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> None:
+        self._stdout, self._stderr = _Spool(), _Spool()
+        self._partial, self._stray = b"", b""
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.PIPE,
+                stdout=self._stdout.writer,
+                stderr=self._stderr.writer,
+                start_new_session=True,
+            )
+        except OSError:
+            self._stdout.close()
+            self._stderr.close()
+            raise
+        self.send(link.HELLO)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
+
+    @property
+    def status(self) -> int | None:
+        """The exit status, or None while it runs."""
+        return self._process.poll()
+
+    def send(self, request: object) -> None:
+        """Send a request that `Link.receive` returns. One to a dead child is dropped."""
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def events(self) -> list[Event]:
+        """The events that arrived since the last call."""
+        *lines, self._partial = (self._partial + self._stdout.news()).split(b"\n")
+        events = []
+        for line in filter(None, lines):
+            try:
+                events.append(json.loads(line[len(link.MARK) :] if line.startswith(link.MARK) else b""))
+            except ValueError:
+                self._stray += line + b"\n"
+        return events
+
+    def follow(self, seconds: float, stop: threading.Event | None = None) -> Iterator[Event]:
+        """Yield events until the child exits, the time is up, or `stop` is set."""
+        deadline = time.monotonic() + seconds
+        while True:
+            over = self.status is not None or time.monotonic() > deadline or (stop and stop.is_set())
+            yield from self.events()
+            if over:
+                return
+            time.sleep(POLL_SECONDS)
+
+    def output(self) -> str:
+        """All that it has printed, other than events."""
+        return (self._stray + self._stderr.everything()).decode(errors="replace")
+
+    def stack(self) -> str:
+        """Where the living child and its descendants are now; "" if none of them says."""
+        start = len(self._stderr.everything())
+        with contextlib.suppress(psutil.Error):
+            stacks.request(psutil.Process(self._process.pid), pause=0.1)
+        if not self._awaited(start):
+            # A signal does not cross ssh or enter a container.
+            self.send(link.DUMP)
+            self._awaited(start)
+        return stacks.found_in(self._stderr.everything()[start:].decode(errors="replace"))
+
+    def death(self) -> str:
+        """How the dead child ended, with its stack or else its last output. Reads "<The child> ..."."""
+        status, output = self.status or 0, self.output()
+        # Shells and containers report a signal as 128 plus its number.
+        number = -status if status < 0 else status - 128
+        names = {member.value: member.name for member in signal.Signals}
+        how = f"was killed by {names[number]}" if number in names else f"exited with status {status}"
+        before, _, fatal = output.rpartition("Fatal Python error")
+        stack = stacks.found_in(fatal) if number in names else ""
+        return "\n".join(filter(None, (f"{how}.", tail(before, 5) if stack else tail(output), stack)))
+
+    def end(self) -> None:
+        """Kill the child, its descendants, and the orphans that are left in its process group."""
+        members: list[psutil.Process] = []
+        if self.status is None:
+            with contextlib.suppress(psutil.Error):
+                members = psutil.Process(self._process.pid).children(recursive=True)
+        # Closing stdin ends whatever runs on the far side of a command prefix.
+        with contextlib.suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.close()
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        for member in members:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        self._process.wait()
+        self._stdout.close()
+        self._stderr.close()
+
+    def _awaited(self, start: int) -> bool:
+        """Wait until stderr has grown past `start` and is still again. False if it never grew."""
+        deadline, size = time.monotonic() + _STACK_SECONDS, start
+        while time.monotonic() < deadline:
+            earlier, size = size, len(self._stderr.everything())
+            if start < earlier == size:
+                break
+            time.sleep(0.3)
+        return size > start
+
+
+def like_this_python(module: str, *arguments: str) -> list[str]:
+    """A command that runs a module with this process's interpreter and its present `sys.path`."""
+    return [sys.executable, "-P", "-c", _LAUNCH, json.dumps(list(map(str, sys.path))), module, *arguments]
+
+
+def tail(output: str, lines: int = _TAIL_LINES) -> str:
+    """The last lines of some output."""
+    return "\n".join(output.strip().splitlines()[-lines:])
+
+
+class _Spool:
+    """A temporary file that a child appends to while we read it."""
+
+    def __init__(self) -> None:
+        handle, self._path = tempfile.mkstemp(prefix="parity-")
+        self._reader = open(handle, "rb")  # noqa: SIM115
+        self.writer = open(self._path, "ab")  # noqa: SIM115
+        self._seen = bytearray()
+        # Unlinked at once where the system allows it, so that nothing is left if we are killed.
+        self._unlink()
+
+    def news(self) -> bytes:
+        data = b"" if self._reader.closed else self._reader.read()
+        self._seen += data
+        return data
+
+    def everything(self) -> bytes:
+        self.news()
+        return bytes(self._seen)
+
+    def close(self) -> None:
+        self.news()
+        self._reader.close()
+        self.writer.close()
+        self._unlink()
+
+    def _unlink(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._path)
