@@ -1,0 +1,74 @@
+"""Which device memory the arrays of a tree live in, and which of them share it."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+from ..comparison.trees import Path, flatten, is_array, rebuild
+
+_MOST_LISTED = 20
+
+
+class Slot(NamedTuple):
+    """A place in a tree that holds an array."""
+
+    path: Path
+    name: str
+    array: Any
+
+
+def slots(tree: Any, name: str) -> list[Slot]:
+    """Each array of `tree`. A tied Flax NNX variable is one slot, as it is to `nnx.jit`."""
+    paths: list[Path] = []
+
+    def visit(path: Path, leaf: Any) -> Any:
+        if is_array(leaf):
+            paths.append(path)
+        return leaf
+
+    rebuild(tree, visit)
+    leaves = flatten(tree, name=name)
+    return [Slot(path, *leaves[path]) for path in paths]
+
+
+def is_on_device(value: object) -> bool:
+    """Whether this is a concrete JAX array, deleted or not."""
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def is_deleted(value: Any) -> bool:
+    return is_on_device(value) and value.is_deleted()
+
+
+def wait_for(tree: Any) -> None:
+    """Wait until every live array of `tree` is ready."""
+    for _, value in flatten(tree).values():
+        if is_on_device(value) and not value.is_deleted():
+            value.block_until_ready()
+
+
+def addresses(value: Any) -> frozenset[int]:
+    """Where the shards of an array lie; empty for whatever has no live device memory."""
+    if not is_on_device(value) or value.is_deleted() or not value.size:
+        return frozenset()
+    # Asked of a pending array, the pointer waits with the GIL held, which deadlocks a host callback.
+    value.block_until_ready()
+    return frozenset(shard.data.unsafe_buffer_pointer() for shard in value.addressable_shards)
+
+
+def sharing(candidates: Iterable[Slot]) -> list[list[Slot]]:
+    """The groups of slots that lie in one buffer."""
+    groups: dict[int, list[Slot]] = {}
+    for slot in candidates:
+        for address in addresses(slot.array):
+            groups.setdefault(address, []).append(slot)
+    return list({tuple(s.name for s in group): group for group in groups.values() if len(group) > 1}.values())
+
+
+def listed(lines: Iterable[str]) -> str:
+    """Indented lines for an error. A model has thousands of leaves, so only the first are shown."""
+    shown = list(lines)
+    if len(shown) > _MOST_LISTED:
+        shown[_MOST_LISTED:] = [f"and {len(shown) - _MOST_LISTED} more"]
+    return "".join(f"\n  {line}" for line in shown) + "\n"
