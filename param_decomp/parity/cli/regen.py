@@ -1,0 +1,85 @@
+"""`parity regen`: write missing pins, and list those that moved."""
+
+import collections
+import contextlib
+import sys
+import textwrap
+from typing import TYPE_CHECKING
+
+import click
+
+from ..errors import UnusableError
+from ..settings import settings
+from .terminal import activity, printable
+
+if TYPE_CHECKING:
+    from ..pins.regenerating import Outcome
+
+_EXIT_STATUS = {
+    "missing": 1,
+    "moved": 1,
+    "inconclusive": 1,
+    "disagrees": 1,
+    "refused": 1,
+    "damaged": 2,
+    "failed": 2,
+}
+_ADVICE = {
+    "missing": "Run `parity regen` to write the missing pins.",
+    "moved": "Moved pins were left as they are. If a change is intended, run `parity regen NAME --accept`.",
+    "orphan": "To keep an orphan, move it out of pins/ and check it with parity.frozen; --prune removes it.",
+}
+
+
+@click.command("regen")
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option("--accept", is_flag=True, help="Replace the pins that moved, and those that cannot be read.")
+@click.option("--force", is_flag=True, help="Rewrite current pins too. Those that moved still need --accept.")
+@click.option("--check", is_flag=True, help="Write nothing; exit with 1 if a pin is missing or has moved.")
+@click.option("--prune", is_flag=True, help="Remove the pins that no generator claims.")
+def command(names: tuple[str, ...], accept: bool, force: bool, check: bool, prune: bool) -> None:
+    """Write missing pins, and list those that moved.
+
+    NAME is module/name, a module, or a glob. Without one, every generator in the project runs.
+    """
+    if check and (accept or force or prune):
+        raise click.UsageError("--check writes nothing, so it cannot go with --accept, --force or --prune.")
+    from ..pins.discovery import discover
+
+    project = settings()
+    counts: collections.Counter[str] = collections.Counter()
+    # From the root, so that a generator which opens a relative path gives one pin from any subfolder.
+    with contextlib.chdir(project.root), activity("Finding generators") as announce:
+        found = discover(project)
+        # Only now, since a conftest.py may have to set JAX up before it is imported.
+        from ..pins.regenerating import Mode, Outcome, regenerate_all
+
+        for step in regenerate_all(found, names, Mode(accept, force, check, prune), project.root):
+            if not isinstance(step, Outcome):
+                announce(f"Running {step.name}")
+                continue
+            counts[step.status] += 1
+            if step.status != "current":
+                click.echo(_described(step), file=sys.stdout)  # Above the line of progress.
+    if counts:
+        click.echo(", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
+    for status in filter(counts.get, _ADVICE):
+        click.echo(_ADVICE[status])
+    if not found.pins and not found.errors:
+        nothing = (
+            f"No generator was found in {project.root}. Put a @parity.pin function in a test file "
+            f"that pytest collects, or under {' or '.join(project.generators) or 'fixtures'}/."
+        )
+        if check:
+            raise UnusableError(nothing)
+        click.echo(nothing)
+    if names and set(counts) == {"not run"}:
+        raise UnusableError("None of the pins that were asked for could be run.")
+    click.get_current_context().exit(max((_EXIT_STATUS.get(status, 0) for status in counts), default=0))
+
+
+def _described(outcome: "Outcome") -> str:
+    colour = {1: "yellow", 2: "red"}.get(_EXIT_STATUS.get(outcome.status, 0))
+    headline = f"{outcome.name}: {outcome.headline}" if outcome.headline else outcome.name
+    lines = [headline, *(textwrap.indent(detail, "    ") for detail in outcome.details)]
+    return f"{click.style(f'{outcome.status:<9}', fg=colour, bold=True)} " + printable("\n".join(lines))

@@ -1,0 +1,57 @@
+"""`parity show`: a pin's leaves, noise and provenance."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import click
+
+from ..errors import PinError, UnusableError
+from ..settings import settings
+from .terminal import printable
+
+_SUFFIXES = (".npz", ".npy", ".safetensors")
+
+
+@click.command("show")
+@click.argument("target", metavar="NAME_OR_FILE")
+def command(target: str) -> None:
+    """Print a pin's leaves, noise and provenance, or the arrays in a file.
+
+    The text depends on the file's content alone, so it can serve as git's textconv.
+    """
+    is_file = os.path.isfile(target) or os.path.isabs(target) or target.endswith(_SUFFIXES)
+    files = [Path(target)] if is_file else _files_named(target)
+    from ..pins.arrays import read_arrays
+    from ..pins.describing import describe_arrays, describe_pin
+    from ..pins.files import shown
+
+    for file in files:
+        contents = read_arrays(file)
+        text = describe_pin(contents.record) if contents.record else describe_arrays(contents.arrays)
+        click.echo(printable(f"{shown(file)}\n{text}\n" if len(files) > 1 else text))
+
+
+def _files_named(pattern: str) -> list[Path]:
+    from ..pins.discovery import discover
+
+    project = settings()
+    with contextlib.chdir(project.root):
+        found = discover(project)
+    from ..pins.failures import explanation
+    from ..pins.files import regen_command, shown
+    from ..pins.orphans import unclaimed
+    from ..pins.selecting import is_selected
+
+    strays = [stray for stray in unclaimed(found) if is_selected(stray.name, [pattern])]
+    pins = found.select([pattern], others=[stray.name for stray in strays])
+    if not pins and not strays:
+        file, error = next(iter(found.errors_for([pattern]).items()))
+        raise UnusableError(
+            f"No pin matches {pattern!r}, perhaps because {shown(file)} could not be imported. "
+            f"Give the path of the pin's file instead.\n{explanation(error)}"
+        )
+    for pin in pins:
+        if not os.path.lexists(pin.file):
+            raise PinError(f"The pin {pin.name} is missing. Write it with {regen_command(pin.name)}.")
+    return [pin.file for pin in pins] + [stray.file for stray in strays]

@@ -1,0 +1,62 @@
+"""Holding a candidate to a pin that has been opened."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from ..checks.judging import Options, judge
+from ..comparison.concluding import conclude
+from ..comparison.report import Report
+from ..comparison.tolerances import validated
+from ..portability.machine import describe, differences
+from ..rounding.baseline import Baseline
+from .case import x64_as
+from .format import Record
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenPin:
+    """A pin ready to run, under `x64_as(record.x64)`. `args` are shared, so call on copies of them.
+
+    A frozen pin has no `reference`. `cautions` are added to the report of a check that does not pass.
+    """
+
+    name: str
+    reference: Callable[..., Any] | None
+    args: tuple[Any, ...]
+    options: Options
+    record: Record
+    cautions: tuple[str, ...] = ()
+
+    @property
+    def baseline(self) -> Baseline:
+        """The pinned outputs and their noise."""
+        return self.record.baseline
+
+
+def check(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol: float | None) -> Report:
+    """Raise `Mismatch` or `Inconclusive` unless the candidate gives the pinned outputs."""
+    __tracebackhide__ = True
+    if not callable(candidate):
+        raise TypeError(
+            f"check takes a function, which it runs on the pin's inputs, not a {type(candidate).__name__}. "
+            "Write .check(forward), and not .check(forward(params, x))."
+        )
+    options = pin.options
+    if rtol is not None:
+        options = dataclasses.replace(options, rtol=validated("rtol", rtol))
+    if atol is not None:
+        options = dataclasses.replace(options, atol=validated("atol", atol))
+    with x64_as(pin.record.x64):
+        report = judge(candidate, pin.args, pin.baseline, options, pin.reference)
+        if not report.ok:
+            report = report.with_notes(*pin.cautions, machine_note(pin.record))
+    return conclude(report, pin.name)
+
+
+def machine_note(record: Record) -> str:
+    """How this machine differs from the one that wrote the pin."""
+    changes = differences(record.machine, describe())
+    if not changes:
+        return "the pin was recorded with the same versions, CPU, flags and settings as here"
+    return "\n".join(["the pin was recorded under other conditions, which excuses no difference:", *changes])

@@ -1,0 +1,134 @@
+"""`@pin`, which makes a function a generator, and the `.check` that it gains."""
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, overload
+
+from ..comparison.report import Report
+from ..errors import PinError
+from ..settings import suggestion
+from .case import Case as Case
+from .checking import check
+from .naming import file_stem, label
+from .pinned import Pin
+from .registry import register
+
+_RESERVED = ("rtol", "atol")
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Generator:
+    """A function that returns a `Case`, with one pin for each combination of its parameters' labels."""
+
+    _name: str
+    _labels: Mapping[str, list[str]]
+    _pins: Mapping[tuple[str, ...], Pin]
+
+    def check(
+        self,
+        candidate: Callable[..., Any],
+        /,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        **parameters: Any,
+    ) -> Report:
+        """Run the candidate on the stored inputs, and raise unless it gives the pinned outputs.
+
+        Keywords choose among a parametrised generator's pins. `rtol` and `atol` replace the measured
+        tolerance for this check.
+        """
+        __tracebackhide__ = True
+        return check(self._chosen(parameters).open(), candidate, rtol, atol)
+
+    def __repr__(self) -> str:
+        return f"<pin {self._name}>"
+
+    def _chosen(self, parameters: Mapping[str, Any]) -> Pin:
+        __tracebackhide__ = True
+        for key in parameters:
+            if key in ("grad", "allow_nan") and key not in self._labels:
+                raise PinError(
+                    f"{key} is recorded in the pin {self._name}, so give it to Case and not to check."
+                )
+            if key not in self._labels:
+                hint = suggestion(key, [*self._labels, *_RESERVED])
+                raise PinError(f"The generator {self._name} has no parameter {key!r}. {hint}")
+        for key, labels in self._labels.items():
+            choices = f"Choose from: {', '.join(labels)}."
+            if key not in parameters:
+                raise PinError(
+                    f"{self._name} has a pin for each {key}; write .check(candidate, {key}=...). {choices}"
+                )
+            if label(parameters[key]) not in labels:
+                raise PinError(f"{self._name} has no pin for {key}={parameters[key]!r}. {choices}")
+        return self._pins[tuple(label(parameters[key]) for key in self._labels)]
+
+
+@overload
+def pin(function: Callable[[], Case], /) -> Generator: ...
+@overload
+def pin(**parameters: Iterable[Any]) -> Callable[[Callable[..., Case]], Generator]: ...
+def pin(function: Any = None, /, **parameters: Iterable[Any]) -> Any:
+    """Make a function that returns a `Case` the generator of `pins/<module>/<name>.npz`.
+
+    `@pin(dtype=["float32", "bfloat16"])` makes one pin per value, which the function takes by keyword.
+    `parity regen` writes the files, and `.check(candidate)` holds a candidate to one.
+    """
+    __tracebackhide__ = True
+    values = {key: _values(key, given) for key, given in parameters.items()}
+    if function is not None:
+        return _generator(function, values)
+
+    def decorate(function: Callable[..., Case]) -> Generator:
+        __tracebackhide__ = True
+        return _generator(function, values)
+
+    return decorate
+
+
+def _values(key: str, given: Any) -> dict[str, Any]:
+    __tracebackhide__ = True
+    if key in _RESERVED:
+        raise PinError(
+            f"{key} cannot be a parameter of @pin. To set a tolerance, give it to Case or to check."
+        )
+    is_listed = isinstance(given, Iterable) and not isinstance(given, str | bytes | type)
+    listed = list(given) if is_listed else []
+    if not listed:
+        raise PinError(
+            f"@pin takes a list of values for each parameter, such as {key}=[a, b], not {given!r}."
+        )
+    values = {label(value): value for value in listed}
+    if len(values) < len(listed):
+        raise PinError(f"Two values of @pin's {key} have one name, among {listed!r}.")
+    return values
+
+
+def _generator(function: Any, values: Mapping[str, Mapping[str, Any]]) -> Generator:
+    __tracebackhide__ = True
+    inner = inspect.unwrap(function) if callable(function) else function
+    if not inspect.isfunction(inner):
+        raise PinError(f"@pin goes on a function that returns a Case, not on {function!r}.")
+    if "__file__" not in inner.__globals__:
+        raise PinError(f"Define the generator {inner.__name__} in a file, since its pin is kept beside that.")
+    module = Path(inner.__globals__["__file__"]).resolve()
+    called = getattr(function, "__name__", inner.__name__)
+    pins = {}
+    for labels in itertools.product(*values.values()):
+        stem = file_stem(called, labels)
+        file = module.parent / "pins" / module.stem / f"{stem}.npz"
+        parameters = {key: values[key][text] for key, text in zip(values, labels, strict=True)}
+        pins[labels] = Pin(f"{module.stem}/{stem}", file, function, parameters, inner.__code__.co_firstlineno)
+    try:
+        inspect.signature(function).bind(**values)
+    except TypeError as error:
+        raise PinError(
+            f"The generator {called} must take exactly the parameters of its @pin ({error}). "
+            "It cannot take pytest fixtures, since `parity regen` calls it outside any test."
+        ) from None
+    register(inner.__globals__, pins.values())
+    return Generator(f"{module.stem}/{called}", {key: list(values[key]) for key in values}, pins)

@@ -1,0 +1,59 @@
+"""Making a pin's content from a generator's `Case`."""
+
+import dataclasses
+from typing import Any
+
+from ..checks.judging import agrees, establish
+from ..comparison.report import Report
+from ..comparison.trees import open_node
+from ..errors import Inconclusive
+from ..portability.machine import describe
+from .case import Case, is_x64_on
+from .entries import input_entries, output_entries
+from .format import Record, decode, encode
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """A file's content, and what its author should know."""
+
+    content: bytes
+    warnings: tuple[str, ...]
+
+
+def expected_values(case: Case) -> Any:
+    """The outputs made elsewhere, if any. A model that is a callable pytree is a value, not a function."""
+    is_function = callable(case.expected) and open_node(case.expected) is None
+    if is_function and (values := case.expected()) is None:
+        raise TypeError("The function given as expected= returned None, not the outputs to pin.")
+    return values if is_function else case.expected
+
+
+def record_case(case: Case, expected: Any) -> Recording:
+    """Run and measure the reference. Raises `Inconclusive` for a pin that no candidate could pass."""
+    inputs = input_entries(case.args, store=case.store_inputs)
+    baseline = establish(case.reference, case.args, case.options, expected)
+    outputs, from_elsewhere = output_entries(baseline.expected), expected is not None
+    notes = tuple(baseline.notes)
+    content = encode(
+        Record(inputs, outputs, baseline.noise, notes, case.options, from_elsewhere, is_x64_on(), describe())
+    )
+    # Judging by the decoded file proves the very bytes that tests will read.
+    record = decode(content)
+    rerun = agrees(case.reference, case.args, record.baseline, case.options)
+    own = expected_agrees(expected, case, record) if from_elsewhere else rerun
+    if not own.ok:
+        raise Inconclusive(own.with_notes("these are the pin's own outputs, so no candidate could pass it"))
+    warnings = [*(baseline.noise.warnings if baseline.noise else ()), *own.warnings]
+    if not rerun.ok:
+        warnings.append(
+            f"the reference does not give the expected outputs, so the pin is not current:\n{rerun}"
+        )
+    return Recording(content, tuple(dict.fromkeys(warnings)))
+
+
+def expected_agrees(expected: Any, case: Case, record: Record) -> Report:
+    """Outputs made elsewhere against the pinned ones, under the pin's tolerance."""
+    outputs = {path: leaf for path, leaf in record.baseline.expected.items() if path[0] == "output"}
+    baseline = dataclasses.replace(record.baseline, expected=outputs)
+    return agrees(lambda: expected, (), baseline, dataclasses.replace(case.options, grad=False))

@@ -1,0 +1,74 @@
+"""What a pin keeps of an input under `store_inputs=False`: enough to tell rounding from a change."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..comparison.blocks import widened
+from ..comparison.tolerances import is_inexact
+
+# The distance between two sets of this many random projections is within a factor of 0.3 to 1.9 of the
+# distance between the arrays, but for once in a million (chi-squared).
+PROJECTIONS = 16
+_ROW = 1024
+_ROWS_AT_ONCE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """`digest` covers every bit and `special` the places of NaN and infinities.
+
+    The finite values, divided by `peak`, have the norm `norm` and the projections `projections`.
+    An array of an exact dtype needs only its digest.
+    """
+
+    digest: str
+    special: str = ""
+    peak: float = 0.0
+    norm: float = 0.0
+    projections: tuple[float, ...] = ()
+
+
+def digest(array: np.ndarray) -> str:
+    """SHA-256 of the values' bytes in C order."""
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
+
+
+def summarise(array: np.ndarray) -> Summary:
+    """The summary of an array, made in pieces so that a large one needs little memory."""
+    if not is_inexact(array.dtype):
+        return Summary(digest(array))
+    peak = max((float(np.abs(p[np.isfinite(p)]).max(initial=0)) for p in _pieces(array)), default=0.0)
+    special, squares, projections = hashlib.sha256(), 0.0, np.zeros(PROJECTIONS)
+    columns, row = _weights(0, _ROW), 0
+    for piece in _pieces(array):
+        finite = np.isfinite(piece)
+        if not finite.all():
+            places = np.flatnonzero(~finite)
+            kinds = np.nan_to_num(piece[places], nan=0, posinf=1, neginf=2)
+            special.update(((places + row * _ROW) * 3 + kinds).astype("<i8").tobytes())
+        with np.errstate(all="ignore"):
+            scaled = np.pad(np.where(finite, piece, 0) / (peak or 1), (0, -piece.size % _ROW))
+            rows = scaled.reshape(-1, _ROW)
+            # A weight is a column's times a row's, which turns the sum into one matrix product.
+            projections += (rows @ columns * _weights(_ROW + row, len(rows))).sum(axis=0)
+            squares += float(scaled @ scaled)
+        row += len(rows)
+    return Summary(digest(array), special.hexdigest(), peak, squares**0.5, tuple(projections.tolist()))
+
+
+def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The values as real float64, in pieces that are whole rows but for the last."""
+    flat, step = array.reshape(-1), _ROW * _ROWS_AT_ONCE
+    for start in range(0, flat.size, step):
+        piece = widened(flat[start : start + step])
+        with np.errstate(over="ignore"):
+            yield piece.astype(np.complex128 if piece.dtype.kind == "c" else np.float64).view(np.float64)
+
+
+def _weights(start: int, count: int) -> np.ndarray:
+    """(count, PROJECTIONS) signs. Pins depend on them, so they come from a standard and not a library."""
+    words = b"".join(hashlib.sha256(b"%d" % index).digest()[:2] for index in range(start, start + count))
+    return np.unpackbits(np.frombuffer(words, np.uint8)).reshape(count, PROJECTIONS) * 2.0 - 1.0
