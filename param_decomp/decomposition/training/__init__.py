@@ -1,0 +1,1 @@
+"""Learns the components, and which of them each token needs. One step serves both implementations."""
