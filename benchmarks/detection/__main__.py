@@ -1,0 +1,72 @@
+"""Run the detection benchmark: `python -m benchmarks.detection`."""
+
+import sys
+
+import click
+
+from .family import COMPLEX, FULL, HALF
+from .programs import FAMILIES
+from .scoring import EVIDENT, Comparison, score
+
+_DTYPES = (*HALF, *FULL, *COMPLEX)
+
+
+@click.command()
+@click.option("--family", "names", multiple=True, type=click.Choice(list(FAMILIES)), help="Default: all.")
+@click.option("--dtype", "dtypes", multiple=True, type=click.Choice(_DTYPES), help="Default: all.")
+@click.option("--seeds", default=3, type=click.IntRange(1), show_default=True, help="Seeds for each scale.")
+@click.option("--first-seed", default=0, type=click.IntRange(0), show_default=True)
+@click.option("--peers-only", is_flag=True, help="Score only the other tools' rules.")
+def main(
+    names: tuple[str, ...], dtypes: tuple[str, ...], seeds: int, first_seed: int, peers_only: bool
+) -> None:
+    """Print each wrong verdict of parity's, then a table of all rules. Exits with 1 on a false alarm."""
+    results: list[Comparison] = []
+    for family in (FAMILIES[name] for name in names or FAMILIES):
+        chosen = [dtype for dtype in family.dtypes if dtype in (dtypes or _DTYPES)]
+        for result in score(family, chosen, range(first_seed, first_seed + seeds), ours=not peers_only):
+            results.append(result)
+            if not peers_only and result.verdicts["parity"] != ("fail" if result.is_bug else "pass"):
+                click.echo(_wrong(result))
+    if not results:
+        raise click.UsageError("None of these families runs in these dtypes.")
+    click.echo(_table(results))
+    sys.exit(any(not r.is_bug and r.verdicts.get("parity", "pass") != "pass" for r in results))
+
+
+def _wrong(result: Comparison) -> str:
+    kind = ("missed" if result.is_evident else "missed (faint)") if result.is_bug else "FALSE ALARM"
+    return f"{kind}: {result}: {result.verdicts['parity']}, used {result.used:.3g}"
+
+
+def _table(results: list[Comparison]) -> str:
+    rules = list(dict.fromkeys(rule for result in results for rule in result.verdicts))
+    groups = {dtype: [r for r in results if r.dtype == dtype] for dtype in _DTYPES}
+    groups |= {"scalar outputs": [r for r in results if r.is_scalar], "all": results}
+    lines = [
+        "",
+        "| Cases | Rule | False alarms | Bugs caught | Evident bugs caught |",
+        "|---|---|--:|--:|--:|",
+    ]
+    for label, group in groups.items():
+        for rule in rules:
+            if judged := [r for r in group if rule in r.verdicts]:
+                alarms = [r.verdicts[rule] != "pass" for r in judged if not r.is_bug]
+                caught = [r.verdicts[rule] == "fail" for r in judged if r.is_bug]
+                evident = [r.verdicts[rule] == "fail" for r in judged if r.is_bug and r.is_evident]
+                lines.append(
+                    f"| {label} | {rule} | {_share(alarms)} | {_share(caught)} | {_share(evident)} |"
+                )
+    return "\n".join(lines) + (
+        f"\n\nFamilies: {len({r.family for r in results})}; their variants are model-labelled. Inconclusive "
+        "counts as a false alarm on a rewrite, and as a miss on a bug. An evident bug moves a leaf by over "
+        f"{EVIDENT} times the reference's own rounding error."
+    )
+
+
+def _share(flags: list[bool]) -> str:
+    return f"{sum(flags):,} of {len(flags):,} ({sum(flags) / len(flags):.1%})" if flags else "none"
+
+
+if __name__ == "__main__":
+    main()
