@@ -57,6 +57,8 @@ def _buffer(array: np.ndarray | jax.Array) -> Hashable:
         return id(array)
     if isinstance(array, np.ndarray):
         return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype, type(array)
+    # Asking a pending array for its pointer waits with the GIL held, which a host callback may need.
+    array.block_until_ready()
     if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
         pointers: Hashable = array.unsafe_buffer_pointer()
     else:

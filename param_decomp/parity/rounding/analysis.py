@@ -1,0 +1,71 @@
+"""What is known of each value before the program runs."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..comparison.tolerances import is_inexact
+from ..tracing.program import Block, Op, Var
+
+
+@dataclasses.dataclass
+class Facts:
+    """Sets of variables."""
+
+    noisy: set[Var] = dataclasses.field(default_factory=set)  # Downstream of any noise.
+    coarse: set[Var] = dataclasses.field(default_factory=set)  # Downstream of a rounding below float32.
+    fractional: set[Var] = dataclasses.field(default_factory=set)  # Not worth testing for whole numbers.
+    from_bits: set[Var] = dataclasses.field(default_factory=set)  # Made by a bitcast, as random draws are.
+
+    def may_be_whole(self, var: Var) -> bool:
+        if var.literal is not None:
+            value = np.asarray(var.literal).astype(complex).real
+            return bool(value == np.floor(value))
+        return var not in self.fractional
+
+
+def analyse(
+    block: Block,
+    is_noisy: Callable[[Op], bool],
+    is_coarse: Callable[[Op], bool],
+    is_irrational: Callable[[Op], bool],
+) -> Facts:
+    """Follow the three properties of operations through a program."""
+    facts = Facts()
+
+    def flow(sources: Sequence[Var], targets: Sequence[Var]) -> None:
+        for known in (facts.noisy, facts.coarse):
+            known.update(target for source, target in zip(sources, targets, strict=False) if source in known)
+
+    def visit_control(op: Op) -> None:
+        count = -1
+        while count != (count := len(facts.noisy) + len(facts.coarse)):
+            for body in op.bodies:
+                flow(op.inputs, body.inputs)
+                flow(op.bodies[-1].outputs[: op.carried], body.inputs)
+                visit(body)
+        for body in op.bodies[-1:] if op.name == "while" else op.bodies:
+            flow(body.outputs, op.outputs)
+        flow(op.inputs[: op.carried], op.outputs)
+
+    def visit(block: Block) -> None:
+        for op in block.ops:
+            if op.bodies:
+                visit_control(op)
+                continue
+            if is_noisy(op) or not facts.noisy.isdisjoint(op.inputs):
+                facts.noisy.update(op.outputs)
+            floats = [var for var in op.inputs if is_inexact(var.dtype)]
+            if is_coarse(op) or not facts.coarse.isdisjoint(floats):
+                facts.coarse.update(op.outputs)
+            wholes = [facts.may_be_whole(var) for var in floats]
+            # Arithmetic needs all its operands whole. A selection or a rounding may be whole from any.
+            if is_irrational(op) or (not all(wholes) and (is_noisy(op) or not any(wholes))):
+                if op.name not in ("floor", "ceil", "round", "sign"):
+                    facts.fractional.update(op.outputs)
+            if op.name == "bitcast_convert_type":
+                facts.from_bits.update(op.outputs)
+
+    visit(block)
+    return facts

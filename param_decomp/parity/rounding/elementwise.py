@@ -1,0 +1,165 @@
+"""Noise rules for operations on single elements."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..comparison.tolerances import is_inexact
+from .step import FLOAT32, ROUNDING, Rule, Step, is_whole
+
+# Libraries promise one to three units in the last place for the elementary functions, and several
+# times that for the special ones, which they build from the elementary.
+_ELEMENTARY = 1.5
+_SPECIAL = 6.0
+# An operand this large that absorbs the other is an attention mask, which every program absorbs alike.
+_MASK = 2.0**24
+
+
+def _rounded(step: Step, value: Any, roundoffs: float = ROUNDING, size: Any = None) -> Any:
+    if step.op.outputs[0].dtype == np.float16 and step.unit > FLOAT32:
+        # float16 is subnormal below 6e-5, where the error stops shrinking with the value.
+        size = jnp.abs(value if size is None else size)
+        size = jnp.where(size > 0, jnp.maximum(size, np.float32(np.finfo(np.float16).tiny)), size)
+    return step.shake(value, roundoffs, size=size)
+
+
+def _unless_whole(step: Step, size: Any, *values: Any) -> Any:
+    """Whole numbers give an exact result while it fits the significand: masks and counts have no noise."""
+    if not step.may_be_whole:
+        return size
+    return _zero_where_whole(size, 1 / step.unit, step.result, *values)
+
+
+@jax.jit
+def _zero_where_whole(size: Any, largest: Any, result: Any, *values: Any) -> Any:
+    return jnp.where(is_whole(*values) & (jnp.abs(result) <= largest), 0, size)
+
+
+@jax.jit
+def _size_of_sum(total: Any, a: Any, b: Any) -> Any:
+    """Terms that cancel count at their own size, since a rewrite may scale them before it adds them."""
+    total, a, b = jnp.abs(total), jnp.abs(a), jnp.abs(b)
+    smaller = jnp.minimum(a, b)
+    exact = (smaller == 0) | ((total >= _MASK) & (total == jnp.maximum(a, b)) & (smaller * 2**16 < total))
+    return jnp.where(exact, 0, jnp.maximum(total, smaller))
+
+
+def _add(step: Step) -> Sequence[Any]:
+    if step.op.inputs[0] in step.facts.from_bits:
+        return [step.result]  # A uniform draw: random bits in [1, 2), less one.
+    size = _size_of_sum(step.result, *step.operands)
+    return [_rounded(step, step.result, size=_unless_whole(step, size, *step.operands))]
+
+
+def _scale(step: Step) -> Sequence[Any]:
+    product, size = step.result, None
+    if jnp.iscomplexobj(product):
+        return [step.shake(product, 2 * ROUNDING)]  # Each part is two products and a sum.
+    factors = list(zip(step.op.inputs, step.operands, strict=True))[step.op.name == "div" :]
+    if any(var.literal is not None and abs(math.frexp(float(value))[0]) == 0.5 for var, value in factors):
+        return [product]  # A power of two.
+    for var, value in factors:
+        if var.literal is None and step.facts.may_be_whole(var):
+            size = jnp.where(jnp.abs(value) == 1, 0, product if size is None else size)
+    if step.may_be_whole:
+        size = _unless_whole(step, product if size is None else size, product, *step.operands)
+    return [_rounded(step, product, size=size)]
+
+
+def _power(step: Step) -> Sequence[Any]:
+    exponent = step.op.params.get("y", 2)
+    if exponent in (0, 1):
+        return [step.result]
+    # Repeated multiplication rounds once per factor, and a negative power once more.
+    roundings = (abs(exponent) - (exponent > 0)) * (4 if jnp.iscomplexobj(step.result) else 1)
+    size = _unless_whole(step, step.result, step.result, *step.operands)
+    return [_rounded(step, step.result, ROUNDING * math.sqrt(roundings), size)]
+
+
+def _cast(step: Step) -> Sequence[Any]:
+    source, target = step.op.inputs[0].dtype, step.op.outputs[0].dtype
+    value = step.result
+    if step.unit <= FLOAT32:
+        return [step.shake(value)] if is_inexact(source) and step.facts.noisy & {*step.op.inputs} else [value]
+    # XLA may skip this rounding when it fuses, so it is noise even on an exact operand.
+    digits = step.op.params.get("mantissa_bits", jnp.finfo(target).nmant)
+    exact = value == lax.reduce_precision(value, 8 if value.itemsize == 4 else 11, digits)
+    return [_rounded(step, value, size=jnp.where(exact, 0, value))]
+
+
+def _function(
+    step: Step,
+    roundoffs: float = _ELEMENTARY,
+    domain: tuple[float, float] | None = None,
+    bounds: tuple[float, float] | None = None,
+    least: float = 0.0,
+    operands_round: bool = False,
+) -> Sequence[Any]:
+    """`domain` and `bounds` keep noise from making NaN. Below `least`, the error is absolute."""
+    operands, is_real = list(step.operands), not jnp.iscomplexobj(step.operands[0])
+    if operands_round:
+        operands = [step.shake(x, unit=step.held_unit, stream=2 + i) for i, x in enumerate(operands)]
+    if domain is not None and is_real:
+        low, high = domain
+        mirrored = low + jnp.abs(operands[0] - low) if low else jnp.abs(operands[0])
+        mirrored = high - jnp.abs(high - mirrored) if math.isfinite(high) else mirrored
+        outside = (operands[0] < low) | (operands[0] > high) if low else True
+        operands[0] = jnp.where(outside & (step.lane.fine_gain > 0), mirrored, operands[0])
+    value = step.compute(operands)[0]
+    size = jnp.maximum(jnp.abs(value), least) if least else None
+    if step.op.name in ("sqrt", "pow"):
+        size = _unless_whole(step, value, value, *step.operands)
+    if step.unit > FLOAT32:
+        # Half precision is computed in float32 and rounded once, but for the logistic, which XLA expands.
+        value = _rounded(step, value, ROUNDING * (2 if step.op.name == "logistic" else 1))
+    else:
+        value = step.shake(value, roundoffs, size=size)
+    return [jnp.clip(value, *bounds) if bounds and is_real else value]
+
+
+def _modulus(step: Step) -> Sequence[Any]:
+    return [step.shake(step.result, 2 * ROUNDING)]
+
+
+def _with(**options: Any) -> Rule:
+    return functools.partial(_function, **options)
+
+
+_POSITIVE, _UNIT = (0.0, math.inf), (-1.0, 1.0)
+
+ARITHMETIC: dict[str, Rule] = {
+    **dict.fromkeys(("add", "add_any", "sub"), _add),
+    **dict.fromkeys(("mul", "div"), _scale),
+    **dict.fromkeys(("integer_pow", "square"), _power),
+    **dict.fromkeys(("convert_element_type", "reduce_precision"), _cast),
+    "abs": _modulus,
+    "sqrt": _with(roundoffs=ROUNDING, domain=_POSITIVE),
+    "pow": _with(roundoffs=2 * _ELEMENTARY),
+    **dict.fromkeys(("fma", "fmuladd", "one_minus_square"), _with(roundoffs=ROUNDING, operands_round=True)),
+}
+
+FUNCTIONS: dict[str, Rule] = {
+    **dict.fromkeys("exp expm1 exp2m1 tan sinh cosh asinh atan atan2 cbrt".split(), _function),
+    **dict.fromkeys("tanpi atanpi atan2pi log2p1".split(), _function),
+    "exp2": _with(operands_round=True),  # Lowered as exp(x ln 2).
+    **dict.fromkeys(("log", "log2", "rsqrt"), _with(domain=_POSITIVE)),
+    **dict.fromkeys(("sin", "cos", "sinpi", "cospi", "tanh", "erf"), _with(bounds=_UNIT)),
+    **dict.fromkeys(("asin", "acos", "atanh", "asinpi", "acospi"), _with(domain=_UNIT)),
+    "logistic": _with(bounds=(0.0, 1.0)),
+    "log1p": _with(domain=(-1.0, math.inf)),
+    "acosh": _with(domain=(1.0, math.inf)),
+    "erf_inv": _with(domain=_UNIT, operands_round=True),
+    "erfc": _with(bounds=(0.0, 2.0), operands_round=True),
+    **dict.fromkeys(("lgamma", "digamma"), _with(roundoffs=_SPECIAL, least=1.0)),
+    **dict.fromkeys(
+        "bessel_i0e bessel_i1e polygamma zeta igamma igammac igamma_grad_a random_gamma_grad "
+        "regularized_incomplete_beta".split(),
+        _with(roundoffs=_SPECIAL, operands_round=True),
+    ),
+}

@@ -1,0 +1,78 @@
+"""Noise rules for linear algebra. A stable routine gives the exact answer for a slightly different matrix."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from .lanes import clean
+from .step import ROUNDING, Rule, Step
+
+
+def _is_float(value: Any) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def _order(step: Step) -> int:
+    return max(step.op.inputs[0].shape[-2:])
+
+
+def _eliminated(step: Step) -> Sequence[Any]:
+    """Elimination and substitution: each entry is a sum of up to n terms, so its error is relative."""
+    roundoffs = ROUNDING * math.sqrt(_order(step) / 3 + 2)
+    operands = [
+        step.shake(x, roundoffs, axes=range(x.ndim), stream=1 + i) if _is_float(x) else x
+        for i, x in enumerate(step.operands)
+    ]
+    return [step.shake(y, roundoffs) if _is_float(y) else y for y in step.compute(operands)]
+
+
+def _typical(matrix: Any, axes: tuple[int, ...]) -> Any:
+    """The root mean square along `axes`, rescaled so that squaring cannot overflow."""
+    peak = jnp.max(jnp.abs(matrix), axes, keepdims=True, initial=0)
+    scaled = jnp.abs(matrix) / jnp.where(peak > 0, peak, 1)
+    return peak * jnp.sqrt(jnp.mean(scaled * scaled, axes, keepdims=True))
+
+
+def _rotated(step: Step) -> Sequence[Any]:
+    """Reflections and rotations mix entries: a column's in QR, and the whole matrix's in the others."""
+    name, matrix = step.op.name, step.operands[0]
+    roundoffs = 2 * ROUNDING * math.sqrt(_order(step) + 4)
+    size = _typical(matrix, (-2,) if name in ("qr", "geqrf", "geqp3") else (-2, -1))
+    shaken = step.shake(matrix, roundoffs, size=size, axes=range(matrix.ndim), stream=1)
+    results = step.compute([shaken, *step.operands[1:]])
+    if name == "eigh":
+        results[0] = results[0] * _realignment(results[0])
+    elif name == "svd" and len(results) == 3:
+        results[1:] = _realigned_pair(*results[1:])
+
+    def shake(value: Any, stream: int) -> Any:
+        if value.ndim < matrix.ndim:
+            return step.shake(value, roundoffs, stream=stream)
+        # The zeros of a triangular factor are exact.
+        size = jnp.where(value == 0, 0, _typical(value, (-2,)))
+        return step.shake(value, roundoffs, size=size, axes=(value.ndim - 1,), stream=stream)
+
+    return [shake(y, 2 + i) if _is_float(y) else y for i, y in enumerate(results)]
+
+
+def _realignment(vectors: Any) -> Any:
+    """The sign that turns each column toward lane 0's. An arbitrary sign is not noise."""
+    overlap = jnp.sum(jnp.conj(vectors) * clean(vectors), -2, keepdims=True)
+    return jnp.where(overlap == 0, 1, jnp.sign(overlap))
+
+
+def _realigned_pair(left: Any, right: Any) -> tuple[Any, Any]:
+    signs = _realignment(left)
+    rank = min(left.shape[-1], right.shape[-2])
+    rows = jnp.conj(jnp.swapaxes(signs[..., :rank], -1, -2))
+    return left * signs, right.at[..., :rank, :].multiply(rows)
+
+
+FACTORISATIONS: dict[str, Rule] = {
+    **dict.fromkeys("cholesky cholesky_update lu triangular_solve tridiagonal_solve".split(), _eliminated),
+    **dict.fromkeys(
+        "qr geqrf geqp3 householder_product ormqr eigh eig svd schur hessenberg tridiagonal".split(), _rotated
+    ),
+}

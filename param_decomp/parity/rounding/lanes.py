@@ -1,0 +1,90 @@
+"""Noisy runs side by side. They are the lanes of one `vmap`, and lane 0 has no noise."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+
+class Lane(NamedTuple):
+    """What one lane does. Outside the `vmap`, each field has a leading axis of lanes."""
+
+    seed: Any  # uint32
+    fine_gain: Any  # Multiplies the noise of float32 and float64 operations.
+    coarse_gain: Any  # Multiplies the noise of narrower ones.
+    follows: Any  # bool[decisions]: where to take over the flips of the lane before this one.
+
+
+@custom_vmap
+def clean(value: Any) -> Any:
+    """Lane 0's value."""
+    return value
+
+
+@clean.def_vmap
+def _clean(lanes: int, batched: Sequence[bool], value: Any) -> tuple[Any, bool]:
+    return lax.index_in_dim(value, 0, keepdims=False), False
+
+
+@custom_vmap
+def before(value: Any) -> Any:
+    """The value in the lane before this one."""
+    return value
+
+
+@before.def_vmap
+def _before(lanes: int, batched: Sequence[bool], value: Any) -> tuple[Any, bool]:
+    return lax.concatenate([value[:1], value[:-1]], 0), True
+
+
+def draw(like: Any, seed: Any, axes: tuple[int, ...] = ()) -> Any:
+    """Uniform numbers of mean 0 and variance 1, one for each element of `like`.
+
+    They are a hash of the element's value, since rounding is a function of the value: equal elements
+    get equal errors, replicas agree, and loops and shards need no counter. Positions along `axes` are
+    hashed in too, where equal elements must differ.
+    """
+    if jnp.iscomplexobj(like):
+        real, imaginary = lax.real(like), lax.imag(like)
+        bits = _bits(real) + _bits(imaginary) * np.uint32(0x9E3779B1)
+        parts = (_uniform(bits, key, axes, real.dtype) for key in (seed, ~seed))
+        return lax.complex(*parts)
+    return _uniform(_bits(like), seed, axes, like.dtype)
+
+
+def _bits(value: Any) -> Any:
+    if value.dtype.itemsize == 4:
+        return lax.bitcast_convert_type(value, np.uint32)
+    bits = lax.bitcast_convert_type(value, np.uint64)
+    return lax.convert_element_type(bits ^ (bits >> np.uint64(32)), np.uint32)
+
+
+def _uniform(bits: Any, seed: Any, axes: tuple[int, ...], dtype: Any) -> Any:
+    # Two rounds of multiply and shift, with MurmurHash3's constants. Threefry compiles far more slowly.
+    for axis in axes:
+        bits = bits * np.uint32(0x9E3779B1) + lax.broadcasted_iota(np.uint32, bits.shape, axis)
+    bits = (bits ^ seed) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> np.uint32(15))) * np.uint32(0xC2B2AE35)
+    signed = lax.convert_element_type(lax.bitcast_convert_type(bits, np.int32), dtype)
+    return signed * np.asarray(math.sqrt(3) / 2**31, dtype)
+
+
+def finite(value: Any) -> Any:
+    """Infinities as the largest finite number, so that an infinity plus its noise is not NaN."""
+    if jnp.iscomplexobj(value):
+        return jnp.where(jnp.isfinite(value), value, 0)
+    largest = np.finfo(value.dtype).max
+    return lax.clamp(-largest, value, largest)
+
+
+@functools.partial(jax.jit, static_argnames="axes")
+def shaken(value: Any, size: Any, share: Any, seed: Any, axes: tuple[int, ...] = ()) -> Any:
+    """`value` plus noise whose standard deviation is `share` times |`size`|, by default its own size."""
+    noise = draw(value, seed, axes) * jnp.asarray(share).astype(value.dtype)
+    return value + finite(value if size is None else size).astype(value.dtype) * noise

@@ -1,0 +1,137 @@
+"""A program's measured noise, in the compact form in which it is both stored and judged."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from ..comparison.trees import Path
+
+# Steps of a quarter octave are within 9% of the value, which is less than the sampling error.
+_STEPS = 4
+_FORMAT = 1
+
+Standing = Literal["healthy", "swamped", "vanishing"]
+"""Noise hides a swamped leaf's value. A vanishing leaf is nothing but noise, being zero in exact arithmetic."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Levels:
+    """Sizes on a logarithmic scale: code 0 is zero, the dtype's last is infinity, c is 2^((c + base) / 4)."""
+
+    codes: np.ndarray
+    base: int
+
+    @classmethod
+    def of(cls, sizes: np.ndarray) -> "Levels":
+        with np.errstate(divide="ignore"):
+            steps = np.rint(np.log2(sizes, dtype=np.float64) * _STEPS)
+        usable = np.isfinite(steps)
+        base = int(steps.min(where=usable, initial=2**14)) - 1 if usable.any() else 0
+        dtype = np.uint8 if steps.max(where=usable, initial=base) - base < 255 else np.uint16
+        return cls(np.clip(steps - base, 0, np.iinfo(dtype).max).astype(dtype), base)
+
+    @functools.cached_property
+    def table(self) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            table: np.ndarray = np.exp2((np.arange(np.iinfo(self.codes.dtype).max + 1) + self.base) / _STEPS)
+        table[0], table[-1] = 0.0, np.inf
+        return table
+
+    def flat(self, index: Any = ...) -> np.ndarray:
+        """The sizes at `index`, flat."""
+        return self.table.take(self.codes[index].reshape(-1))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LeafNoise:
+    """`sigma` is the standard deviation of the difference between two correct programs."""
+
+    sigma: Levels | None  # None for an exact dtype.
+    noisy: int  # How many elements the noise moved.
+    rms_limit: float
+    relative: float  # The root mean square of sigma over that of the values.
+    standing: Standing = "healthy"
+    reach: Levels | None = None  # How far flipped decisions can move each element.
+    decisions: tuple[str, ...] = ()  # The lines of those decisions.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Noise:
+    """Each leaf's noise, and the limit on any one element, in sigmas."""
+
+    leaves: Mapping[Path, LeafNoise]
+    element_limit: float
+    notes: tuple[str, ...] = ()  # For every report.
+    warnings: tuple[str, ...] = ()  # For whoever records the noise.
+
+    def describe(self, path: Path) -> str:
+        """One leaf's noise in a few words."""
+        leaf = self.leaves.get(path)
+        if leaf is None:
+            return "not measured"
+        size = "exact" if leaf.sigma is None else f"{leaf.relative:.1e} of its size"
+        flags = [leaf.standing] * (leaf.standing != "healthy") + ["fragile"] * (leaf.reach is not None)
+        return ", ".join([size, *flags])
+
+    def pack(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Plain JSON, and the arrays that it names."""
+        arrays: dict[str, np.ndarray] = {}
+
+        def levels(name: str, value: Levels | None) -> dict[str, Any] | None:
+            if value is None:
+                return None
+            arrays[name] = value.codes
+            return {"array": name, "base": value.base}
+
+        leaves = [
+            {
+                "path": list(path),
+                "sigma": levels(f"sigma{number}", leaf.sigma),
+                "noisy": leaf.noisy,
+                "rms_limit": leaf.rms_limit,
+                "relative": leaf.relative,
+                "standing": leaf.standing,
+                "reach": levels(f"reach{number}", leaf.reach),
+                "decisions": list(leaf.decisions),
+            }
+            for number, (path, leaf) in enumerate(sorted(self.leaves.items(), key=lambda item: repr(item[0])))
+        ]
+        meta = {"format": _FORMAT, "element_limit": self.element_limit, "leaves": leaves}
+        return meta | {"notes": list(self.notes), "warnings": list(self.warnings)}, arrays
+
+    @classmethod
+    def unpack(cls, meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Noise":
+        """The inverse of `pack`. Raises ValueError if the record is malformed."""
+
+        def levels(entry: Mapping[str, Any] | None) -> Levels | None:
+            if entry is None:
+                return None
+            codes, base = arrays[entry["array"]], int(entry["base"])
+            if codes.dtype not in (np.uint8, np.uint16) or abs(base) > 2**14:
+                raise ValueError("its levels are out of range")
+            return Levels(codes, base)
+
+        def leaf(entry: Mapping[str, Any]) -> LeafNoise:
+            if entry["standing"] not in ("healthy", "swamped", "vanishing"):
+                raise ValueError(f"{entry['standing']!r} is no standing")
+            sizes = int(entry["noisy"]), _limit(entry["rms_limit"]), float(entry["relative"])
+            flips = levels(entry["reach"]), tuple(map(str, entry["decisions"]))
+            return LeafNoise(levels(entry["sigma"]), *sizes, entry["standing"], *flips)
+
+        try:
+            if meta["format"] != _FORMAT:
+                raise ValueError(f"its format is {meta['format']!r}, and this version reads {_FORMAT}")
+            leaves = {tuple(entry["path"]): leaf(entry) for entry in meta["leaves"]}
+            texts = (tuple(map(str, meta[key])) for key in ("notes", "warnings"))
+            return cls(leaves, _limit(meta["element_limit"]), *texts)
+        except (KeyError, TypeError, OverflowError) as error:
+            raise ValueError(f"it lacks a part, or has one of the wrong type ({error!r})") from None
+
+
+def _limit(value: Any) -> float:
+    if not 1 <= float(value) <= 100:
+        raise ValueError(f"a limit of {value!r} sigmas is out of range")
+    return float(value)

@@ -1,0 +1,92 @@
+"""A user's function as a program: what `observe` would gather, with the arguments' arrays as inputs."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..comparison.concluding import muted
+from ..comparison.tolerances import is_inexact
+from ..comparison.trees import Leaves, Path, is_array, rebuild
+from ..execution.calling import Arguments, Function, differentiate, observe
+from ..tracing.compiling import compiled
+from ..tracing.interpreter import TO_FLOAT64, Interpreter
+from ..tracing.program import Block, from_jaxpr
+
+
+class Untraceable(Exception):
+    """JAX cannot follow a function. The message is the reason, in one line."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A program, the values of its inputs, and the path and name of each output."""
+
+    block: Block
+    inputs: list[Any]
+    names: dict[Path, str]
+    x64: bool
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """The setting under which the program was traced, and must run."""
+        return jax.enable_x64(self.x64)
+
+    def in_float64(self) -> dict[Path, Any] | None:
+        """The outputs when nothing is rounded below float64; None where that cannot run, or is no wider."""
+        if not any(var.dtype in TO_FLOAT64 for op in self.block.walk() for var in op.outputs):
+            return None
+        try:
+            with jax.enable_x64(True):
+                run = compiled(lambda inputs: Interpreter(TO_FLOAT64).run(self.block, inputs), hasty=False)
+                return dict(zip(self.names, jax.block_until_ready(run(self.inputs)), strict=True))
+        except Exception:  # Any operation or device may lack float64, each with an error of its own.
+            return None
+
+
+def trace(fn: Function, args: Arguments, *, grad: bool = False, x64: bool = False) -> Traced:
+    """Trace `fn` without touching `args`. Raises `Untraceable`."""
+    x64 = x64 or bool(jax.config.read("jax_enable_x64"))
+    with jax.enable_x64(x64), muted():
+        try:
+            return _trace(fn, args, grad, x64, integers=True)
+        except Exception as error:  # The function ran on real arrays, so whatever fails now is the tracing.
+            reason = first_line(error)
+        try:
+            # Integers that index a NumPy table or steer Python can stay concrete, as they have no noise.
+            return _trace(fn, args, grad, x64, integers=False)
+        except Exception:
+            raise Untraceable(reason) from None
+
+
+def first_line(error: BaseException) -> str:
+    """An exception in one line."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}".rstrip(".: ")
+
+
+def _trace(fn: Function, args: Arguments, grad: bool, x64: bool, integers: bool) -> Traced:
+    arrays: dict[Path, Any] = {}
+    seen: Leaves = {}
+
+    def collect(path: Path, leaf: Any) -> None:
+        if _is_input(leaf) and (integers or is_inexact(leaf.dtype)):
+            arrays[path] = leaf
+
+    def program(*values: Any) -> list[Any]:
+        given = dict(zip(arrays, values, strict=True))
+        traced_args = rebuild(tuple(args), lambda path, leaf: given.get(path, leaf))
+        leaves = differentiate(fn, traced_args) if grad else observe(fn, traced_args)
+        seen.update((path, leaf) for path, leaf in leaves.items() if _is_input(leaf.value))
+        return [leaf.value for leaf in seen.values()]
+
+    rebuild(tuple(args), lambda path, leaf: collect(path, leaf) or leaf)  # type: ignore[func-returns-value]
+    block, constants = from_jaxpr(jax.make_jaxpr(program)(*arrays.values()))
+    return Traced(block, [*arrays.values(), *constants], {p: leaf.name for p, leaf in seen.items()}, x64)
+
+
+def _is_input(leaf: Any) -> bool:
+    if not is_array(leaf):
+        return False
+    dtype = leaf.dtype
+    return not isinstance(dtype, np.dtype) or is_inexact(dtype) or dtype.kind == "b" or "int" in dtype.name

@@ -1,0 +1,20 @@
+"""Compiling the framework's own programs, which run a few times only and must not share a miscompile."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .versions import known_options
+
+# jaxlib 0.10.2 miscompiles some batched reductions in its YNN fusions. A program that is meant to
+# catch that in the reference cannot use them.
+_DISTRUSTFUL = (("xla_cpu_experimental_ynn_fusion_type", ""),)
+_HASTY = (("xla_backend_optimization_level", 0), ("xla_llvm_disable_expensive_passes", True))
+
+
+def compiled(fn: Callable[..., Any], *, hasty: bool) -> Callable[..., Any]:
+    """`jax.jit(fn)`. `hasty` compiles sooner to slower code, which pays where the arrays are small."""
+    if jax.default_backend() != "cpu":
+        return jax.jit(fn)
+    return jax.jit(fn, compiler_options=known_options(*_DISTRUSTFUL, *(_HASTY if hasty else ())))
