@@ -17,6 +17,7 @@ MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 # A member's CRC leaves the zip's own tables uncovered, so a pin's comment is a digest of all before it.
 _SEAL = b"sha256:"
 _SEAL_LENGTH = len(_SEAL) + 64
+_EMPTY_LENGTH = 22
 # Deflate's best: a run of 258 bytes in two bits.
 _BEST_RATIO = 1032
 # What zipfile lets out when its input is damaged. RuntimeError is for an encrypted member.
@@ -40,7 +41,8 @@ def pack(members: Mapping[str, bytes]) -> bytes:
 def verify_seal(content: bytes, archive: zipfile.ZipFile) -> None:
     """Refuse a pin in which any bit has changed. One that a zip tool repacked has only its CRCs."""
     body, seal = memoryview(content)[:-_SEAL_LENGTH], content[-_SEAL_LENGTH:]
-    if (archive.comment or seal.startswith(_SEAL)) and seal != _seal(body):
+    is_repacked = not archive.comment and content.endswith(b"\0\0")  # The length of its comment.
+    if not is_repacked and seal != _seal(body):
         raise Damaged("its checksum does not match, so it has changed since it was written")
 
 
@@ -87,6 +89,9 @@ def _seal(body: bytes | memoryview) -> bytes:
 def _require_plausible(members: list[zipfile.ZipInfo], size: int) -> None:
     if len({entry.filename for entry in members}) < len(members):
         raise Damaged("two of its members have one name")
+    # zipfile trusts the table's stated size, so a wrong one hides some members or all of them.
+    if min(entry.header_offset for entry in members) != 0 if members else size > _EMPTY_LENGTH:
+        raise Damaged("the zip's table of contents is broken")
     unpacked = 0
     for entry in members:
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

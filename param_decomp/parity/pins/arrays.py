@@ -71,13 +71,13 @@ def with_dtypes(
     dtypes = [_named_dtype(given) for given in void_dtypes]
     by_width = {dtype.itemsize: dtype for dtype in dtypes}
     if len(by_width) < len(set(dtypes)):
-        raise PinError("Two of the void dtypes have one width, so an array could be either. Give one.")
+        raise PinError("Two of the void dtypes have one width, so an array could be either.")
     typed = dict(arrays)
     for key, array in arrays.items():
         if array.dtype.type is np.void and array.dtype.names is None:
             if array.itemsize not in by_width:
                 raise PinError(
-                    f"{key!r} in {shown(file)} was saved as raw bytes (void, {array.itemsize} to an element). "
+                    f"{key!r} in {shown(file)} was saved as raw bytes (void, {array.itemsize} wide). "
                     "NumPy does that to bfloat16, float8 and int4, and does not record which it was. "
                     f"Give the dtype, as in {option.format(_LIKELY_VOIDS.get(array.itemsize, 'NAME'))}."
                 )

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from ..checks.judging import Options
-from ..comparison.tolerances import validated
 from ..errors import PinError
 from ..execution.calling import argument_leaves
 
@@ -48,7 +47,7 @@ class Case:
                 f"Case takes the reference function first, not a {type(reference).__name__}. "
                 "Write Case(forward, params, x), and not Case(forward(params, x))."
             )
-        options = Options(bool(grad), validated("rtol", rtol), validated("atol", atol), bool(allow_nan))
+        options = Options(bool(grad), rtol, atol, bool(allow_nan))
         fields = {"reference": reference, "args": args, "expected": expected, "options": options}
         vars(self).update(fields, store_inputs=bool(store_inputs))
 

@@ -7,7 +7,6 @@ from typing import Any
 from ..checks.judging import Options, judge
 from ..comparison.concluding import conclude
 from ..comparison.report import Report
-from ..comparison.tolerances import validated
 from ..portability.machine import describe, differences
 from ..rounding.baseline import Baseline
 from .case import x64_as
@@ -44,9 +43,9 @@ def check(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol:
         )
     options = pin.options
     if rtol is not None:
-        options = dataclasses.replace(options, rtol=validated("rtol", rtol))
+        options = dataclasses.replace(options, rtol=rtol)
     if atol is not None:
-        options = dataclasses.replace(options, atol=validated("atol", atol))
+        options = dataclasses.replace(options, atol=atol)
     with x64_as(pin.record.x64):
         report = judge(candidate, pin.args, pin.baseline, options, pin.reference)
         if not report.ok:

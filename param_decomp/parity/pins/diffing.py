@@ -9,7 +9,6 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from ..checks.judging import verdict
 from ..comparison.close import compare_leaves
 from ..comparison.pairing import dtype_name
 from ..comparison.report import LeafReport, Report
@@ -17,6 +16,7 @@ from ..comparison.tolerances import is_inexact, tolerance_for
 from ..comparison.trees import Leaf, Leaves
 from ..comparison.trees import Path as TreePath
 from ..errors import UnusableError
+from ..rounding.baseline import Baseline, judge_leaves
 from ..settings import suggestion
 from .arrays import Contents, read_arrays, with_dtypes
 from .drift import input_drift
@@ -123,9 +123,8 @@ def _by_summary(key: str, actual: Entry | None, expected: Entry | None) -> Repor
         )
     if actual.signature != expected.signature:
         return Report((LeafReport.broken(key, f"{actual.signature}, expected {expected.signature}"),))
-    return input_drift((actual,), (expected,)) or Report(
-        (LeafReport(key, "pass", 0.0, math.prod(actual.shape)),)
-    )
+    drift = input_drift((actual,), (expected,))
+    return Report((LeafReport(key, "pass", 0.0, math.prod(actual.shape)),)) if drift is None else drift
 
 
 def _by_noise(
@@ -133,8 +132,7 @@ def _by_noise(
 ) -> Report:
     found = {path: Leaf(key, actual) for path, (key, actual, _) in pairs.items()}
     wanted = {path: Leaf(key, expected) for path, (key, _, expected) in pairs.items()}
-    options = dataclasses.replace(record.options, allow_nan=rules.allow_nan or record.options.allow_nan)
-    return verdict(found, dataclasses.replace(record.baseline, expected=wanted), options)
+    return judge_leaves(found, Baseline(wanted, record.noise), rules.allow_nan or record.options.allow_nan)
 
 
 def _can_widen(actual: np.ndarray, expected: np.ndarray) -> bool:

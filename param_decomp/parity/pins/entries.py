@@ -114,7 +114,7 @@ def output_entries(leaves: Leaves) -> tuple[Entry, ...]:
             entries.append(entry)
         else:
             raise PinError(
-                f"{name} is a {entry.value}, which a pin cannot store. "
+                f"{name} is of type {entry.value}, which a pin cannot store. "
                 "Return its arrays, or register it as a pytree."
             )
     return tuple(entries)

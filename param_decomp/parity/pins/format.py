@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from ..checks.judging import Options
-from ..comparison.tolerances import validated
 from ..errors import PinError
 from ..rounding.baseline import Baseline
 from ..rounding.noise import Noise
@@ -164,10 +163,11 @@ def _noise(about: dict[str, Any], arrays: dict[str, np.ndarray]) -> Noise:
 def _options(manifest: Any) -> Options:
     given = field(manifest, "options", dict)
     try:
-        rtol, atol = (validated(key, given[key]) for key in ("rtol", "atol"))
+        return Options(
+            field(given, "grad", bool), given["rtol"], given["atol"], field(given, "allow_nan", bool)
+        )
     except (KeyError, ValueError, OverflowError):
         raise Damaged("its manifest lacks a valid 'rtol' or 'atol'") from None
-    return Options(field(given, "grad", bool), rtol, atol, field(given, "allow_nan", bool))
 
 
 def _require_trees(inputs: tuple[Entry, ...], outputs: tuple[Entry, ...]) -> None:

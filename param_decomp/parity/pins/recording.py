@@ -8,6 +8,8 @@ from ..comparison.report import Report
 from ..comparison.trees import open_node
 from ..errors import Inconclusive
 from ..portability.machine import describe
+from ..rounding.baseline import Baseline
+from ..rounding.noise import Noise
 from .case import Case, is_x64_on
 from .entries import input_entries, output_entries
 from .format import Record, decode, encode
@@ -44,7 +46,12 @@ def record_case(case: Case, expected: Any) -> Recording:
     own = expected_agrees(expected, case, record) if from_elsewhere else rerun
     if not own.ok:
         raise Inconclusive(own.with_notes("these are the pin's own outputs, so no candidate could pass it"))
-    warnings = [*(baseline.noise.warnings if baseline.noise else ()), *own.warnings]
+    if baseline.noise is not None:
+        warnings = [*baseline.noise.warnings, *own.warnings]
+    elif case.options.is_fixed:
+        warnings = list(own.warnings)
+    else:
+        warnings = [f"{note}, so each check will measure the noise on its candidate" for note in notes]
     if not rerun.ok:
         warnings.append(
             f"the reference does not give the expected outputs, so the pin is not current:\n{rerun}"
@@ -55,5 +62,6 @@ def record_case(case: Case, expected: Any) -> Recording:
 def expected_agrees(expected: Any, case: Case, record: Record) -> Report:
     """Outputs made elsewhere against the pinned ones, under the pin's tolerance."""
     outputs = {path: leaf for path, leaf in record.baseline.expected.items() if path[0] == "output"}
-    baseline = dataclasses.replace(record.baseline, expected=outputs)
+    # With no noise at all, it would be measured on this constant function, which has none.
+    baseline = Baseline(outputs, record.noise or Noise({}, 0.0))
     return agrees(lambda: expected, (), baseline, dataclasses.replace(case.options, grad=False))

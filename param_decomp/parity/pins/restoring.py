@@ -120,7 +120,7 @@ def _from_file(entry: Entry) -> Any:
                 f"This version of JAX cannot make {entry.name}, {entry.signature}: {error}"
             ) from None
     if entry.is_array:
-        return entry.value[()] if entry.kind == "numpy scalar" else entry.value.view()
+        return entry.value[()] if entry.kind == "numpy scalar" else entry.value.copy()
     return entry.value
 
 

@@ -1,0 +1,188 @@
+"""The pin file: what goes in comes out, and a bad file is refused with its cause."""
+
+import getpass
+import io
+import json
+import socket
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from param_decomp import parity
+from param_decomp.parity.checks.judging import Options
+from param_decomp.parity.comparison.host import Keys, to_host
+from param_decomp.parity.comparison.trees import flatten, is_array, rebuild
+from param_decomp.parity.execution.calling import output_leaves
+from param_decomp.parity.pins import format as pin_format
+from param_decomp.parity.pins.archive import pack
+from param_decomp.parity.pins.entries import input_entries, output_entries
+from param_decomp.parity.pins.format import MANIFEST, Record, decode, encode
+from param_decomp.parity.pins.limits import Damaged
+from param_decomp.parity.pins.restoring import nested, restored
+
+X = np.linspace(0.5, 2, 6, dtype="float32")
+double = lambda x: x * 2
+
+NARROW = ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint2"]
+ON_DEVICE = [
+    *map(np.dtype, ["?", "i1", "u2", "i4", "f2", "f4", "c8"]),
+    *(np.dtype(getattr(ml_dtypes, n)) for n in NARROW[:3]),
+]
+ON_HOST = [
+    *map(np.dtype, ["i8", "u8", "f8", ">f4", "c16", "g", "S3", "M8[s]", "i2,f4"]),
+    *(np.dtype(getattr(ml_dtypes, n)) for n in NARROW),
+]
+
+
+@st.composite
+def arrays(draw):
+    dtype = draw(st.sampled_from(ON_DEVICE + ON_HOST))
+    shape = draw(st.sampled_from([(), (0,), (3,), (2, 3), (2, 0, 1)]))
+    size = int(np.prod(shape)) * dtype.itemsize
+    raw = np.frombuffer(draw(st.binary(min_size=size, max_size=size)), np.uint8)
+    array = (raw % 2 if dtype.kind == "b" else raw).view(dtype).reshape(shape)
+    kinds = [lambda a: a, lambda a: a.T, *([jax.device_put] if dtype in ON_DEVICE else [])]
+    return draw(st.sampled_from(kinds))(array)
+
+
+LEAVES = arrays() | st.integers(0, 3).map(jax.random.key) | st.none() | st.booleans() | st.integers()
+LEAVES |= st.floats() | st.complex_numbers(allow_nan=False) | st.binary() | st.text().map("a".__add__)
+TREES = st.recursive(
+    LEAVES,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.text(max_size=3) | st.integers(-1, 2), inner, max_size=3)
+    ),
+    max_leaves=8,
+)
+
+
+def bits(leaves):
+    def of(value):
+        value = to_host(value)
+        if isinstance(value, Keys):
+            return value.impl, of(value.data)
+        return (value.dtype, value.shape, value.tobytes()) if is_array(value) else repr(value)
+
+    return {path: of(leaf.value) for path, leaf in leaves.items()}
+
+
+def record_of(tree):
+    inputs, outputs = input_entries((tree,)), output_entries(output_leaves(tree))
+    return Record(inputs, outputs, None, (), Options(), False, False, {})
+
+
+@given(TREES)
+def test_any_pytree_round_trips_bit_for_bit(tree):
+    content = encode(record_of(tree))
+    record = decode(content)
+    blank = rebuild(tree, lambda _, leaf: np.zeros_like(leaf) if isinstance(leaf, np.ndarray) else leaf)
+    assert bits(record.baseline.expected) == bits(output_leaves(tree))
+    assert bits(flatten(restored((blank,), record.inputs))) == bits(flatten((tree,)))
+    assert bits(flatten(nested(record.inputs))) == bits(flatten((tree,)))
+    assert encode(record) == content
+
+
+@pytest.fixture
+def pin(bench):
+    return bench.write(lambda: parity.Case(double, jnp.asarray(X)))
+
+
+def test_numpy_opens_a_pin_without_pickle_and_nothing_in_it_is_private(bench, pin):
+    with np.load(bench.file, allow_pickle=False) as archive:
+        manifest = json.loads(archive[MANIFEST])
+        np.testing.assert_array_equal(archive[manifest["outputs"][0]["member"]], X * 2)
+        assert {member.date_time for member in archive.zip.infolist()} == {(1980, 1, 1, 0, 0, 0)}
+    words = json.dumps(manifest).replace('"', " ").split()
+    assert not {socket.gethostname(), getpass.getuser()} & set(words)
+    assert not any(word.startswith("/") for word in words)
+
+
+def test_equal_arrays_are_stored_once_whatever_their_layout():
+    wide = np.arange(10_000.0).reshape(100, 100)
+    assert encode(record_of(wide)) == encode(record_of(np.asfortranarray(wide)))
+    assert len(encode(record_of([wide, wide.copy()]))) < 1.1 * wide.nbytes
+
+
+def test_a_flip_in_any_byte_and_a_cut_at_any_length_are_refused():
+    content = encode(record_of(X))
+    for at in range(len(content)):
+        with pytest.raises(Damaged):
+            decode(content[:at] + bytes([content[at] ^ (1 << at % 8)]) + content[at + 1 :])
+        with pytest.raises(Damaged):
+            decode(content[:at])
+
+
+def edited(content, edit):
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    manifest = json.loads(members[MANIFEST])
+    replacement = edit(manifest)
+    return pack(members | {MANIFEST: replacement if isinstance(replacement, bytes) else json.dumps(manifest)})
+
+
+def not_a_pin(_):
+    np.savez(stream := io.BytesIO(), x=X)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    "spoil, message",
+    [
+        (lambda good: b"", "it is empty. Restore it .*`parity regen module/case --accept`"),
+        (lambda good: good[:-200], "cut short. Restore it"),
+        (lambda good: good.replace(X.tobytes(), X[::-1].tobytes()), "checksum does not match"),
+        (
+            lambda good: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n",
+            "LFS pointer.*git lfs pull",
+        ),
+        (lambda good: edited(good, lambda m: m.update(format=2)), "format 2, which is newer.*Upgrade"),
+        (lambda good: b"<<<<<<< HEAD\n", "not a pin"),
+        (not_a_pin, "no manifest, so it is not a pin"),
+    ],
+)
+def test_a_bad_file_gives_the_cause_and_the_remedy(bench, pin, spoil, message):
+    bench.file.write_bytes(spoil(bench.file.read_bytes()))
+    with pytest.raises(parity.PinError, match=f"case.npz: .*{message}"):
+        pin.check(double)
+
+
+@pytest.mark.parametrize(
+    "edit, message",
+    [
+        (lambda m: b"[" * 1_000_000, "nested too deeply"),
+        (lambda m: b"\xff{", "not JSON"),
+        (lambda m: m["inputs"][1].update(path=["args"] + [0] * 100), "limit of 100 levels"),
+        (lambda m: m["inputs"][1].update(path=["args", 0, 0]), "no valid place"),
+        (lambda m: m["inputs"][1].update(shape=[7]), r"not the float32\[7\]"),
+        (lambda m: m["inputs"][1].update(member="../x"), "is missing"),
+        (lambda m: m["outputs"].append(m["outputs"][0]), "invalid outputs"),
+        (lambda m: m["options"].update(rtol=float("inf")), "valid 'rtol'"),
+        (lambda m: m.pop("noise"), "valid 'noise'"),
+        (lambda m: m.update(noise={"about": {}, "arrays": {}}), "noise is malformed"),
+    ],
+)
+def test_a_manifest_that_is_wrong_under_a_right_checksum_is_refused(edit, message):
+    with pytest.raises(Damaged, match=message):
+        decode(edited(encode(record_of(X)), edit))
+
+
+def test_what_could_not_be_read_back_is_not_written(monkeypatch):
+    deep = X
+    for _ in range(100):
+        deep = [deep]
+    with pytest.raises(parity.PinError, match="limit of 100 levels"):
+        record_of(deep)
+    content = encode(record_of(X))
+    monkeypatch.setattr(pin_format, "MANIFEST_BYTES", 100)
+    with pytest.raises(parity.PinError, match="past the limit"):
+        encode(record_of(X))
+    with pytest.raises(Damaged, match="past the limit"):
+        decode(content)
