@@ -102,9 +102,15 @@ def checks_of(report: pytest.TestReport) -> list[Check]:
 def pytest_load_initial_conftests() -> None:
     """Make the project importable as `parity regen` does, so that tests and generators need no settings."""
     if _project_uses_parity(Path.cwd()):
-        from param_decomp.parity.settings import import_from, project_root
+        _make_project_importable()
 
-        import_from(project_root(Path.cwd()))
+
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    """The same for a project whose only sign of us is in a test file."""
+    if isinstance(collector, pytest.Module):
+        with contextlib.suppress(OSError):
+            if _IMPORT.search(collector.path.read_bytes()):
+                _make_project_importable()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -166,6 +172,12 @@ class _Summary:
 
 def _share(check: Check) -> float:
     return math.inf if check["used"] is None else float(check["used"])
+
+
+def _make_project_importable() -> None:
+    from param_decomp.parity.settings import import_from, project_root
+
+    import_from(project_root(Path.cwd()))
 
 
 def _project_uses_parity(start: Path) -> bool:

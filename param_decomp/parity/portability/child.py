@@ -23,6 +23,7 @@ POLL_SECONDS = 0.02
 # How long a stack may take to arrive: from an emulator on a busy machine, or over ssh.
 _STACK_SECONDS = 3.0
 _TAIL_LINES = 30
+_SIGNALS = {member.value: member.name for member in signal.Signals}
 _LAUNCH = (
     "import json, runpy, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
@@ -64,6 +65,13 @@ class Child:
     def status(self) -> int | None:
         """The exit status, or None while it runs."""
         return self._process.poll()
+
+    @property
+    def signal(self) -> str | None:
+        """The name of the signal that killed it, if one did."""
+        status = self.status or 0
+        # Shells and containers report a signal as 128 plus its number.
+        return _SIGNALS.get(-status if status < 0 else status - 128)
 
     def send(self, request: object) -> None:
         """Send a request that `Link.receive` returns. One to a dead child is dropped."""
@@ -110,13 +118,10 @@ class Child:
 
     def death(self) -> str:
         """How the dead child ended, with its stack or else its last output. Reads "<The child> ..."."""
-        status, output = self.status or 0, self.output()
-        # Shells and containers report a signal as 128 plus its number.
-        number = -status if status < 0 else status - 128
-        names = {member.value: member.name for member in signal.Signals}
-        how = f"was killed by {names[number]}" if number in names else f"exited with status {status}"
+        output = self.output()
+        how = f"was killed by {self.signal}" if self.signal else f"exited with status {self.status}"
         before, _, fatal = output.rpartition("Fatal Python error")
-        stack = stacks.found_in(fatal) if number in names else ""
+        stack = stacks.found_in(fatal) if self.signal else ""
         return "\n".join(filter(None, (f"{how}.", tail(before, 5) if stack else tail(output), stack)))
 
     def end(self) -> None:

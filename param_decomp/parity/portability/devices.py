@@ -139,7 +139,7 @@ def _warn(item: pytest.Item, event: Event) -> None:
 
 
 def _report(item: pytest.Item, when: _Phase, problem: str | None = None) -> pytest.TestReport:
-    keywords = dict.fromkeys(item.keywords, 1)
+    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
     return pytest.TestReport(
         item.nodeid, item.location, keywords, "failed" if problem else "passed", problem, when
     )

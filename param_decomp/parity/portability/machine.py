@@ -33,7 +33,7 @@ _ARCHITECTURES = {"x86_64": "x86-64", "amd64": "x86-64", "aarch64": "arm64"}
 def describe() -> dict[str, str]:
     """This process as it is now. What is not set is left out."""
     import jax
-    import jaxlib
+    import jaxlib.version
     import ml_dtypes
     import numpy
 
@@ -43,7 +43,7 @@ def describe() -> dict[str, str]:
     facts = {
         "python": platform.python_version(),
         "jax": jax.__version__,
-        "jaxlib": jaxlib.__version__,
+        "jaxlib": jaxlib.version.__version__,
         "numpy": numpy.__version__,
         "ml_dtypes": ml_dtypes.__version__,
         "system": platform.system(),

@@ -1,0 +1,73 @@
+"""`parity check`: run the parity tests under each profile, and print the matrix."""
+
+from pathlib import Path
+
+import click
+
+from ..errors import UnusableError
+from ..portability import surveying
+from ..portability.profiles import NATIVE
+from ..portability.record import Run
+from ..settings import settings
+from . import progress, reporting
+from .terminal import printable
+
+
+@click.command()
+@click.option(
+    "--profile",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    help="Run under this profile, or under `all` that are ready. May be repeated. [default: native]",
+)
+@reporting.file_options
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="SECONDS",
+    help="End a profile that takes longer. [default: the `timeout` setting]",
+)
+@click.option(
+    "--jobs", type=click.IntRange(min=1), metavar="N", help="Profiles at a time. [default: one per core]"
+)
+@click.option("-v", "--verbose", is_flag=True, help="Print pytest's own output too.")
+@click.argument("arguments", nargs=-1, metavar="[-- PYTEST_ARGS]")
+def command(
+    names: tuple[str, ...],
+    json_file: Path | None,
+    html_file: Path | None,
+    timeout: float | None,
+    jobs: int | None,
+    verbose: bool,
+    arguments: tuple[str, ...],
+) -> None:
+    """Run the parity tests, and print the share of its tolerance that each check used.
+
+    Unless PYTEST_ARGS name tests, it runs those of the `tests` setting, or else whatever pytest collects.
+    """
+
+    def output(name: str, text: str) -> None:
+        if verbose:
+            click.echo(printable(f"pytest under {name}:\n{text}"))
+
+    project = settings()
+    choices = surveying.choose(names or [NATIVE], project)
+    runs = _unbuildable(choices)
+    with progress.working() as show:
+        plan = surveying.Plan(project, arguments, timeout, jobs, show, output)
+        ready = [choice for choice in choices if choice.profile.name not in runs]
+        runs |= {run.profile: run for run in surveying.survey(ready, plan)}
+    reporting.finish([runs[choice.profile.name] for choice in choices], json_file, html_file)
+
+
+def _unbuildable(choices: list[surveying.Choice]) -> dict[str, Run]:
+    """Build the environment of each jax version that was asked for by name. Returns those that failed."""
+    failed = {}
+    for choice in choices:
+        if choice.named and choice.profile.jax:
+            try:
+                progress.set_up(choice.profile)
+            except UnusableError as error:
+                failed[choice.profile.name] = Run(choice.profile.name, "unusable", str(error))
+    return failed

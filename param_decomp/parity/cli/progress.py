@@ -1,0 +1,36 @@
+"""Showing what each profile is doing, and letting the command be stopped cleanly."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+import click
+
+from ..portability import builds
+from ..portability.profiles import Profile
+from .terminal import activity
+
+
+@contextlib.contextmanager
+def working() -> Iterator[Callable[[str, str], None]]:
+    """Yields a function that shows a profile's state on a terminal. Within it, SIGTERM acts like Ctrl-C."""
+    states: dict[str, str] = {}
+
+    def show(name: str, state: str) -> None:
+        states[name] = state
+        announce("   ".join(f"{name}: {state}" for name, state in dict(states).items() if state))
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, earlier)
+        announce = stack.enter_context(activity(""))
+        yield show
+
+
+def set_up(profile: Profile) -> None:
+    """Build a profile's environment, and print each step."""
+    with working():
+        builds.set_up(profile, lambda step: click.echo(f"{profile.name}: {step}...", file=sys.stderr))

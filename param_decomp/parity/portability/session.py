@@ -1,0 +1,99 @@
+"""The pytest plugin that `parity check` adds to its child: it tells the parent what happens as it happens."""
+
+import json
+import os
+import sys
+from collections.abc import Generator
+
+import pytest
+
+import pytest_parity
+
+from ..settings import settings
+from . import environment, stacks
+from .link import Link
+
+# Set for the one process that answers the parent, which removes it before xdist starts any worker.
+REPORTING = "PARITY_REPORTING"
+# The variables that make the profile what it is, as JSON.
+WANTED = "PARITY_WANTED"
+
+_LOST = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    # The one hook that runs before pytest captures stdin, stdout and stderr.
+    if os.environ.pop(REPORTING, None):
+        pluginmanager.register(_Reporter(Link()))
+    stacks.offer()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    """Run the `tests` setting unless the arguments name tests; options alone, such as -k, do not."""
+    if not early_config.pluginmanager.is_registered(pytest_parity):
+        early_config.pluginmanager.register(pytest_parity)
+        pytest_parity.pytest_load_initial_conftests()
+    known, project = early_config.known_args_namespace, settings()
+    if not known.pyargs and not any(os.path.exists(word.partition("::")[0]) for word in known.file_or_dir):
+        paths = [str(project.root / path) for path in project.tests]
+        args += paths
+        known.file_or_dir += paths
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """Notice a conftest.py that has undone the profile, which preflight cannot see."""
+    found = dict(os.environ)
+    if "jax" in sys.modules:
+        found["JAX_PLATFORMS"] = sys.modules["jax"].config.jax_platforms or ""
+    session.config.stash[_LOST] = environment.lost(json.loads(os.environ.get(WANTED, "{}")), found)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    # A child of `parity_devices` departs from the profile on purpose.
+    if item.get_closest_marker("parity_devices") is None:
+        vars(report)["parity_lost"] = item.config.stash.get(_LOST, [])
+    return report
+
+
+class _Reporter:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self.link.send("started", test=nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self.link.send("ended", test=nodeid)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.link.send(
+            "phase",
+            test=report.nodeid,
+            outcome=_outcome(report),
+            checks=pytest_parity.checks_of(report),
+            lost=getattr(report, "parity_lost", []),
+        )
+        if report.failed:
+            crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
+            self._fail(report, unusable=crash.startswith("param_decomp.parity.errors.PinError"))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._fail(report, unusable=True)
+
+    def pytest_unconfigure(self) -> None:
+        self.link.send("finished")
+
+    def _fail(self, report: pytest.TestReport | pytest.CollectReport, unusable: bool) -> None:
+        text = "\n".join([report.longreprtext, *(f"{title}:\n{body}" for title, body in report.sections)])
+        self.link.send("failure", test=report.nodeid, text=text.rstrip(), unusable=unusable)
+
+
+def _outcome(report: pytest.TestReport) -> str | None:
+    """How the test ended, if this phase says."""
+    if report.skipped:
+        return "xfailed" if hasattr(report, "wasxfail") else "skipped"
+    return report.outcome if report.failed or report.when == "call" else None

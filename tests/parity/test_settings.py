@@ -1,0 +1,43 @@
+"""`[tool.parity]`: finding it, reading it, and refusing what is wrong."""
+
+import pytest
+
+from param_decomp.parity.errors import UnusableError
+from param_decomp.parity.settings import Settings, settings
+
+
+def test_nothing_is_required(tmp_path):
+    (tmp_path / ".git").mkdir()
+    assert settings(tmp_path) == Settings(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_settings_are_found_from_a_subfolder_however_the_file_was_saved(tmp_path, encoding):
+    (tmp_path / "pyproject.toml").write_bytes('[tool.parity]\r\ntests = ["é"]\r\n'.encode(encoding))
+    (tmp_path / "a" / "b").mkdir(parents=True)
+    assert settings(tmp_path / "a" / "b") == Settings(tmp_path, tests=("é",))
+
+
+def test_an_edit_is_seen_at_once(tmp_path):
+    for seconds in (1, 2):
+        (tmp_path / "pyproject.toml").write_text(f"[tool.parity]\ntimeout = {seconds}")
+        assert settings(tmp_path).timeout == seconds
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("[tool.parity]\ntimout = 3", "unknown setting 'timout'.*Did you mean 'timeout'"),
+        ("[tool.parity]\nzzz = 3", "Choose from: generators, tests"),
+        ("[tool.parity]\ntests = 'tests'", "must be a list of paths, not 'tests'"),
+        ("[tool.parity]\ntimeout = true", "positive number of seconds"),
+        ("[tool.parity]\ntimeout = nan", "positive number of seconds"),
+        ("[tool.parity]\nmatmul_precision = 'best'", "one of highest"),
+        ("[tool]\nparity = 1", "must be a table"),
+        ("[tool.parity", "not valid TOML"),
+    ],
+)
+def test_a_mistake_is_named_with_its_remedy(tmp_path, content, message):
+    (tmp_path / "pyproject.toml").write_text(content)
+    with pytest.raises(UnusableError, match=message):
+        settings(tmp_path)
