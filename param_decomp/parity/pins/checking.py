@@ -17,7 +17,7 @@ from .format import Record
 class OpenPin:
     """A pin ready to run, under `x64_as(record.x64)`. `args` are shared, so call on copies of them.
 
-    A frozen pin has no `reference`. `cautions` are added to the report of a check that does not pass.
+    A frozen pin has no `reference`.
     """
 
     name: str
@@ -25,7 +25,6 @@ class OpenPin:
     args: tuple[Any, ...]
     options: Options
     record: Record
-    cautions: tuple[str, ...] = ()
 
     @property
     def baseline(self) -> Baseline:
@@ -49,7 +48,7 @@ def check(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol:
     with x64_as(pin.record.x64):
         report = judge(candidate, pin.args, pin.baseline, options, pin.reference)
         if not report.ok:
-            report = report.with_notes(*pin.cautions, machine_note(pin.record))
+            report = report.with_notes(machine_note(pin.record))
     return conclude(report, pin.name)
 
 

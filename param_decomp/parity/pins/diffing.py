@@ -152,5 +152,5 @@ def _across_dtypes(key: str, actual: np.ndarray, expected: np.ndarray, rules: Ru
         rtol = atol = 0.0
         signs_differ = actual.shape == expected.shape and np.any((actual < 0) != (expected < 0))
         wide = np.dtype(np.float64 if signs_differ else np.int64)
-    found, wanted = ({(key,): Leaf(key, side.astype(wide))} for side in (actual, expected))
+    found, wanted = (_leaves({key: side.astype(wide)}) for side in (actual, expected))
     return compare_leaves(found, wanted, rtol=rtol, atol=atol, allow_nan=rules.allow_nan)

@@ -1,5 +1,6 @@
 """Whether a generator's inputs differ from the stored ones by rounding at most."""
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ from ..comparison.close import compare_leaves
 from ..comparison.report import LeafReport, Report
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaf
+from ..rounding.noise import LeafNoise, Levels
 from .dtypes import numeric_dtype
 from .entries import Entry, words
+from .format import Record
 from .summaries import PROJECTIONS, Summary, digest, summarise
 
 # The limits on one element and on a leaf's norm, in unit roundoffs. Between jax 0.10 with FMA and 0.12
@@ -42,6 +45,29 @@ def input_drift(new: tuple[Entry, ...], stored: tuple[Entry, ...]) -> Report | N
     return Report(tuple(leaves)) if leaves else None
 
 
+def allowing_for(drift: Report, record: Record) -> Record:
+    """The record for outputs that are computed from the drifted inputs, and not from the recorded ones.
+
+    The drift is an error that no operation made, so it is added to each output's relative noise.
+    """
+    if record.noise is None:
+        return record
+    dtypes = {entry.name: numeric_dtype(entry.dtype) for entry in record.inputs if entry.is_array}
+    moved = [(leaf.used, dtypes[leaf.name]) for leaf in drift.leaves]
+    size = max((used * _limits(dtype)[1] for used, dtype in moved if used and dtype is not None), default=0.0)
+
+    def widened_noise(noise: LeafNoise) -> LeafNoise:
+        if noise.sigma is None or not noise.relative > 0:
+            return noise
+        sigma = noise.sigma.flat().reshape(noise.sigma.codes.shape) * (1 + size / noise.relative)
+        return dataclasses.replace(noise, sigma=Levels.of(sigma))
+
+    leaves = {path: widened_noise(noise) for path, noise in record.noise.leaves.items()}
+    note = f"the inputs differ from the recorded by rounding, so {size:.1e} was added to the relative noise"
+    noise = dataclasses.replace(record.noise, leaves=leaves, notes=(*record.noise.notes, note))
+    return dataclasses.replace(record, noise=noise)
+
+
 def _digest(entry: Entry) -> str:
     return entry.value.digest if isinstance(entry.value, Summary) else digest(words(entry.value))
 
@@ -58,8 +84,9 @@ def _against_values(name: str, new: np.ndarray, stored: np.ndarray) -> LeafRepor
     if is_inexact(stored.dtype):
         rtol, norm_limit = _limits(stored.dtype)
         atol = rtol * _typical_size(stored)
-    sides = {(): Leaf(name, new)}, {(): Leaf(name, stored)}
-    (leaf,) = compare_leaves(*sides, rtol=rtol, atol=atol, allow_nan=True).leaves
+    (leaf,) = compare_leaves(
+        {(): Leaf(name, new)}, {(): Leaf(name, stored)}, rtol=rtol, atol=atol, allow_nan=True
+    ).leaves
     if not rtol or leaf.verdict != "pass":
         return leaf
     whole = _judge_norm(name, stored.size, _relative_distance(new, stored), norm_limit)

@@ -19,6 +19,7 @@ from .summaries import summarise
 
 Kind = Literal["jax", "numpy", "numpy scalar", "python", "dtype", "named", "opaque", "list", "dict"]
 ARRAY_KINDS = ("jax", "numpy", "numpy scalar")
+_PLAIN: tuple[type, ...] = (bool, int, float, complex, bytes)
 _IMMUTABLE = (jax.sharding.Mesh, jax.sharding.Sharding, jax.sharding.PartitionSpec, os.PathLike, range, slice)
 
 
@@ -175,7 +176,7 @@ def _plain_entry(path: Path, name: str, value: Any) -> Entry:
         return Entry(path, name, "python")
     if isinstance(value, str):
         return Entry(path, name, "python", str.__str__(value))
-    for plain in (bool, int, float, complex, bytes):
+    for plain in _PLAIN:
         if isinstance(value, plain):
             return Entry(path, name, "python", plain(value))
     if (dtype := as_dtype(value)) is not None:

@@ -100,8 +100,7 @@ def decode(content: bytes) -> Record:
         @functools.cache
         def fetch(name: str, dtype_name: str) -> np.ndarray:
             array, dtype = read(name), extended(dtype_name)
-            is_raw = dtype is not None and array.dtype == f"u{dtype.itemsize}"
-            return array.view(dtype) if is_raw else array
+            return array.view(dtype) if dtype is not None and array.dtype == f"u{dtype.itemsize}" else array
 
         @functools.cache
         def read(name: str) -> np.ndarray:

@@ -82,7 +82,8 @@ def _read_header(stream: IO[bytes]) -> tuple[np.dtype, tuple[int, ...], bool]:
 def _dtype(description: Any) -> np.dtype:
     if description in ("<f1", "|f1"):  # How np.save writes float8_e5m2, and no other dtype.
         return np.dtype(ml_dtypes.float8_e5m2)
-    return np.dtype(npy_format.descr_to_dtype(description))
+    dtype: np.dtype = npy_format.descr_to_dtype(description)
+    return dtype
 
 
 def _exactly(stream: IO[bytes], count: int) -> bytes:

@@ -12,12 +12,12 @@ from ..errors import PinError
 from ..execution.calling import argument_leaves
 from .case import Case, is_x64_on, needs_x64, x64_as, x64_error
 from .checking import OpenPin
-from .drift import input_drift
+from .drift import allowing_for, input_drift
 from .entries import input_entries, is_stateless
 from .files import regen_command, shown
 from .format import Record
 from .remembering import remember
-from .restoring import restored, structure_changes
+from .restoring import abridged, restored, structure_changes
 
 
 @dataclasses.dataclass(eq=False)
@@ -89,22 +89,19 @@ class Pin:
             raise self._stale("its generator's inputs are not the stored ones", changes)
         if case.options.grad != record.options.grad:
             raise self._stale("its Case has changed", [f"grad: {record.options.grad} -> {case.options.grad}"])
-        cautions: tuple[str, ...] = ()
         with x64_as(record.x64):
             entries = record.inputs if record.has_inputs else input_entries(case.args)
             if not record.has_inputs and (drift := input_drift(entries, record.inputs)) is not None:
                 if not drift.ok:
                     changes = [f"{leaf.name}: {leaf.findings[0]}" for leaf in drift.bad_leaves]
                     raise self._stale("it stores no inputs, and its generator now gives others", changes)
-                cautions = (
-                    "the pin stores no inputs, and the generator's differ from the recorded by rounding",
-                )
+                record = allowing_for(drift, record)
             # Copies even of the generator's own values, which another test could donate or change.
             args = restored(case.args, entries)
-        return OpenPin(self.name, case.reference, args, case.options, record, cautions)
+        return OpenPin(self.name, case.reference, args, case.options, record)
 
     def _stale(self, cause: str, changes: list[str]) -> PinError:
-        listed = "".join(f"\n  {change}" for change in changes)
+        listed = "".join(f"\n  {change}" for change in abridged(changes))
         return PinError(
             f"The pin {self.name} is stale: {cause}.{listed}\n"
             f"Run {regen_command(self.name)} to see what moved, and add --accept if that is intended."

@@ -12,6 +12,8 @@ from ..errors import PinError
 from ..execution.calling import argument_leaves
 from .entries import Entry, identity_of
 
+_LISTED = 10
+
 
 def structure_changes(args: tuple[Any, ...], stored: tuple[Entry, ...]) -> list[str]:
     """A line for each array that the generator has added, dropped, reshaped or retyped."""
@@ -23,6 +25,12 @@ def structure_changes(args: tuple[Any, ...], stored: tuple[Entry, ...]) -> list[
         elif entry.is_array and (now := _signature(arrays.pop(entry.path).value)) != entry.signature:
             changes.append(f"{entry.name}: now {now}; the pin has {entry.signature}")
     return changes + [f"{name}: new, {_signature(value)}; not in the pin" for name, value in arrays.values()]
+
+
+def abridged(changes: list[str]) -> list[str]:
+    """The first few changes. A new seed or a renamed module changes every one of a model's leaves."""
+    rest = len(changes) - _LISTED
+    return changes if rest <= 1 else [*changes[:_LISTED], f"and {rest} more"]
 
 
 def restored(args: tuple[Any, ...], stored: tuple[Entry, ...]) -> tuple[Any, ...]:

@@ -8,11 +8,11 @@ from ..checks.judging import agrees
 from ..comparison.report import Report
 from .case import Case, is_x64_on, x64_as
 from .checking import machine_note
-from .drift import input_drift
+from .drift import allowing_for, input_drift
 from .entries import Entry, input_entries
 from .format import Record
 from .recording import expected_agrees
-from .restoring import restored, structure_changes
+from .restoring import abridged, restored, structure_changes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +28,15 @@ def standing(case: Case, expected: Any, record: Record) -> Standing:
     """Compare what a generator gives now with what its pin holds."""
     inputs = input_entries(case.args)
     changes = {"settings": _setting_changes(case, expected, record)}
-    changes["inputs"] = structure_changes(case.args, record.inputs)
+    changes["inputs"] = abridged(structure_changes(case.args, record.inputs))
     drift = input_drift(inputs, record.inputs)
     if drift is not None and not drift.ok:
-        changes["inputs"].append(_headed("inputs changed by more than rounding", drift))
-    if expected is not None and not (elsewhere := expected_agrees(expected, case, record)).ok:
+        leaves = [f"{leaf.name}: {leaf.used:.3g} tolerances; {leaf.findings[0]}" for leaf in drift.bad_leaves]
+        changes["inputs"].append(_headed("inputs changed by more than rounding", "\n".join(abridged(leaves))))
+    # What is computed from the generator's inputs, and not from stored ones, carries their drift.
+    tolerant = allowing_for(drift, record) if drift is not None and drift.ok else record
+    record = record if record.has_inputs else tolerant
+    if expected is not None and not (elsewhere := expected_agrees(expected, case, tolerant)).ok:
         changes["expected outputs"] = [_headed("the expected= values against the pinned ones", elsewhere)]
     moved = [part for part, lines in changes.items() if lines]
     findings = [line for lines in changes.values() for line in lines]
@@ -55,7 +59,7 @@ def standing(case: Case, expected: Any, record: Record) -> Standing:
         moved.append("outputs")
     if not moved:
         return Standing("inconclusive", "the reference cannot be judged against its pin", tuple(findings))
-    return Standing("moved", f"{' and '.join(moved)} changed", tuple(findings))
+    return Standing("moved", f"{' and '.join(', '.join(moved).rsplit(', ', 1))} changed", tuple(findings))
 
 
 def _setting_changes(case: Case, expected: Any, record: Record) -> list[str]:
@@ -92,5 +96,5 @@ def _on_old_inputs(
         return f"{type(error).__name__}: {error}"
 
 
-def _headed(heading: str, report: Report) -> str:
+def _headed(heading: str, report: Report | str) -> str:
     return f"{heading}:\n{textwrap.indent(str(report), '  ')}"

@@ -188,6 +188,18 @@ def test_without_stored_inputs_a_check_runs_on_the_generators_and_refuses_others
         drifted.check(lambda x: x[:4])
 
 
+def test_drift_in_inputs_that_are_not_stored_is_added_to_the_noise_and_hides_no_more(bench):
+    old, drift = np.random.default_rng(0).normal(size=(2, 4000)).astype("float32")
+    new = old * (1 + drift * 5e-7)
+    bench.write(lambda: parity.Case(double, old, store_inputs=False))
+    with pytest.raises(parity.Mismatch):
+        bench.define(lambda: parity.Case(double, old, store_inputs=False)).check(lambda x: new * 2)
+    drifted = bench.define(lambda: parity.Case(double, new, store_inputs=False))
+    assert drifted.check(double).ok and bench.regen().status == "current"
+    with pytest.raises(parity.Mismatch):
+        drifted.check(lambda x: x * 2.00002)
+
+
 class TestParameters:
     @pytest.fixture
     def pin(self, bench):

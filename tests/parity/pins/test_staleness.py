@@ -48,6 +48,13 @@ def test_moved_inputs_come_with_the_new_code_on_the_old_inputs(regen_as):
     assert "the new code on the old inputs:\n  fail" in text_of(guilty)
 
 
+def test_a_long_list_of_moved_inputs_is_abridged(bench):
+    bench.write(lambda: parity.Case(max, [X[i % 6] for i in range(30)], rtol=0, atol=0))
+    bench.define(lambda: parity.Case(max, [X[i % 6] + 1 for i in range(30)], rtol=0, atol=0))
+    text = text_of(bench.regen())
+    assert text.count(" tolerances;") == 10 and "and 20 more" in text
+
+
 def test_a_new_argument_does_not_hide_a_bug(regen_as):
     outcome = regen_as(lambda x, bias: x * 3 + bias, X, X * 0)
     assert outcome.headline == "inputs and outputs changed"
