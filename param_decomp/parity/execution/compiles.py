@@ -12,7 +12,7 @@ import jax
 
 from ..errors import DispatchError
 from .buffers import listed
-from .stacks import stack_of, users_frames
+from .frames import stack_of, users_frames
 
 _STAGES = "/jax/core/compile/"
 # Trace events go missing under vmap and grad. This one never does, and fires on persistent-cache hits too.

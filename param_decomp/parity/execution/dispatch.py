@@ -14,8 +14,8 @@ from ..errors import DispatchError
 from .buffers import listed, wait_for
 from .compiles import recording
 from .copies import fresh_named
+from .frames import Stack, stack_of, users_frames
 from .holding import Hold, hold, queue_is_full
-from .stacks import Stack, stack_of, users_frames
 
 # A call that returns while the device is held has passed, however long it took. One that does not may be
 # merely slow, so it is tried again: each hold lasts these seconds, plus a multiple of an unheld call's time.
@@ -117,17 +117,22 @@ def _explain(fn: Callable[..., Any], stall: _Stall) -> str:
 def _remedy(stall: _Stall) -> str:
     if any(frame.module == "equinox._jit" for frame in stall.stack):
         return (
-            "equinox.filter_jit always waits for its result, so that it can raise runtime errors. Use jax.jit "
-            "instead: split the model with arrays, static = eqx.partition(model, eqx.is_array), pass the arrays, "
-            "and call eqx.combine(arrays, static) inside the jitted function."
+            "equinox.filter_jit always waits for its result, so that it can raise runtime errors. "
+            "Use jax.jit instead: split the model with arrays, static = eqx.partition(model, eqx.is_array), "
+            "pass the arrays, and call eqx.combine(arrays, static) inside the jitted function."
         )
     if stall.queue_was_full:
         return (
             "JAX lets 32 computations be in flight on a device, and makes the next dispatch wait. Each "
             "operation outside jit is one. Jit them together, or check fewer steps at a time."
         )
-    return (
+    remedy = (
         "Reading an array waits for it: float(x), x.item(), np.asarray(x), `if x > 0`, printing it, "
-        "block_until_ready. Return the array, or hand it to another thread that reads it. If this line only "
-        "calls a jitted function, look in it for a host callback such as jax.debug.print, which may run inline."
+        "block_until_ready. Return the array, or hand it to another thread that reads it."
+    )
+    if _is_plain_wait(stall.stack):
+        return remedy
+    return remedy + (
+        " If this line reads nothing: newer JAX waits in a program with a host callback, such as "
+        "jax.debug.print, and jax 0.8 waits to free a donated array that is still pending."
     )

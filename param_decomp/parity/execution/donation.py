@@ -103,11 +103,10 @@ def _reason(slot: Slot, kind: str, spare: list[Slot]) -> str:
             f"its sharding is {_spec(sharding)}, but that of {alike[0].name} is "
             f"{_spec(alike[0].array.sharding)}; set out_shardings to match"
         )
-    if is_deleted(slot.array):
-        return "it was deleted, but no result lies in its buffer"
+    cause = "it was deleted, but holds no result" if is_deleted(slot.array) else "it is still alive"
     return (
-        "it is still alive: the step does not donate it, or holds a view of it from np.asarray or "
-        "jax.device_get, which turns donation off (np.array copies)"
+        f"{cause}; perhaps the step holds a view of it from np.asarray or jax.device_get, "
+        "which turns donation off (np.array copies)"
     )
 
 

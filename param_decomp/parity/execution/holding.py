@@ -34,7 +34,7 @@ class Hold:
 
     args: tuple[Any, ...]
     _flag: np.ndarray
-    _turns_left: jax.Array
+    _turns_left: Any
 
     def has_ended(self) -> bool:
         return bool(self._turns_left.is_ready())

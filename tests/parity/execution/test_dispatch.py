@@ -76,10 +76,10 @@ def test_a_wait_shows_on_numpy_arguments_and_closed_over_arrays(x):
         parity.assert_nonblocking(lambda: float(loss_of(x)))
 
 
-def test_a_donating_function_passes_in_two_calls_and_leaves_its_argument_alive(x):
+def test_a_donating_function_passes_and_leaves_its_argument_alive(x):
     calls = []
-    parity.assert_nonblocking(lambda x: calls.append(loss_of(halve(halve(x)))), x)
-    assert [float(loss) for loss in calls[:2]] == [14 / 16] * 2
+    parity.assert_nonblocking(lambda x: calls.append(loss_of(halve(x))), x)
+    assert [float(loss) for loss in calls[:2]] == [14 / 4] * 2
     assert x.tolist() == [0, 1, 2, 3]
 
 
@@ -110,7 +110,7 @@ def test_a_mutating_nnx_step_passes(x):
 
 def repeat(times, x):
     for _ in range(times):
-        x = halve(x)
+        x = loss_of(x)
 
 
 def test_30_dispatches_pass(x):

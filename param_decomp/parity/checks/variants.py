@@ -1,0 +1,137 @@
+"""`assert_variants`: one function against itself, under each of JAX's transformations."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..comparison.concluding import conclude
+from ..comparison.trees import Path, is_array, open_node, rebuild
+from ..errors import Inconclusive
+from ..execution.calling import Function, observe
+from ..rounding.baseline import Baseline
+from ..rounding.measuring import kept
+from .judging import Options, establish, judge
+
+Arrays = list[Any]
+OnArrays = Callable[[Arrays], Arrays]
+
+# What the other rows of a vmapped batch are scaled by. Near 1, so that they stay valid inputs.
+_NEIGHBOURS = (0.875, 0.75)
+
+
+def assert_variants(
+    fn: Function,
+    *args: Any,
+    grad: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    allow_nan: bool = False,
+) -> None:
+    """Check that `fn(*args)` gives the same jitted, eager, vmapped and rematerialised as it does as given.
+
+    Raises `Mismatch` or `Inconclusive`, naming the variant. The options are those of `assert_parity`.
+    Rematerialising changes only the backward pass, so pass `grad=True` wherever `fn` is differentiated.
+    """
+    __tracebackhide__ = True
+    if not callable(fn):
+        raise TypeError(f"assert_variants takes a function, not {type(fn).__name__}.")
+    options, doubts = Options(grad, rtol, atol, allow_nan), []
+    try:
+        baseline = establish(fn, args, options)
+    except Inconclusive as refusal:
+        # A function that differs from its own trace is what this check looks for: go on to name the variant.
+        baseline = Baseline(kept(observe(fn, args, grad=grad)), None)
+        doubts.append(refusal.report)
+    reference = None if doubts else fn
+    variants = {
+        "jitted": _transformed(fn, jax.jit),
+        "eager": _eager(fn),
+        "vmapped": _transformed(fn, _vmapped),
+        "rematerialised": _transformed(fn, jax.checkpoint),
+    }
+    for name, variant in variants.items():
+        try:
+            report = judge(variant, args, baseline, options, reference)
+        except Exception as error:
+            error.add_note(f"This came from the {name} variant. The function runs as given.")
+            raise
+        report = dataclasses.replace(report, name=f"{name} variant")
+        if report.verdict == "inconclusive":
+            doubts.append(report)  # A later variant may yet fail outright.
+        else:
+            conclude(report)
+    if doubts:
+        conclude(doubts[0])
+
+
+def _eager(fn: Function) -> Function:
+    def variant(*args: Any) -> Any:
+        with jax.disable_jit():
+            return fn(*args)
+
+    return variant
+
+
+def _transformed(fn: Function, transform: Callable[[OnArrays], OnArrays]) -> Function:
+    """`fn` under a transformation that sees only the arrays among its arguments and results."""
+
+    def variant(*args: Any) -> Any:
+        inputs = _arrays(args)
+        traced: list[Any] = []
+
+        def on_arrays(values: Arrays) -> Arrays:
+            given = dict(zip(inputs, values, strict=True))
+            inner = _filled(args, given)
+            result = fn(*inner)
+            changed = {path: x for path, x in _arrays(inner).items() if x is not given.get(path)}
+            traced[:] = result, inner, list(changed)
+            return [*_arrays(result).values(), *changed.values()]
+
+        outputs = iter(transform(on_arrays)(list(inputs.values())))
+        result, inner, changed = traced
+        result = _filled(result, {path: next(outputs) for path in _arrays(result)})
+        _write_back(args, _filled(inner, inputs | dict(zip(changed, outputs, strict=True))))
+        return result
+
+    return variant
+
+
+def _arrays(tree: Any) -> dict[Path, Any]:
+    arrays: dict[Path, Any] = {}
+    rebuild(tree, lambda path, leaf: arrays.setdefault(path, leaf) if is_array(leaf) else leaf)
+    return arrays
+
+
+def _filled(tree: Any, arrays: dict[Path, Any]) -> Any:
+    return rebuild(tree, lambda path, leaf: arrays.get(path, leaf))
+
+
+def _write_back(old: Any, new: Any) -> None:
+    """Pass on what was done to Flax NNX state, as `nnx.jit` does. No transformation keeps other mutations."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return
+    if isinstance(old, nnx.Variable):
+        nnx.update([old], {0: new})
+    elif isinstance(old, nnx.Module | nnx.Object):
+        nnx.update(old, nnx.state(new))
+    elif (before := open_node(old)) and (after := open_node(new)):
+        children = {key: child for key, _, child in after.children}
+        for key, _, child in before.children:
+            _write_back(child, children.get(key))
+
+
+def _vmapped(on_arrays: OnArrays) -> OnArrays:
+    """The middle row of a batch of three. The other rows differ from it, so that mixing rows shows."""
+
+    def batch(x: Any) -> jax.Array:
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
+            return jnp.stack([x] * 3)
+        first, last = (jax.lax.stop_gradient(jnp.asarray(x)) * factor for factor in _NEIGHBOURS)
+        return jnp.stack([first, x, last])
+
+    return lambda values: [rows[1] for rows in jax.vmap(on_arrays, axis_size=3)([batch(x) for x in values])]

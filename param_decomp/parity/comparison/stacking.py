@@ -1,0 +1,130 @@
+"""`stack` and `unstack`: between a list of layers and one tree with a layer axis."""
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .trees import Leaves, Path, flatten, is_array, rebuild
+
+Tree = TypeVar("Tree")
+
+
+def stack(layers: Iterable[Tree], axis: int = 0) -> Tree:
+    """One tree whose arrays hold all layers' arrays, along a new `axis`. NumPy arrays stay NumPy arrays.
+
+    Leaves that are not arrays pass through, and must be equal in all layers, as must static fields.
+    """
+    __tracebackhide__ = True
+    if isinstance(layers, Mapping) or not isinstance(layers, Iterable):
+        raise TypeError(f"stack takes a list of layers, not a {type(layers).__name__}.")
+    trees = list(layers)
+    if not trees:
+        raise ValueError("stack needs at least one layer.")
+    containers: list[Leaves] = [{} for _ in trees]
+    leaves = [flatten(tree, containers=found) for tree, found in zip(trees, containers, strict=True)]
+    for index in range(1, len(trees)):
+        misfit = _leaf_misfit(leaves[0], leaves[index], index)
+        if misfit := misfit or _container_misfit(containers[0], containers[index], index):
+            raise ValueError(f"Cannot stack: {misfit}. Stack only layers that are built alike.")
+
+    def stacked(path: Path, first: Any) -> Any:
+        __tracebackhide__ = True
+        if not is_array(first):
+            return first
+        if not -first.ndim - 1 <= axis <= first.ndim:
+            name = _called(leaves[0][path].name)
+            raise ValueError(
+                f"Cannot stack on axis {axis}: {name} is only {_described(first)} in each layer."
+            )
+        arrays = [layer[path].value for layer in leaves]
+        return (jnp if any(isinstance(x, jax.Array) for x in arrays) else np).stack(arrays, axis)
+
+    return rebuild(trees[0], stacked)  # type: ignore[no-any-return]
+
+
+def unstack(tree: Tree, axis: int = 0) -> list[Tree]:
+    """One tree for each index along `axis` of every array. Leaves that are not arrays go to all of them."""
+    __tracebackhide__ = True
+    arrays = {path: leaf for path, leaf in flatten(tree).items() if is_array(leaf.value)}
+    if not arrays:
+        raise ValueError("Cannot unstack a tree that holds no array: the number of layers is unknown.")
+    for name, value in arrays.values():
+        if not -value.ndim <= axis < value.ndim:
+            raise ValueError(
+                f"Cannot unstack: {_called(name)} is {_described(value)}, and has no axis {axis}. "
+                "Unstack only the part of the tree that has a layer axis."
+            )
+    count = collections.Counter(leaf.value.shape[axis] for leaf in arrays.values()).most_common(1)[0][0]
+    if odd := [leaf for leaf in arrays.values() if leaf.value.shape[axis] != count]:
+        usual = next(leaf.name for leaf in arrays.values() if leaf.value.shape[axis] == count)
+        raise ValueError(
+            f"Cannot unstack: along axis {axis}, {usual} has {count} layers, but "
+            f"{', '.join(f'{name} has {value.shape[axis]}' for name, value in odd)}. "
+            "Check the axis, and unstack only the part of the tree that has it."
+        )
+    slices = {path: _slices(leaf.value, axis) for path, leaf in arrays.items()}
+
+    def layer(index: int) -> Any:
+        return rebuild(tree, lambda path, leaf: slices[path][index] if path in slices else leaf)
+
+    return [layer(index) for index in range(count)]
+
+
+def _slices(array: Any, axis: int) -> list[Any]:
+    if isinstance(array, jax.Array):
+        return list(jnp.unstack(array, axis=axis))
+    return [np.array(layer, array.dtype) for layer in np.moveaxis(array, axis, 0)]
+
+
+def _leaf_misfit(first: Leaves, other: Leaves, index: int) -> str | None:
+    for path, (name, _) in (first | other).items():
+        if path not in first or path not in other:
+            has, lacks = (0, index) if path in first else (index, 0)
+            return f"{_called(name)} is in layer {has}, but not in layer {lacks}"
+        a, b = first[path].value, other[path].value
+        if is_array(a) or is_array(b):
+            fits = is_array(a) and is_array(b) and (a.shape, a.dtype) == (b.shape, b.dtype)
+        else:
+            fits = a is b or (type(a) is type(b) and a == b)
+        if not fits:
+            return f"{_called(name)} is {_described(b)} in layer {index}, but {_described(a)} in layer 0"
+    return None
+
+
+def _container_misfit(first: Leaves, other: Leaves, index: int) -> str | None:
+    """The result takes its containers from layer 0, so a difference in them would be lost in silence."""
+    for path, (name, a) in first.items():
+        b = other[path].value if path in other else None
+        if type(a) is not type(b):
+            kind, usual = type(b).__name__, type(a).__name__
+            return f"{_called(name)} is a {kind} in layer {index}, but a {usual} in layer 0"
+        if _static(a) != _static(b):
+            here, there = getattr(b, "__dict__", {}), getattr(a, "__dict__", {})
+            fields = [
+                f"{name}.{key} is {here.get(key)!r} in layer {index}, but {value!r} in layer 0"
+                for key, value in there.items()
+                if (*path, key) not in first and not is_array(value) and here.get(key) != value
+                if not key.startswith("_")
+            ]
+            return (
+                fields[0]
+                if fields
+                else f"{_called(name)} has other static fields in layer {index} than in layer 0"
+            )
+    return None
+
+
+def _static(node: Any) -> Any:
+    return jax.tree.structure(node, is_leaf=lambda child: child is not node)
+
+
+def _called(name: str) -> str:
+    return name or "the tree"
+
+
+def _described(value: Any) -> str:
+    return f"{value.dtype}[{','.join(map(str, value.shape))}]" if is_array(value) else repr(value)
