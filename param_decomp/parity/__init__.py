@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .checks.functions import assert_parity as assert_parity
+    from .checks.functions import locate as locate
     from .checks.variants import assert_variants as assert_variants
     from .comparison.close import assert_close as assert_close
     from .comparison.close import compare as compare
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from .comparison.stacking import stack as stack
     from .comparison.stacking import unstack as unstack
     from .diagnosis.divergence import Divergence as Divergence
-    from .diagnosis.locating import locate as locate
     from .errors import CollectiveError as CollectiveError
     from .errors import DispatchError as DispatchError
     from .errors import DonationError as DonationError
@@ -58,7 +58,7 @@ _HOMES = {
     "fresh": "execution.copies",
     "frozen": "pins.outlived",
     "load": "pins.arrays",
-    "locate": "diagnosis.locating",
+    "locate": "checks.functions",
     "max_compiles": "execution.compiles",
     "measure": "rounding.measuring",
     "pin": "pins.generator",

@@ -1,11 +1,12 @@
-"""`assert_parity`: two functions on the same arguments, under a measured tolerance."""
+"""`assert_parity` and `locate`: two functions on the same arguments, under a measured tolerance."""
 
 from typing import Any
 
 from ..comparison.concluding import conclude
 from ..comparison.report import Report
+from ..diagnosis.divergence import Divergence
 from ..execution.calling import Function
-from .judging import Options, establish, judge
+from .judging import Options, divergence, establish, judge
 
 
 def assert_parity(
@@ -24,11 +25,23 @@ def assert_parity(
     or `atol` replaces the measured tolerance.
     """
     __tracebackhide__ = True
+    _require_functions(candidate, reference)
+    options = Options(grad, rtol, atol, allow_nan)
+    return conclude(judge(candidate, args, establish(reference, args, options), options, reference))
+
+
+def locate(candidate: Function, reference: Function, *args: Any, grad: bool = False) -> Divergence | None:
+    """None if the two functions differ by rounding at most, and else the line where they part."""
+    __tracebackhide__ = True
+    _require_functions(candidate, reference)
+    return divergence(candidate, reference, args, Options(grad, allow_nan=True))
+
+
+def _require_functions(candidate: object, reference: object) -> None:
+    __tracebackhide__ = True
     for role, fn in (("candidate", candidate), ("reference", reference)):
         if not callable(fn):
             raise TypeError(
                 f"The {role} must be a function, not {type(fn).__name__}. "
                 "To compare values, use assert_close(actual, expected)."
             )
-    options = Options(grad, rtol, atol, allow_nan)
-    return conclude(judge(candidate, args, establish(reference, args, options), options, reference))

@@ -11,10 +11,12 @@ from ..comparison.close import compare_leaves
 from ..comparison.report import Report
 from ..comparison.tolerances import validated
 from ..comparison.trees import Leaf, Leaves
+from ..diagnosis.divergence import Divergence
 from ..execution.calling import Arguments, Function, argument_leaves, observe, output_leaves
 from ..rounding.baseline import Baseline, judge_leaves
 from ..rounding.measuring import borrowed_noise, kept, reference_noise, require_repeatable
 from ..rounding.traced import Untraceable
+from .explaining import Failure, explained, located
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,14 +82,31 @@ def judge(
         warnings.warn(caution, stacklevel=3)
     if report.verdict != "fail" or reference is None:
         return report
-    from .explaining import explained  # A passing check does not pay for importing the diagnosis.
-
     if not _still_holds(reference, args, baseline, options):
         return report.with_notes(
             "the reference has changed too: it no longer gives these outputs, so no old program is left to "
             "compare with, and the line cannot be found. Look for a change in code that both sides share"
         )
-    return explained(report, candidate, reference, args, actual, baseline, options.grad)
+    return explained(Failure(report, candidate, reference, args, actual, baseline, options.grad))
+
+
+def divergence(
+    candidate: Function, reference: Function, args: Arguments, options: Options
+) -> Divergence | None:
+    """None if the two agree, and else where they part."""
+    __tracebackhide__ = True
+    report, actual, baseline = _judged(candidate, args, establish(reference, args, options), options)
+    if report.ok:
+        return None
+    return located(Failure(report, candidate, reference, args, actual, baseline, options.grad))
+
+
+def verdict(actual: Leaves, baseline: Baseline, options: Options) -> Report:
+    """Judge leaves that are already computed."""
+    if not options.is_fixed:
+        return judge_leaves(actual, baseline, options.allow_nan)
+    tolerances = {"rtol": options.rtol, "atol": options.atol}
+    return compare_leaves(actual, baseline.expected, allow_nan=options.allow_nan, **tolerances)
 
 
 def _still_holds(reference: Function, args: Arguments, baseline: Baseline, options: Options) -> bool:
@@ -115,9 +134,8 @@ def _judged(
     if any(narrowed[path] is not leaf for path, leaf in expected.items()):
         notes, noise = (*notes, "the reference's 64-bit outputs were narrowed, as JAX has x64 off"), None
     if options.is_fixed:
-        tolerances = {"rtol": options.rtol, "atol": options.atol}
-        report = compare_leaves(actual, narrowed, allow_nan=options.allow_nan, **tolerances)
-        return report, actual, Baseline(narrowed, None)
+        baseline = Baseline(narrowed, None)
+        return verdict(actual, baseline, options), actual, baseline
     cautions: tuple[str, ...] = ()
     if noise is None:
         try:

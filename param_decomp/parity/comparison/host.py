@@ -48,7 +48,7 @@ def _from_jax(array: jax.Array) -> np.ndarray | Keys:
         raise Unreadable("was deleted, most likely by donation; give the step parity.fresh(state)")
     if not isinstance(array.dtype, np.dtype):
         return Keys(to_host(jax.random.key_data(array)), str(jax.random.key_impl(array)))
-    if not isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+    if len(array.sharding.device_set) > 1:
         _require_equal_replicas(array)
         if not (array.is_fully_addressable or array.is_fully_replicated):
             from jax.experimental import multihost_utils

@@ -1,5 +1,6 @@
 """`fresh`: a copy of a tree on new buffers."""
 
+import itertools
 from collections.abc import Hashable
 from typing import Any, TypeVar, cast
 
@@ -26,29 +27,26 @@ def fresh(tree: Tree) -> Tree:
 def fresh_named(tree: Any, name: str) -> Any:
     """`fresh`, for a tree that an error should call `name`."""
     __tracebackhide__ = True
-    copies: dict[Hashable, Any] = {}
+    originals: dict[Hashable, Any] = {}
+    buffers: dict[Path, Hashable] = {}
     deleted: list[Path] = []
-
-    def copy(path: Path, leaf: Any) -> Any:
+    leaves = flatten(tree, name=name)
+    for path, (_, leaf) in leaves.items():
         if not isinstance(leaf, np.ndarray | jax.Array) or isinstance(leaf, jax.core.Tracer):
-            return leaf
+            continue
         if isinstance(leaf, jax.Array) and leaf.is_deleted():
             deleted.append(path)
-            return leaf
-        buffer = _buffer(leaf)
-        if buffer not in copies:
-            copies[buffer] = _copied(leaf)
-        return copies[buffer]
-
-    copied = rebuild(tree, copy)
+        else:
+            buffers[path] = _buffer(leaf)
+            originals[buffers[path]] = leaf
     if deleted:
-        leaves = flatten(tree, name=name)
         raise DonationError(
             f"Already deleted: {', '.join(leaves[path].name or 'the array' for path in deleted)}. "
             "An earlier step donated the buffer. Build the state anew for each test, "
             "or give the step parity.fresh(state)."
         )
-    return copied
+    copies = dict(zip(originals, _copied(list(originals.values())), strict=True))
+    return rebuild(tree, lambda path, leaf: copies[buffers[path]] if path in buffers else leaf)
 
 
 def _buffer(array: np.ndarray | jax.Array) -> Hashable:
@@ -59,17 +57,21 @@ def _buffer(array: np.ndarray | jax.Array) -> Hashable:
         return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype, type(array)
     # Asking a pending array for its pointer waits with the GIL held, which a host callback may need.
     array.block_until_ready()
-    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+    if len(array.sharding.device_set) == 1:
         pointers: Hashable = array.unsafe_buffer_pointer()
     else:
         pointers = tuple(shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards)
     return pointers, jax.typeof(array), array.sharding
 
 
-def _copied(array: np.ndarray | jax.Array) -> np.ndarray | jax.Array:
-    if isinstance(array, np.ndarray):
-        return array.copy(order="K")
-    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding) and isinstance(array.dtype, np.dtype):
-        # Unlike jnp.copy, this compiles nothing.
-        return cast(jax.Array, jax.device_put(array, may_alias=False))
-    return jnp.copy(array)
+def _copied(arrays: list[Any]) -> list[Any]:
+    simple = [
+        isinstance(x, jax.Array) and len(x.sharding.device_set) == 1 and isinstance(x.dtype, np.dtype)
+        for x in arrays
+    ]
+    # Unlike jnp.copy this compiles nothing, and one call for all is three times faster than one for each.
+    together = iter(jax.device_put(list(itertools.compress(arrays, simple)), may_alias=False))
+    return [
+        next(together) if is_simple else x.copy(order="K") if isinstance(x, np.ndarray) else jnp.copy(x)
+        for x, is_simple in zip(arrays, simple, strict=True)
+    ]

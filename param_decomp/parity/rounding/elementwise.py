@@ -15,7 +15,7 @@ from .step import FLOAT32, ROUNDING, Rule, Step, is_whole
 
 # Libraries promise one to three units in the last place for the elementary functions, and several
 # times that for the special ones, which they build from the elementary.
-_ELEMENTARY = 1.5
+ELEMENTARY = 1.5
 _SPECIAL = 6.0
 # An operand this large that absorbs the other is an attention mask, which every program absorbs alike.
 _MASK = 2.0**24
@@ -95,7 +95,7 @@ def _cast(step: Step) -> Sequence[Any]:
 
 def _function(
     step: Step,
-    roundoffs: float = _ELEMENTARY,
+    roundoffs: float = ELEMENTARY,
     domain: tuple[float, float] | None = None,
     bounds: tuple[float, float] | None = None,
     least: float = 0.0,
@@ -140,7 +140,7 @@ ARITHMETIC: dict[str, Rule] = {
     **dict.fromkeys(("convert_element_type", "reduce_precision"), _cast),
     "abs": _modulus,
     "sqrt": _with(roundoffs=ROUNDING, domain=_POSITIVE),
-    "pow": _with(roundoffs=2 * _ELEMENTARY),
+    "pow": _with(roundoffs=2 * ELEMENTARY),
     **dict.fromkeys(("fma", "fmuladd", "one_minus_square"), _with(roundoffs=ROUNDING, operands_round=True)),
 }
 

@@ -60,7 +60,7 @@ def kept(leaves: Leaves) -> Leaves:
 def reference_noise(reference: Function, args: Arguments, expected: Leaves, grad: bool) -> Noise:
     """The noise of a reference that gave `expected`. Raises `Untraceable`, or refuses it as `Inconclusive`."""
     __tracebackhide__ = True
-    traced = _trace_like(reference, args, expected, grad)
+    traced = trace_like(reference, args, expected, grad)
     for path, var in zip(traced.names, traced.block.outputs, strict=True):
         value = expected[path].value if path in expected else None
         if isinstance(value, np.ndarray) and (value.shape, value.dtype) != (var.shape, var.dtype):
@@ -113,7 +113,7 @@ def require_repeatable(reference: Function, args: Arguments, expected: Leaves, g
         )
 
 
-def _trace_like(fn: Function, args: Arguments, expected: Leaves, grad: bool) -> Traced:
+def trace_like(fn: Function, args: Arguments, expected: Leaves, grad: bool) -> Traced:
     """Plain operators on NumPy arguments keep 64 bits whatever JAX's setting, and so must their trace."""
     values = [leaf.value for leaf in expected.values() if isinstance(leaf.value, np.ndarray)]
     return trace(fn, args, grad=grad, x64=any(value.dtype in (np.float64, np.complex128) for value in values))

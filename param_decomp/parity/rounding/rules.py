@@ -16,11 +16,11 @@ from ..tracing.interpreter import TO_FLOAT32, Interpreter
 from ..tracing.program import Block, Op
 from .analysis import analyse
 from .decisions import DECISIONS
-from .elementwise import ARITHMETIC, FUNCTIONS
+from .elementwise import ARITHMETIC, ELEMENTARY, FUNCTIONS
 from .factorisations import FACTORISATIONS
 from .lanes import Lane, clean
-from .step import FLOAT32, Rule, Step, roundoff_of, unit_roundoff
-from .sums import SUMS
+from .step import FLOAT32, ROUNDING, Rule, Step, roundoff_of, unit_roundoff
+from .sums import SUMS, run_length
 
 ROUNDINGS: dict[str, Rule] = ARITHMETIC | FUNCTIONS | SUMS | FACTORISATIONS
 
@@ -140,6 +140,19 @@ def describe_unknown(op: Op, place: str) -> str:
     """A sentence on an operation that has no rule."""
     inside = ", and the program inside it was not followed" if versions.sub_programs(op.eqn) else ""
     return f"an operation has no noise rule, so it was given a cautious default{inside}: {place}"
+
+
+def typical_roundoffs(op: Op) -> tuple[float, float]:
+    """A rough size for an operation's error: in roundoffs of each element, and of the mean element."""
+    if op.name in SUMS or op.name in FACTORISATIONS:
+        wide_accumulator = (
+            op.name in ("dot_general", "conv_general_dilated") and op.outputs[0].dtype in TO_FLOAT32
+        )
+        run = 0.0 if wide_accumulator else run_length(op)
+        return ROUNDING * math.sqrt(run / 3 + 1), ROUNDING * math.sqrt(run / 6)
+    if op.name in ARITHMETIC:
+        return ROUNDING, 0.0
+    return (ELEMENTARY if op.name in FUNCTIONS else _UNKNOWN_ROUNDOFFS), 0.0
 
 
 def _lane_by_lane(compute: Any) -> Any:

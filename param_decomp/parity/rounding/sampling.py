@@ -28,8 +28,8 @@ FINE_GAIN, COARSE_GAIN = 4.0, 1.0
 _FLIP_GAINS = 8.0, 4.0
 # Lanes share one pass over the weights, but each has its own activations.
 _LANE_MEMORY = 1 << 27
-# Below this many elements in all results, compiling takes longer than running unoptimised code.
-_HASTY_ELEMENTS = 2e8
+# Below this many elements for each operation, optimising takes longer than running slow code.
+_HASTY_ELEMENTS = 3e4
 
 _recent: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
 
@@ -122,7 +122,7 @@ def _compile(traced: Traced, model: NoiseModel) -> Callable[..., Any]:
         key = block
     if key not in _recent:
         one = jax.jit(lambda inputs, lane: NoisyInterpreter(model, lane).run(block, inputs))
-        hasty = SAMPLES * sum(_work(block)) < _HASTY_ELEMENTS
+        hasty = sum(_work(block)) < _HASTY_ELEMENTS * len(model.kinds)
         _recent[key] = compiled(jax.vmap(one, in_axes=(None, 0)), hasty=hasty)
         if len(_recent) > 8:
             _recent.popitem(last=False)

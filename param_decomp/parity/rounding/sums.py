@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..tracing.program import Op
 from .lanes import clean
 from .step import FLOAT32, ROUNDING, Rule, Step, is_whole
 
@@ -24,18 +25,41 @@ _SUM_BLOCK = 64
 _LARGE = 1 << 16
 
 
+def run_length(op: Op) -> float:
+    """How many roundings follow one another in a product's or a reduction's sum."""
+    shapes, params = [var.shape for var in op.inputs], op.params
+    match op.name:
+        case "dot_general":
+            return _run_length(math.prod(shapes[0][i] for i in params["dimension_numbers"][0][0]), _DOT_BLOCK)
+        case "conv_general_dilated":
+            features = shapes[1][params["dimension_numbers"].rhs_spec[0]]
+            return _run_length(op.inputs[1].size // max(features, 1), _DOT_BLOCK)
+        case "ragged_dot_general":
+            return _run_length(shapes[0][-1], _DOT_BLOCK)
+        case "reduce_sum":
+            return _run_length(math.prod(shapes[0][axis] for axis in params["axes"]), _SUM_BLOCK)
+        case "reduce_window_sum":
+            return _run_length(math.prod(params["window_dimensions"]), _SUM_BLOCK)
+    return _run_length(max((max(shape, default=1) for shape in shapes), default=1), _SUM_BLOCK)
+
+
 def _run_length(terms: int, block: int) -> float:
     return max(min(terms, block), min(terms / block, math.sqrt(terms)))
 
 
-def _summed(step: Step, which: int, axes: Sequence[int], run: float, unit: float) -> Any:
+def _summed(step: Step, which: int, axes: Sequence[int], unit: float) -> Any:
     """The result, with operand `which` shaken along the summed `axes`, and then the total."""
+    run = run_length(step.op)
     inexact: Any = 1.0
     if step.may_be_whole:
         inexact = 1.0 - _is_exact(step.result, 1 / unit, *step.operands)
     operands = list(step.operands)
     terms = inexact * ROUNDING * math.sqrt(run / 6 + 1)
-    operands[which] = step.shake(operands[which], terms, unit=unit, axes=axes, stream=1)
+    if step.unit > unit:
+        # A product in half precision may be split, as across devices, and then its parts round too.
+        operands[which] = step.shake(operands[which], inexact * ROUNDING, axes=axes, stream=1)
+    else:
+        operands[which] = step.shake(operands[which], terms, unit=unit, axes=axes, stream=1)
     total = step.compute(operands)[0]
     spread: Any = math.sqrt(run / 3 + 1)
     if run > 32:
@@ -61,14 +85,8 @@ def _product(step: Step) -> Sequence[Any]:
     """A matrix product or a convolution, which accumulates half precision in float32 and rounds once."""
     op = step.op
     lhs, rhs = op.inputs[:2]
-    if op.name == "dot_general":
-        axes = op.params["dimension_numbers"][0]
-        terms = math.prod(lhs.shape[axis] for axis in axes[0])
-    elif op.name == "conv_general_dilated":
-        axes = range(len(lhs.shape)), range(len(rhs.shape))
-        terms = rhs.size // max(rhs.shape[op.params["dimension_numbers"].rhs_spec[0]], 1)
-    else:
-        axes, terms = (range(len(lhs.shape)), range(len(rhs.shape))), lhs.shape[-1]
+    every = range(len(lhs.shape)), range(len(rhs.shape))
+    axes = op.params["dimension_numbers"][0] if op.name == "dot_general" else every
     if not all(jnp.issubdtype(var.dtype, jnp.inexact) for var in (lhs, rhs)):
         return [step.shake(step.result)]
     # The same shaken operand serves a whole row of results, so it should be the one with more rows:
@@ -78,7 +96,7 @@ def _product(step: Step) -> Sequence[Any]:
         which = noisy.index(True)
     else:
         which = int((rhs.size > lhs.size) == (noisy[0] or max(lhs.size, rhs.size) <= _LARGE))
-    total = _summed(step, which, axes[which], _run_length(terms, _DOT_BLOCK), step.held_unit)
+    total = _summed(step, which, axes[which], step.held_unit)
     if step.unit > FLOAT32:
         exact = total == lax.reduce_precision(total, 8, jnp.finfo(op.outputs[0].dtype).nmant)
         total = step.shake(total, size=jnp.where(exact, 0, total), stream=2)
@@ -86,14 +104,9 @@ def _product(step: Step) -> Sequence[Any]:
 
 
 def _reduction(step: Step) -> Sequence[Any]:
-    shape, params = step.op.inputs[0].shape, step.op.params
-    if step.op.name == "reduce_window_sum":
-        axes, terms = range(len(shape)), math.prod(params["window_dimensions"])
-    else:
-        axes, terms = params["axes"], math.prod(shape[axis] for axis in params["axes"])
-    if terms <= 1:
+    if run_length(step.op) <= 1:
         return [step.result]
-    return [_summed(step, 0, axes, _run_length(terms, _SUM_BLOCK), step.unit)]
+    return [_summed(step, 0, step.op.params.get("axes", range(step.operands[0].ndim)), step.unit)]
 
 
 def _across_devices(step: Step) -> Sequence[Any]:

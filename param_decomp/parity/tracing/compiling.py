@@ -10,6 +10,8 @@ from .versions import known_options
 # jaxlib 0.10.2 miscompiles some batched reductions in its YNN fusions. A program that is meant to
 # catch that in the reference cannot use them.
 _DISTRUSTFUL = (("xla_cpu_experimental_ynn_fusion_type", ""),)
+# These halve the time to compile, and cost nothing when the program runs.
+_BRISK = (("xla_cpu_use_fusion_emitters", False), ("xla_cpu_parallel_codegen_split_count", 1))
 _HASTY = (("xla_backend_optimization_level", 0), ("xla_llvm_disable_expensive_passes", True))
 
 
@@ -17,4 +19,4 @@ def compiled(fn: Callable[..., Any], *, hasty: bool) -> Callable[..., Any]:
     """`jax.jit(fn)`. `hasty` compiles sooner to slower code, which pays where the arrays are small."""
     if jax.default_backend() != "cpu":
         return jax.jit(fn)
-    return jax.jit(fn, compiler_options=known_options(*_DISTRUSTFUL, *(_HASTY if hasty else ())))
+    return jax.jit(fn, compiler_options=known_options(*_DISTRUSTFUL, *_BRISK, *(_HASTY if hasty else ())))

@@ -139,15 +139,22 @@ class Interpreter:
         return list(lax.switch(operands[0], branches))
 
     def run_shard_map(self, op: Op, operands: list[Any]) -> Sequence[Any]:
-        mapped = jax.shard_map(
-            lambda *shards: tuple(map(jnp.asarray, self.run(op.bodies[0], shards))),
-            mesh=op.params["mesh"],
-            in_specs=tuple(op.params["in_specs"]),
-            out_specs=tuple(op.params["out_specs"]),
-            axis_names=versions.manual_axes(op.params),
-            check_vma=op.params["check_vma"],
-        )
-        return list(mapped(*operands))
+        return mapped(op, lambda shards: self.run(op.bodies[0], shards), operands, op.params["out_specs"])
+
+
+def mapped(
+    op: Op, body: Callable[[Sequence[Any]], Sequence[Any]], operands: Sequence[Any], out_specs: Sequence[Any]
+) -> list[Any]:
+    """The shard_map `op`, around another body."""
+    function = jax.shard_map(
+        lambda *shards: tuple(map(jnp.asarray, body(shards))),
+        mesh=op.params["mesh"],
+        in_specs=tuple(op.params["in_specs"]),
+        out_specs=tuple(out_specs),
+        axis_names=versions.manual_axes(op.params),
+        check_vma=op.params["check_vma"],
+    )
+    return list(function(*operands))
 
 
 def _keeps_range(op: Op) -> bool:

@@ -18,11 +18,12 @@ _LIBRARIES = frozenset(
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Source:
-    """A line of source code."""
+    """A line of source code. `offset` tells apart the expressions on it."""
 
     file: str
     line: int
     text: str
+    offset: int = dataclasses.field(default=0, compare=False)
 
     @property
     def position(self) -> str:
@@ -53,7 +54,8 @@ def _user_lines(eqn: Any, bounded: bool) -> list[Source]:
     for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
         if _is_users(code.co_filename):
             line = traceback.code_addr2line(code, instruction)
-            lines.append(Source(code.co_filename, line, linecache.getline(code.co_filename, line).strip()))
+            text = linecache.getline(code.co_filename, line).strip()
+            lines.append(Source(code.co_filename, line, text, instruction))
         elif bounded and code.co_name.startswith("trace_to_jaxpr"):
             break
     return lines

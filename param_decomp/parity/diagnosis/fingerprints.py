@@ -1,0 +1,131 @@
+"""A few numbers that stand for an array, so that intermediates can be matched without being kept."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..comparison.tolerances import is_inexact
+from ..rounding.step import unit_roundoff
+
+_BINS = 32
+# Sorting every slice of the weights would cost more than all else. They are exact, so a checksum does.
+_CHECKSUM_ABOVE = 1 << 18
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fingerprint:
+    """Sums over 32 runs of an array's elements.
+
+    `bins` sums runs of the sorted values, and so ignores layout. `order` sums runs of the values as they
+    lie, with random signs. A sum keeps the ratio of an error to the noise, which a quantile would not.
+    """
+
+    family: tuple[int, ...]  # Only arrays of one family can match: their size, and their infinities and NaNs.
+    bins: np.ndarray
+    order: np.ndarray
+    sigma: np.ndarray  # The noise in each bin.
+    norm: float
+    peak_noise: float  # The most that noise moved any one element.
+
+    def sigmas_from(self, reference: "Fingerprint") -> float:
+        """How many times the reference's noise the two differ by, whatever their layouts."""
+        if self.family != reference.family:
+            return math.inf
+        return float(in_sigmas(self.bins, reference.bins, reference.sigma))
+
+    def lies_as(self, reference: "Fingerprint") -> bool:
+        """Whether two arrays of like values also have them in the same order."""
+        if self.family != reference.family:
+            return False
+        allowed = 8 * (length(reference.sigma) + length(self.bins - reference.bins))
+        return bool(length(self.order - reference.order) <= allowed)
+
+
+def in_sigmas(bins: np.ndarray, others: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+    """The root mean square of the bins' differences over their noise, along the last axis."""
+    with np.errstate(all="ignore"):
+        ratios = np.where(bins == others, 0, (bins - others) / sigma)
+        return np.sqrt(np.mean(np.square(ratios), -1))  # type: ignore[no-any-return]
+
+
+def relative_error(one: Fingerprint, others: np.ndarray) -> np.ndarray:
+    """An estimate of the elements' relative error, against each row of bins. Strangers come out near 1."""
+    with np.errstate(all="ignore"):
+        bins, rows = one.bins / one.norm, others / one.norm
+        # A common factor moves a bin by its whole sum, and scattered errors only by their root.
+        factor = (rows * bins).sum(-1, keepdims=True) / np.square(bins).sum()
+        error = np.abs(factor[..., 0] - 1) + np.sqrt(np.square(rows - factor * bins).sum(-1))
+    return np.where(np.isfinite(error), error, np.inf)
+
+
+def length(vector: np.ndarray) -> float:
+    return math.hypot(*vector.tolist())
+
+
+def fingerprint(value: np.ndarray, twins: Sequence[np.ndarray], gain: float) -> Fingerprint:
+    """`twins` are the same value from runs with `gain` times the rounding noise; none if it is exact."""
+    if value.size > _CHECKSUM_ABOVE and not twins:
+        return _checksum(value)
+    flat, specials = _finite(value)
+    if not flat.size:
+        return Fingerprint((0,), *np.zeros((3, 1)), 0.0, 0.0)
+    starts = np.arange(min(_BINS, flat.size)) * flat.size // min(_BINS, flat.size)
+    ordered = np.sort(flat)
+    bins = np.add.reduceat(ordered, starts, dtype=np.float64)
+    sigma, peak = np.zeros_like(bins), 0.0
+    scale = float(max(-ordered[0], ordered[-1])) or 1.0
+    for twin in twins:
+        other = _finite(twin)[0]
+        if other.size == twin.size:  # Noise that leaves the finite numbers says nothing about its size.
+            other = np.where(np.isfinite(twin).reshape(-1), other, flat)
+        sigma += np.square((np.add.reduceat(np.sort(other), starts, dtype=np.float64) - bins) / scale)
+        peak = max(peak, float(np.abs(other - flat).max()) / gain)
+    if twins:
+        # Neighbouring bins hold like values, so they pool their few samples.
+        pooled = np.convolve(np.pad(sigma, 2, "edge"), np.full(5, 1 / 5), "valid")
+        sigma = np.sqrt(2 * np.maximum(pooled, sigma) / len(twins)) * scale / gain
+    if is_inexact(value.dtype):
+        # A constant that is rounded another way moves every element alike, by up to a roundoff.
+        unit = unit_roundoff(value.dtype)
+        sigma = np.hypot(sigma, unit * np.add.reduceat(np.abs(ordered), starts, dtype=np.float64))
+        peak = max(peak, unit * scale)
+    order = np.add.reduceat(flat * signs(flat.size), starts, dtype=np.float64)
+    norm = scale * math.sqrt(np.square(ordered / scale).sum(dtype=np.float64))
+    return Fingerprint((flat.size, *specials), bins, order, sigma, norm, peak)
+
+
+def signs(count: int, start: int = 0) -> np.ndarray:
+    """Fixed random signs."""
+    table = _sign_table()
+    return table[start : start + count] if start + count <= table.size else np.resize(table[start:], count)
+
+
+@functools.cache
+def _sign_table() -> np.ndarray:
+    return (np.random.default_rng(0).integers(0, 2, (1 << 18) + 3) * 2 - 1).astype(np.float32)
+
+
+def _finite(value: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
+    """The elements as flat reals with zero for the special ones, and how many of those there are."""
+    flat = value.reshape(-1)
+    if flat.dtype.kind == "c":
+        flat = np.stack([flat.real, flat.imag], -1).reshape(-1)
+    if flat.dtype != np.float32:
+        flat = flat.astype(np.float64)
+    usable = np.isfinite(flat)
+    if usable.all():
+        return flat, ()
+    counts = (np.count_nonzero(test(flat)) for test in (np.isnan, np.isposinf, np.isneginf))
+    return np.where(usable, flat, 0), tuple(map(int, counts))
+
+
+def _checksum(value: np.ndarray) -> Fingerprint:
+    words = value.reshape(-1).view(f"u{min(value.itemsize, 4)}")
+    sample = words[:: words.size // 4093 + 1]
+    order = np.array([float(sample @ signs(sample.size).astype(np.float64))])
+    return Fingerprint(
+        (-value.size,), np.array([float(words.sum(dtype=np.uint64))]), order, np.zeros(1), 0, 0
+    )

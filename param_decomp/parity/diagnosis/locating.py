@@ -1,0 +1,148 @@
+"""From two programs that differ to the `Divergence` between them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path as File
+
+from ..comparison.trees import Leaf, Path
+from ..rounding.baseline import Baseline, judge_leaves
+from ..rounding.step import FLOAT32, ROUNDING, roundoff_of
+from ..rounding.traced import Traced
+from .budget import Budget
+from .divergence import Divergence, Place
+from .fingerprints import relative_error
+from .iterations import Iteration, iterations
+from .matching import Matcher, sigmas
+from .recording import Node, record
+from .search import Parting, find
+
+_ROUNDINGS = {"bfloat16": 2.0**-8, "float16 or TF32": 2.0**-11}
+
+
+def unknown(reason: str) -> Divergence:
+    """The programs differ, and the place cannot be told."""
+    return Divergence(f"The line where they part cannot be told: {reason}")
+
+
+def diverge(
+    candidate: Traced, reference: Traced, failing: Sequence[Path], baseline: Baseline, budget: Budget
+) -> Divergence:
+    """Where the `failing` outputs go wrong. Raises `OverBudget`."""
+    failing = [path for path in failing if path in candidate.names and path in reference.names]
+    if not failing:
+        return unknown("the failing leaves are not arrays that both sides compute")
+    ours = record(candidate, budget, noisy=False)
+    if baseline.noise is not None:
+        plain = {path: Leaf("", ours.values[path]) for path in failing}
+        expected = {path: baseline.expected[path] for path in failing}
+        if judge_leaves(plain, dataclasses.replace(baseline, expected=expected), allow_nan=False).ok:
+            return unknown(
+                "run one operation at a time, the candidate agrees. Either the compiler miscompiled it, "
+                "or it depends on hidden state; try it without jit"
+            )
+    theirs = record(reference, budget, noisy=True)
+    matcher = Matcher(ours, theirs)
+    outputs = [ours.outputs[path] for path in failing], [theirs.outputs[path] for path in failing]
+    parting = find(*outputs, ours, matcher, budget)
+    if parting.candidate.op is None and parting.reference is None:
+        return unknown("the candidate returns an argument or a constant, which has no line")
+    trips = iterations(ours) | iterations(theirs)
+    divergence = Divergence(
+        _summary(parting),
+        _place(parting.candidate, trips),
+        parting.reference and _place(parting.reference, trips),
+        (
+            *_growth(parting, matcher, trips),
+            (candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])),
+        ),
+        tuple(_hints(parting)),
+    )
+    growth = tuple(point for point in divergence.growth if math.isfinite(point[1]))
+    return _with_trip_counts(dataclasses.replace(divergence, growth=growth), parting, trips)
+
+
+def _place(node: Node, trips: Mapping[Node, Iteration]) -> Place:
+    stack = node.op.stack if node.op else []
+    return Place(
+        stack[0] if stack else None,
+        node.name,
+        trips[node].number if node in trips else None,
+        node.op.scope if node.op else "",
+        tuple(line for line in stack[1:2] if line != stack[0]),
+    )
+
+
+def _error(parting: Parting) -> float:
+    ours, theirs = parting.candidate.print, parting.counterpart and parting.counterpart.print
+    return float(relative_error(ours, theirs.bins)) if theirs and theirs.family == ours.family else math.inf
+
+
+def _summary(parting: Parting) -> str:
+    if parting.permuted:
+        return "They part where the right values are put in another order"
+    if parting.counterpart is None or _error(parting) > 0.5:
+        return "They part at the first value that is like none of the reference's"
+    times = sigmas(parting.candidate, parting.counterpart)
+    return f"They part at a relative error of about {_error(parting):.1e}, {times:.3g} times the noise there"
+
+
+def _hints(parting: Parting) -> list[str]:
+    op, theirs = parting.candidate.op, parting.counterpart or parting.reference
+    if (
+        op is None
+        or parting.permuted
+        or (theirs and theirs.op and roundoff_of(theirs.op, math.inf) > FLOAT32)
+    ):
+        return []
+    unit, error = roundoff_of(op, math.inf), _error(parting)
+    for name, size in _ROUNDINGS.items():
+        if unit == size:
+            return [f"the error is {name}-sized: the candidate rounds to it here, and the reference does not"]
+        # Rounding one or both operands of a product, in a kernel that shows no cast.
+        if op.name in ("dot_general", "conv_general_dilated") and 0.5 < error / (ROUNDING * size) < 2.5:
+            return [f"the error is {name}-sized; look for a lower precision or a cast"]
+    return []
+
+
+def _growth(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration]) -> list[tuple[str, float]]:
+    """The error at the parting, and then at the end of each loop trip, or else of each line."""
+    ends: dict[str, Node] = {}
+    looped = sum(node in trips for node in parting.wake) > len(parting.wake) / 2
+    for node in parting.wake[1:]:
+        source = node.op and node.op.source
+        if looped and node in trips:
+            backward = node.op is not None and "transpose(" in node.op.scope
+            ends[f"{'backward ' * backward}iteration {trips[node].number}"] = node
+        elif source and not looped:
+            ends[f"{File(source.file).name}:{source.line}"] = node
+    points = list(ends.items())[:: len(ends) // 64 + 1]
+    first = [("this line", sigmas(parting.candidate, parting.counterpart))] if parting.counterpart else []
+    return first + [(label, near.sigmas) for label, node in points if (near := matcher.nearest(node))]
+
+
+def _with_trip_counts(
+    divergence: Divergence, parting: Parting, trips: Mapping[Node, Iteration]
+) -> Divergence:
+    """A loop that stops early or late has no wrong operation. The line to show is the loop's own."""
+    for longer, shorter in ((parting.reference, parting.candidate), (parting.candidate, parting.reference)):
+        if longer not in trips or shorter is None or shorter in trips:
+            continue
+        ended, surplus = _last_loop_before(shorter, trips), trips[longer]
+        if ended is None or not ended.count == surplus.number < surplus.count:
+            continue
+        ours, theirs = (ended, surplus) if longer is parting.reference else (surplus, ended)
+        word = "missing" if longer is parting.reference else "extra"
+        summary = (
+            f"The candidate's loop makes {ours.count} trips and the reference's {theirs.count}; "
+            f"iteration {surplus.number} is the first {word} one"
+        )
+        places = (Place(side.loop, "loop", surplus.number, "") for side in (ours, theirs))
+        return Divergence(summary, *places)
+    return divergence
+
+
+def _last_loop_before(node: Node, trips: Mapping[Node, Iteration]) -> Iteration | None:
+    while node not in trips and node.parents:
+        node = max(node.parents, key=lambda parent: (parent.depth, parent.position))
+    return trips.get(node)

@@ -1,0 +1,201 @@
+"""Finding the value at which two runs part.
+
+Walk back from the failing outputs through values that match nothing in the other run: a harmless
+rewrite rejoins the reference, and a fault never does. The earliest near miss on that walk is downstream
+of the fault. From there, step back through both runs together while they do the same operations.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+
+from .budget import Budget
+from .matching import MATCH, Matcher, sigmas
+from .recording import Node, Recording
+
+# A value within this relative error of one of the reference's is the same quantity, gone wrong.
+_NEAR = 0.02
+# A near miss must stand this far out of the noise, which is estimated from few samples.
+_CLEAR = 5.0
+_COMMUTATIVE = frozenset(("add", "add_any", "mul", "max", "min"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Parting:
+    """The first wrong value, the reference's value in its place, and the wrong values from there on."""
+
+    candidate: Node
+    reference: Node | None
+    counterpart: Node | None  # What the wrong value should have been, where that is known.
+    wake: list[Node]
+    permuted: bool = False
+
+
+def find(
+    ours: Sequence[Node], theirs: Sequence[Node], candidate: Recording, matcher: Matcher, budget: Budget
+) -> Parting:
+    """`ours` and `theirs` are the two runs' values of the failing outputs."""
+
+    def unmatched(node: Node) -> bool:
+        budget.spend()
+        return not matcher.matches(node)
+
+    wrong, missing = _walk(ours, unmatched), _walk(theirs, unmatched)
+    if not wrong:
+        return _from_matched_output(ours[0], theirs[0], missing, matcher)
+    node, counterpart = _first_near_miss(wrong, matcher, budget)
+    if node is not None and counterpart is not None:
+        node, counterpart = _step_back(node, counterpart, matcher)
+    if node is None or counterpart is None or not _is_near(node, matcher):
+        # A gross error resembles nothing, so the place is where agreement went furthest.
+        region = wrong if node is None else _walk([node], unmatched) or [node]
+        root = _deepest_root(region, _harmless(candidate, wrong, unmatched))
+        if root is not node:
+            node, counterpart = root, _same_step(root, missing, matcher)
+    wake = _descendants(node, wrong)
+    if counterpart is not None and (moved := _misplaced_operand(node, counterpart, matcher)):
+        return Parting(_first_misplaced(moved, matcher), counterpart, None, wake, permuted=True)
+    return Parting(node, _in_its_place(node, counterpart, missing, matcher), counterpart, wake)
+
+
+def _walk(starts: Iterable[Node], through: Callable[[Node], bool]) -> list[Node]:
+    """The results of operations that `starts` reach backward through such values, in program order."""
+    found: set[Node] = set()
+    stack = list(starts)
+    while stack:
+        node = stack.pop()
+        if node.op is not None and node not in found and through(node):
+            found.add(node)
+            stack += node.parents
+    return sorted(found, key=lambda node: node.position)
+
+
+def _descendants(node: Node, nodes: Sequence[Node]) -> list[Node]:
+    reached = {node: None}
+    for other in nodes:
+        if any(parent in reached for parent in other.parents):
+            reached[other] = None
+    return list(reached)
+
+
+def _is_near(node: Node, matcher: Matcher) -> bool:
+    nearest = matcher.nearest(node)
+    if nearest is None:
+        return False
+    # Among thousands of small values, one is always close by chance.
+    by_chance = node.print.family[0] <= 4 and nearest.node.name != node.name
+    return nearest.error < (_NEAR / 100 if by_chance else _NEAR)
+
+
+def _first_near_miss(wrong: list[Node], matcher: Matcher, budget: Budget) -> tuple[Node | None, Node | None]:
+    faint: tuple[Node | None, Node | None] = None, None
+    for node in wrong:
+        budget.spend()
+        if _is_near(node, matcher) and (nearest := matcher.nearest(node)):
+            if nearest.node.name == node.name and matcher.matches(nearest.node):
+                continue  # That step of the reference is accounted for, so this one only resembles it.
+            if nearest.sigmas >= _CLEAR:
+                return node, nearest.node
+            faint = faint if faint[0] else (node, nearest.node)
+    return faint
+
+
+def _operand_pairs(ours: Node, theirs: Node) -> list[tuple[Node, Node]] | None:
+    """For two like operations, the pairs of operands that differ."""
+    if ours.op is None or ours.name != theirs.name or len(ours.parents) != len(theirs.parents):
+        return None
+    orders = [theirs.parents, theirs.parents[::-1]][: 1 + (ours.name in _COMMUTATIVE)]
+    options = [
+        [(a, b) for a, b in zip(ours.parents, order, strict=True) if sigmas(a, b) > MATCH] for order in orders
+    ]
+    return min(options, key=len)
+
+
+def _step_back(ours: Node, theirs: Node, matcher: Matcher) -> tuple[Node, Node]:
+    while pairs := _operand_pairs(ours, theirs):
+        alike = all(a.print.family[0] == b.print.family[0] for a, b in pairs)
+        if not alike or (len(pairs) > 1 and any(a.name != b.name for a, b in pairs)):
+            break
+        # A constant has no line of its own, and a value that is right elsewhere was only misused here.
+        computed = [
+            (a, b) for a, b in pairs if a.op is not None and not (matcher.matches(a) and a.name != b.name)
+        ]
+        if not computed:
+            break
+        ours, theirs = min(computed, key=lambda pair: pair[0].position)
+    return ours, theirs
+
+
+def _expression(node: Node) -> object:
+    source = node.op and node.op.source
+    return source, source and source.offset, node.name
+
+
+def _harmless(candidate: Recording, wrong: list[Node], unmatched: Callable[[Node], bool]) -> set[object]:
+    """Expressions whose values matched nothing and yet rejoined the reference, as in an earlier layer."""
+    on_walk = set(wrong)
+    rejoined = [node for node in candidate.nodes if node.op and not unmatched(node)]
+    detours = _walk(
+        (p for node in rejoined for p in node.parents), lambda n: n not in on_walk and unmatched(n)
+    )
+    return set(map(_expression, detours))
+
+
+def _deepest_root(region: list[Node], harmless: set[object]) -> Node:
+    """Of the values whose operands are all still right, the one that lies deepest in the program."""
+    inside = set(region)
+    suspects: set[Node] = set()
+    roots = []
+    for node in region:
+        tainted = not suspects.isdisjoint(node.parents)
+        if tainted or _expression(node) not in harmless:
+            suspects.add(node)
+            if not tainted:
+                roots.append(node)
+    roots = roots or [node for node in region if inside.isdisjoint(node.parents)]
+    # A root that only a later layer reads is no cause of what went wrong before it.
+    reach = {root: len(_descendants(root, region)) for root in roots[:256]}
+    return max(
+        (root for root in reach if reach[root] >= 0.9 * max(reach.values())),
+        key=lambda n: (n.depth, -n.position),
+    )
+
+
+def _same_step(node: Node, missing: list[Node], matcher: Matcher) -> Node | None:
+    """The reference's first unmatched value that is the same operation on some of the same operands."""
+    operands = {match for parent in node.parents if parent.op for match in matcher.matches(parent)}
+    operands = operands or {match for parent in node.parents for match in matcher.matches(parent)}
+    return next((n for n in missing if n.name == node.name and not operands.isdisjoint(n.parents)), None)
+
+
+def _in_its_place(node: Node, counterpart: Node | None, missing: list[Node], matcher: Matcher) -> Node | None:
+    """What the reference does at this point."""
+    if counterpart is not None and counterpart in missing:
+        return counterpart
+    known = {counterpart} | {
+        match for parent in node.parents if parent.op for match in matcher.matches(parent)
+    }
+    if counterpart is not None:
+        known |= set(matcher.matches(counterpart))
+    reader = next((other for other in missing if not known.isdisjoint(other.parents)), None)
+    return reader or (_deepest_root(missing, set()) if missing else None)
+
+
+def _misplaced_operand(ours: Node, theirs: Node, matcher: Matcher) -> Node | None:
+    """An operand with the right values in the wrong order, where nothing else differs."""
+    if _operand_pairs(ours, theirs) != []:
+        return None
+    pairs = zip(ours.parents, theirs.parents, strict=True)
+    return next(
+        (a for a, b in pairs if a.op and sigmas(a, b) <= MATCH and not a.print.lies_as(b.print)), None
+    )
+
+
+def _first_misplaced(node: Node, matcher: Matcher) -> Node:
+    return next(iter(_walk([node], lambda n: bool(matcher.matches(n)) and not matcher.in_place(n))), node)
+
+
+def _from_matched_output(ours: Node, theirs: Node, missing: list[Node], matcher: Matcher) -> Parting:
+    """The output stands somewhere in the reference: it is permuted, or it is an earlier value."""
+    if sigmas(ours, theirs) <= MATCH and not ours.print.lies_as(theirs.print):
+        return Parting(_first_misplaced(ours, matcher), theirs, None, [], permuted=True)
+    return Parting(ours, _in_its_place(ours, None, missing, matcher) or theirs, theirs, [ours])

@@ -1,0 +1,53 @@
+"""Which side of a mismatch is nearer the truth, as a float64 run tells it."""
+
+from typing import Any
+
+import numpy as np
+
+from ..comparison.blocks import widened
+from ..comparison.host import to_host
+from ..comparison.trees import Path
+from ..rounding.estimating import rms
+from ..rounding.traced import Traced
+
+
+def nearer_the_truth(
+    path: Path, actual: np.ndarray, expected: np.ndarray, candidate: Traced | None, reference: Traced | None
+) -> str | None:
+    """A sentence on one leaf; None where neither program can run in float64."""
+    ours, theirs = (_exact(traced, path, expected.shape) for traced in (candidate, reference))
+    truth, program = (theirs, reference) if theirs is not None else (ours, candidate)
+    if truth is None or program is None:
+        return None
+    off = {"candidate": _distance(actual, truth), "reference": _distance(expected, truth)}
+    nearer = min(off, key=off.__getitem__)
+    verdict = (
+        f"the {nearer} is nearer the truth" if max(off.values()) > 2 * off[nearer] else "neither is nearer"
+    )
+    sentence = (
+        f"against the {'reference' if program is reference else 'candidate'} run in float64, "
+        f"{program.names[path]} is off by {off['candidate']:.2g} in the candidate and {off['reference']:.2g} "
+        "in the reference (root mean square)"
+    )
+    if theirs is None:
+        # A program is always near its own float64 run, so that run cannot speak for it.
+        return f"{sentence}: " + (
+            verdict if nearer == "reference" else "its own rounding does not explain the gap"
+        )
+    if ours is None:
+        return f"{sentence}: {verdict}"
+    if _distance(ours, theirs) < 0.1 * _distance(actual, expected):
+        return (
+            f"{sentence}: {verdict}. In float64 the two agree, so the formula is right and precision is lost"
+        )
+    return f"{sentence}: {verdict}. They differ in float64 too, so they compute different things"
+
+
+def _exact(traced: Traced | None, path: Path, shape: tuple[int, ...]) -> Any:
+    outputs = traced.in_float64() if traced and path in traced.names else None
+    return to_host(outputs[path]) if outputs and outputs[path].shape == shape else None
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        return rms(widened(one) - widened(other))
