@@ -5,7 +5,9 @@ Only there do those appear that automatic sharding adds, and only there is the o
 
 import linecache
 import re
+from pathlib import Path
 
+from ..tracing.source import Source
 from .schedules import Collective, Schedule, choice, loop
 
 _KINDS = (
@@ -71,10 +73,10 @@ def _place(attributes: str, module: str) -> str | None:
         file = _entry(module, "FileNames", name, r'"(.*)"')
     else:
         return None
-    if not file or not line:
-        return None
     file = _unescaped(file)
-    return f"{file}:{line}: {linecache.getline(file, int(line)).strip()}".removesuffix(": ")
+    if not file or not line or Path(file).parent == Path(__file__).parent:  # Our wrapper is no place to look.
+        return None
+    return str(Source(file, int(line), linecache.getline(file, int(line)).strip()))
 
 
 def _entry(module: str, table: str, key: str, pattern: str) -> str:

@@ -22,7 +22,7 @@ from .holding import Hold, hold, queue_is_full
 _HOLD_SECONDS = (0.1, 0.25, 1.0)
 _TIMES_AN_UNHELD_CALL = 4
 _SAMPLE_SECONDS = 0.005
-# Where JAX and Equinox wait for an array and do nothing else. Standing there twice settles the matter.
+# Where JAX and Equinox wait for an array and do nothing else. A call that stands there is not retried.
 _WAITS = {
     ("jax._src.array", "_value"),
     ("jax._src.array", "block_until_ready"),
@@ -44,19 +44,17 @@ def assert_nonblocking(fn: Callable[..., Any], *args: Any) -> None:
     """Check that `fn(*args)` returns without waiting for the device, or raise `DispatchError`.
 
     `fn` is called once to warm up, and again while the device is kept busy; it passes by returning first.
-    Otherwise it is called up to four times more, to tell a wait from a stall. Each call gets fresh copies.
+    Telling a wait from a stall can take four more calls. Each call gets fresh copies of `args`.
     """
     __tracebackhide__ = True
-    usual, stalls = 0.0, list[_Stall]()
-    for seconds in _HOLD_SECONDS:
-        usual = max(usual, _unheld_seconds(fn, args, warming_up=not stalls))
-        stall = _held_call(fn, args, seconds + _TIMES_AN_UNHELD_CALL * usual, probe=bool(stalls))
+    usual = 0.0
+    for attempt, seconds in enumerate(_HOLD_SECONDS):
+        usual = max(usual, _unheld_seconds(fn, args, warming_up=not attempt))
+        stall = _held_call(fn, args, seconds + _TIMES_AN_UNHELD_CALL * usual, probe=bool(attempt))
         if stall is None:
             return
-        stalls.append(stall)
-        if len(stalls) > 1 and stall.stack == stalls[-2].stack and _is_plain_wait(stall.stack):
-            break
-    raise DispatchError(_explain(fn, stalls[-1]))
+        if _is_plain_wait(stall.stack) or seconds == _HOLD_SECONDS[-1]:
+            raise DispatchError(_explain(fn, stall))
 
 
 def _unheld_seconds(fn: Callable[..., Any], args: tuple[Any, ...], warming_up: bool) -> float:

@@ -83,6 +83,17 @@ def test_a_donating_function_passes_and_leaves_its_argument_alive(x):
     assert x.tolist() == [0, 1, 2, 3]
 
 
+def test_a_read_that_does_not_recur_is_not_excused_as_a_stall(x):
+    readers = iter([id, float])
+    with pytest.raises(parity.DispatchError):
+        parity.assert_nonblocking(lambda x: next(readers, id)(loss_of(x)), x)
+
+
+def test_reading_an_earlier_result_and_sending_a_large_batch_do_not_wait(x):
+    earlier, batch = loss_of(x).block_until_ready(), np.ones(10**6 + 1, "float32")[1:]
+    parity.assert_nonblocking(lambda: (float(earlier), loss_of(batch), jax.device_put(batch)))
+
+
 def test_a_slow_function_that_never_waits_passes(x):
     parity.assert_nonblocking(lambda x: (time.sleep(0.4), loss_of(x)), x)
 

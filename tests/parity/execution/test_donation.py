@@ -38,6 +38,29 @@ def test_a_donating_step_passes_while_a_numpy_view_of_its_input_is_alive(state):
     assert state["w"].tolist() == view.tolist() == [0, 1, 2, 3]
 
 
+def test_two_donating_implementations_share_one_input_while_a_numpy_view_of_it_is_alive(state):
+    view = np.asarray(state["w"])
+    divide = donating(lambda state, rate: jax.tree.map(lambda x: x / (1 / rate), state))
+    assert parity.assert_parity(divide, step, state, 3.0).ok
+    assert state["w"].tolist() == view.tolist() == [0, 1, 2, 3]
+    assert not state["m"].is_deleted()
+
+
+def test_a_mutating_step_with_another_momentum_fails_on_its_statistics():
+    def forward(momentum):
+        def call(norm, x):
+            norm.momentum = momentum
+            return nnx.jit(lambda norm, x: norm(x), donate_argnums=0)(norm, x)
+
+        return call
+
+    norm, x = nnx.BatchNorm(2, rngs=nnx.Rngs(0)), jnp.array([[0.3, 1.7], [2.1, -0.4], [1.2, 0.9]])
+    with pytest.raises(parity.Mismatch) as caught:
+        parity.assert_parity(forward(0.5), forward(0.9), norm, x)
+    assert {leaf.name.split(".")[1] for leaf in caught.value.report.bad_leaves} == {"mean", "var"}
+    assert not norm.mean[...].any()
+
+
 def test_keys_counters_empty_and_untouched_leaves_pass():
     def advance(state):
         return state | {"key": jax.random.fold_in(state["key"], 1), "count": state["count"] + 1}

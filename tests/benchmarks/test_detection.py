@@ -1,0 +1,31 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from benchmarks.detection.__main__ import main
+from benchmarks.detection.programs import FAMILIES
+
+
+def test_the_benchmark_scores_every_rule():
+    result = CliRunner().invoke(main, "--family diffusion --dtype float32 --seeds 1")
+    assert result.exit_code == 0, result.output
+    assert "| all | parity | 0 of 15 (0.0%) | 9 of 9 (100.0%) |" in result.output
+    assert all(f"| all | {rule} |" in result.output for rule in ("chex", "torch dynamo", "FlashAttention"))
+
+
+def test_an_empty_selection_is_refused():
+    assert CliRunner().invoke(main, "--family diffusion --dtype complex64").exit_code == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_each_variant_is_another_program_than_its_reference(family):
+    """A misspelt variant would be the reference itself, and pass for a harmless rewrite."""
+    args = family.arguments(np.random.default_rng(0), family.scales[0])
+    variants = ("", *family.rewrites, *family.bugs)
+    traces = [jax.make_jaxpr(functools.partial(family.program, v=v))(*args) for v in variants]
+    programs = {(str(trace), *(np.asarray(c).tobytes() for c in trace.consts)) for trace in traces}
+    assert len(programs) == len(variants)
