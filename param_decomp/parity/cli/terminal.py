@@ -19,5 +19,5 @@ def activity(first: str) -> Iterator[Callable[[str], None]]:
     from rich.console import Console
     from rich.text import Text
 
-    with Console().status(Text(first)) as status:
+    with Console(soft_wrap=True).status(Text(first)) as status:
         yield lambda text: status.update(Text(printable(text)))

@@ -16,6 +16,7 @@ from typing import Any
 import pytest
 
 from ..errors import UnusableError
+from .pyproject import pytest_options
 
 # What importing or running a user's code can raise, short of Ctrl-C.
 USER_ERRORS = (Exception, SystemExit, pytest.skip.Exception, pytest.fail.Exception)
@@ -76,7 +77,7 @@ def collect(root: Path, is_wanted: Callable[[Path], bool], extra_paths: Sequence
         options = ["--collect-only", "--quiet", "--capture=no", "--assert=plain", "--maxfail=0"]
         options += ["--continue-on-collection-errors", "-o", f"cache_dir={cache}"]
         options += ["-p", "no:unraisableexception"]  # It ends with five passes of the garbage collector.
-        status = pytest.main(options, [collection])
+        status = pytest.main([*options, *pytest_options(root, Path(cache))], [collection])
     if isinstance(collection.interruption, KeyboardInterrupt):
         raise collection.interruption
     if not collection.import_path or status not in _FINISHED:

@@ -1,6 +1,7 @@
 """Why a generator did not run: an optional dependency is absent, or the generator is broken."""
 
 import importlib.util
+import itertools
 import re
 import tomllib
 import traceback
@@ -9,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from ..errors import UnusableError
+from .pyproject import read_pyproject
 
 _FRAMEWORK = str(Path(__file__).parents[1])
+_JAX_FOOTER = "-" * 20  # Starts the note in which JAX says that it hid its own frames.
 
 
 def excuse(error: BaseException, root: Path) -> str | None:
@@ -36,6 +39,7 @@ def explanation(error: BaseException) -> str:
     while len(frames) > 1 and "site-packages" in frames[-1].filename:
         frames.pop()
     lines = [*traceback.StackSummary.from_list(frames).format(), *described.format_exception_only()]
+    lines = list(itertools.takewhile(lambda line: not line.startswith(_JAX_FOOTER), lines))
     if package := _absent_package(error):
         lines.append(
             f"If {package} is optional, declare it under [project.optional-dependencies], or import it with "
@@ -62,7 +66,7 @@ def _absent_package(error: BaseException) -> str | None:
 def _extras(root: Path, package: str) -> list[str]:
     """The extras and dependency groups that ask for a package which the project does not always need."""
     try:
-        tables = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8-sig"))
+        tables = tomllib.loads(read_pyproject(root))
         project = tables.get("project", {})
         groups = tables.get("dependency-groups", {}) | project.get("optional-dependencies", {})
         required = [project.get("name", ""), *project.get("dependencies", [])]

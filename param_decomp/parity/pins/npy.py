@@ -8,6 +8,7 @@ import io
 import math
 import re
 import struct
+import sys
 import warnings
 from typing import IO, Any
 
@@ -45,9 +46,22 @@ def read_npy(stream: IO[bytes], size: int) -> np.ndarray:
         piece = _exactly(stream, min(_PIECE, claimed - start))
         raw[start : start + len(piece)] = np.frombuffer(piece, np.uint8)
     try:
-        return np.ndarray(shape, dtype, raw, order="F" if is_fortran else "C")
+        array = np.ndarray(shape, dtype, raw, order="F" if is_fortran else "C")
     except (ValueError, TypeError, OverflowError):
         raise Damaged(f"the header gives the impossible shape {list(shape)}") from None
+    if not _is_unicode(array):
+        raise Damaged("its strings are not valid Unicode")
+    return array
+
+
+def _is_unicode(array: np.ndarray) -> bool:
+    """Python fails with a SystemError on reading a string that is not."""
+    if array.dtype.names:
+        return all(_is_unicode(array[name]) for name in array.dtype.names)
+    if array.dtype.kind != "U" or not array.nbytes:
+        return True
+    characters = np.ascontiguousarray(array).view(np.dtype("u4").newbyteorder(array.dtype.byteorder))
+    return bool(characters.max() <= sys.maxunicode)
 
 
 def _read_header(stream: IO[bytes]) -> tuple[np.dtype, tuple[int, ...], bool]:
@@ -80,9 +94,8 @@ def _read_header(stream: IO[bytes]) -> tuple[np.dtype, tuple[int, ...], bool]:
 
 
 def _dtype(description: Any) -> np.dtype:
-    if description in ("<f1", "|f1"):  # How np.save writes float8_e5m2, and no other dtype.
-        return np.dtype(ml_dtypes.float8_e5m2)
-    dtype: np.dtype = npy_format.descr_to_dtype(description)
+    is_e5m2 = description in ("<f1", "|f1")  # How np.save writes float8_e5m2, and no other dtype.
+    dtype: np.dtype = np.dtype(ml_dtypes.float8_e5m2) if is_e5m2 else npy_format.descr_to_dtype(description)
     return dtype
 
 

@@ -88,7 +88,7 @@ def regenerate(pin: Pin, mode: Mode, root: Path) -> Outcome:
             pin.name, "refused", "the reference cannot be trusted; nothing was written", (str(error),)
         )
     except USER_ERRORS as error:
-        return _not_finished(pin.name, error, root, "nothing was written")
+        return _not_finished(pin.name, error, root, f"nothing was written for {_place(pin)}")
 
 
 def _regenerate(pin: Pin, case: Case, expected: Any, mode: Mode) -> Outcome:
@@ -156,6 +156,10 @@ def _configuration_restored() -> Iterator[None]:
         for key, value in jax.config.values.items():
             if key in before and value != before[key]:
                 jax.config.update(key, before[key])
+
+
+def _place(pin: Pin) -> str:
+    return f"{shown(pin.file.parents[2] / pin.file.parent.name)}.py:{pin.line}"
 
 
 def _size(content: bytes) -> str:

@@ -96,7 +96,7 @@ def test_one_failing_generator_leaves_the_others_work_and_shows_only_the_users_f
     assert ran.status == 2
     assert list(project.pins()) == ["fixtures/pins/m/a.npz", "fixtures/pins/m/c.npz"]
     assert 'm.py", line 9, in b' in ran.text and ran.text.count("File ") == 1
-    assert "\x1b" not in ran.text
+    assert "fixtures/m.py:7" in ran.text and "\x1b" not in ran.text
 
 
 def test_a_damaged_pin_is_replaced_only_with_accept(project):

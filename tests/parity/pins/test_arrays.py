@@ -143,6 +143,7 @@ BAD = {
     "a huge header": (b"\x93NUMPY\x02\x00\xff\xff\xff\xff", "past the limit"),
     "code as a header": (npy("__import__('os')"), "not one that NumPy writes"),
     "a negative shape": (npy("{'descr': '<f4', 'fortran_order': False, 'shape': (-1,)}"), "not one that"),
+    "broken text": (saved(np.save, np.array(["a"]))[:-1] + b"\xff", "not valid Unicode"),
     "a cut zip": (GOOD[:-30], "cut short"),
     "a flipped value": (GOOD.replace(X.tobytes(), X[::-1].tobytes()), "'x.npy' is damaged .Bad CRC"),
     "a huge member": (GOOD[:-53] + b"\xff\xff\xff\x7f" + GOOD[-49:], "claim more bytes"),

@@ -77,6 +77,29 @@ def test_pytests_settings_and_conftest_apply_and_its_reports_are_left_alone(proj
     assert not (project.root / "report.xml").exists() and not (project.root / ".pytest_cache").exists()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "file, settings",
+    [
+        ("pyproject.toml", "[tool.pytest.ini_options]\npythonpath = ['my lib']\ntestpaths = ['checks']\n"),
+        ("pytest.ini", "[pytest]\npythonpath = 'my lib'\ntestpaths = checks\n"),
+        ("setup.cfg", "[tool:pytest]\npythonpath = 'my lib'\ntestpaths = checks\n"),
+    ],
+)
+def test_a_pyproject_with_a_byte_order_mark_and_crlf_reads_the_same(project, encoding, file, settings):
+    project.write(file, settings)
+    pyproject = project.root / "pyproject.toml"
+    pyproject.write_text(
+        pyproject.read_text() + "[dependency-groups]\nbig = ['absent']\n", encoding, newline="\r\n"
+    )
+    project.write("my lib/model.py", MODEL)
+    project.write("conftest.py", "import model\nmodel.is_ready = True")
+    project.module("checks/test_a.py", "from model import is_ready\n", generator("a"))
+    project.module("checks/test_b.py", "import absent\n", generator("b"))
+    project.module("other/test_c.py", generator("c"))
+    assert "1 not run, 1 missing." in project.parity("regen", "--check").text
+
+
 def test_a_generator_in_a_module_that_a_test_imports_is_found(project):
     project.module("tests/cases.py", generator("logits"))
     project.write("tests/test_model.py", "from cases import logits\n" + TEST)
