@@ -1,10 +1,12 @@
 """`parity check`: run the parity tests under each profile, and print the matrix."""
 
+import tempfile
 from pathlib import Path
 
 import click
 
 from ..errors import UnusableError
+from ..pins.pyproject import pytest_options
 from ..portability import surveying
 from ..portability.profiles import NATIVE
 from ..portability.record import Run
@@ -54,7 +56,8 @@ def command(
     project = settings()
     choices = surveying.choose(names or [NATIVE], project)
     runs = _unbuildable(choices)
-    with progress.working() as show:
+    with progress.working() as show, tempfile.TemporaryDirectory(prefix="parity-") as scratch:
+        arguments = (*pytest_options(project.root, Path(scratch)), *arguments)
         plan = surveying.Plan(project, arguments, timeout, jobs, show, output)
         ready = [choice for choice in choices if choice.profile.name not in runs]
         runs |= {run.profile: run for run in surveying.survey(ready, plan)}

@@ -16,12 +16,16 @@ from typing import Any
 
 import psutil
 
-from . import stacks
+from . import machine, stacks
 
 # Sets an event apart from a login banner or whatever else a command prefix prints.
 MARK = b"@parity "
 HELLO = "hello"
 DUMP = "dump"
+
+if machine.EMULATED_CPU in os.environ:
+    # There /proc lists only the emulated cpuinfo, and this is the way around it to the real one.
+    psutil.PROCFS_PATH = "/proc/self/root/proc"
 
 
 class Link:

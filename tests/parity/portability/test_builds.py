@@ -172,15 +172,15 @@ def test_a_newer_python_is_found_or_fetched_or_asked_for(tmp_path, monkeypatch, 
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     choose = lambda: other_jax._choose_python(["jax==9"], Index({"jax": "9"}, needed), tmp_path, quiet)
     if program is None:
-        with pytest.raises(UnusableError, match=f"Put python{name} on PATH, or install uv or micromamba"):
+        with pytest.raises(
+            UnusableError, match=f"needs python{name}, which is not on PATH.*uv or micromamba"
+        ):
             choose()
         return
     (tmp_path / program.format(name)).write_text(f"#!/bin/sh\nPATH=/usr/bin:/bin\n{script.format(name)}")
     (tmp_path / program.format(name)).chmod(0o755)
     version, interpreter = choose()
-    assert (
-        version == needed and interpreter.startswith(str(tmp_path)) and interpreter.endswith(f"python{name}")
-    )
+    assert version == needed and interpreter.is_relative_to(tmp_path) and interpreter.name == f"python{name}"
 
 
 def test_emulation_elsewhere_says_what_to_use_instead(project, theirs, monkeypatch):

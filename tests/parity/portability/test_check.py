@@ -80,6 +80,13 @@ def test_the_tests_setting_holds_unless_arguments_name_tests(project, monkeypatc
     assert names("test_other.py::test_c") == ["c"]
 
 
+def test_settings_saved_with_a_byte_order_mark_read_like_clean_ones(project):
+    (project.root / "pyproject.toml").write_bytes(b'\xef\xbb\xbf[tool.parity]\r\ntests = ["chosen.py"]\r\n')
+    project.tests("def test_it(): check(0.1)", "chosen.py")
+    result, runs = project.check()
+    assert result.exit_code == 0 and runs["native"]["checks"][0]["test"] == "chosen.py::test_it"
+
+
 def test_a_bad_pytest_argument_is_status_2_in_pytests_words(project):
     result, _ = project.check("--", "--no-such-option")
     assert result.exit_code == 2 and "unrecognized arguments: --no-such-option" in result.output
