@@ -1,0 +1,177 @@
+import dataclasses
+import json
+import pickle
+import tracemalloc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from param_decomp import parity
+
+ONES = np.ones(4, np.float32)
+
+
+def failure(actual, expected, **options):
+    with pytest.raises(parity.Mismatch) as caught:
+        parity.assert_close(actual, expected, **options)
+    assert caught.value.report.verdict == "fail"
+    return str(caught.value)
+
+
+@dataclasses.dataclass
+class Plain:
+    weight: object
+    name: str = "layer"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda s: {"a": (ONES * s, [1, True, "text", None])},
+        lambda s: Plain(ONES * s),
+        lambda s: eqx.nn.MLP(2, 2, 3, 1, activation=lambda x: x, key=jax.random.key(s)),
+        lambda s: nnx.Linear(2, 2, kernel_init=nnx.initializers.normal(0.5), rngs=nnx.Rngs(s)),
+        lambda s: optax.adam(0.1).update(ONES * s, optax.adam(0.1).init(ONES))[1],
+        lambda s: jax.random.key(s),
+        lambda s: 0.5 * s,
+        lambda s: np.array(["a" * s]),
+    ],
+)
+def test_any_tree_agrees_with_its_twin_and_with_no_other(build):
+    assert parity.assert_close(build(1), build(1)).used == 0
+    failure(build(2), build(1))
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "words"),
+    [
+        (np.float32(1), np.zeros(0, np.float32), "shape (), expected (0,)"),
+        (np.ones((3, 1)), np.ones((1, 3)), "shape (3, 1), expected (1, 3)"),
+        (ONES, ONES.astype(jnp.bfloat16), "dtype float32, expected bfloat16"),
+        ({"a": ONES}, {"a": ONES, "b": ONES}, "['b']: structure: missing"),
+        ({"a": ONES, "b": ONES}, {"a": ONES}, "['b']: structure: extra"),
+        ({"a": ONES}, {"a": ONES, "b": None}, "['b']: structure: nothing, expected None"),
+        ([ONES], (ONES,), "a list, expected a tuple"),
+        ({0: ONES}, [ONES], "a dict, expected a list"),
+        (jax.random.key(0), jax.random.PRNGKey(0), "found key<"),
+        (jax.random.key(0, impl="rbg"), jax.random.key(0), "dtype key<rbg>"),
+        (1, 1.0, "dtype int64, expected float64"),
+        (1e40, np.float32("inf"), "dtype float64"),
+        (256, np.uint8(0), "dtype int64"),
+        ([ONES, object()], [ONES, object()], "register it as a pytree"),
+        (np.ma.masked_equal(ONES, 1), ONES, "masked array"),
+    ],
+)
+def test_structure_shape_and_dtype_come_before_values(actual, expected, words):
+    assert words in failure(actual, expected)
+
+
+def test_a_static_field_that_differs_is_named():
+    message = failure(eqx.nn.LayerNorm(3, eps=1e-6), eqx.nn.LayerNorm(3, eps=1e-5))
+    assert "static field eps is 1e-06, expected 1e-05" in message
+
+
+def test_a_python_scalar_takes_the_other_sides_dtype():
+    assert parity.assert_close(0.1, jnp.float32(0.1), rtol=0, atol=0).ok
+
+
+@pytest.mark.parametrize("empty", [{}, None, [np.zeros((0, 3))], {"activation": jnp.tanh}])
+def test_a_check_that_compared_nothing_never_passes(empty):
+    assert "nothing was compared" in failure(empty, empty)
+
+
+def test_nan_needs_allow_nan_and_the_same_place():
+    assert "allow_nan=True" in failure(ONES * np.nan, ONES * np.nan)
+    holes = np.array([np.nan, 1.0])
+    assert parity.assert_close(holes, holes, allow_nan=True).ok
+    failure(holes, holes[::-1], allow_nan=True)
+
+
+def test_infinities_must_match_in_place_and_sign():
+    masked = np.array([-np.inf, 1.0])
+    assert parity.assert_close(masked, masked).ok
+    for other in ([np.inf, 1.0], [1.0, -np.inf], [-1e300, 1.0]):
+        assert "in place and sign" in failure(np.array(other), masked, rtol=10)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        (np.float32([6, 4]), np.float32([5, 5])),
+        (np.uint8([0]), np.uint8([255])),
+        (np.int64([2**62]), np.int64([2**62 + 1])),
+        (2**70, 2**70 + 1),
+    ],
+)
+def test_errors_neither_cancel_nor_wrap_nor_round_away(actual, expected):
+    failure(actual, expected)
+
+
+def test_integers_stay_exact_under_any_tolerance():
+    assert "exact" in failure(np.int32([100]), np.int32([101]), rtol=0.5, atol=5)
+
+
+def test_every_bad_leaf_is_listed_worst_first_with_its_details():
+    slight = ONES.copy()
+    slight[2] += 2e-4
+    actual = {"slight": slight, "fine": ONES, "fivefold": 5 * ONES, "nan": ONES * np.nan}
+    message = failure(actual, dict.fromkeys(actual, ONES))
+    assert message.index("['nan']") < message.index("['fivefold']") < message.index("['slight']")
+    assert "fine" not in message
+    assert "1 of 4 elements" in message
+    assert "worst at (2,): actual 1.0002, expected 1.0, off by 0.0002, limit 0.00011" in message
+
+
+@pytest.mark.parametrize("size", [4, 70_000])
+def test_a_leaf_wholly_under_atol_draws_a_warning(size):
+    tiny = np.full(size, 3e-9, np.float32)
+    with pytest.warns(UserWarning, match=r"\['grad'\] lies wholly under atol"):
+        report = parity.assert_close({"grad": -tiny}, {"grad": tiny})
+    assert "wholly under atol" in str(report)
+    failure(-tiny, tiny, atol=0)
+
+
+def test_a_deleted_array_is_named_by_its_path():
+    gone = jnp.ones(4)
+    gone.delete()
+    assert "['w'][0]: the actual leaf was deleted" in failure({"w": [gone]}, {"w": [ONES]})
+
+
+@pytest.mark.parametrize("bad", [-1, np.nan, np.inf, "1e-3", True])
+def test_a_tolerance_that_would_pass_anything_is_refused(bad):
+    with pytest.raises(ValueError, match="rtol must be a finite number"):
+        parity.compare(ONES, ONES, rtol=bad)
+
+
+def test_a_tree_that_contains_itself_is_refused():
+    loop = []
+    loop.append(loop)
+    with pytest.raises(ValueError, match="contains itself"):
+        parity.compare(loop, loop)
+
+
+def test_a_failing_report_is_false_and_survives_json_and_pickle():
+    report = parity.compare(ONES * np.inf, ONES)
+    assert not report
+    assert json.loads(json.dumps(report.to_json(), allow_nan=False))["used"] is None
+    assert str(pickle.loads(pickle.dumps(parity.Mismatch(report)))) == str(report)
+
+
+@pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.T])
+def test_a_large_array_is_judged_in_blocks_down_to_its_last_element(layout):
+    expected = np.ones((2048, 2049), np.float32)
+    actual = expected.copy()
+    actual[-1, -1] = actual[5, 7] = 2
+    actual[-1, -1] = 3
+    tracemalloc.start()
+    message = failure(layout(actual), layout(expected))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert f"worst at {tuple(n - 1 for n in layout(actual).shape)}" in message
+    assert "2 of 4,196,352" in message
+    assert peak < actual.nbytes / 2

@@ -1,0 +1,57 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from param_decomp import parity
+from param_decomp.parity.checks.auditing import audit
+from param_decomp.parity.checks.judging import Options, establish
+from param_decomp.parity.errors import UnusableError
+
+RNG = np.random.default_rng(0)
+X, W, BIAS = (RNG.standard_normal(shape).astype(np.float32) for shape in ((4, 8), (8, 8), 8))
+
+
+def rare(x):
+    return jnp.sin(x) * 3
+
+
+def model(x, w, bias, mask, threshold):
+    hidden = jnp.tanh(x) * 1.5
+    x = x + hidden @ w
+    x = x + bias
+    x = x * mask
+    x = jnp.where(mask > 0.25, x, -x)
+    x = x + lax.cond(x.sum() > threshold, rare, jnp.cos, x)
+    return jax.nn.log_softmax(x)
+
+
+def audited(*args):
+    planted = audit(model, args, establish(model, args, Options()), Options())
+    with parity.max_compiles(0):
+        return {line.source.text: line for line in planted}
+
+
+def test_lines_that_the_inputs_never_exercise_are_blind():
+    lines = audited(X, 0 * W, 0 * BIAS, np.ones(8, np.float32), np.float32(1e9))
+    assert lines["hidden = jnp.tanh(x) * 1.5"].smallest is None
+    assert lines["return jnp.sin(x) * 3"].smallest is None
+    assert lines["x = x + bias"].idle == ("a term is all zeros",)
+    assert lines["x = x * mask"].idle == ("a factor is all ones",)
+    assert lines["x = jnp.where(mask > 0.25, x, -x)"].idle == ("one branch of a where is never taken",)
+    assert not lines["return jax.nn.log_softmax(x)"].is_blind
+
+
+def test_better_inputs_leave_no_line_blind_and_show_small_faults():
+    lines = audited(X, W, BIAS, np.linspace(0.1, 0.9, 8, dtype=np.float32), np.float32(-1e9))
+    assert [text for text, line in lines.items() if line.is_blind and "lax.cond" not in text] == []
+    assert lines["hidden = jnp.tanh(x) * 1.5"].smallest.endswith(("by 1e-05", "by 0.0001"))
+
+
+def test_a_reference_that_already_fails_or_cannot_be_traced_is_not_audited():
+    baseline = establish(jnp.sin, [X], Options())
+    with pytest.raises(UnusableError, match="no fault planted"):
+        audit(rare, [X], baseline, Options())
+    with pytest.raises(UnusableError, match="cannot trace"):
+        audit(np.sin, [X], baseline, Options())

@@ -1,0 +1,133 @@
+import functools
+import json
+import linecache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from param_decomp import parity
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((6, 16)).astype(np.float32)
+WEIGHTS = (RNG.standard_normal((4, 2, 16, 16)) / 4).astype(np.float32)
+
+
+def block(x, w, fault=None, rewritten=False):
+    power = jnp.mean(x * x, -1, keepdims=True) + (2e-4 if fault == "epsilon" else 1e-5)
+    h = x / jnp.sqrt(power) if rewritten else x * lax.rsqrt(power)
+    with jax.named_scope("mixer"):
+        h = h.astype(jnp.bfloat16).astype(h.dtype) if fault == "bfloat16" else h
+        h = h[:, :8] @ w[0, :8] + h[:, 8:] @ w[0, 8:] if rewritten else h @ w[0]
+    h = jnp.sin(h) if fault == "gross" else jnp.tanh(h)
+    h = h[:, ::-1] if fault == "permutation" else h
+    h = h * 0.7
+    h = h.at[2, 3].multiply(1.001) if fault == "one element" else h
+    h = 0.9 * h + 0.1 * lax.stop_gradient(h) if fault == "gradient" else h
+    return x + (h[:, ::-1] @ w[1, ::-1] if rewritten else h @ w[1])
+
+
+def scanned(weights, x):
+    return jnp.cos(lax.scan(lambda x, w: (block(x, w), None), x, weights)[0])
+
+
+def looped(weights, x, fault=None, at=2, layers=4, rewritten=True):
+    for i in range(layers):
+        x = block(x, weights[i % 4], fault if i == at else None, rewritten)
+    return jnp.cos(x)
+
+
+def text(divergence):
+    return linecache.getline(divergence.file, divergence.line)
+
+
+def located(**options):
+    return parity.locate(functools.partial(looped, **options), scanned, WEIGHTS, X)
+
+
+def test_a_harmless_rewrite_has_no_divergence():
+    assert located() is None
+
+
+@pytest.mark.parametrize("fault", ["epsilon", "bfloat16", "gross", "permutation", "one element"])
+def test_a_fault_among_harmless_rewrites_is_found_at_its_line_and_layer(fault):
+    divergence = located(fault=fault)
+    assert f'"{fault}"' in text(divergence), divergence
+    assert (divergence.file, divergence.iteration) == (__file__, 2)
+
+
+def test_a_bfloat16_sized_error_gets_a_hint():
+    assert "bfloat16-sized" in str(located(fault="bfloat16"))
+    assert "hint" not in str(located(fault="epsilon"))
+
+
+@pytest.mark.parametrize(("layers", "first", "word"), [(3, 3, "missing"), (5, 4, "extra")])
+def test_a_wrong_layer_count_names_the_loop_and_its_first_odd_iteration(layers, first, word):
+    divergence = located(layers=layers)
+    assert "for i in range(layers)" in text(divergence)
+    assert divergence.iteration == first
+    assert f"iteration {first} is the first {word} one" in str(divergence)
+
+
+def test_a_fault_in_the_gradient_alone_is_found():
+    candidate = functools.partial(looped, fault="gradient")
+    assert parity.locate(candidate, scanned, WEIGHTS, X) is None
+    divergence = parity.locate(candidate, scanned, WEIGHTS, X, grad=True)
+    assert '"gradient"' in text(divergence) and divergence.iteration == 2
+
+
+def test_a_mismatch_shows_both_sides_the_growth_and_the_truth():
+    with pytest.raises(parity.Mismatch) as caught:
+        parity.assert_parity(functools.partial(looped, fault="bfloat16", at=1), scanned, WEIGHTS, X)
+    message = str(caught.value)
+    assert "(convert_element_type, iteration 1, scope mixer)" in message
+    assert "(dot_general, iteration 1, scope mixer)" in message and "else h @ w[0]" in message
+    assert "at iteration 3" in message
+    assert "the reference is nearer the truth. In float64 the two agree" in message
+    record = json.loads(json.dumps(caught.value.report.to_json(), allow_nan=False))
+    assert record["divergence"]["reference"]["operation"] == "dot_general"
+
+
+def test_another_formula_is_told_from_lost_precision():
+    with pytest.raises(parity.Mismatch, match="They differ in float64 too"):
+        parity.assert_parity(lambda x: jnp.sin(x) * 1.001, jnp.sin, X)
+
+
+def test_a_permuted_output_is_found():
+    def candidate(x):
+        flipped = jnp.sin(x)[::-1]
+        return flipped * 3
+
+    assert "flipped =" in text(parity.locate(candidate, lambda x: jnp.sin(x) * 3, X))
+
+
+def test_an_untraceable_side_is_a_divergence_without_a_line():
+    divergence = parity.locate(jnp.sin, np.cos, X)
+    assert (divergence.file, divergence.line) == (None, None)
+    assert "JAX cannot trace the reference" in str(divergence)
+
+
+def test_a_fault_that_shows_only_when_run_as_given_is_put_down_to_the_compiler():
+    candidate = lambda x: jnp.sin(x) + (0 if isinstance(x, jax.core.Tracer) else 1)
+    assert "miscompiled" in str(parity.locate(candidate, jnp.sin, X))
+
+
+@pytest.mark.parametrize("setting", ["locate_seconds", "locate_megabytes"])
+def test_a_spent_budget_says_which_to_raise_and_leaves_the_mismatch(setting, tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.parity]\n{setting} = 1e-9\n")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(parity.Mismatch, match=f"(?s)elements differ.*raise {setting}"):
+        parity.assert_parity(jnp.cos, jnp.sin, X)
+
+
+def test_a_crash_while_locating_leaves_the_mismatch(monkeypatch):
+    monkeypatch.setattr("param_decomp.parity.diagnosis.locating.record", lambda *args, **options: 1 / 0)
+    with pytest.raises(parity.Mismatch, match="(?s)elements differ.*cannot be told.*ZeroDivisionError"):
+        parity.assert_parity(jnp.cos, jnp.sin, X)
+
+
+def test_a_passing_check_locates_nothing(monkeypatch):
+    monkeypatch.setattr("param_decomp.parity.checks.judging.explained", pytest.fail)
+    assert parity.assert_parity(jnp.sin, jnp.sin, X).ok
