@@ -42,9 +42,9 @@ def inputs(steps):
     return target, first_state(), batches
 
 
-def loop(renderer, slow_every=3, on_first=True, steps_done=0):
+def loop(renderer, slow_every=3, on_first=True, steps_done=0, step=STEP):
     tier = SlowTier(Unstacked, renderer, slow_every, on_first)
-    return functools.partial(train, STEP, slow_tier=tier, steps_done=steps_done)
+    return functools.partial(train, step, slow_tier=tier, steps_done=steps_done)
 
 
 @contextlib.contextmanager
@@ -117,9 +117,15 @@ def test_the_dispatch_time_is_reported_while_nothing_is_rendered():
 
 
 def test_the_loop_never_waits_for_the_device_though_its_renderer_does():
-    read = []
+    read, donated = [], []
+
+    def step(target, state, tokens):
+        # On jax 0.8, freeing a donated array that is still pending waits for it, whatever the loop does.
+        donated.append(state)
+        return STEP(target, state, tokens)
+
     with Renderer(lambda step, summary: read.append(jax.device_get(summary)), capacity=64) as renderer:
-        parity.assert_nonblocking(loop(renderer), *inputs(7))
+        parity.assert_nonblocking(loop(renderer, step=step), *inputs(7))
     assert read
 
 
