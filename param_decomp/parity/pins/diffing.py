@@ -12,7 +12,7 @@ import numpy as np
 from ..comparison.close import compare_leaves
 from ..comparison.pairing import dtype_name
 from ..comparison.report import LeafReport, Report
-from ..comparison.tolerances import is_inexact, tolerance_for
+from ..comparison.tolerances import is_inexact, is_long, tolerance_for
 from ..comparison.trees import Leaf, Leaves
 from ..comparison.trees import Path as TreePath
 from ..errors import UnusableError
@@ -146,7 +146,7 @@ def _across_dtypes(key: str, actual: np.ndarray, expected: np.ndarray, rules: Ru
     if inexact:
         coarsest = max(inexact, key=lambda dtype: float(jnp.finfo(dtype).eps))
         rtol, atol = tolerance_for(coarsest, rules.rtol, rules.atol)
-        wide = np.result_type(np.float64, *(dtype for dtype in dtypes if dtype.char in "FDgG"))
+        wide = np.result_type(np.float64, *(dtype for dtype in dtypes if dtype.kind == "c" or is_long(dtype)))
     else:
         # No dtype holds both int64 and uint64. Wrapping around keeps equality unless a sign differs.
         rtol = atol = 0.0
