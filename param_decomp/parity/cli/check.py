@@ -1,6 +1,8 @@
 """`parity check`: run the parity tests under each profile, and print the matrix."""
 
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import click
@@ -52,8 +54,11 @@ def command(
     def output(name: str, text: str) -> None:
         if verbose:
             click.echo(printable(f"pytest under {name}:\n{text}"))
+        elif len(choices) > 1 and not sys.stderr.isatty():
+            # A CI log has no progress line, and an emulated profile takes minutes.
+            click.echo(f"{name} has finished, {time.monotonic() - start:.0f} s into the run", err=True)
 
-    project = settings()
+    project, start = settings(), time.monotonic()
     choices = surveying.choose(names or [NATIVE], project)
     runs = _unbuildable(choices)
     with progress.working() as show, tempfile.TemporaryDirectory(prefix="parity-") as scratch:

@@ -22,6 +22,8 @@ Event = dict[str, Any]
 POLL_SECONDS = 0.02
 # How long a stack may take to arrive: from an emulator on a busy machine, or over ssh.
 _STACK_SECONDS = 3.0
+# Listing descendants reads the whole process table, so it is done seldom.
+_CENSUS_SECONDS = 1.0
 _TAIL_LINES = 30
 _SIGNALS = {member.value: member.name for member in signal.Signals}
 _LAUNCH = (
@@ -39,6 +41,7 @@ class Child:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> None:
         self._stdout, self._stderr = _Spool(), _Spool()
         self._partial, self._stray = b"", b""
+        self._descendants: set[psutil.Process] = set()
         try:
             self._process = subprocess.Popen(
                 command,
@@ -93,8 +96,11 @@ class Child:
 
     def follow(self, seconds: float, stop: threading.Event | None = None) -> Iterator[Event]:
         """Yield events until the child exits, the time is up, or `stop` is set."""
-        deadline = time.monotonic() + seconds
+        deadline, census = time.monotonic() + seconds, 0.0
         while True:
+            if time.monotonic() > census:
+                self._note_descendants()
+                census = time.monotonic() + _CENSUS_SECONDS
             over = self.status is not None or time.monotonic() > deadline or (stop and stop.is_set())
             yield from self.events()
             if over:
@@ -103,7 +109,7 @@ class Child:
 
     def output(self) -> str:
         """All that it has printed, other than events."""
-        return (self._stray + self._stderr.everything()).decode(errors="replace")
+        return (self._stray + self._partial + self._stderr.everything()).decode(errors="replace")
 
     def stack(self) -> str:
         """Where the living child and its descendants are now; "" if none of them says."""
@@ -126,10 +132,7 @@ class Child:
 
     def end(self) -> None:
         """Kill the child, its descendants, and the orphans that are left in its process group."""
-        members: list[psutil.Process] = []
-        if self.status is None:
-            with contextlib.suppress(psutil.Error):
-                members = psutil.Process(self._process.pid).children(recursive=True)
+        self._note_descendants()
         # Closing stdin ends whatever runs on the far side of a command prefix.
         with contextlib.suppress(OSError):
             assert self._process.stdin
@@ -138,12 +141,19 @@ class Child:
             with contextlib.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
-        for member in members:
+        for member in self._descendants:
             with contextlib.suppress(psutil.Error):
                 member.kill()
         self._process.wait()
         self._stdout.close()
         self._stderr.close()
+
+    def _note_descendants(self) -> None:
+        """After a crash, nothing else leads to a descendant that has left the process group."""
+        if self.status is None:
+            with contextlib.suppress(psutil.Error):
+                living = {member for member in self._descendants if member.is_running()}
+                self._descendants = living | set(psutil.Process(self._process.pid).children(recursive=True))
 
     def _awaited(self, start: int) -> bool:
         """Wait until stderr has grown past `start` and is still again. False if it never grew."""

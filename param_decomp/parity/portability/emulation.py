@@ -32,7 +32,7 @@ _ARCHITECTURES = {
         "arm64",
         "aarch64",
         "neoverse-n1",
-        "Features: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp\n"
+        "Features: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc asimddp\n"
         "CPU implementer: 0x41\nCPU architecture: 8\nCPU variant: 0x4\nCPU part: 0xd0c\nCPU revision: 1",
     ),
     # The first with AVX2 and FMA.

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
@@ -41,12 +42,20 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
         known.file_or_dir += paths
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs: list[Any]) -> None:
+    """A worker on another host inherits nothing, and would run natively under the profile's name."""
+    names = [WANTED, *environment.DEFAULTS, *_wanted()]
+    for spec in specs:
+        spec.env.update({name: os.environ[name] for name in names if name in os.environ})
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
     """Notice a conftest.py that has undone the profile, which preflight cannot see."""
     found = dict(os.environ)
     if "jax" in sys.modules:
         found["JAX_PLATFORMS"] = sys.modules["jax"].config.jax_platforms or ""
-    session.config.stash[_LOST] = environment.lost(json.loads(os.environ.get(WANTED, "{}")), found)
+    session.config.stash[_LOST] = environment.lost(_wanted(), found)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -90,6 +99,10 @@ class _Reporter:
     def _fail(self, report: pytest.TestReport | pytest.CollectReport, unusable: bool) -> None:
         text = "\n".join([report.longreprtext, *(f"{title}:\n{body}" for title, body in report.sections)])
         self.link.send("failure", test=report.nodeid, text=text.rstrip(), unusable=unusable)
+
+
+def _wanted() -> dict[str, str]:
+    return dict(json.loads(os.environ.get(WANTED, "{}")))
 
 
 def _outcome(report: pytest.TestReport) -> str | None:

@@ -1,5 +1,7 @@
 """`parity check` on miniature projects: the table, the record and the exit status."""
 
+import sys
+
 import pytest
 
 pytestmark = pytest.mark.usefixtures("unprobed")
@@ -23,8 +25,8 @@ def test_the_matrix_has_each_check_under_each_ready_profile(project, monkeypatch
         """
     )
     result, runs = project.check("--profile", "all")
-    lines = [" ".join(line.split()) for line in result.output.splitlines()]
-    assert result.exit_code == 0
+    lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
+    assert result.exit_code == 0 and "no-fma has finished" in result.stderr
     assert lines[2:7] == [
         "native no-fma other-matmul one-thread fast-math idle* test_it.py",
         "10.0% 10.0% 10.0% 10.0% 40.0% 10.0% test_logits model/logits",
@@ -107,6 +109,12 @@ def test_a_conftest_that_undoes_the_profile_is_caught(project, operator, status)
     result, _ = project.check("--profile", "no-fma")
     assert result.exit_code == status
     assert ("undid --xla_cpu_max_isa=AVX" in result.output) == bool(status)
+
+
+def test_a_worker_that_inherits_nothing_still_runs_under_the_profile(project):
+    project.tests("def test_it(): check(0.1); assert os.environ['PJRT_NPROC'] == '1'")
+    far = f"popen//python=env -i PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable}"
+    assert project.check("--profile", "one-thread", "--", "-p", "xdist", "-d", "--tx", far)[0].exit_code == 0
 
 
 def test_a_report_that_cannot_be_written_is_refused_before_any_test(project):
