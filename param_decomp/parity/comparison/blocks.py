@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .tolerances import is_long
+
 # Four float32 pieces of this size stay in cache, and each NumPy call still outlasts its own overhead.
 BLOCK = 1 << 16
 
@@ -27,7 +29,7 @@ def blocks(shape: tuple[int, ...], size: int = BLOCK) -> Iterator[tuple[int, tup
 
 def widened(piece: np.ndarray) -> np.ndarray:
     """A flat copy in float64 or complex128, which hold every narrower float exactly."""
-    if piece.dtype.char in "gG":
+    if is_long(piece.dtype):
         return piece.reshape(-1).copy()
     with np.errstate(invalid="ignore"):  # Casting a signalling NaN raises the flag.
         return piece.astype(np.complex128 if piece.dtype.kind == "c" else np.float64).reshape(-1)

@@ -36,7 +36,7 @@ def judge_fixed(
         peaks = np.fmax.reduceat(np.fmax(np.abs(widened(actual)), np.abs(widened(expected))), starts).tolist()
         name = dtype_name(dtype)
         for pair, share, peak in zip(batch, used, peaks, strict=True):
-            if share > 1:
+            if not share <= 1:
                 reports.append(judge_pair(pair, tolerance, allow_nan))
                 continue
             reports.append(LeafReport(pair.name, "pass", share, pair.expected.size, name))

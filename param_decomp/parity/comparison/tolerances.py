@@ -37,12 +37,17 @@ def is_inexact(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
+def is_long(dtype: np.dtype) -> bool:
+    """Whether this is NumPy's long double, real or complex."""
+    return dtype.type in (np.longdouble, np.clongdouble)
+
+
 @functools.lru_cache(maxsize=256)
 def tolerance_for(dtype: np.dtype, rtol: float | None = None, atol: float | None = None) -> Tolerance:
     """The table's row for `dtype` with the caller's overrides, which never apply to exact dtypes."""
     if not is_inexact(dtype):
         return EXACT
-    default = DEFAULTS["float64"] if dtype.char in "gG" else DEFAULTS.get(dtype.name, EXACT)
+    default = DEFAULTS["float64"] if is_long(dtype) else DEFAULTS.get(dtype.name, EXACT)
     return Tolerance(default.rtol if rtol is None else rtol, default.atol if atol is None else atol)
 
 

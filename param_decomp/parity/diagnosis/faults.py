@@ -53,7 +53,7 @@ def possible_faults(block: Block) -> list[Fault]:
             droppable = (
                 live[i] if op.name in ("add", "sub", "mul") else op.name == "select_n" and i and live[0]
             )
-            if droppable and "transpose(" not in op.scope:
+            if droppable and not op.is_backward:
                 faults.append(Fault(op, Form.DROPPED, i))
     return faults
 

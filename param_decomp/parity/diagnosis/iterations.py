@@ -21,29 +21,21 @@ class Iteration(NamedTuple):
 
 def iterations(recording: Recording) -> dict[Node, Iteration]:
     """The outermost scan or while loop around each value, or else the outermost Python loop."""
-    found: dict[Node, Iteration] = {}
     counts: dict[Op, int] = {}
-    unrolled: dict[Source, dict[object, list[Op]]] = collections.defaultdict(dict)
     for node in recording.nodes:
         if node.trips:
             loop, number = node.trips[0]
             # A while loop's last test belongs to a trip that never runs.
             counts[loop] = max(counts.get(loop, 0), number + (loop.name == "scan"))
+    unrolled: dict[tuple[Source, bool], list[Op]] = collections.defaultdict(list)
     for op in dict.fromkeys(node.op for node in recording.nodes if node.op and not node.trips):
         if header := next(filter(None, map(_loop_around, reversed(op.stack))), None):
-            expression = op.name, "transpose(" in op.scope, *((line, line.offset) for line in op.stack)
-            unrolled[header].setdefault(expression, []).append(op)
-
-    # Tracing leaves no mark of a Python loop, but most expressions in it run once on each trip.
+            unrolled[header, op.is_backward].append(op)
     trips: dict[Op, Iteration] = {}
-    for header, expressions in unrolled.items():
-        repeats = collections.Counter(map(len, expressions.values()))
-        count = min(n for n, often in repeats.items() if often >= max(repeats.values()) / 4)
-        for ops in expressions.values():
-            backward = "transpose(" in ops[0].scope
-            for i, op in enumerate(ops if len(ops) % count == 0 and count > 1 else ()):
-                number = i * count // len(ops)
-                trips[op] = Iteration(header, count - 1 - number if backward else number, count)
+    for (header, backward), ops in unrolled.items():
+        trips |= _python_trips(header, ops[::-1] if backward else ops)
+
+    found: dict[Node, Iteration] = {}
     for node in recording.nodes:
         if node.trips:
             loop, number = node.trips[0]
@@ -51,6 +43,37 @@ def iterations(recording: Recording) -> dict[Node, Iteration]:
         elif node.op in trips:
             found[node] = trips[node.op]
     return found
+
+
+def _python_trips(header: Source, ops: list[Op]) -> dict[Op, Iteration]:
+    """Tracing leaves no mark of a Python loop, but most expressions in it run once on each trip."""
+
+    def place(op: Op) -> list[tuple[int, int]]:
+        return [(line.line, line.offset) for line in reversed(op.stack)]
+
+    expressions: dict[object, list[Op]] = collections.defaultdict(list)
+    for op in ops:
+        expressions[op.name, *place(op)].append(op)
+    repeats = collections.Counter(len(uses) for uses in expressions.values())
+    common = [n for n, often in repeats.items() if n > 1 and often >= max(repeats.values()) / 4]
+    if not common:
+        return {}
+    most = max(common, key=lambda n: (repeats[n], -n))
+    count = min(n for n in common if most % n == 0)
+    numbers = {
+        op: i * count // len(uses)
+        for uses in expressions.values()
+        if len(uses) % count == 0
+        for i, op in enumerate(uses)
+    }
+    # An expression that runs on some trips only belongs with the one before it, unless the loop went round.
+    last: Op | None = None
+    for op in ops:
+        if op in numbers:
+            last = op
+        else:
+            numbers[op] = min(numbers[last] + (place(op) < place(last)), count - 1) if last else 0
+    return {op: Iteration(header, number, count) for op, number in numbers.items()}
 
 
 def _loop_around(line: Source) -> Source | None:

@@ -112,7 +112,7 @@ def _growth(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration])
     for node in parting.wake[1:]:
         source = node.op and node.op.source
         if looped and node in trips:
-            backward = node.op is not None and "transpose(" in node.op.scope
+            backward = node.op is not None and node.op.is_backward
             ends[f"{'backward ' * backward}iteration {trips[node].number}"] = node
         elif source and not looped:
             ends[f"{File(source.file).name}:{source.line}"] = node

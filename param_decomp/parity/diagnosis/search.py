@@ -127,7 +127,7 @@ def _step_back(ours: Node, theirs: Node, matcher: Matcher) -> tuple[Node, Node]:
 
 def _expression(node: Node) -> object:
     source = node.op and node.op.source
-    return source, source and source.offset, node.name
+    return source, source and source.offset, node.name, node.op and node.op.is_backward
 
 
 def _harmless(candidate: Recording, wrong: list[Node], unmatched: Callable[[Node], bool]) -> set[object]:
@@ -185,13 +185,13 @@ def _misplaced_operand(ours: Node, theirs: Node, matcher: Matcher) -> Node | Non
     if _operand_pairs(ours, theirs) != []:
         return None
     pairs = zip(ours.parents, theirs.parents, strict=True)
-    return next(
-        (a for a, b in pairs if a.op and sigmas(a, b) <= MATCH and not a.print.lies_as(b.print)), None
-    )
+    moved = [a for a, b in pairs if a.op and sigmas(a, b) <= MATCH and not a.print.lies_as(b.print)]
+    return max(moved, key=lambda node: node.depth, default=None)
 
 
 def _first_misplaced(node: Node, matcher: Matcher) -> Node:
-    return next(iter(_walk([node], lambda n: bool(matcher.matches(n)) and not matcher.in_place(n))), node)
+    misplaced = _walk([node], lambda n: bool(matcher.matches(n)) and not matcher.in_place(n))
+    return _deepest_root(misplaced, set()) if misplaced else node
 
 
 def _from_matched_output(ours: Node, theirs: Node, missing: list[Node], matcher: Matcher) -> Parting:

@@ -115,7 +115,7 @@ class NoisyInterpreter(Interpreter):
     def apply(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         kind = self.model.kinds[op]
         compute = functools.partial(self.compute, op)
-        if kind is Kind.UNKNOWN or "callback" in op.name:
+        if kind is Kind.UNKNOWN or "callback" in op.name or op.name in FACTORISATIONS:
             compute = _lane_by_lane(compute)
         if kind is Kind.EXACT or not all(var.size for var in (*op.inputs, *op.outputs)):
             return compute(operands)
@@ -156,7 +156,10 @@ def typical_roundoffs(op: Op) -> tuple[float, float]:
 
 
 def _lane_by_lane(compute: Any) -> Any:
-    """Code that we cannot see may have no batching rule."""
+    """Code that we cannot see may have no batching rule.
+
+    Batched LAPACK calls have one, but two at once can each wait for the other's thread, for ever.
+    """
     return lambda operands: sequential_vmap(lambda *xs: compute(xs))(*operands) if operands else compute(())
 
 

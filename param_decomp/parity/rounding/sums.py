@@ -5,6 +5,7 @@ Shaking each term by a relative amount gives the Σt² part, and shaking the tot
 rule squares anything, and none needs a second matrix product.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -77,8 +78,7 @@ def _is_exact(total: Any, largest: Any, *operands: Any) -> Any:
 
 @jax.jit
 def _are_constant(*operands: Any) -> Any:
-    firsts = [(clean(x), (0,) * x.ndim) for x in operands if x.size]
-    return jnp.all(jnp.array([jnp.all(x == x[first]) for x, first in firsts]))
+    return functools.reduce(jnp.logical_and, (jnp.ptp(jnp.real(clean(x))) == 0 for x in operands))
 
 
 def _product(step: Step) -> Sequence[Any]:

@@ -79,6 +79,11 @@ class Op:
         names = (str(eqn.source_info.name_stack) for eqn in (*self.callers, self.eqn))
         return "/".join(name for name in names if name)
 
+    @property
+    def is_backward(self) -> bool:
+        """Whether the operation belongs to a backward pass."""
+        return "transpose(" in self.scope
+
 
 @dataclasses.dataclass(eq=False)
 class Block:

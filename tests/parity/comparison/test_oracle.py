@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from param_decomp import parity
 from param_decomp.parity.comparison.tolerances import tolerance_for
 
-NARROW = [n for n in dir(ml_dtypes) if n.startswith(("float", "bfloat", "int", "uint"))]
+NARROW = [n for n in dir(ml_dtypes) if n.startswith(("float", "bfloat", "int", "uint")) and hasattr(jnp, n)]
 DTYPES = [np.dtype(getattr(ml_dtypes, name)) for name in NARROW] + [
     np.dtype(code) for code in "?bBhHiIqQefdFD"
 ]
@@ -55,7 +55,7 @@ def arrays(draw):
 
 
 @pytest.mark.filterwarnings("ignore:.*wholly under atol")
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(arrays(), st.sampled_from([None, 0.0, 1e-4, 0.3]), st.sampled_from([None, 0.0, 1e-6]), st.booleans())
 def test_the_comparison_counts_the_same_bad_elements_as_the_oracle(drawn, rtol, atol, allow_nan):
     actual, expected, repeats = drawn

@@ -22,7 +22,7 @@ def block(x, w, fault=None, rewritten=False):
         h = h.astype(jnp.bfloat16).astype(h.dtype) if fault == "bfloat16" else h
         h = h[:, :8] @ w[0, :8] + h[:, 8:] @ w[0, 8:] if rewritten else h @ w[0]
     h = jnp.sin(h) if fault == "gross" else jnp.tanh(h)
-    h = h[:, ::-1] if fault == "permutation" else h
+    h = h[:, np.roll(np.arange(16), 3)] if fault == "permutation" else h
     h = h * 0.7
     h = h.at[2, 3].multiply(1.001) if fault == "one element" else h
     h = 0.9 * h + 0.1 * lax.stop_gradient(h) if fault == "gradient" else h
@@ -71,6 +71,7 @@ def test_a_wrong_layer_count_names_the_loop_and_its_first_odd_iteration(layers, 
     assert f"iteration {first} is the first {word} one" in str(divergence)
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_gradient_alone_is_found():
     candidate = functools.partial(looped, fault="gradient")
     assert parity.locate(candidate, scanned, WEIGHTS, X) is None
