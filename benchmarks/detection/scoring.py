@@ -51,7 +51,7 @@ def score(family: Family, dtypes: Sequence[str], seeds: Sequence[int], ours: boo
         yield from comparisons
 
 
-def _inputs(family: Family, dtype: str, scale: float, seed: int) -> tuple[Any, ...]:
+def inputs(family: Family, dtype: str, scale: float, seed: int) -> tuple[Any, ...]:
     """The arguments of one case, as NumPy arrays."""
     rng = np.random.default_rng([seed, zlib.crc32(f"{family.name} {scale:g}".encode())])
     return tuple(_cast(family.arguments(rng, scale), dtype))
@@ -60,7 +60,7 @@ def _inputs(family: Family, dtype: str, scale: float, seed: int) -> tuple[Any, .
 def _compare(
     family: Family, jitted: dict[str, Callable[..., Any]], dtype: str, scale: float, seed: int, ours: bool
 ) -> Iterator[Comparison]:
-    host = _inputs(family, dtype, scale, seed)
+    host = inputs(family, dtype, scale, seed)
     args = jax.device_put(host)
     outputs = {v: jax.device_get(fn(*args)) for v, fn in jitted.items()}
     reference = outputs.pop("")

@@ -1,0 +1,1 @@
+"""Speed, as ratios between two pieces of work timed in one run."""

@@ -1,0 +1,23 @@
+"""Print the speed table: `python -m benchmarks.speed [PART]...`."""
+
+import importlib
+
+import click
+
+_PARTS = ("comparing", "pins", "measuring", "checkpoint")
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
+def main(parts: tuple[str, ...]) -> None:
+    """Run on an idle machine. The part `checkpoint` downloads 270 MB once."""
+    click.echo("| Work | Beside | Measured | Goal |\n|---|---|---|---|")
+    for part in parts or _PARTS:
+        for row in importlib.import_module(f"{__package__}.{part}").rows():
+            click.echo(
+                f"| {row.work} | {row.beside} | {row.measured} | {row.goal}{'' if row.holds else ': missed'} |"
+            )
+
+
+if __name__ == "__main__":
+    main()
