@@ -1,4 +1,4 @@
-"""How often `locate` names the right line in the detection benchmark's programs: `python -m benchmarks.locating`.
+"""How often `locate` names the right line in the detection programs: `python -m benchmarks.locating`.
 
 A line is right if it belongs to a statement that the bug's name switches, or is the first line at which
 the bug changes an operation, or the first that reads a result of either.
@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from param_decomp import parity
-from param_decomp.parity.rounding.traced import trace
+from param_decomp.parity.rounding.traced import Traced, trace
 from param_decomp.parity.tracing.program import Op
 
 from .detection.programs import FAMILIES
@@ -28,20 +28,27 @@ def right_lines(program: Callable[..., Any], bug: str, args: Sequence[Any]) -> s
     lines: set[int] = set()
     for node in ast.walk(ast.parse(inspect.getsource(inspect.getmodule(program) or program))):
         switch = node.test if isinstance(node, ast.If) else node
-        if isinstance(node, ast.If | ast.Assign | ast.AugAssign | ast.Return) and node.col_offset:
-            if any(isinstance(part, ast.Constant) and part.value == bug for part in ast.walk(switch)):
-                last = node.body[-1] if isinstance(node, ast.If) else node
-                lines.update(range(node.lineno, (last.end_lineno or last.lineno) + 1))
-    ours, theirs = (list(trace(functools.partial(program, v=v), args).block.walk()) for v in (bug, ""))
-    changed = (a for a, b in itertools.zip_longest(ours, theirs) if a and (not b or _form(a) != _form(b)))
+        if not isinstance(node, ast.If | ast.Assign | ast.AugAssign | ast.Return) or not node.col_offset:
+            continue
+        if any(isinstance(part, ast.Constant) and part.value == bug for part in ast.walk(switch)):
+            last = node.body[-1] if isinstance(node, ast.If) else node
+            lines.update(range(node.lineno, (last.end_lineno or last.lineno) + 1))
+    ours, reference = [_forms(trace(functools.partial(program, v=v), args)) for v in (bug, "")]
+    theirs = itertools.chain(reference.values(), itertools.repeat(None))
+    changed = (op for (op, form), other in zip(ours.items(), theirs, strict=False) if form != other)
     faulty = {*itertools.islice(changed, 1), *(op for op in ours if lines & {s.line for s in op.stack[:2]})}
     results = {var for op in faulty for var in op.outputs}
     readers = (op for op in ours if op not in faulty and not results.isdisjoint(op.inputs))
     return lines | {op.source.line for op in (*faulty, *itertools.islice(readers, 1)) if op.source}
 
 
-def _form(op: Op) -> object:
-    return op.name, op.source, [np.asarray(var.literal).tolist() for var in op.inputs]
+def _forms(traced: Traced) -> dict[Op, object]:
+    """Each operation with what a bug could change in it: its kind, line, constants and operands."""
+    constants = dict(zip(traced.block.inputs, traced.inputs, strict=True))
+    ops = [op for op in traced.block.walk() if not op.bodies]
+    numbers = {var: number for number, var in enumerate(var for op in ops for var in op.outputs)}
+    operand = lambda var: (var.shape, numbers.get(var), np.asarray(constants.get(var, var.literal)).tobytes())
+    return {op: (op.name, op.source, [operand(var) for var in op.inputs]) for op in ops}
 
 
 @click.command()

@@ -14,9 +14,8 @@ def main(parts: tuple[str, ...]) -> None:
     click.echo("| Work | Beside | Measured | Goal |\n|---|---|---|---|")
     for part in parts or _PARTS:
         for row in importlib.import_module(f"{__package__}.{part}").rows():
-            click.echo(
-                f"| {row.work} | {row.beside} | {row.measured} | {row.goal}{'' if row.holds else ': missed'} |"
-            )
+            goal = row.goal if row.holds else f"{row.goal}: missed"
+            click.echo(f"| {row.work} | {row.beside} | {row.measured} | {goal} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`measure` and `locate` on SmolLM2-135M with 32 tokens. Each runs in its own process, to count its memory."""
+"""`measure` and `locate` on SmolLM2-135M with 32 tokens. Each has a process, to count its memory."""
 
 import dataclasses
 import multiprocessing

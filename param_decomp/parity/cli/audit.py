@@ -70,6 +70,7 @@ def _audited(pin: "Pin", announce: Callable[[str], None]) -> list["LineAudit"]:
 
     announce(f"Compiling {pin.name} with its faults")
     opened = pin.open()
+    assert opened.reference is not None  # Only a frozen pin has none.
     with x64_as(opened.record.x64):
         planted = audit(opened.reference, opened.args, opened.baseline, opened.options)
         lines = []

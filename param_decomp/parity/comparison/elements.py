@@ -20,7 +20,7 @@ class Tally(NamedTuple):
     """One block's result: the largest share of the tolerance, its flat index, and how many exceed 1."""
 
     used: float
-    index: int
+    at: int
     bad: int
 
 
@@ -37,7 +37,7 @@ def tally(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow_
             for offset, index in part:
                 a, e = actual[index], expected[index]
                 found = _screen(a, e, tolerance, scratch) or _count(shares(a, e, tolerance, allow_nan))
-                tallies.append(Tally(found.used, offset + found.index, found.bad))
+                tallies.append(Tally(found.used, offset + found.at, found.bad))
         return tallies
 
     threads = min(_THREADS, os.cpu_count() or 1, len(pieces) // 16)

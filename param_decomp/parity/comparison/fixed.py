@@ -72,14 +72,14 @@ def judge_pair(pair: Pair, tolerance: Tolerance, allow_nan: bool) -> LeafReport:
         return report
     limit = "0"
     if is_inexact(expected.dtype):
-        value = widened(np.asarray(expected[np.unravel_index(worst.index, expected.shape)]))[0]
+        value = widened(np.asarray(expected[np.unravel_index(worst.at, expected.shape)]))[0]
         rtol, atol = tolerance
         limit = f"{atol + rtol * float(abs(value)):.3g} (rtol {rtol:g}, atol {atol:g})"
     if expected.size <= MOST_ELEMENTS:
         picture = map_elements(shares(actual, expected, tolerance, allow_nan).reshape(expected.shape))
     else:
         picture = map_blocks([block.used for block in tallies], expected.shape)
-    findings = how_many(pair, bad), worst_element(pair, worst.index, limit)
+    findings = how_many(pair, bad), worst_element(pair, worst.at, limit)
     return report._replace(verdict="fail", findings=findings, error_map=picture)
 
 

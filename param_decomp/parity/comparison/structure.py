@@ -53,7 +53,8 @@ def _static_fields(node: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(node):
         fields = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
     else:
-        data = jax.tree.structure(node, is_leaf=lambda other: other is not node).node_data()
+        treedef: Any = jax.tree.structure(node, is_leaf=lambda other: other is not node)
+        data = treedef.node_data()
         auxiliary = {"(auxiliary data)": data[1]} if data and not isinstance(node, Mapping) else {}
         fields = auxiliary | getattr(node, "__dict__", {})
     return {k: v for k, v in fields.items() if k not in children and k[:1] != "_" and _is_plain(v)}

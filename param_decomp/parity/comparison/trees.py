@@ -91,6 +91,7 @@ def open_node(node: Any) -> Opened | None:
         return Opened(_items(enumerate(node)), kind)
     if isinstance(node, _ATOMS):
         return None
+    treedef: Any
     keyed, treedef = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
     if treedef.node_data() is not None:
         return Opened([(*_jax_key(key), child) for (key,), child in keyed], treedef.unflatten)
@@ -131,7 +132,7 @@ def _refill(node: Any, keys: Iterable[Any], new: list[Any]) -> Any:
     if not isinstance(node, dict | list):
         if all(node[key] is value for key, value in pairs.items()):
             return node
-        return type(node)(new if isinstance(node, tuple) else pairs)  # type: ignore[arg-type]
+        return type(node)(new if isinstance(node, tuple) else pairs)
     built = copy.copy(node)
     for key, value in pairs.items():
         built[key] = value

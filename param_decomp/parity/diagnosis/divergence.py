@@ -88,5 +88,7 @@ class Divergence:
             lines += place.lines(side) if place else []
         if len(self.growth) > 1:
             shown = [*self.growth[: -1 : len(self.growth) // 7 + 1], self.growth[-1]]
-            lines.append("  error over noise: " + ", ".join(f"{ratio:.3g} at {at}" for at, ratio in shown))
+            lines.append(
+                "  error over noise, roughly: " + ", ".join(f"{ratio:.3g} at {at}" for at, ratio in shown)
+            )
         return "\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)])

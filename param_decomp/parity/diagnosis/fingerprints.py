@@ -71,7 +71,7 @@ def fingerprint(value: np.ndarray, twins: Sequence[np.ndarray], gain: float) -> 
         return _checksum(value)
     flat, specials = _finite(value)
     if not flat.size:
-        return Fingerprint((0,), *np.zeros((3, 1)), 0.0, 0.0)
+        return Fingerprint((0,), np.zeros(1), np.zeros(1), np.zeros(1), 0.0, 0.0)
     starts = np.arange(min(_BINS, flat.size)) * flat.size // min(_BINS, flat.size)
     ordered = np.sort(flat)
     bins = np.add.reduceat(ordered, starts, dtype=np.float64)

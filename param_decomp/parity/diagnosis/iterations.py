@@ -12,11 +12,11 @@ from .recording import Node, Recording
 
 
 class Iteration(NamedTuple):
-    """Trip `number` of `count`, from 0."""
+    """Trip `number` of `total`, from 0."""
 
     loop: Source | None
     number: int
-    count: int
+    total: int
 
 
 def iterations(recording: Recording) -> dict[Node, Iteration]:

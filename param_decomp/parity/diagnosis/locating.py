@@ -45,21 +45,17 @@ def diverge(
     matcher = Matcher(ours, theirs)
     outputs = [ours.outputs[path] for path in failing], [theirs.outputs[path] for path in failing]
     parting = find(*outputs, ours, matcher, budget)
-    if parting.candidate.op is None and parting.reference is None:
-        return unknown("the candidate returns an argument or a constant, which has no line")
     trips = iterations(ours) | iterations(theirs)
-    divergence = Divergence(
+    if miscounted := _trip_counts(parting, matcher, trips):
+        return miscounted
+    at_output = candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])
+    return Divergence(
         _summary(parting),
         _place(parting.candidate, trips),
-        parting.reference and _place(parting.reference, trips),
-        (
-            *_growth(parting, matcher, trips),
-            (candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])),
-        ),
+        _place(parting.reference, trips),
+        tuple(point for point in (*_growth(parting, matcher, trips), at_output) if math.isfinite(point[1])),
         tuple(_hints(parting)),
     )
-    growth = tuple(point for point in divergence.growth if math.isfinite(point[1]))
-    return _with_trip_counts(dataclasses.replace(divergence, growth=growth), parting, trips)
 
 
 def _place(node: Node, trips: Mapping[Node, Iteration]) -> Place:
@@ -89,11 +85,7 @@ def _summary(parting: Parting) -> str:
 
 def _hints(parting: Parting) -> list[str]:
     op, theirs = parting.candidate.op, parting.counterpart or parting.reference
-    if (
-        op is None
-        or parting.permuted
-        or (theirs and theirs.op and roundoff_of(theirs.op, math.inf) > FLOAT32)
-    ):
+    if op is None or parting.permuted or (theirs.op and roundoff_of(theirs.op, math.inf) > FLOAT32):
         return []
     unit, error = roundoff_of(op, math.inf), _error(parting)
     for name, size in _ROUNDINGS.items():
@@ -121,28 +113,26 @@ def _growth(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration])
     return first + [(label, near.sigmas) for label, node in points if (near := matcher.nearest(node))]
 
 
-def _with_trip_counts(
-    divergence: Divergence, parting: Parting, trips: Mapping[Node, Iteration]
-) -> Divergence:
+def _trip_counts(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration]) -> Divergence | None:
     """A loop that stops early or late has no wrong operation. The line to show is the loop's own."""
-    for longer, shorter in ((parting.reference, parting.candidate), (parting.candidate, parting.reference)):
-        if longer not in trips or shorter is None or shorter in trips:
+    assert parting.frontier is not None
+    for word, (shorter, longer) in (("missing", parting.frontier), ("extra", parting.frontier[::-1])):
+        last_right = shorter if matcher.matches(shorter) else _deepest(shorter.parents)
+        while last_right is not None and last_right not in trips:
+            last_right = _deepest(last_right.parents)
+        if last_right is None or longer not in trips or matcher.matches(longer):
             continue
-        ended, surplus = _last_loop_before(shorter, trips), trips[longer]
-        if ended is None or not ended.count == surplus.number < surplus.count:
-            continue
-        ours, theirs = (ended, surplus) if longer is parting.reference else (surplus, ended)
-        word = "missing" if longer is parting.reference else "extra"
-        summary = (
-            f"The candidate's loop makes {ours.count} trips and the reference's {theirs.count}; "
-            f"iteration {surplus.number} is the first {word} one"
-        )
-        places = (Place(side.loop, "loop", surplus.number, "") for side in (ours, theirs))
-        return Divergence(summary, *places)
-    return divergence
+        ended, surplus = trips[last_right], trips[longer]
+        if ended.number + 1 == ended.total == surplus.number < surplus.total:
+            ours, theirs = (ended, surplus) if word == "missing" else (surplus, ended)
+            return Divergence(
+                f"The candidate's loop makes {ours.total} trips and the reference's {theirs.total}; "
+                f"iteration {surplus.number} is the first {word} one",
+                Place(ours.loop, "loop", surplus.number, ""),
+                Place(theirs.loop, "loop", surplus.number, ""),
+            )
+    return None
 
 
-def _last_loop_before(node: Node, trips: Mapping[Node, Iteration]) -> Iteration | None:
-    while node not in trips and node.parents:
-        node = max(node.parents, key=lambda parent: (parent.depth, parent.position))
-    return trips.get(node)
+def _deepest(nodes: Sequence[Node]) -> Node | None:
+    return max(nodes, key=lambda node: (node.depth, node.position), default=None)

@@ -203,7 +203,7 @@ class _Recorder(Interpreter):
         return self.run(op.bodies[int(np.clip(operands[0].value, 0, len(op.bodies) - 1))], [])
 
     def run_shard_map(self, op: Op, operands: list[Any]) -> Sequence[Any]:
-        """Runs as a whole. Each result inside comes out too, as all of its shards, or as one if they agree."""
+        """Runs as a whole. Each result inside comes out too: all its shards, or one if they agree."""
         body = op.bodies[0]
         inner = [(each, var) for each in body.ops for var in each.outputs if isinstance(var.dtype, np.dtype)]
         exposed = Block([*body.inputs, *body.free], body.ops, [*body.outputs, *(var for _, var in inner)])

@@ -24,10 +24,11 @@ class Parting:
     """The first wrong value, the reference's value in its place, and the wrong values from there on."""
 
     candidate: Node
-    reference: Node | None
+    reference: Node
     counterpart: Node | None  # What the wrong value should have been, where that is known.
     wake: list[Node]
     permuted: bool = False
+    frontier: tuple[Node, Node] | None = None  # On each side, the value just past the furthest agreement.
 
 
 def find(
@@ -40,8 +41,11 @@ def find(
         return not matcher.matches(node)
 
     wrong, missing = _walk(ours, unmatched), _walk(theirs, unmatched)
+    theirs_furthest = _deepest_root(missing, set()) if missing else theirs[0]
     if not wrong:
-        return _from_matched_output(ours[0], theirs[0], missing, matcher)
+        parting = _from_matched_output(ours[0], theirs[0], missing, matcher)
+        return dataclasses.replace(parting, frontier=(ours[0], theirs_furthest))
+    frontier = _deepest_root(wrong, set()), theirs_furthest
     node, counterpart = _first_near_miss(wrong, matcher, budget)
     if node is not None and counterpart is not None:
         node, counterpart = _step_back(node, counterpart, matcher)
@@ -51,10 +55,13 @@ def find(
         root = _deepest_root(region, _harmless(candidate, wrong, unmatched))
         if root is not node:
             node, counterpart = root, _same_step(root, missing, matcher)
+            if counterpart is not None:
+                node, counterpart = _step_back(node, counterpart, matcher)
     wake = _descendants(node, wrong)
     if counterpart is not None and (moved := _misplaced_operand(node, counterpart, matcher)):
-        return Parting(_first_misplaced(moved, matcher), counterpart, None, wake, permuted=True)
-    return Parting(node, _in_its_place(node, counterpart, missing, matcher), counterpart, wake)
+        return Parting(_first_misplaced(moved, matcher), counterpart, None, wake, True, frontier)
+    in_its_place = _in_its_place(node, counterpart, missing, matcher) or counterpart or theirs[0]
+    return Parting(node, in_its_place, counterpart, wake, False, frontier)
 
 
 def _walk(starts: Iterable[Node], through: Callable[[Node], bool]) -> list[Node]:
@@ -116,13 +123,17 @@ def _step_back(ours: Node, theirs: Node, matcher: Matcher) -> tuple[Node, Node]:
         if not alike or (len(pairs) > 1 and any(a.name != b.name for a, b in pairs)):
             break
         # A constant has no line of its own, and a value that is right elsewhere was only misused here.
-        computed = [
-            (a, b) for a, b in pairs if a.op is not None and not (matcher.matches(a) and a.name != b.name)
-        ]
+        computed = [(a, b) for a, b in pairs if a.op and (_is_parallel(a, b) or not matcher.matches(a))]
         if not computed:
             break
         ours, theirs = min(computed, key=lambda pair: pair[0].position)
     return ours, theirs
+
+
+def _is_parallel(ours: Node, theirs: Node) -> bool:
+    """The same operation, and on the same trip if both are in loops."""
+    trips = zip(ours.trips, theirs.trips, strict=False)
+    return ours.name == theirs.name and all(a.number == b.number for a, b in trips)
 
 
 def _expression(node: Node) -> object:
@@ -169,7 +180,7 @@ def _same_step(node: Node, missing: list[Node], matcher: Matcher) -> Node | None
 
 def _in_its_place(node: Node, counterpart: Node | None, missing: list[Node], matcher: Matcher) -> Node | None:
     """What the reference does at this point."""
-    if counterpart is not None and counterpart in missing:
+    if counterpart is not None and (counterpart in missing or _is_parallel(node, counterpart)):
         return counterpart
     known = {counterpart} | {
         match for parent in node.parents if parent.op for match in matcher.matches(parent)

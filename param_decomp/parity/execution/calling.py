@@ -1,6 +1,5 @@
-"""Calling a user's function on fresh copies, and gathering all that it returns, mutates and differentiates to."""
+"""Calling a user's function on fresh copies, and gathering its outputs, mutations and gradients."""
 
-import contextlib
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -76,7 +75,7 @@ def output_leaves(outputs: Any) -> Leaves:
     return flatten(outputs, ("output",), "output")
 
 
-def _precision() -> contextlib.AbstractContextManager[None]:
+def _precision() -> Any:
     return jax.default_matmul_precision(settings().matmul_precision)
 
 
@@ -94,8 +93,7 @@ def _has_changed(original: Any, before: Any, after: Any) -> bool:
     if isinstance(original, jax.core.Tracer) or isinstance(after, jax.core.Tracer):
         return True
     # nnx.jit puts a new array in every variable, and NumPy changes an array in place: only values tell.
-    sides = {(): Leaf("", after)}, {(): Leaf("", original)}
-    return bool(compare_leaves(*sides, rtol=0, atol=0, allow_nan=True).bad_leaves)
+    return bool(compare_leaves(flatten(after), flatten(original), rtol=0, atol=0, allow_nan=True).bad_leaves)
 
 
 def _is_differentiable(value: Any) -> bool:

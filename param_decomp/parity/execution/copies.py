@@ -54,7 +54,8 @@ def _buffer(array: np.ndarray | jax.Array) -> Hashable:
     if not array.size:
         return id(array)
     if isinstance(array, np.ndarray):
-        return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype, type(array)
+        layout: tuple[Any, ...] = array.shape, array.strides, array.dtype, type(array)
+        return array.__array_interface__["data"][0], layout
     # Asking a pending array for its pointer waits with the GIL held, which a host callback may need.
     array.block_until_ready()
     if len(array.sharding.device_set) == 1:

@@ -61,9 +61,9 @@ def analyse(
                 facts.coarse.update(op.outputs)
             wholes = [facts.may_be_whole(var) for var in floats]
             # Arithmetic needs all its operands whole. A selection or a rounding may be whole from any.
-            if is_irrational(op) or (not all(wholes) and (is_noisy(op) or not any(wholes))):
-                if op.name not in ("floor", "ceil", "round", "sign"):
-                    facts.fractional.update(op.outputs)
+            inherits = not all(wholes) and (is_noisy(op) or not any(wholes))
+            if is_irrational(op) or (inherits and op.name not in ("floor", "ceil", "round", "sign")):
+                facts.fractional.update(op.outputs)
             if op.name == "bitcast_convert_type":
                 facts.from_bits.update(op.outputs)
 

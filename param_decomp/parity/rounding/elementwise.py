@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from ..comparison.tolerances import is_inexact
+from .lanes import clean
 from .step import FLOAT32, ROUNDING, Rule, Step, is_whole
 
 # Libraries promise one to three units in the last place for the elementary functions, and several
@@ -109,8 +110,8 @@ def _function(
         low, high = domain
         mirrored = low + jnp.abs(operands[0] - low) if low else jnp.abs(operands[0])
         mirrored = high - jnp.abs(high - mirrored) if math.isfinite(high) else mirrored
-        outside = (operands[0] < low) | (operands[0] > high) if low else True
-        operands[0] = jnp.where(outside & (step.lane.fine_gain > 0), mirrored, operands[0])
+        inside = (operands[0] >= low) & (operands[0] <= high)
+        operands[0] = jnp.where(clean(inside) & ~inside, mirrored, operands[0])
     value = step.compute(operands)[0]
     size = jnp.maximum(jnp.abs(value), least) if least else None
     if step.op.name in ("sqrt", "pow"):
@@ -138,7 +139,7 @@ ARITHMETIC: dict[str, Rule] = {
     **dict.fromkeys(("mul", "div"), _scale),
     **dict.fromkeys(("integer_pow", "square"), _power),
     **dict.fromkeys(("convert_element_type", "reduce_precision"), _cast),
-    "abs": _modulus,
+    **dict.fromkeys(("abs", "sign"), _modulus),
     "sqrt": _with(roundoffs=ROUNDING, domain=_POSITIVE),
     "pow": _with(roundoffs=2 * ELEMENTARY),
     **dict.fromkeys(("fma", "fmuladd", "one_minus_square"), _with(roundoffs=ROUNDING, operands_round=True)),

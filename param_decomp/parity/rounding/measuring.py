@@ -58,7 +58,7 @@ def kept(leaves: Leaves) -> Leaves:
 
 
 def reference_noise(reference: Function, args: Arguments, expected: Leaves, grad: bool) -> Noise:
-    """The noise of a reference that gave `expected`. Raises `Untraceable`, or refuses it as `Inconclusive`."""
+    """The noise of a reference that gave `expected`. Raises `Untraceable`, or `Inconclusive` to refuse."""
     __tracebackhide__ = True
     traced = trace_like(reference, args, expected, grad)
     for path, var in zip(traced.names, traced.block.outputs, strict=True):

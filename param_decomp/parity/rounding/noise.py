@@ -14,7 +14,7 @@ _STEPS = 4
 _FORMAT = 1
 
 Standing = Literal["healthy", "swamped", "vanishing"]
-"""Noise hides a swamped leaf's value. A vanishing leaf is nothing but noise, being zero in exact arithmetic."""
+"""Noise hides a swamped leaf's value. A vanishing leaf is zero, or unchanged, in exact arithmetic."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +42,8 @@ class Levels:
 
     def flat(self, index: Any = ...) -> np.ndarray:
         """The sizes at `index`, flat."""
-        return self.table.take(self.codes[index].reshape(-1))
+        sizes: np.ndarray = self.table.take(self.codes[index].reshape(-1))
+        return sizes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

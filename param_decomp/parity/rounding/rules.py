@@ -37,6 +37,9 @@ EXACT = frozenset(
     """.split()
 )
 
+# Some have no batching rule. Two batched LAPACK calls at once can wait for each other's thread for ever.
+_UNBATCHED = frozenset(("pure_callback", "io_callback", "ffi_call", "ragged_dot_general", *FACTORISATIONS))
+
 # An operation without a rule is taken for a sum of some hundreds of terms.
 _UNKNOWN_ROUNDOFFS = 4.0
 # A following lane may outlast lane 0 in a while loop by this many trips, which shows what one more does.
@@ -59,7 +62,7 @@ def kind_of(op: Op) -> Kind:
         return _kind_of_cast(op)
     if name == "abs" or name == "sign":
         if takes_floats and op.inputs[0].dtype.kind == "c":
-            return Kind.ROUNDING if name == "abs" else Kind.UNKNOWN
+            return Kind.ROUNDING
         return Kind.DECISION if takes_floats and name == "sign" else Kind.EXACT
     is_nan_test = name == "ne" and op.inputs[0] is op.inputs[1]
     if name in DECISIONS and takes_floats and not is_nan_test:
@@ -115,7 +118,7 @@ class NoisyInterpreter(Interpreter):
     def apply(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         kind = self.model.kinds[op]
         compute = functools.partial(self.compute, op)
-        if kind is Kind.UNKNOWN or "callback" in op.name or op.name in FACTORISATIONS:
+        if kind is Kind.UNKNOWN or op.name in _UNBATCHED:
             compute = _lane_by_lane(compute)
         if kind is Kind.EXACT or not all(var.size for var in (*op.inputs, *op.outputs)):
             return compute(operands)
@@ -156,10 +159,6 @@ def typical_roundoffs(op: Op) -> tuple[float, float]:
 
 
 def _lane_by_lane(compute: Any) -> Any:
-    """Code that we cannot see may have no batching rule.
-
-    Batched LAPACK calls have one, but two at once can each wait for the other's thread, for ever.
-    """
     return lambda operands: sequential_vmap(lambda *xs: compute(xs))(*operands) if operands else compute(())
 
 

@@ -110,7 +110,7 @@ def seeds(first: int, count: int) -> np.ndarray:
     """Odd seeds for the lanes from number `first` on, the same however the lanes are grouped."""
     bits = np.arange(first + 1, first + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    return (bits >> np.uint64(32)).astype(np.uint32) | np.uint32(1)
+    return np.asarray(bits >> np.uint64(32) | np.uint64(1), np.uint32)
 
 
 def _compile(traced: Traced, model: NoiseModel) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """A user's function as a program: what `observe` would gather, with the arguments' arrays as inputs."""
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -29,7 +28,7 @@ class Traced:
     names: dict[Path, str]
     x64: bool
 
-    def context(self) -> contextlib.AbstractContextManager[Any]:
+    def context(self) -> Any:
         """The setting under which the program was traced, and must run."""
         return jax.enable_x64(self.x64)
 
@@ -69,9 +68,10 @@ def _trace(fn: Function, args: Arguments, grad: bool, x64: bool, integers: bool)
     arrays: dict[Path, Any] = {}
     seen: Leaves = {}
 
-    def collect(path: Path, leaf: Any) -> None:
+    def collect(path: Path, leaf: Any) -> Any:
         if _is_input(leaf) and (integers or is_inexact(leaf.dtype)):
             arrays[path] = leaf
+        return leaf
 
     def program(*values: Any) -> list[Any]:
         given = dict(zip(arrays, values, strict=True))
@@ -80,7 +80,7 @@ def _trace(fn: Function, args: Arguments, grad: bool, x64: bool, integers: bool)
         seen.update((path, leaf) for path, leaf in leaves.items() if _is_input(leaf.value))
         return [leaf.value for leaf in seen.values()]
 
-    rebuild(tuple(args), lambda path, leaf: collect(path, leaf) or leaf)  # type: ignore[func-returns-value]
+    rebuild(tuple(args), collect)
     block, constants = from_jaxpr(jax.make_jaxpr(program)(*arrays.values()))
     return Traced(block, [*arrays.values(), *constants], {p: leaf.name for p, leaf in seen.items()}, x64)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -57,9 +58,9 @@ def judge_measured(pair: Pair, noise: LeafNoise, limit: float, allow_nan: bool) 
     return report
 
 
-def _sigmas(pair: Pair, index: object, sigma: Levels, reach: Levels | None, allow_nan: bool) -> np.ndarray:
+def _sigmas(pair: Pair, index: Any, sigma: Levels, reach: Levels | None, allow_nan: bool) -> np.ndarray:
     scale = sigma.flat(index)
-    off = shares_of(widened(pair.actual[index]), widened(pair.expected[index]), scale, allow_nan)  # type: ignore[index]
+    off = shares_of(widened(pair.actual[index]), widened(pair.expected[index]), scale, allow_nan)
     if reach is None:
         return off
     with np.errstate(all="ignore"):
@@ -161,6 +162,6 @@ def _flipped(report: LeafReport, noise: LeafNoise) -> LeafReport:
 def _swamped(report: LeafReport, noise: LeafNoise) -> LeafReport:
     findings = (
         f"rounding noise swamps it ({noise.relative:.2g} of its size), so a wrong program would pass too",
-        "compare fewer steps, an earlier value or a statistic, or use better-conditioned inputs or a wider dtype",
+        "compare fewer steps or a statistic, or use better-conditioned inputs or a wider dtype",
     )
     return report._replace(verdict="inconclusive", findings=findings)

@@ -15,9 +15,10 @@ from .program import Block, Op, Var
 
 Widening = Mapping[Any, np.dtype]
 
-NARROW = tuple(
-    np.dtype(getattr(ml_dtypes, name)) for name in dir(ml_dtypes) if name.startswith(("float", "bfloat"))
-) + (np.dtype(np.float16),)
+NARROW = (
+    np.dtype(np.float16),
+    *(np.dtype(getattr(ml_dtypes, name)) for name in dir(ml_dtypes) if name.startswith(("float", "bfloat"))),
+)
 TO_FLOAT32: Widening = dict.fromkeys(NARROW, np.dtype(np.float32))
 TO_FLOAT64: Widening = dict.fromkeys((*NARROW, np.dtype(np.float32)), np.dtype(np.float64)) | {
     np.dtype(np.complex64): np.dtype(np.complex128)
@@ -40,7 +41,7 @@ _SCATTERS: Mapping[str, Callable[..., Any]] = {
 
 
 class Interpreter:
-    """Evaluates a program, with the dtypes in `widening` held wider and never rounded. A scan stays a scan."""
+    """Evaluates a program, holding the dtypes in `widening` wider and unrounded. A scan stays a scan."""
 
     def __init__(self, widening: Widening | None = None) -> None:
         self.widening = widening or {}
@@ -146,7 +147,7 @@ def mapped(
     op: Op, body: Callable[[Sequence[Any]], Sequence[Any]], operands: Sequence[Any], out_specs: Sequence[Any]
 ) -> list[Any]:
     """The shard_map `op`, around another body."""
-    function = jax.shard_map(
+    function: Callable[..., Any] = jax.shard_map(
         lambda *shards: tuple(map(jnp.asarray, body(shards))),
         mesh=op.params["mesh"],
         in_specs=tuple(op.params["in_specs"]),

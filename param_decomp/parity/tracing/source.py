@@ -37,7 +37,7 @@ class Source:
 
 
 def source_of(eqn: Any, callers: Sequence[Any] = ()) -> Source | None:
-    """The innermost line of the user's behind `eqn`. `callers` are the equations around it, outermost first."""
+    """The user's innermost line behind `eqn`. `callers` are the equations around it, outermost first."""
     return next(iter(stack_of(eqn, callers)), None)
 
 

@@ -71,6 +71,14 @@ def test_a_wrong_layer_count_names_the_loop_and_its_first_odd_iteration(layers, 
     assert f"iteration {first} is the first {word} one" in str(divergence)
 
 
+@pytest.mark.parametrize(("trips", "word"), [(2, "missing"), (4, "extra")])
+def test_a_wrong_count_is_named_where_the_loop_gives_the_output_itself(trips, word):
+    repeated = lambda count: lambda x: lax.fori_loop(0, count, lambda _, h: jnp.sin(h) * 1.3, x)
+    assert f"iteration {min(trips, 3)} is the first {word}" in str(
+        parity.locate(repeated(trips), repeated(3), X)
+    )
+
+
 @pytest.mark.slow
 def test_a_fault_in_the_gradient_alone_is_found():
     candidate = functools.partial(looped, fault="gradient")

@@ -68,6 +68,11 @@ def test_noise_stays_inside_each_functions_domain():
     assert all(np.isfinite(leaf.sigma.flat()).all() for leaf in baseline.noise.leaves.values())
 
 
+def test_a_nan_that_the_program_means_to_make_is_no_noise():
+    fn = lambda x: jnp.nanmean(jnp.sqrt(x), 0)
+    assert judged(lambda x: fn(x) * 1.0001, fn, normal(32, 4)).verdict == "fail"
+
+
 @pytest.mark.parametrize("fill", [-1e9, float(np.finfo(np.float32).min)])
 def test_a_mask_adds_no_noise_even_to_a_row_that_it_hides_wholly(fill):
     mask = np.tril(np.ones((8, 8), np.float32), -1)

@@ -60,9 +60,8 @@ def test_a_boundary_that_exact_values_sit_on_is_a_bug_and_no_flip():
 def test_each_kind_of_decision_can_flip(decide, flipped):
     baseline = parity.measure(decide, jnp.float32([5, 30, 30]))
     assert baseline.compare(np.int32(flipped)).verdict == "inconclusive"
-    assert (
-        baseline.compare(np.int32(flipped) * 0 + 7).verdict in ("fail", "inconclusive")[: 1 + (flipped == 2)]
-    )
+    clear = parity.measure(decide, jnp.float32([5, 34, 32] if decide is jnp.argmax else [5, 32, 34]))
+    assert clear.compare(np.int32(flipped)).verdict == "fail"
 
 
 def test_a_loop_that_runs_until_it_converges_is_measured_on_its_own_trips():

@@ -1,0 +1,29 @@
+from tests.parity.pins.project import Project
+
+MODEL = """
+def model(x, bias):
+    y = jnp.sin(x)
+    return y + bias
+
+@parity.pin(bias=[0, 1])
+def biased(bias):
+    return parity.Case(model, np.float32([1, 2]), np.float32([bias, bias]))
+"""
+
+
+def test_a_line_is_blind_until_some_pin_sees_it(tmp_path):
+    project = Project(tmp_path)
+    project.module("fixtures/models.py", MODEL)
+    missing = project.parity("audit")
+    assert missing.status == 2 and "not audited" in missing.text and "parity regen" in missing.text
+
+    assert project.parity("regen").status == 0
+    blind = project.parity("audit", "models/biased-0")
+    assert blind.status == 1
+    assert "BLIND  fixtures/models.py:6  a term is all zeros" in blind.text
+    assert "seen   fixtures/models.py:5  sin: result scaled by 1e-05" in blind.text
+    assert project.parity("audit").status == 0
+
+
+def test_a_project_without_pins_is_unusable(tmp_path):
+    assert Project(tmp_path).parity("audit").status == 2
