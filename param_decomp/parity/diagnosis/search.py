@@ -126,7 +126,10 @@ def _step_back(ours: Node, theirs: Node, matcher: Matcher) -> tuple[Node, Node]:
         computed = [(a, b) for a, b in pairs if a.op and (_is_parallel(a, b) or not matcher.matches(a))]
         if not computed:
             break
-        ours, theirs = min(computed, key=lambda pair: pair[0].position)
+        earliest = min(computed, key=lambda pair: pair[0].position)
+        if len(earliest[0].op.outputs if earliest[0].op else ()) > 1 and _operand_pairs(*earliest) == []:
+            break  # The wrong one of several right results was used here.
+        ours, theirs = earliest
     return ours, theirs
 
 
@@ -165,17 +168,23 @@ def _deepest_root(region: list[Node], harmless: set[object]) -> Node:
     roots = roots or [node for node in region if inside.isdisjoint(node.parents)]
     # A root that only a later layer reads is no cause of what went wrong before it.
     reach = {root: len(_descendants(root, region)) for root in roots[:256]}
-    return max(
-        (root for root in reach if reach[root] >= 0.9 * max(reach.values())),
-        key=lambda n: (n.depth, -n.position),
-    )
+    roots = [root for root in reach if reach[root] >= 0.9 * max(reach.values())]
+    # A cast or a reshape on the way makes a value a little deeper, and no more suspect.
+    deepest = max(root.depth for root in roots)
+    return next(root for root in roots if root.depth >= deepest - 2 * (deepest > 3))
 
 
 def _same_step(node: Node, missing: list[Node], matcher: Matcher) -> Node | None:
     """The reference's first unmatched value that is the same operation on some of the same operands."""
     operands = {match for parent in node.parents if parent.op for match in matcher.matches(parent)}
     operands = operands or {match for parent in node.parents for match in matcher.matches(parent)}
-    return next((n for n in missing if n.name == node.name and not operands.isdisjoint(n.parents)), None)
+    steps = [other for other in missing if other.name == node.name and not operands.isdisjoint(other.parents)]
+    sizes = [parent.print.family[0] for parent in node.parents]
+    return max(
+        steps,
+        key=lambda other: ([p.print.family[0] for p in other.parents] == sizes, _is_parallel(node, other)),
+        default=None,
+    )
 
 
 def _in_its_place(node: Node, counterpart: Node | None, missing: list[Node], matcher: Matcher) -> Node | None:

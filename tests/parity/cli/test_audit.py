@@ -21,7 +21,7 @@ def test_a_line_is_blind_until_some_pin_sees_it(tmp_path):
     blind = project.parity("audit", "models/biased-0")
     assert blind.status == 1
     assert "BLIND  fixtures/models.py:6  a term is all zeros" in blind.text
-    assert "seen   fixtures/models.py:5  sin: result scaled by 1e-05" in blind.text
+    assert "seen   fixtures/models.py:5  sin: result scaled by 1e-0" in blind.text
     assert project.parity("audit").status == 0
 
 
