@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from fixtures import tiny, transformers_logits
+from fixtures.forwards import four_forwards
 from param_decomp import parity
 from param_decomp.decomposition.checkpoint import load_target, tokenize
 from param_decomp.decomposition.conversion import stack_components, stack_target, to_unstacked
@@ -20,15 +21,6 @@ from param_decomp.decomposition.sites import KINDS, random_components, site_name
 from param_decomp.decomposition.stacked import Stacked, frozen_output
 
 SIZES = {site_name(layer, kind): 8 for layer in (14, 15) for kind in KINDS}
-
-
-def four_forwards(model, tokens, masks):
-    return {
-        "clean_output": model.clean_output(tokens),
-        "site_inputs": model.site_inputs(tokens),
-        "weight_deltas": model.weight_deltas(),
-        "masked_output": model.masked_output(tokens, masks),
-    }
 
 
 def unstacked_against_stacked():

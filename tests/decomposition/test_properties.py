@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 
-from fixtures import tiny
+from fixtures import forwards, tiny
 from param_decomp import parity
 from param_decomp.decomposition.conversion import to_stacked, to_unstacked
 from param_decomp.decomposition.sites import Mask
@@ -23,14 +23,7 @@ def few_and_many(few, many):
     return pytest.mark.parametrize("count", [few, pytest.param(many, marks=pytest.mark.slow)])
 
 
-@jax.jit
-def four_forwards(model, tokens, masks):
-    return {
-        "clean": model.clean_output(tokens),
-        "inputs": model.site_inputs(tokens),
-        "deltas": model.weight_deltas(),
-        "masked": model.masked_output(tokens, masks),
-    }
+four_forwards = jax.jit(forwards.four_forwards)
 
 
 @few_and_many(3, 12)

@@ -46,6 +46,13 @@ def test_cached_decoding_gives_the_log_probabilities_of_the_full_forward(dtype):
     assert sampled.kept.all() and report.ok, report
 
 
+@pytest.mark.slow
+def test_a_bfloat16_sampler_fails_against_a_float32_trainer_on_the_same_weights():
+    sampled, widened = drawn(None, "bfloat16"), tiny.on_device(target("bfloat16"), "float32")
+    baseline = parity.measure(trainer, widened, sampled.tokens, sampled.kept)
+    assert baseline.compare(sampled.log_probabilities).verdict == "fail"
+
+
 def test_top_k_in_the_sampler_alone_fails_and_passes_once_the_kept_set_is_replayed():
     sampled = drawn(TOP_K)
     assert (np.sum(sampled.kept, axis=-1) == TOP_K).all()
