@@ -29,6 +29,7 @@ class Fingerprint:
     sigma: np.ndarray  # The noise in each bin.
     norm: float
     peak_noise: float  # The most that noise moved any one element.
+    mean_noise: float  # How far it moved them in root mean square.
 
     def sigmas_from(self, reference: "Fingerprint") -> float:
         """How many times the reference's noise the two differ by, whatever their layouts."""
@@ -71,18 +72,21 @@ def fingerprint(value: np.ndarray, twins: Sequence[np.ndarray], gain: float) -> 
         return _checksum(value)
     flat, specials = _finite(value)
     if not flat.size:
-        return Fingerprint((0,), np.zeros(1), np.zeros(1), np.zeros(1), 0.0, 0.0)
+        return Fingerprint((0,), np.zeros(1), np.zeros(1), np.zeros(1), 0.0, 0.0, 0.0)
     starts = np.arange(min(_BINS, flat.size)) * flat.size // min(_BINS, flat.size)
     ordered = np.sort(flat)
     bins = np.add.reduceat(ordered, starts, dtype=np.float64)
-    sigma, peak = np.zeros_like(bins), 0.0
+    sigma, peak, squares = np.zeros_like(bins), 0.0, 0.0
     scale = float(max(-ordered[0], ordered[-1])) or 1.0
+    norm = scale * math.sqrt(np.square(ordered / scale).sum(dtype=np.float64))
     for twin in twins:
         other = _finite(twin)[0]
         if other.size == twin.size:  # Noise that leaves the finite numbers says nothing about its size.
             other = np.where(np.isfinite(twin).reshape(-1), other, flat)
         sigma += np.square((np.add.reduceat(np.sort(other), starts, dtype=np.float64) - bins) / scale)
-        peak = max(peak, float(np.abs(other - flat).max()) / gain)
+        moved = np.abs(other - flat)
+        peak = max(peak, float(moved.max()) / gain)
+        squares += 2 * float(np.square(moved / scale).mean(dtype=np.float64)) / len(twins) / gain**2
     if twins:
         # Neighbouring bins hold like values, so they pool their few samples.
         pooled = np.convolve(np.pad(sigma, 2, "edge"), np.full(5, 1 / 5), "valid")
@@ -92,9 +96,9 @@ def fingerprint(value: np.ndarray, twins: Sequence[np.ndarray], gain: float) -> 
         unit = unit_roundoff(value.dtype)
         sigma = np.hypot(sigma, unit * np.add.reduceat(np.abs(ordered), starts, dtype=np.float64))
         peak = max(peak, unit * scale)
+        squares += (unit * norm / scale) ** 2 / flat.size
     order = np.add.reduceat(flat * signs(flat.size), starts, dtype=np.float64)
-    norm = scale * math.sqrt(np.square(ordered / scale).sum(dtype=np.float64))
-    return Fingerprint((flat.size, *specials), bins, order, sigma, norm, peak)
+    return Fingerprint((flat.size, *specials), bins, order, sigma, norm, peak, scale * math.sqrt(squares))
 
 
 def signs(count: int, start: int = 0) -> np.ndarray:
@@ -127,5 +131,5 @@ def _checksum(value: np.ndarray) -> Fingerprint:
     sample = words[:: words.size // 4093 + 1]
     order = np.array([float(sample @ signs(sample.size).astype(np.float64))])
     return Fingerprint(
-        (-value.size,), np.array([float(words.sum(dtype=np.uint64))]), order, np.zeros(1), 0, 0
+        (-value.size,), np.array([float(words.sum(dtype=np.uint64))]), order, np.zeros(1), 0, 0, 0
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..rounding.estimating import rms
 from .fingerprints import in_sigmas, relative_error
 from .recording import Node, Recording
 
@@ -48,9 +49,9 @@ class Matcher:
         close = in_sigmas(node.print.bins, family.bins, family.sigma if ours else node.print.sigma) <= MATCH
         # A loop may hold one value thousands of times, and a few of them tell all there is to tell.
         others = [family.nodes[i] for i in np.flatnonzero(close)[:64]]
-        outliers = [_outlier(*((node, other) if ours else (other, node))) for other in others]
-        known = [size for size in outliers if size is not None]
-        return [] if known and min(known) > _OUTLIER else others
+        distances = [_by_element(*((node, other) if ours else (other, node))) for other in others]
+        known = [size for size in distances if size is not None]
+        return [] if known and min(known) > MATCH else others
 
     def in_place(self, node: Node) -> bool:
         """Whether a candidate's value has a match with its elements in the same order."""
@@ -71,24 +72,20 @@ class Matcher:
 
 def sigmas(candidate: Node, reference: Node) -> float:
     """How many times the noise two values differ by."""
-    spread, outlier = candidate.print.sigmas_from(reference.print), _outlier(candidate, reference) or 0.0
-    return max(spread, outlier) if outlier > _OUTLIER else spread
+    return max(candidate.print.sigmas_from(reference.print), _by_element(candidate, reference) or 0.0)
 
 
-def _outlier(candidate: Node, reference: Node) -> float | None:
-    """A sum drowns one bad element, so arrays that were kept and lie alike are compared by element."""
-    ours, theirs = candidate.kept, reference.kept
-    if (
-        ours is None
-        or theirs is None
-        or ours.size != theirs.size
-        or not candidate.print.lies_as(reference.print)
-    ):
+def _by_element(candidate: Node, reference: Node) -> float | None:
+    """Sums drown one bad element or a faint drift, so kept arrays that lie alike are compared in full."""
+    ours, theirs, mark = candidate.kept, reference.kept, reference.print
+    if ours is None or theirs is None or ours.size != theirs.size or not candidate.print.lies_as(mark):
         return None
     with np.errstate(all="ignore"):
         wide = np.result_type(np.float32, *(x.dtype for x in (ours, theirs) if x.dtype.kind in "fc"))
         off = np.abs(ours.reshape(-1).astype(wide) - theirs.reshape(-1).astype(wide))
-    return float(np.max(off, where=np.isfinite(off), initial=0)) / reference.print.peak_noise
+    off = np.where(np.isfinite(off), off, 0)
+    peak = float(off.max()) / mark.peak_noise
+    return max(rms(off) / mark.mean_noise if mark.mean_noise else 0.0, peak if peak > _OUTLIER else 0.0)
 
 
 def _families(recording: Recording) -> dict[tuple[int, ...], _Family]:

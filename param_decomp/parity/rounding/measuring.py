@@ -67,7 +67,7 @@ def reference_noise(reference: Function, args: Arguments, expected: Leaves, grad
             raise Untraceable(f"{var.dtype}{list(var.shape)} under JAX for {value.dtype}{list(value.shape)}")
     noise, clean = _estimate(traced, math.inf)
     if _disagreement(clean, expected, noise).verdict != "fail":
-        return noise
+        return _with_drift(noise, clean, expected)
     # That run was compiled as a whole and held half precision wider. This one is as plain as can be.
     with traced.context():
         plain = dict(zip(traced.names, Interpreter().run(traced.block, traced.inputs), strict=True))

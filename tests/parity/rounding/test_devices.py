@@ -42,9 +42,9 @@ def test_a_fault_inside_shard_map_fails_and_is_located():
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_inputs_are_measured_and_compared(kind):
     with jax.set_mesh(mesh(kind)):
-        x = jax.device_put(X, NamedSharding(mesh(kind), P("d")))
+        x, w = (jax.device_put(a, NamedSharding(mesh(kind), spec)) for a, spec in ((X, P("d")), (W, P())))
         assert parity.assert_parity(
-            lambda x, w: jnp.maximum(x / 8 @ w, 0), jax.jit(whole), x, W, grad=True
+            lambda x, w: jnp.maximum(x / 8 @ w, 0), jax.jit(whole), x, w, grad=True
         ).ok
         assert parity.measure(whole, x, W).compare(whole(x, W) * 1.0001).verdict == "fail"
         assert parity.assert_close(x, X).ok

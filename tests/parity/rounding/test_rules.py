@@ -52,9 +52,10 @@ FULL_PRECISION = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "bug"),
-    [("float32", 1e-3), ("bfloat16", 0.4), pytest.param("float16", 0.05, marks=pytest.mark.slow)],
+    [("float32", 1e-3), ("bfloat16", 0.4), ("float16", 0.05)],
 )
 def test_the_true_result_passes_and_a_scaled_one_fails_for_every_operation(dtype, bug):
     programs = ANY_DTYPE | (FULL_PRECISION if dtype == "float32" else {})
