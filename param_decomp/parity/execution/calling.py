@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..comparison.close import compare_leaves
@@ -121,6 +122,6 @@ def _cotangent(path: Path, output: Any) -> Any:
         for field in (bits >> np.uint64(57), bits >> np.uint64(50))
     )
     weights = (real + 1j * imaginary if output.dtype.kind == "c" else real).astype(output.dtype)
-    sharding = jax.typeof(output).sharding
     weights = weights.reshape(output.shape)
-    return jax.device_put(weights, sharding.spec) if any(sharding.spec) else weights
+    # Under explicit sharding, a cotangent must be sharded as its output is.
+    return jnp.zeros_like(output) + weights if any(jax.typeof(output).sharding.spec) else weights

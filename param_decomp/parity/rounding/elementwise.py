@@ -45,10 +45,13 @@ def _zero_where_whole(size: Any, largest: Any, result: Any, *values: Any) -> Any
 @jax.jit
 def _size_of_sum(total: Any, a: Any, b: Any) -> Any:
     """Terms that cancel count at their own size, since a rewrite may scale them before it adds them."""
-    total, a, b = jnp.abs(total), jnp.abs(a), jnp.abs(b)
-    smaller = jnp.minimum(a, b)
-    exact = (smaller == 0) | ((total >= _MASK) & (total == jnp.maximum(a, b)) & (smaller * 2**16 < total))
-    return jnp.where(exact, 0, jnp.maximum(total, smaller))
+    total, smaller = lax.abs(total), lax.min(lax.abs(a), lax.abs(b))
+    number = functools.partial(np.asarray, dtype=total.dtype)
+    absorbed = lax.lt(smaller, lax.mul(total, number(np.finfo(total.dtype).eps / 2)))
+    exact = lax.bitwise_or(
+        lax.eq(smaller, number(0)), lax.bitwise_and(absorbed, lax.ge(total, number(_MASK)))
+    )
+    return lax.select(exact, lax.full_like(total, 0), lax.max(total, smaller))
 
 
 def _add(step: Step) -> Sequence[Any]:

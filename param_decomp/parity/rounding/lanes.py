@@ -66,13 +66,16 @@ def _bits(value: Any) -> Any:
 
 
 def _uniform(bits: Any, seed: Any, axes: tuple[int, ...], dtype: Any) -> Any:
-    # Two rounds of multiply and shift, with MurmurHash3's constants. Threefry compiles far more slowly.
+    # Two rounds of multiply and shift, with MurmurHash3's constants; Threefry compiles far more slowly.
+    # This is traced for every shape, and lax traces several times faster than operators do.
     for axis in axes:
-        bits = bits * np.uint32(0x9E3779B1) + lax.broadcasted_iota(np.uint32, bits.shape, axis)
-    bits = (bits ^ seed) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> np.uint32(15))) * np.uint32(0xC2B2AE35)
+        bits = lax.add(
+            lax.mul(bits, np.uint32(0x9E3779B1)), lax.broadcasted_iota(np.uint32, bits.shape, axis)
+        )
+    bits = lax.mul(lax.bitwise_xor(bits, seed), np.uint32(0x85EBCA6B))
+    bits = lax.mul(lax.bitwise_xor(bits, lax.shift_right_logical(bits, np.uint32(15))), np.uint32(0xC2B2AE35))
     signed = lax.convert_element_type(lax.bitcast_convert_type(bits, np.int32), dtype)
-    return signed * np.asarray(math.sqrt(3) / 2**31, dtype)
+    return lax.mul(signed, np.asarray(math.sqrt(3) / 2**31, dtype))
 
 
 def finite(value: Any) -> Any:
@@ -84,7 +87,11 @@ def finite(value: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="axes")
-def shaken(value: Any, size: Any, share: Any, seed: Any, axes: tuple[int, ...] = ()) -> Any:
-    """`value` plus noise whose standard deviation is `share` times |`size`|, by default its own size."""
-    noise = draw(value, seed, axes) * jnp.asarray(share).astype(value.dtype)
-    return value + finite(value if size is None else size).astype(value.dtype) * noise
+def shaken(value: Any, size: Any, share: Any, gain: Any, seed: Any, salt: Any, axes: tuple[int, ...]) -> Any:
+    """`value` plus noise whose standard deviation is `gain * share` times |`size`|, or its own size."""
+    scale = lax.convert_element_type(gain * share, value.dtype)
+    size = finite(value if size is None else size).astype(value.dtype)
+    noise = draw(value, lax.mul(seed, salt), axes)
+    if size.shape != value.shape or scale.ndim:
+        return value + size * (noise * scale)
+    return lax.add(value, lax.mul(size, lax.mul(noise, scale)))

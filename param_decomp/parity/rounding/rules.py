@@ -135,6 +135,13 @@ class NoisyInterpreter(Interpreter):
         rule = {Kind.ROUNDING: ROUNDINGS, Kind.DECISION: DECISIONS}.get(kind, {}).get(op.name, _cautious)
         return rule(step)
 
+    def run_scan(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        # A carry that only gains its lanes inside the body would have vmap go over the body twice.
+        for i, var in enumerate(op.bodies[0].inputs[: op.carried]):
+            if var in self.model.facts.noisy and is_inexact(var.dtype):
+                operands[i] = jnp.where(self.lane.seed > 0, operands[i], operands[i])
+        return super().run_scan(op, operands)
+
     def keeps_going(self, predicate: Any, trips: Any) -> Any:
         return predicate & (clean(predicate) | (trips < clean(trips) + _EXTRA_TRIPS))
 

@@ -26,7 +26,8 @@ SAMPLES = 32
 FINE_GAIN, COARSE_GAIN = 4.0, 1.0
 # A lane that looks for flips has more noise still, to flip whatever a real program plausibly could.
 _FLIP_GAINS = 8.0, 4.0
-# Lanes share one pass over the weights, but each has its own activations.
+# Lanes share one pass over the weights, but each has its own activations. Together they may take this
+# many bytes, or 60% of what the inputs take.
 _LANE_MEMORY = 1 << 27
 # Below this many elements for each operation, optimising takes longer than running slow code.
 _HASTY_ELEMENTS = 3e4
@@ -102,7 +103,7 @@ class Sampler:
         # Outputs are all held at the end, and a backward pass keeps a fair part of the forward's results.
         sizes = [var.size for var in noisy]
         each = 4 * (2 * max(sizes, default=0) + sum(sizes) // 32 + sum(var.size for var in block.outputs))
-        memory = max(_LANE_MEMORY, sum(var.size for var in block.inputs))
+        memory = max(_LANE_MEMORY, 0.6 * sum(4 * var.size for var in block.inputs))
         return next((width for width in (32, 16, 8, 4) if width * each <= memory), 2)
 
 

@@ -77,8 +77,8 @@ class Step:
         """`value` with noise of so many unit roundoffs of `size`. Two draws differ by their `stream`."""
         unit = unit or self.unit
         gain = self.lane.coarse_gain if unit > FLOAT32 else self.lane.fine_gain
-        seed = self.lane.seed * np.uint32((self.salt + stream * 0x3C6EF372) % 2**32)
-        return shaken(value, size, gain * (roundoffs * unit), seed, tuple(axes))
+        salt = np.uint32((self.salt + stream * 0x3C6EF372) % 2**32)
+        return shaken(value, size, roundoffs * np.float32(unit), gain, self.lane.seed, salt, tuple(axes))
 
     def decide(self, own: Any) -> Any:
         """Lane 0's decision. A following lane decides for itself, and takes over its leader's flips."""

@@ -5,7 +5,6 @@ Shaking each term by a relative amount gives the Σt² part, and shaking the tot
 rule squares anything, and none needs a second matrix product.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -78,7 +77,15 @@ def _is_exact(total: Any, largest: Any, *operands: Any) -> Any:
 
 @jax.jit
 def _are_constant(*operands: Any) -> Any:
-    return functools.reduce(jnp.logical_and, (jnp.ptp(jnp.real(clean(x))) == 0 for x in operands))
+    """Reading a weight matrix costs as much as the product, so that waits until the small operand is."""
+    small, *large = (jnp.real(clean(x)) for x in sorted(operands, key=jnp.size))
+    constant = jnp.ptp(small) == 0
+    if not large:
+        return constant
+    both = lambda: constant & (jnp.ptp(large[0]) == 0)
+    if large[0].size <= _LARGE or jax.sharding.get_abstract_mesh().manual_axes:
+        return both()  # Under shard_map the branches of a cond could differ in type.
+    return lax.cond(constant, both, lambda: constant)
 
 
 def _product(step: Step) -> Sequence[Any]:

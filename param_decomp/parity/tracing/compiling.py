@@ -10,13 +10,17 @@ from .versions import known_options
 # jaxlib 0.10.2 miscompiles some batched reductions in its YNN fusions. A program that is meant to
 # catch that in the reference cannot use them.
 _DISTRUSTFUL = (("xla_cpu_experimental_ynn_fusion_type", ""),)
-# These halve the time to compile, and cost nothing when the program runs.
-_BRISK = (("xla_cpu_use_fusion_emitters", False), ("xla_cpu_parallel_codegen_split_count", 1))
-_HASTY = (("xla_backend_optimization_level", 0), ("xla_llvm_disable_expensive_passes", True))
+# These halve the time to compile, and cost little when the program runs.
+_BRISK = (("xla_cpu_use_fusion_emitters", False), ("xla_llvm_disable_expensive_passes", True))
+_CAREFUL = (("xla_backend_optimization_level", 1),)
+# Unoptimised code compiles so quickly that splitting it over threads costs more than it saves.
+_HASTY = (("xla_backend_optimization_level", 0), ("xla_cpu_parallel_codegen_split_count", 1))
 
 
 def compiled(fn: Callable[..., Any], *, hasty: bool) -> Callable[..., Any]:
     """`jax.jit(fn)`. `hasty` compiles sooner to slower code, which pays where the arrays are small."""
     if jax.default_backend() != "cpu":
         return jax.jit(fn)
-    return jax.jit(fn, compiler_options=known_options(*_DISTRUSTFUL, *_BRISK, *(_HASTY if hasty else ())))
+    return jax.jit(
+        fn, compiler_options=known_options(*_DISTRUSTFUL, *_BRISK, *(_HASTY if hasty else _CAREFUL))
+    )

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 from param_decomp import parity
 
-pytestmark = pytest.mark.parity_devices(4)
+pytestmark = [pytest.mark.parity_devices(4), pytest.mark.filterwarnings("error:no noise could be")]
 RNG = np.random.default_rng(0)
 X, W = (RNG.standard_normal(shape).astype(np.float32) for shape in ((8, 64), (64, 8)))
 
