@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import DispatchError
 from .buffers import listed, wait_for
+from .callables import require_function
 from .compiles import recording
 from .copies import fresh_named
 from .frames import Stack, stack_of, users_frames
@@ -47,6 +48,7 @@ def assert_nonblocking(fn: Callable[..., Any], *args: Any) -> None:
     Telling a wait from a stall can take four more calls. Each call gets fresh copies of `args`.
     """
     __tracebackhide__ = True
+    require_function(fn, "assert_nonblocking")
     usual = 0.0
     for attempt, seconds in enumerate(_HOLD_SECONDS):
         usual = max(usual, _unheld_seconds(fn, args, warming_up=not attempt))

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import DonationError
 from .buffers import Slot, addresses, is_deleted, is_on_device, listed, sharing, slots
+from .callables import require_function
 from .copies import fresh_named
 from .marking import unmarked_reasons
 
@@ -20,6 +21,7 @@ def assert_donates(step: Callable[..., Any], *args: Any, donated: int | Iterable
     Raises `DonationError`, naming each leaf and the reason. `step` runs on copies, so `args` stay alive.
     """
     __tracebackhide__ = True
+    require_function(step, "assert_donates")
     positions = _positions(donated, len(args))
     copies = fresh_named(args, "args")
     _refuse_shared(slots(args, "args"), positions)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .buffers import wait_for
+from .callables import require_function
 from .compiles import recording
 from .copies import fresh_named
 
@@ -33,6 +34,7 @@ class Timing:
 def time_dispatch(fn: Callable[..., Any], *args: Any, repeats: int = 5) -> Timing:
     """Call `fn` once to compile it and `repeats` times more, each on fresh copies of `args`."""
     __tracebackhide__ = True
+    require_function(fn, "time_dispatch")
     if not isinstance(repeats, int) or repeats < 1:
         raise ValueError(f"repeats must be a whole number, 1 or more, not {repeats!r}.")
     first, *warm = [_timed(fn, args) for _ in range(1 + repeats)]

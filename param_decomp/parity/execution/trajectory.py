@@ -1,14 +1,17 @@
 """`rollout`: several steps of a stateful function, on buffers that nobody else holds."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..comparison.trees import flatten, is_array, rebuild
 from ..errors import DonationError
 from .buffers import Slot, addresses, is_deleted, listed, sharing, slots
+from .callables import require_function
 from .copies import fresh_named
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -21,6 +24,7 @@ def rollout(step: Step, state: Any, batches: Iterable[Any]) -> tuple[Any, list[A
     batch, so `step` may donate or mutate both. A builder is called twice, to see that it builds anew.
     """
     __tracebackhide__ = True
+    require_function(step, "rollout")
     if isinstance(batches, Mapping | str) or not isinstance(batches, Iterable):
         raise TypeError(
             f"batches must be a sequence with one batch per step, not a {type(batches).__name__}. "
@@ -31,7 +35,7 @@ def rollout(step: Step, state: Any, batches: Iterable[Any]) -> tuple[Any, list[A
     kept: list[Slot] = []
     for index, batch in enumerate(batches):
         state, out = _advance(step, state, fresh_named(batch, f"batches[{index}]"), index, kept)
-        outs.append(out)
+        outs.append(_as_it_stands(out))
         kept = slots(out, f"outs[{index}]")
         _refuse_deleted([*slots(state, "state"), *kept], index)
     _refuse_deleted(slots(outs, "outs"), len(outs) - 1)
@@ -39,14 +43,36 @@ def rollout(step: Step, state: Any, batches: Iterable[Any]) -> tuple[Any, list[A
 
 
 def _is_builder(state: Any) -> bool:
-    # Equinox and NNX models are callable too, but hold arrays.
-    return callable(state) and (
-        isinstance(state, functools.partial) or not any(is_array(v) for _, v in flatten(state).values())
-    )
+    if not callable(state):
+        return False
+    # Equinox and NNX models are callable too, but hold arrays. So may a partial or a model's bound method.
+    if not any(is_array(value) for _, value in flatten(state).values()):
+        return True
+    return (isinstance(state, functools.partial) or hasattr(state, "__func__")) and _takes_nothing(state)
+
+
+def _takes_nothing(fn: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(fn).bind()
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # It has no signature to read; the call will tell.
+    return True
+
+
+def _as_it_stands(out: Any) -> Any:
+    """A later step may change a container or a NumPy array in place, and with it every earlier out."""
+    return rebuild(out, lambda _, leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
 
 
 def _built(build: Callable[[], Any]) -> Any:
     __tracebackhide__ = True
+    if not _takes_nothing(build):
+        raise TypeError(
+            "rollout calls a function that is given as the state with no arguments, but this one needs some. "
+            "Bind them, as in rollout(step, lambda: init(key), batches)."
+        )
     older = jax.live_arrays()
     state, again = build(), build()
     others = [slot.array for slot in slots(again, "")]

@@ -165,3 +165,37 @@ def test_sharded_faults_are_named_and_never_crash():
         with pytest.raises(parity.DonationError, match=message):
             parity.rollout(step, source, BATCHES)
     assert state["w"].tolist() == [0, 1]
+
+
+def test_a_later_step_cannot_change_an_earlier_out():
+    metrics = {}
+
+    def in_place(state, batch):
+        state["w"] += batch
+        metrics.update(w=state["w"], batch=float(batch))
+        return state, metrics
+
+    _, outs = parity.rollout(in_place, {"w": np.zeros(1)}, BATCHES)
+    assert [(out["w"].item(), out["batch"]) for out in outs] == [(1, 1), (3, 2), (6, 3)]
+
+
+def test_a_method_of_a_model_can_build_the_state():
+    class Model(eqx.Module):
+        w: jax.Array
+
+        def init(self):
+            return {"w": self.w + 1}
+
+    state, _ = parity.rollout(donating, Model(jnp.zeros(())).init, BATCHES)
+    assert state["w"] == 7
+
+
+def test_a_partial_that_takes_a_batch_is_a_state():
+    model = jax.tree_util.Partial(lambda w, x: w * x, jnp.asarray(2.0))
+    _, outs = parity.rollout(lambda model, x: (model, model(x)), model, BATCHES)
+    assert outs == [2, 4, 6]
+
+
+def test_a_builder_that_needs_arguments_is_refused():
+    with pytest.raises(TypeError, match=r"lambda: init\(key\)"):
+        parity.rollout(donating, lambda key: {"w": jax.random.normal(key)}, BATCHES)
