@@ -19,6 +19,7 @@ def stack(layers: Iterable[Tree], axis: int = 0) -> Tree:
     Leaves that are not arrays pass through, and must be equal in all layers, as must static fields.
     """
     __tracebackhide__ = True
+    _require_axis(axis)
     if isinstance(layers, Mapping) or not isinstance(layers, Iterable):
         raise TypeError(f"stack takes a list of layers, not a {type(layers).__name__}.")
     trees = list(layers)
@@ -49,6 +50,7 @@ def stack(layers: Iterable[Tree], axis: int = 0) -> Tree:
 def unstack(tree: Tree, axis: int = 0) -> list[Tree]:
     """One tree for each index along `axis` of every array. Leaves that are not arrays go to all of them."""
     __tracebackhide__ = True
+    _require_axis(axis)
     arrays = {path: leaf for path, leaf in flatten(tree).items() if is_array(leaf.value)}
     if not arrays:
         raise ValueError("Cannot unstack a tree that holds no array: the number of layers is unknown.")
@@ -72,6 +74,15 @@ def unstack(tree: Tree, axis: int = 0) -> list[Tree]:
         return rebuild(tree, lambda path, leaf: slices[path][index] if path in slices else leaf)
 
     return [layer(index) for index in range(count)]
+
+
+def _require_axis(axis: object) -> None:
+    __tracebackhide__ = True
+    if not isinstance(axis, int | np.integer):
+        raise TypeError(
+            f"The second argument is the axis, an integer, and not {type(axis).__name__}. "
+            "Write stack([first, second], axis=0) or unstack(tree, axis=0)."
+        )
 
 
 def _slices(array: Any, axis: int) -> list[Any]:

@@ -130,7 +130,10 @@ def decode(content: bytes) -> Record:
 
 def _read_manifest(archive: zipfile.ZipFile) -> Any:
     if MANIFEST not in archive.namelist():
-        raise Damaged("it has no manifest, so it is not a pin")
+        raise Damaged(
+            "it has no manifest, so it is not a pin",
+            "Keep it outside pins/, read it with parity.load, and pin its outputs with Case(expected=...).",
+        )
     with member(archive, MANIFEST) as (stream, size):
         if size > MANIFEST_BYTES:
             raise Damaged(f"the manifest takes {size:,} bytes, past the limit of {MANIFEST_BYTES >> 20} MiB")

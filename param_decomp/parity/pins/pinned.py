@@ -70,9 +70,11 @@ class Pin:
         try:
             self.file.lstat()
         except (FileNotFoundError, NotADirectoryError):
+            is_nested = "<locals>" in getattr(self.function, "__qualname__", "")
+            unseen = " That command runs no test, so move a generator out of any test or fixture first."
             raise PinError(
                 f"The pin {self.name} is missing: there is no {shown(self.file)}. Tests never write pins; "
-                f"run {regen_command(self.name)} and commit the file."
+                f"run {regen_command(self.name)} and commit the file.{unseen if is_nested else ''}"
             ) from None
         except OSError:
             pass  # Reading it will name the cause.

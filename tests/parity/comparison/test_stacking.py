@@ -113,3 +113,10 @@ def test_14_layers_in_two_groups_of_6_and_2_left_over():
     with pytest.raises(parity.Mismatch) as caught:
         assert_same(round_trip([layers[13], layers[13]]), layers)
     assert "[12]['w']" in str(caught.value) and "[13]" not in str(caught.value)
+
+
+def test_a_second_layer_in_place_of_the_axis_is_refused():
+    with pytest.raises(TypeError, match=r"Write stack\(\[first, second\]"):
+        parity.stack(layer(0), layer(1))
+    with pytest.raises(TypeError, match="axis, an integer, and not NoneType"):
+        parity.unstack(layer(0), None)

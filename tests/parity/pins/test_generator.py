@@ -269,3 +269,18 @@ def test_common_slips_are_named(bench):
         parity.pin("logits")
     with pytest.raises(parity.PinError, match="in a file"):
         exec("@pin\ndef typed_at_a_prompt(): ...", {"pin": parity.pin})
+
+
+def test_a_generator_inside_a_test_is_told_that_regen_cannot_find_it():
+    @parity.pin
+    def nested():
+        return parity.Case(double, X)
+
+    with pytest.raises(parity.PinError, match="move a generator out of any test"):
+        nested.check(double)
+
+
+def test_a_hand_written_golden_is_sent_to_load_and_not_to_version_control(tmp_path):
+    np.savez(tmp_path / "golden.npz", y=X)
+    with pytest.raises(parity.PinError, match=r"not a pin\. .*parity\.load"):
+        parity.frozen(tmp_path / "golden.npz").check(double)
