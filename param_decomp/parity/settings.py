@@ -1,5 +1,6 @@
 """The `[tool.parity]` table of the nearest `pyproject.toml`. No setting is required."""
 
+import codecs
 import dataclasses
 import difflib
 import functools
@@ -82,12 +83,17 @@ def suggestion(word: str, known: list[str]) -> str:
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
 
 
+def decoded(content: bytes) -> str:
+    """The text of a file that was saved as UTF-8, or with any byte order mark that editors write."""
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_wide else "utf-8-sig")
+
+
 @functools.lru_cache(maxsize=8)
 def _parse(root: Path, content: bytes) -> Settings:
     file = root / "pyproject.toml"
     try:
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        tools = tomllib.loads(content.decode(encoding)).get("tool", {})
+        tools = tomllib.loads(decoded(content)).get("tool", {})
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise UnusableError(f"{file} is not valid TOML: {error}") from None
     table = tools.get("parity", {}) if isinstance(tools, dict) else {}

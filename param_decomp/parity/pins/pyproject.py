@@ -5,6 +5,8 @@ import shlex
 import tomllib
 from pathlib import Path
 
+from ..settings import decoded
+
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # pytest takes the first of these that exists, or else the first of the others that has its section.
 _OWN_FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")
@@ -13,8 +15,7 @@ _SHARED_FILES = {"tox.ini": b"[pytest]", "setup.cfg": b"[tool:pytest]"}
 
 def read_pyproject(root: Path) -> str:
     """The file's text however it was saved; empty if there is none. `settings` has found it valid."""
-    content = _content(root / "pyproject.toml")
-    return content.decode("utf-16" if content.startswith(_MARKS[1:]) else "utf-8-sig")
+    return decoded(_content(root / "pyproject.toml"))
 
 
 def pytest_options(root: Path, scratch: Path) -> list[str]:
