@@ -12,6 +12,7 @@ from ..comparison.report import Report
 from ..comparison.tolerances import validated
 from ..comparison.trees import Leaf, Leaves
 from ..diagnosis.divergence import Divergence
+from ..diagnosis.locating import unknown
 from ..execution.calling import Arguments, Function, argument_leaves, observe, output_leaves
 from ..rounding.baseline import Baseline, judge_leaves
 from ..rounding.measuring import borrowed_noise, kept, reference_noise, require_repeatable
@@ -98,6 +99,8 @@ def divergence(
     report, actual, baseline = _judged(candidate, args, establish(reference, args, options), options)
     if report.ok:
         return None
+    if report.used <= 1:
+        return unknown(f"rounding noise swamps {report.bad_leaves[0].name}, so they may not part at all")
     return located(Failure(report, candidate, reference, args, actual, baseline, options.grad))
 
 

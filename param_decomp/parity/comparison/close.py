@@ -1,16 +1,20 @@
 """`assert_close` and `compare`: two trees of values under fixed tolerances."""
 
+import contextlib
 import dataclasses
 import warnings
 from typing import Any
 
+import numpy as np
+
 from .concluding import conclude, record
 from .fixed import judge_fixed
+from .host import Unreadable, to_host
 from .pairing import pairs
 from .report import Report
 from .structure import container_faults
-from .tolerances import validated
-from .trees import Leaves, flatten
+from .tolerances import is_inexact, validated
+from .trees import Leaves, flatten, is_array
 
 
 def assert_close(
@@ -53,15 +57,29 @@ def compare_leaves(
     """`compare` for trees that are already flat, and so are matched by path alone. Records nothing."""
     rtol, atol = validated("rtol", rtol), validated("atol", atol)
     reports, faint = judge_fixed(pairs(actual, expected), rtol, atol, allow_nan)
+    notes = all_nan_notes(expected) if allow_nan else ()
     if not faint:
-        return Report(tuple(reports))
+        return Report(tuple(reports), notes)
     names = ", ".join(name or "value" for name in faint)
     caution = f"{names} lies wholly under atol, so even a wrong sign would pass; give a smaller atol"
     # Leaves that are equal did not need the tolerance, so they are worth a note only.
     blind = set(faint)
     if any(leaf.used > 0 and leaf.name in blind for leaf in reports):
-        return Report(tuple(reports), warnings=(caution,))
-    return Report(tuple(reports), notes=(caution,))
+        return Report(tuple(reports), notes, (caution,))
+    return Report(tuple(reports), (*notes, caution))
+
+
+def all_nan_notes(expected: Leaves) -> tuple[str, ...]:
+    """`allow_nan` lets a leaf pass that holds no number at all, which should not go unsaid."""
+    notes = []
+    for name, value in expected.values():
+        with contextlib.suppress(Unreadable):
+            host = to_host(value) if is_array(value) and is_inexact(value.dtype) and value.size else None
+            if host is not None and np.isnan(host.flat[0]) and np.isnan(host).all():
+                notes.append(
+                    f"{name or 'value'} is expected to be all NaN, so none of its numbers is checked"
+                )
+    return tuple(notes)
 
 
 def _compare_trees(

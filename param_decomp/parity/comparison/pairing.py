@@ -13,6 +13,8 @@ from .tolerances import is_inexact
 from .trees import Leaves, Path
 
 _SCALARS = (bool, int, float, complex)
+# The kinds of Python scalar and array that meet: each its own, and an integer that a float holds exactly.
+_PROMOTIONS = ("bb", "ii", "ff", "cc", "if")
 
 
 class Pair(NamedTuple):
@@ -77,11 +79,11 @@ def _as_array(value: Any, like: Any) -> Any:
     if not isinstance(value, _SCALARS):
         return value
     own = np.asarray(value)
-    if not isinstance(like, np.ndarray) or _kind(like.dtype) != _kind(own.dtype):
+    if not isinstance(like, np.ndarray) or _kind(own.dtype) + _kind(like.dtype) not in _PROMOTIONS:
         return own
     with np.errstate(all="ignore"):
         cast = own.astype(like.dtype)
-    holds = np.isfinite(cast) == np.isfinite(own) if is_inexact(own.dtype) else int(cast) == value
+    holds = np.isfinite(cast) == np.isfinite(own) if is_inexact(own.dtype) else cast.item() == value
     return cast if holds else own
 
 

@@ -75,7 +75,7 @@ def rebuild(tree: Any, replace: Callable[[Path, Any], Any]) -> Any:
         if opened is None:
             return replace(path, node)
         built = opened.close([visit(child, (*path, key)) for key, _, child in opened.children])
-        if _is_nnx(node):
+        if _is_nnx(node) or isinstance(node, jax.Ref):
             tied[id(node)] = node, built  # Holding the node keeps its id from being reused.
         return built
 
@@ -89,6 +89,8 @@ def open_node(node: Any) -> Opened | None:
         return Opened(_items(node.items()), lambda new: dict(zip(node, new, strict=True)))
     if kind is list or kind is tuple:
         return Opened(_items(enumerate(node)), kind)
+    if isinstance(node, jax.Ref):
+        return Opened([("value", "[...]", node[...])], lambda new: jax.new_ref(*new))
     if isinstance(node, _ATOMS):
         return None
     treedef: Any

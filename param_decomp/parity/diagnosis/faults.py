@@ -41,7 +41,7 @@ def possible_faults(block: Block) -> list[Fault]:
             settled.update(op.outputs)
     faults = []
     for op in ops:
-        if op.source is None or not op.outputs or not _is_real(op.outputs[0]):
+        if op.source is None or op.name == "name" or not op.outputs or not _is_real(op.outputs[0]):
             continue
         faults.append(Fault(op, Form.SCALED))
         if op.outputs[0].dtype.itemsize > 2:

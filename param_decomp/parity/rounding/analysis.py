@@ -18,6 +18,15 @@ class Facts:
     fractional: set[Var] = dataclasses.field(default_factory=set)  # Not worth testing for whole numbers.
     from_bits: set[Var] = dataclasses.field(default_factory=set)  # Made by a bitcast, as random draws are.
 
+    readers: dict[Var, list[Op]] = dataclasses.field(default_factory=dict)
+
+    def factors_of(self, var: Var) -> list[Var]:
+        """What a value is multiplied by, if that is all that is done with it."""
+        readers = self.readers.get(var, [])
+        if any(op.name not in ("mul", "div") or (op.name == "div" and op.inputs[1] is var) for op in readers):
+            return []
+        return [other for op in readers for other in op.inputs if other is not var]
+
     def may_be_whole(self, var: Var) -> bool:
         if var.literal is not None:
             value = np.asarray(var.literal).astype(complex).real
@@ -68,4 +77,7 @@ def analyse(
                 facts.from_bits.update(op.outputs)
 
     visit(block)
+    for op in block.walk():
+        for var in op.inputs:
+            facts.readers.setdefault(var, []).append(op)
     return facts

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from ..comparison.close import all_nan_notes
 from ..comparison.concluding import record
 from ..comparison.fixed import judge_fixed
 from ..comparison.pairing import Pair, pairs
@@ -45,12 +46,17 @@ def judge_leaves(actual: Leaves, baseline: Baseline, allow_nan: bool) -> Report:
             reports.append(judge_measured(pair, own, noise.element_limit, allow_nan))
         else:
             rest.append(pair)
-    notes = [*baseline.notes, *noise.notes]
+    notes = [*baseline.notes, *noise.notes, *(all_nan_notes(baseline.expected) if allow_nan else ())]
     unmeasured = [pair.name for pair in rest if isinstance(pair, Pair) and is_inexact(pair.expected.dtype)]
-    if unmeasured and baseline.noise is not None:
-        notes.append(f"judged by the fixed tolerances, having no measured noise: {', '.join(unmeasured)}")
     fixed, faint = judge_fixed(rest, None, None, allow_nan)
     warnings = [f"{name} lies wholly under the fixed atol, so even a wrong sign would pass" for name in faint]
+    if in_place := [name for name in unmeasured if name.startswith("args") and baseline.noise is not None]:
+        warnings.append(
+            f"JAX cannot follow an update in place, so only the fixed tolerances hold {', '.join(in_place)}; "
+            "return the new value to have it measured"
+        )
+    elif unmeasured and baseline.noise is not None:
+        notes.append(f"judged by the fixed tolerances, having no measured noise: {', '.join(unmeasured)}")
     return Report((*reports, *fixed), tuple(notes), tuple(warnings))
 
 

@@ -73,7 +73,9 @@ def _sort(step: Step) -> Sequence[Any]:
 def _pooled_gradient(step: Step) -> Sequence[Any]:
     """The gradient of a max pool goes to each window's winner, which the second operand decides."""
     source, scores = step.operands
-    chosen = jnp.where(step.follows, before(scores), clean(scores))
+    chosen = jnp.where(
+        step.follows, before(scores), jnp.where(step.lane.fine_gain > 0, clean(scores), scores)
+    )
     return [step.shake(y) for y in step.compute([source, chosen])]
 
 

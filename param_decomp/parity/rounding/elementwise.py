@@ -58,7 +58,12 @@ def _add(step: Step) -> Sequence[Any]:
     if step.op.inputs[0] in step.facts.from_bits:
         return [step.result]  # A uniform draw: random bits in [1, 2), less one.
     size = _size_of_sum(step.result, *step.operands)
-    return [_rounded(step, step.result, size=_unless_whole(step, size, *step.operands))]
+    inexact = _unless_whole(step, size, *step.operands)
+    if inexact is not size and step.facts.factors_of(step.op.outputs[0]):
+        # (q - zero) * scale may become q * scale - zero * scale. Only a mask's ones stay exact then.
+        a, b = map(jnp.abs, step.operands)
+        inexact = jnp.where((jnp.minimum(a, b) > 1) & (jnp.maximum(a, b) < _MASK), size, inexact)
+    return [_rounded(step, step.result, size=inexact)]
 
 
 def _scale(step: Step) -> Sequence[Any]:
@@ -127,6 +132,19 @@ def _function(
     return [jnp.clip(value, *bounds) if bounds and is_real else value]
 
 
+def _gate(step: Step, **options: Any) -> Sequence[Any]:
+    """Where it gates a value, as in GELU and SiLU, it is as often written 1 + erf or 1 + tanh."""
+    factors = step.facts.factors_of(step.op.outputs[0])
+    gates = bool(factors) and all(var.literal is None for var in factors)
+    return _function(step, least=gates * ROUNDING / ELEMENTARY * options["bounds"][1], **options)
+
+
+def _narrowed(step: Step) -> Sequence[Any]:
+    """A 64-bit argument that JAX rounds on entry, while NumPy code sees all of it."""
+    value = step.result
+    return [step.shake(value, size=None if jnp.iscomplexobj(value) else jnp.where(is_whole(value), 0, value))]
+
+
 def _modulus(step: Step) -> Sequence[Any]:
     return [step.shake(step.result, 2 * ROUNDING)]
 
@@ -143,6 +161,7 @@ ARITHMETIC: dict[str, Rule] = {
     **dict.fromkeys(("integer_pow", "square"), _power),
     **dict.fromkeys(("convert_element_type", "reduce_precision"), _cast),
     **dict.fromkeys(("abs", "sign"), _modulus),
+    "name": _narrowed,
     "sqrt": _with(roundoffs=ROUNDING, domain=_POSITIVE),
     "pow": _with(roundoffs=2 * ELEMENTARY),
     **dict.fromkeys(("fma", "fmuladd", "one_minus_square"), _with(roundoffs=ROUNDING, operands_round=True)),
@@ -155,11 +174,11 @@ FUNCTIONS: dict[str, Rule] = {
     **dict.fromkeys(("log", "log2", "rsqrt"), _with(domain=_POSITIVE)),
     **dict.fromkeys(("sin", "cos", "sinpi", "cospi", "tanh", "erf"), _with(bounds=_UNIT)),
     **dict.fromkeys(("asin", "acos", "atanh", "asinpi", "acospi"), _with(domain=_UNIT)),
-    "logistic": _with(bounds=(0.0, 1.0)),
+    "logistic": functools.partial(_gate, bounds=(0.0, 1.0)),
     "log1p": _with(domain=(-1.0, math.inf)),
     "acosh": _with(domain=(1.0, math.inf)),
     "erf_inv": _with(domain=_UNIT, operands_round=True),
-    "erfc": _with(bounds=(0.0, 2.0), operands_round=True),
+    "erfc": functools.partial(_gate, bounds=(0.0, 2.0), operands_round=True),
     **dict.fromkeys(("lgamma", "digamma"), _with(roundoffs=_SPECIAL, least=1.0)),
     **dict.fromkeys(
         "bessel_i0e bessel_i1e polygamma zeta igamma igammac igamma_grad_a random_gamma_grad "

@@ -24,8 +24,10 @@ from .step import unit_roundoff
 # An element is swamped when its tolerance is this share of the leaf's values. Half precision cannot
 # help a tolerance of several percent, so it is given more room.
 _SWAMPED = {False: 0.1, True: 0.5}
+# Noise under this share of a leaf's largest value is its floor, as off the diagonal of Q.T @ Q.
+_FLOOR = {False: 1e-4, True: 0.02}
 # A flip that moves an element by less than this many typical sigmas is a kink, as in a ReLU, and no jump.
-_KINK = 16.0
+_KINK = 24.0
 # The search for the lines behind a flip costs a run for each, so it ends after this many.
 _MOST_LINES = 4
 
@@ -84,13 +86,10 @@ def _leaf(spread: Spread, dtype: Any, reach: np.ndarray | None, leaves: int) -> 
     sizes = np.nan_to_num(np.abs(spread.clean.reshape(-1)), nan=0.0, posinf=0.0)
     noisy = sigma > 0
     limit = limits.rms_limit(spread.freedom, leaves)
-    scale = rms(sizes[noisy])
-    hidden = int(
-        np.count_nonzero(limit * math.sqrt(2) * sigma > _SWAMPED[spread.coarse] * np.maximum(sizes, scale))
-    )
+    usual, peak, typical = _bulk(sizes, sigma)
+    drowned = limit * math.sqrt(2) * sigma > _SWAMPED[spread.coarse] * np.maximum(sizes, usual)
+    hidden = int(np.count_nonzero(drowned & (sigma > _FLOOR[spread.coarse] * peak)))
     count = int(np.count_nonzero(noisy))
-    usable = sigma[noisy & np.isfinite(sigma)]
-    typical = float(np.median(usable[:: len(usable) // 4096 + 1])) if usable.size else 0.0
     if reach is not None:
         reach = reach.reshape(-1)
         kink = (reach > 0) & (reach <= _KINK * typical)
@@ -111,6 +110,23 @@ def _leaf(spread: Spread, dtype: Any, reach: np.ndarray | None, leaves: int) -> 
         "swamped" if 2 * hidden > count else "healthy",
         Levels.of(reach.reshape(shape)) if reach is not None and reach.any() else None,
     ), hidden
+
+
+def _bulk(sizes: np.ndarray, sigma: np.ndarray) -> tuple[float, float, float]:
+    """The median and the largest value of the noisy elements, and a low sigma, with masks left out."""
+    usable = np.flatnonzero((sigma > 0) & np.isfinite(sigma))
+    if not usable.size:
+        return 0.0, 0.0, 0.0
+    sample = np.append(usable[:: usable.size // 16381 + 1], usable[sizes[usable].argmax()])
+    values, first, counts = np.unique(sizes[sample], return_index=True, return_counts=True)
+    real = values < np.where(counts > 2, 2.0**8, 2.0**24 * max(1.0, float(np.median(values))))
+    if not real.any():
+        return float(np.median(values)), float(values[-1]), 0.0
+    return (
+        float(np.median(values[real])),
+        float(values[real][-1]),
+        float(np.quantile(sigma[sample[first[real]]], 0.25)),
+    )
 
 
 def _excuse_vanishing(sampler: Sampler, leaves: dict[Path, LeafNoise], spreads: dict[Path, Spread]) -> None:

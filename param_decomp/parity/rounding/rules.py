@@ -21,6 +21,7 @@ from .factorisations import FACTORISATIONS
 from .lanes import Lane, clean
 from .step import FLOAT32, ROUNDING, Rule, Step, roundoff_of, unit_roundoff
 from .sums import SUMS, run_length
+from .traced import NARROWED
 
 ROUNDINGS: dict[str, Rule] = ARITHMETIC | FUNCTIONS | SUMS | FACTORISATIONS
 
@@ -30,7 +31,7 @@ EXACT = frozenset(
     abs all_gather all_gather_invariant all_gather_reduced all_to_all bitcast_convert_type broadcast_in_dim
     broadcast_to clamp complex concatenate conj convert_element_type copy cummax cummin device_put
     dynamic_slice dynamic_update_slice empty empty2 gather imag iota is_finite layout_constraint max mesh_cast
-    min name ne neg nextafter optimization_barrier pad pbroadcast pcast pmax pmin ppermute preduced pvary real
+    min ne neg nextafter optimization_barrier pad pbroadcast pcast pmax pmin ppermute preduced pvary real
     reduce_max reduce_min reduce_precision reduce_window_max reduce_window_min reshape reshard rev scatter
     scatter-max scatter-min select_n sharding_constraint slice sort split squeeze stack stage stop_gradient
     tile transpose unstack zeros_like new_ref empty_ref get swap freeze
@@ -60,6 +61,8 @@ def kind_of(op: Op) -> Kind:
     gives_floats = any(is_inexact(var.dtype) for var in op.outputs)
     if name in ("convert_element_type", "reduce_precision"):
         return _kind_of_cast(op)
+    if name == "name":
+        return Kind.ROUNDING if op.params["name"] == NARROWED else Kind.EXACT
     if name == "abs" or name == "sign":
         if takes_floats and op.inputs[0].dtype.kind == "c":
             return Kind.ROUNDING

@@ -138,9 +138,9 @@ def _work(block: Block) -> Iterator[float]:
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """|one - other|: 0 for equal infinities and NaNs, and infinite for any other special or exact value."""
+    """|one - other|: 0 for equal infinities and NaNs, and infinite for any other special value."""
     if not is_inexact(one.dtype):
-        return np.where(one != other, np.inf, 0.0)
+        return np.asarray(np.maximum(np.abs(one.astype(float) - other.astype(float)), one != other))
     with np.errstate(all="ignore"):
         distance = np.abs(one - other)
     same = (one == other) | (np.isnan(one) & np.isnan(other))

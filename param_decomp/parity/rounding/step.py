@@ -81,9 +81,10 @@ class Step:
         return shaken(value, size, roundoffs * np.float32(unit), gain, self.lane.seed, salt, tuple(axes))
 
     def decide(self, own: Any) -> Any:
-        """Lane 0's decision. A following lane decides for itself, and takes over its leader's flips."""
+        """In a noisy lane, lane 0's decision. Others decide for themselves, or take over a leader's flips."""
         original, leaders = clean(own), before(own)
-        return jnp.where(self.follows, jnp.where(leaders != original, leaders, own), original)
+        followed = jnp.where(self.follows & (leaders != original), leaders, own)
+        return jnp.where(self.lane.fine_gain > 0, original, followed)
 
 
 Rule = Callable[[Step], Sequence[Any]]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from ..comparison.concluding import muted
 from ..comparison.tolerances import is_inexact
@@ -13,6 +14,9 @@ from ..execution.calling import Arguments, Function, differentiate, observe
 from ..tracing.compiling import compiled
 from ..tracing.interpreter import TO_FLOAT64, Interpreter
 from ..tracing.program import Block, from_jaxpr
+
+NARROWED = "narrowed argument"
+"""The name that marks a 64-bit argument as rounded to 32 bits on entry."""
 
 
 class Untraceable(Exception):
@@ -74,7 +78,10 @@ def _trace(fn: Function, args: Arguments, grad: bool, x64: bool, integers: bool)
         return leaf
 
     def program(*values: Any) -> list[Any]:
-        given = dict(zip(arrays, values, strict=True))
+        given = {
+            path: checkpoint_name(value, NARROWED) if _is_rounded(array, value.dtype) else value
+            for (path, array), value in zip(arrays.items(), values, strict=True)
+        }
         traced_args = rebuild(tuple(args), lambda path, leaf: given.get(path, leaf))
         leaves = differentiate(fn, traced_args) if grad else observe(fn, traced_args)
         seen.update((path, leaf) for path, leaf in leaves.items() if _is_input(leaf.value))
@@ -83,6 +90,11 @@ def _trace(fn: Function, args: Arguments, grad: bool, x64: bool, integers: bool)
     rebuild(tuple(args), collect)
     block, constants = from_jaxpr(jax.make_jaxpr(program)(*arrays.values()))
     return Traced(block, [*arrays.values(), *constants], {p: leaf.name for p, leaf in seen.items()}, x64)
+
+
+def _is_rounded(array: Any, dtype: Any) -> bool:
+    with np.errstate(over="ignore"):
+        return is_inexact(dtype) and dtype != array.dtype and not np.array_equal(array.astype(dtype), array)
 
 
 def _is_input(leaf: Any) -> bool:

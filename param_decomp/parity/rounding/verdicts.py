@@ -144,7 +144,8 @@ def _judge_exact(pair: Pair, noise: LeafNoise) -> LeafReport:
         return report
     for _, index in blocks(pair.expected.shape):
         differs = shares(pair.actual[index], pair.expected[index], EXACT, False) > 0
-        if (differs & (noise.reach.flat(index) == 0)).any():
+        off = np.maximum(np.abs(widened(pair.actual[index]) - widened(pair.expected[index])), differs)
+        if (off > _REACH_MARGIN * noise.reach.flat(index)).any():
             return report
     return _flipped(report, noise)
 

@@ -110,7 +110,7 @@ def test_a_mutation_on_either_side_alone_fails_and_spares_the_callers_array():
 
     mine = X.copy()
     for pair in ((scribbling, lambda x: jnp.ones(2)), (lambda x: jnp.ones(2), scribbling)):
-        with pytest.raises(parity.Mismatch, match=r"args\[0\]"):
+        with pytest.raises(parity.Mismatch, match=r"args\[0\]"), pytest.warns(match="update in place"):
             parity.assert_parity(*pair, mine)
     np.testing.assert_array_equal(mine, X)
 
@@ -137,3 +137,37 @@ def test_values_in_place_of_functions_are_sent_to_assert_close():
 def test_functions_that_return_nothing_never_pass():
     with pytest.raises(parity.Mismatch, match="nothing was compared"):
         parity.assert_parity(lambda x: None, lambda x: None, X)
+
+
+def test_a_float64_argument_that_only_jax_rounds_is_noise():
+    x = RNG.uniform(0.5, 1.5, 256)
+    assert parity.assert_parity(jnp.log, np.log, x).ok
+    assert parity.assert_parity(np.log, jnp.log, x).ok
+
+
+def test_a_ref_is_copied_and_its_mutation_compared():
+    def adding(factor):
+        def add(ref, x):
+            ref[...] += factor * jnp.sin(x)
+            return jnp.cos(x)
+
+        return add
+
+    ref = jax.new_ref(jnp.ones(X.shape))
+    assert "fixed" not in str(parity.assert_parity(jax.jit(adding(1.1)), adding(1.1), ref, X))
+    with pytest.raises(parity.Mismatch, match=r"args\[0\]\[...\]"):
+        parity.assert_parity(adding(1.1001), adding(1.1), ref, X)
+    assert (ref[...] == 1).all()
+
+
+def test_a_mutation_inside_a_plain_object_is_an_error():
+    class Cache:
+        def __init__(self):
+            self.keys = X
+
+    def store(cache, x):
+        cache.keys = jnp.sin(x)
+        return x
+
+    with pytest.raises(TypeError, match=r"changed args\[0\].keys"):
+        parity.assert_parity(store, store, Cache(), X)

@@ -78,6 +78,7 @@ def test_a_static_field_that_differs_is_named():
 
 def test_a_python_scalar_takes_the_other_sides_dtype():
     assert parity.assert_close(0.1, jnp.float32(0.1), rtol=0, atol=0).ok
+    assert parity.assert_close(jnp.float32(0), 0).ok
 
 
 @pytest.mark.parametrize("empty", [{}, None, [np.zeros((0, 3))], {"activation": jnp.tanh}])
@@ -89,6 +90,7 @@ def test_nan_needs_allow_nan_and_the_same_place():
     assert "allow_nan=True" in failure(ONES * np.nan, ONES * np.nan)
     holes = np.array([np.nan, 1.0])
     assert parity.assert_close(holes, holes, allow_nan=True).ok
+    assert "none of its numbers is checked" in str(parity.compare(holes[:1], holes[:1], allow_nan=True))
     failure(holes, holes[::-1], allow_nan=True)
 
 

@@ -153,3 +153,31 @@ def test_half_precision_that_rounds_one_way_at_every_step_is_not_refused():
     fn = jax.jit(lambda x: lax.scan(lambda c, _: (c + jnp.bfloat16(0.003), None), x, length=20)[0])
     x = jnp.full(8, 1.01, jnp.bfloat16)
     assert parity.measure(fn, x).compare(x + jnp.bfloat16(0.06)).ok
+
+
+def test_scaled_mask_entries_lend_no_tolerance_to_zeros():
+    mask = np.tri(16, k=-8, dtype=bool)
+    scores = lambda activation: lambda x: jnp.where(mask, activation(x @ x.T), -1e9) / 3
+    assert judged(scores(jnp.positive), scores(jax.nn.relu), normal(16, 9)).verdict == "fail"
+
+
+def test_noise_at_the_floor_of_a_leaf_does_not_swamp_it():
+    tone = np.cos(2 * np.pi * 5 * np.arange(64) / 64).astype(np.float32)
+    assert parity.measure(jnp.fft.rfft, tone).compare(np.fft.rfft(tone.astype(float)).astype(np.complex64)).ok
+
+
+def test_dequantising_may_scale_before_it_subtracts():
+    codes, scale = np.arange(256, dtype=np.float32), np.float32(0.0137)
+    baseline = parity.measure(lambda q, s: (jnp.asarray(q) - 131) * s, codes, scale)
+    assert baseline.compare(codes * scale - 131 * scale).ok
+
+
+@pytest.mark.parametrize(
+    ("textbook", "library"),
+    [
+        (lambda x: 0.5 * x * (1 + lax.erf(x / 2**0.5)), lambda x: jax.nn.gelu(x, approximate=False)),
+        (lambda x: 0.5 * x * (1 + jnp.tanh(x / 2)), jax.nn.silu),
+    ],
+)
+def test_a_gate_may_be_written_as_in_the_textbook(textbook, library):
+    assert judged(textbook, library, 2 * normal(1024)).ok

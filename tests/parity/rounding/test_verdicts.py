@@ -78,7 +78,9 @@ def chaotic(x):
     return lax.scan(lambda x, _: (3.9 * x * (1 - x), None), x, length=200)[0]
 
 
-@pytest.mark.parametrize("fn", [chaotic, lambda x: (chaotic(x), jnp.sin(x))])
+@pytest.mark.parametrize(
+    "fn", [chaotic, lambda x: (chaotic(x), jnp.sin(x)), lambda x: jnp.append(chaotic(x), 2001 * x[0])]
+)
 def test_a_chaotic_state_is_inconclusive_even_against_itself(fn):
     with pytest.raises(parity.Inconclusive, match="noise swamps it") as caught:
         parity.assert_parity(fn, fn, jnp.linspace(0.1, 0.4, 8))
@@ -139,3 +141,14 @@ def test_a_drift_too_small_for_any_one_element_fails_in_the_mean():
 def test_exact_elements_do_not_dilute_the_mean():
     padded = lambda x, factor=1.0: jnp.pad(jnp.exp(x) * factor, 200)
     assert parity.measure(padded, X).compare(padded(X, 1 + 1.1e-6)).verdict == "fail"
+
+
+def test_a_flip_excuses_an_integer_only_as_far_as_it_reaches():
+    baseline = parity.measure(lambda x: jnp.floor(x * 10).astype(int), jnp.float32([0.3]))
+    assert "floor at test_verdicts.py" in str(baseline.compare(np.int32([2])))
+    assert baseline.compare(np.int32([300])).verdict == "fail"
+
+
+def test_locate_invents_no_line_where_noise_swamps_the_result():
+    divergence = parity.locate(chaotic, chaotic, jnp.linspace(0.1, 0.4, 8))
+    assert divergence.line is None and "swamps" in str(divergence)
