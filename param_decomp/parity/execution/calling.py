@@ -29,8 +29,8 @@ def observe(fn: Function, args: Arguments, *, grad: bool = False) -> Leaves:
     for name, (owner, attribute, array) in hidden.items():
         if getattr(owner, attribute, None) is not array:
             raise TypeError(
-                f"The function changed {name}, inside a {type(owner).__name__} that can be neither copied nor "
-                "compared. Make it a dataclass or register it as a pytree, or return the new value."
+                f"The function changed {name}, inside a {type(owner).__name__} that can be neither copied "
+                "nor compared. Make it a dataclass or register it as a pytree, or return the new value."
             )
     leaves = output_leaves(outputs) | _mutations(argument_leaves(args), before, argument_leaves(copies))
     if grad:

@@ -82,7 +82,10 @@ def _are_constant(*operands: Any) -> Any:
     constant = jnp.ptp(small) == 0
     if not large:
         return constant
-    both = lambda: constant & (jnp.ptp(large[0]) == 0)
+
+    def both() -> Any:
+        return constant & (jnp.ptp(large[0]) == 0)
+
     if large[0].size <= _LARGE or jax.sharding.get_abstract_mesh().manual_axes:
         return both()  # Under shard_map the branches of a cond could differ in type.
     return lax.cond(constant, both, lambda: constant)
