@@ -45,6 +45,8 @@ def diverge(
     matcher = Matcher(ours, theirs)
     outputs = [ours.outputs[path] for path in failing], [theirs.outputs[path] for path in failing]
     parting = find(*outputs, ours, matcher, budget)
+    if parting is None:
+        return unknown("no value on the way stands clear of its rounding noise")
     trips = iterations(ours) | iterations(theirs)
     if miscounted := _trip_counts(parting, matcher, trips):
         return miscounted

@@ -102,7 +102,7 @@ class _Recorder(Interpreter):
         host = to_host(value)
         array = host.data if isinstance(host, Keys) else host
         mark = fingerprint(array, twins if is_inexact(value.dtype) else [], _GAIN)
-        keep = op is not None and mark.family[0] > 1 and is_inexact(array.dtype)
+        keep = mark.family[0] > 1 and is_inexact(array.dtype)
         node = Node(
             op,
             list(parents),
@@ -111,7 +111,7 @@ class _Recorder(Interpreter):
             value.dtype,
             len(self.nodes),
             1 + max((parent.depth for parent in parents), default=-1),
-            array if keep and self.budget.spares(array.nbytes) else None,
+            array if keep and (op is None or self.budget.spares(array.nbytes)) else None,
         )
         self.nodes.append(node)
         return _Cell(value, twins, node)

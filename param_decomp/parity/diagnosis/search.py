@@ -33,14 +33,19 @@ class Parting:
 
 def find(
     ours: Sequence[Node], theirs: Sequence[Node], candidate: Recording, matcher: Matcher, budget: Budget
-) -> Parting:
-    """`ours` and `theirs` are the two runs' values of the failing outputs."""
+) -> Parting | None:
+    """`ours` and `theirs` are the two runs' values of the failing outputs. None if the fault is too faint."""
 
     def unmatched(node: Node) -> bool:
         budget.spend()
         return not matcher.matches(node)
 
     wrong, missing = _walk(ours, unmatched), _walk(theirs, unmatched)
+    if not wrong and sigmas(ours[0], theirs[0]) <= MATCH and ours[0].print.lies_as(theirs[0].print):
+        # The error has faded into the fingerprints' noise by the end, but may stand out nearer its source.
+        wrong, missing = ([n for n in _walk(side, lambda _: True) if unmatched(n)] for side in (ours, theirs))
+        if _first_near_miss(wrong, matcher, budget)[0] is None:
+            return None
     theirs_furthest = _deepest_root(missing, set()) if missing else theirs[0]
     if not wrong:
         parting = _from_matched_output(ours[0], theirs[0], missing, matcher)

@@ -140,3 +140,18 @@ def test_a_crash_while_locating_leaves_the_mismatch(monkeypatch):
 def test_a_passing_check_locates_nothing(monkeypatch):
     monkeypatch.setattr("param_decomp.parity.checks.judging.explained", pytest.fail)
     assert parity.assert_parity(jnp.sin, jnp.sin, X).ok
+
+
+def test_a_fault_in_one_element_of_a_large_argument_is_found():
+    def candidate(x):
+        clipped = jnp.minimum(x, 0.99999)
+        return jnp.arccos(clipped / 1.01)
+
+    x = RNG.uniform(0.9, 0.99, 16_384).astype(np.float32)
+    x[7] = 1
+    assert "clipped =" in text(parity.locate(candidate, lambda x: jnp.arccos(jnp.divide(x, 1.01)), x))
+
+
+def test_an_error_too_faint_to_follow_gets_no_line():
+    with pytest.raises(parity.Mismatch, match="cannot be told: no value on the way stands clear"):
+        parity.assert_parity(lambda x: jnp.exp(x) * (1 + 1.2e-7), jnp.exp, X, rtol=0, atol=0)

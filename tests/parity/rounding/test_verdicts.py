@@ -1,3 +1,9 @@
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,6 +129,24 @@ def three_adam_steps(params, x, reorder=False):
 def test_adam_on_a_key_bias_passes_though_it_steps_by_noise_alone():
     baseline = parity.measure(jax.jit(three_adam_steps), PARAMS, X)
     report = baseline.compare(jax.jit(three_adam_steps, static_argnums=2)(PARAMS, X, True))
+    assert report.ok, report
+
+
+@pytest.mark.slow
+def test_those_adam_steps_pass_when_rechecked_without_fma():
+    script = (
+        f"import jax, pickle, sys; from {__name__} import PARAMS, X, three_adam_steps; "
+        "pickle.dump(jax.device_get(jax.jit(three_adam_steps)(PARAMS, X)), sys.stdout.buffer)"
+    )
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX"
+    child = subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | {"XLA_FLAGS": flags},
+        cwd=Path(__file__).parents[3],
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    report = parity.measure(jax.jit(three_adam_steps), PARAMS, X).compare(pickle.loads(child.stdout))
     assert report.ok, report
 
 
