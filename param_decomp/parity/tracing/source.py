@@ -36,8 +36,13 @@ class Source:
         return f"{self.position}: {self.text}" if self.text else self.position
 
 
+def source_of(eqn: Any, callers: Sequence[Any] = ()) -> Source | None:
+    """The user's innermost line behind `eqn`. `callers` are the equations around it, outermost first."""
+    return next(iter(stack_of(eqn, callers)), None)
+
+
 def stack_of(eqn: Any, callers: Sequence[Any] = ()) -> list[Source]:
-    """The user's lines behind `eqn`, innermost first. `callers` are the equations that enclose it."""
+    """Every line of the user's that led to `eqn`, innermost first."""
     lines = [line for each in (eqn, *reversed(callers)) for line in _user_lines(each, bounded=True)]
     return lines or _user_lines(callers[0] if callers else eqn, bounded=False)
 
