@@ -136,11 +136,10 @@ def _judged(
     notes, noise = baseline.notes, baseline.noise
     if any(narrowed[path] is not leaf for path, leaf in expected.items()):
         notes, noise = (*notes, "the reference's 64-bit outputs were narrowed, as JAX has x64 off"), None
-    if options.is_fixed:
-        baseline = Baseline(narrowed, None)
-        return verdict(actual, baseline, options), actual, baseline
     cautions: tuple[str, ...] = ()
-    if noise is None:
+    if options.is_fixed:
+        notes, noise = (), None
+    elif noise is None:
         try:
             noise = borrowed_noise(candidate, args, narrowed, options.grad)
             notes = (
@@ -153,7 +152,7 @@ def _judged(
                 "give rtol and atol to choose them yourself",
             )
     baseline = Baseline(narrowed, noise, notes)
-    report = judge_leaves(actual, baseline, options.allow_nan)
+    report = verdict(actual, baseline, options)
     return dataclasses.replace(report, warnings=(*cautions, *report.warnings)), actual, baseline
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..comparison.blocks import blocks, widened
-from ..comparison.elements import shares, shares_of
+from ..comparison.elements import shares_of
 from ..comparison.findings import how_many, worst_element
 from ..comparison.fixed import judge_pair
 from ..comparison.maps import MOST_ELEMENTS, map_blocks, map_elements
@@ -143,8 +143,9 @@ def _judge_exact(pair: Pair, noise: LeafNoise) -> LeafReport:
     if report.verdict == "pass" or noise.reach is None:
         return report
     for _, index in blocks(pair.expected.shape):
-        differs = shares(pair.actual[index], pair.expected[index], EXACT, False) > 0
-        off = np.maximum(np.abs(widened(pair.actual[index]) - widened(pair.expected[index])), differs)
+        actual, expected = pair.actual[index], pair.expected[index]
+        # Large integers that differ can be equal in float64.
+        off = np.maximum(np.abs(widened(actual) - widened(expected)), np.reshape(actual != expected, -1))
         if (off > _REACH_MARGIN * noise.reach.flat(index)).any():
             return report
     return _flipped(report, noise)
