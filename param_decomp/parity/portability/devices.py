@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -35,7 +36,26 @@ class _Host:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-_HOSTS = pytest.StashKey[dict[int, _Host]]()
+class _Hosts:
+    """The living children, by file and count. A plugin, since any test may be the last of its file."""
+
+    def __init__(self) -> None:
+        self.living: dict[tuple[Path, int], _Host] = {}
+
+    def keep_for(self, nextitem: pytest.Item | None) -> None:
+        """End the children that the next test's file cannot use."""
+        for file, count in list(self.living):
+            if nextitem is None or file != nextitem.path:
+                self.living.pop((file, count)).close()
+
+    def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> None:
+        self.keep_for(nextitem)
+
+    def pytest_unconfigure(self) -> None:
+        self.keep_for(None)
+
+
+_HOSTS = pytest.StashKey[_Hosts]()
 
 
 def run_elsewhere(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
@@ -43,15 +63,13 @@ def run_elsewhere(item: pytest.Item, nextitem: pytest.Item | None) -> bool | Non
     if item.config.pluginmanager.has_plugin(device_host.NAME):
         return None
     if _HOSTS not in item.config.stash:
-        item.config.stash[_HOSTS] = {}
-        item.config.add_cleanup(lambda: _dismiss(item.config))
+        item.config.pluginmanager.register(item.config.stash.setdefault(_HOSTS, _Hosts()))
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     try:
         reports = _run(item, _count(item))
     except UnusableError as error:
         reports = [_report(item, "setup"), _report(item, "call", str(error)), _report(item, "teardown")]
-    if nextitem is None or nextitem.path != item.path:
-        _dismiss(item.config)
+    item.config.stash[_HOSTS].keep_for(nextitem)
     # The fixtures of earlier tests are still set up in this process. pytest has no public way to end them.
     ending = pytest.CallInfo.from_call(lambda: item.session._setupstate.teardown_exact(nextitem), "teardown")
     if ending.excinfo:
@@ -74,10 +92,10 @@ def _count(item: pytest.Item) -> int:
 
 
 def _run(item: pytest.Item, count: int) -> list[pytest.TestReport]:
-    hosts, limit = item.config.stash[_HOSTS], settings().timeout
-    if count not in hosts:
-        hosts[count] = _start(item, count)
-    host, reports = hosts[count], []
+    hosts, key, limit = item.config.stash[_HOSTS].living, (item.path, count), settings().timeout
+    if key not in hosts:
+        hosts[key] = _start(item, count)
+    host, reports = hosts[key], []
     host.child.send({"test": device_host.identity(item)})
     for event in host.child.follow(limit):
         if event["kind"] == "report":
@@ -92,7 +110,7 @@ def _run(item: pytest.Item, count: int) -> list[pytest.TestReport]:
                 sys.stdout.write(output[host.shown :])
                 host.shown = len(output)
             return reports
-    with contextlib.closing(hosts.pop(count)):
+    with contextlib.closing(hosts.pop(key)):
         child = host.child
         who = f"The process that ran this test on {count} devices"
         if child.status is None:
@@ -108,12 +126,6 @@ def _start(item: pytest.Item, count: int) -> _Host:
     scratch = tempfile.mkdtemp(prefix="parity-")
     child.send({"file": str(item.path), "devices": count, "scratch": scratch})
     return _Host(child, scratch)
-
-
-def _dismiss(config: pytest.Config) -> None:
-    hosts = config.stash[_HOSTS]
-    while hosts:
-        hosts.popitem()[1].close()
 
 
 def _received(item: pytest.Item, event: Event) -> pytest.TestReport:

@@ -104,3 +104,19 @@ def test_a_project_that_has_fixed_its_devices_is_told_so(pytester):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["*asks for 3 devices, but*started JAX with 2*"])
+
+
+def test_a_child_ends_with_its_file_and_never_runs_a_namesake_of_another_files_test(pytester):
+    suite = """
+        import pytest
+        @pytest.mark.parity_devices(2)
+        def test_marked():
+            assert {}
+        def test_unmarked():
+            pass
+        """
+    idle = "import psutil\ndef test_no_child_is_left():\n    assert not psutil.Process().children()"
+    pytester.makepyfile(**{"a/test_x": suite.format(True), "b/test_x": suite.format(False), "c/test_y": idle})
+    result = pytester.runpytest_subprocess("--import-mode=importlib")
+    result.assert_outcomes(passed=4, failed=1)
+    result.stdout.fnmatch_lines(["FAILED b/test_x.py::test_marked - assert False"])
