@@ -47,7 +47,11 @@ def assert_donates(step: Callable[..., Any], *args: Any, donated: int | Iterable
     # A leaf that is handed back as it came costs no memory, but that alone shows no donation.
     donating = {slot.path[0] for slot in given if is_deleted(slot.array)}
     wasted = [
-        s for s in given if not (memory[s.path] and memory[s.path] <= occupied and s.path[0] in donating)
+        s
+        for s in given
+        if not (memory[s.path] and memory[s.path] <= occupied and s.path[0] in donating)
+        # JAX may give a scalar to a result that we never see: Equinox's hidden int32 takes Adam's count.
+        and not (s.array.ndim == 0 and is_deleted(s.array))
     ]
     if wasted:
         reused = frozenset[int]().union(*memory.values())

@@ -142,6 +142,13 @@ def test_equinox_donates_all_except_the_first():
     assert "args[1].layers[0].weight" in failure(eqx.filter_jit(scale), rate, model, donated=(1,))
 
 
+def test_equinox_donates_an_optimisers_count_although_a_hidden_result_takes_its_buffer():
+    advance = lambda state: {"w": 2 * state["w"], "count": state["count"] + 1}
+    state = {"w": jnp.ones(3), "count": jnp.zeros((), "int32")}
+    parity.assert_donates(eqx.filter_jit(advance, donate="all"), state)
+    assert "2 of 2" in failure(eqx.filter_jit(advance), state)
+
+
 class Tied(nnx.Module):
     def __init__(self):
         self.embed = nnx.Param(jnp.ones((2, 3)))
