@@ -12,7 +12,7 @@ from ..comparison.close import compare_leaves
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaf, Leaves, Path, flatten, is_array, rebuild
 from ..settings import settings
-from .copies import fresh_named
+from .copies import fresh_named, guarding_uncopied
 
 Function = Callable[..., Any]
 Arguments = Sequence[Any]
@@ -23,15 +23,8 @@ def observe(fn: Function, args: Arguments, *, grad: bool = False) -> Leaves:
     __tracebackhide__ = True
     copies = fresh_named(tuple(args), "args")
     before = argument_leaves(copies)
-    hidden = _hidden_arrays(before)
-    with _precision():
+    with guarding_uncopied(before), _precision():
         outputs = fn(*copies)
-    for name, (owner, attribute, array) in hidden.items():
-        if getattr(owner, attribute, None) is not array:
-            raise TypeError(
-                f"The function changed {name}, inside a {type(owner).__name__} that can be neither copied "
-                "nor compared. Make it a dataclass or register it as a pytree, or return the new value."
-            )
     leaves = output_leaves(outputs) | _mutations(argument_leaves(args), before, argument_leaves(copies))
     if grad:
         # The outputs above stay: a custom_vjp's forward rule need not be the function itself.
@@ -85,17 +78,6 @@ def output_leaves(outputs: Any) -> Leaves:
 
 def _precision() -> Any:
     return jax.default_matmul_precision(settings().matmul_precision)
-
-
-def _hidden_arrays(leaves: Leaves) -> dict[str, tuple[Any, str, Any]]:
-    """The arrays among the attributes of objects that pass through, which both sides would share."""
-    return {
-        f"{name}.{attribute}": (value, attribute, array)
-        for name, value in leaves.values()
-        if not is_array(value)
-        for attribute, array in getattr(value, "__dict__", {}).items()
-        if is_array(array)
-    }
 
 
 def _mutations(original: Leaves, before: Leaves, after: Leaves) -> Leaves:

@@ -1,14 +1,15 @@
 """`fresh`: a copy of a tree on new buffers."""
 
+import contextlib
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..comparison.trees import Path, flatten, rebuild
+from ..comparison.trees import Leaves, Path, flatten, is_array, rebuild
 from ..errors import DonationError
 
 Tree = TypeVar("Tree")
@@ -47,6 +48,27 @@ def fresh_named(tree: Any, name: str) -> Any:
         )
     copies = dict(zip(originals, _copied(list(originals.values())), strict=True))
     return rebuild(tree, lambda path, leaf: copies[buffers[path]] if path in buffers else leaf)
+
+
+@contextlib.contextmanager
+def guarding_uncopied(leaves: Leaves) -> Iterator[None]:
+    """A context that fails if an array is replaced inside an object that `fresh` had to pass through."""
+    __tracebackhide__ = True
+    hidden = [
+        (f"{name}.{attribute}", owner, attribute, value)
+        for name, owner in leaves.values()
+        if not is_array(owner)
+        for attribute, value in getattr(owner, "__dict__", {}).items()
+    ]
+    yield
+    for name, owner, attribute, value in hidden:
+        if getattr(owner, attribute, None) is not value and any(
+            is_array(leaf.value) for leaf in flatten(value).values()
+        ):
+            raise TypeError(
+                f"The function changed {name}, inside a {type(owner).__name__} that can be neither copied "
+                "nor compared. Make it a dataclass or register it as a pytree, or return the new value."
+            )
 
 
 def _buffer(array: np.ndarray | jax.Array) -> Hashable:

@@ -12,7 +12,7 @@ from ..comparison.trees import flatten, is_array, rebuild
 from ..errors import DonationError
 from .buffers import Slot, addresses, is_deleted, listed, sharing, slots
 from .callables import require_function
-from .copies import fresh_named
+from .copies import fresh_named, guarding_uncopied
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -30,14 +30,16 @@ def rollout(step: Step, state: Any, batches: Iterable[Any]) -> tuple[Any, list[A
             f"batches must be a sequence with one batch per step, not a {type(batches).__name__}. "
             "Write [batch] * n, or parity.unstack(batches) for a tree with a leading step axis."
         )
-    state = fresh_named(_built(state) if _is_builder(state) else state, "state")
+    is_built = _is_builder(state)
+    state = fresh_named(_built(state) if is_built else state, "state")
     outs: list[Any] = []
     kept: list[Slot] = []
-    for index, batch in enumerate(batches):
-        state, out = _advance(step, state, fresh_named(batch, f"batches[{index}]"), index, kept)
-        outs.append(_as_it_stands(out))
-        kept = slots(out, f"outs[{index}]")
-        _refuse_deleted([*slots(state, "state"), *kept], index)
+    with guarding_uncopied({} if is_built else flatten(state, name="state")):
+        for index, batch in enumerate(batches):
+            state, out = _advance(step, state, fresh_named(batch, f"batches[{index}]"), index, kept)
+            outs.append(_as_it_stands(out))
+            kept = slots(out, f"outs[{index}]")
+            _refuse_deleted([*slots(state, "state"), *kept], index)
     _refuse_deleted(slots(outs, "outs"), len(outs) - 1)
     return state, outs
 

@@ -143,6 +143,22 @@ def test_models_are_states_although_they_are_callable():
     assert (last.mean[0], norm.mean[0]) == (0.75, 0)
 
 
+def test_a_state_that_cannot_be_copied_is_not_changed_in_silence():
+    class Trainer:
+        def __init__(self):
+            self.weights = build()
+
+        def step(self, batch):
+            self.weights, out = keeping(self.weights, batch)
+            return self, out
+
+    with pytest.raises(TypeError, match=r"changed state\.weights, inside a Trainer"):
+        parity.rollout(Trainer.step, Trainer(), BATCHES)
+    with pytest.raises(TypeError, match=r"changed args\[0\]\.weights, inside a Trainer"):
+        parity.measure(lambda trainer: trainer.step(1.0)[1], Trainer())
+    assert parity.rollout(Trainer.step, Trainer, BATCHES)[1] == [1, 3, 7]
+
+
 def test_misuse_is_explained():
     with pytest.raises(TypeError, match=r"must return a pair \(state, out\), but returned a dict"):
         parity.rollout(lambda state, batch: state, build, BATCHES)
