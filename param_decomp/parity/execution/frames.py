@@ -2,15 +2,11 @@
 
 import itertools
 import linecache
-import sysconfig
 import traceback
-from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-_OUR_FOLDER = str(Path(__file__).parents[1])
-_FRAMEWORKS = ("jax", "jaxlib", "numpy", "equinox", "flax", "optax")
+from ..tracing.source import is_users
 
 
 class Frame(NamedTuple):
@@ -20,10 +16,6 @@ class Frame(NamedTuple):
     file: str
     line: int
     function: str
-
-    @property
-    def package(self) -> str:
-        return self.module.partition(".")[0]
 
     def __str__(self) -> str:
         text = linecache.getline(self.file, self.line).strip()
@@ -44,11 +36,6 @@ def stack_of(frame: FrameType, below: FrameType | None = None) -> Stack:
 
 
 def users_frames(stack: Stack) -> Stack:
-    """The frames in the user's own files; failing those, in installed packages other than the frameworks."""
-    outside = [
-        frame
-        for frame in stack
-        if frame.package not in _FRAMEWORKS and not frame.file.startswith((_OUR_FOLDER, "<frozen"))
-    ]
-    own = tuple(frame for frame in outside if not frame.file.startswith(_LIBRARY_FOLDERS))
-    return own or tuple(frame for frame in outside if "site-packages" in frame.file)
+    """The user's frames. Those in an installed package, such as a logger, count only failing others."""
+    theirs = tuple(frame for frame in stack if is_users(frame.file))
+    return tuple(frame for frame in theirs if "-packages" not in frame.file) or theirs

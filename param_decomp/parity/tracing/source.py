@@ -52,7 +52,7 @@ def _user_lines(eqn: Any, bounded: bool) -> list[Source]:
     traceback = eqn.source_info.traceback
     lines = []
     for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
-        if _is_users(code.co_filename):
+        if is_users(code.co_filename):
             line = traceback.code_addr2line(code, instruction)
             text = linecache.getline(code.co_filename, line).strip()
             lines.append(Source(code.co_filename, line, text, instruction))
@@ -62,7 +62,8 @@ def _user_lines(eqn: Any, bounded: bool) -> list[Source]:
 
 
 @functools.cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
+    """Whether a file is none of ours, the standard library's, or a framework's."""
     path = Path(file)
     for marker in ("site-packages", "dist-packages"):
         if marker in path.parts[:-1]:
