@@ -2,11 +2,13 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
+import gc
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -76,8 +78,8 @@ def _held_call(fn: Callable[..., Any], args: tuple[Any, ...], seconds: float, pr
     __tracebackhide__ = True
     copies = fresh_named(args, "args")
     wait_for(copies)
-    held, returned = hold(copies, seconds), threading.Event()
-    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+    with _without_collecting(), concurrent.futures.ThreadPoolExecutor(2) as threads:
+        held, returned = hold(copies, seconds), threading.Event()
         try:
             stack = threads.submit(_watch, threading.get_ident(), sys._getframe(), held, returned)
             full = threads.submit(lambda: probe and not returned.wait(seconds / 2) and queue_is_full(held))
@@ -87,6 +89,18 @@ def _held_call(fn: Callable[..., Any], args: tuple[Any, ...], seconds: float, pr
             returned_first = held.release()
     wait_for((result, held.args))
     return None if returned_first else _Stall(stack.result(), full.result())
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """One full garbage collection in a large suite outlasts the first hold, wherever it happens to start."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _watch(thread: int, caller: FrameType, held: Hold, returned: threading.Event) -> Stack:

@@ -56,6 +56,8 @@ def hold(args: tuple[Any, ...], seconds: float) -> Hold:
         )
     if not jax.config.read("jax_cpu_enable_async_dispatch"):
         raise UnusableError("With jax_cpu_enable_async_dispatch off, every call waits. Turn it on.")
+    if checking := [name for name in ("jax_debug_nans", "jax_debug_infs") if getattr(jax.config, name)]:
+        raise UnusableError(f"With {checking[0]} on, every call waits. Turn it off for this check.")
     with _plain_settings():
         flag, turns = _new_flag(), min(seconds / _seconds_per_turn(), 2**31 - 1)
         shared = jax.device_put(flag).block_until_ready()

@@ -1,4 +1,5 @@
 import concurrent.futures
+import gc
 import inspect
 import itertools
 import time
@@ -144,6 +145,17 @@ def test_an_error_in_the_held_call_comes_through_and_frees_the_device(x):
 def test_the_callers_strict_settings_do_not_disturb_the_check(x):
     loss_of(x)
     with jax.transfer_guard("disallow"), jax.numpy_dtype_promotion("strict"):
+        parity.assert_nonblocking(loss_of, x)
+
+
+def test_no_garbage_collection_can_use_up_a_hold(x):
+    collecting = []
+    parity.assert_nonblocking(lambda x: collecting.append(gc.isenabled()), x)
+    assert collecting[:2] == [True, False] and gc.isenabled()
+
+
+def test_a_setting_that_makes_every_call_wait_is_named(x):
+    with jax.debug_nans(True), pytest.raises(UnusableError, match="jax_debug_nans on"):
         parity.assert_nonblocking(loss_of, x)
 
 
