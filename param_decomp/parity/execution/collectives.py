@@ -28,22 +28,32 @@ def assert_collectives_agree(programs: Program | Sequence[Program], *args: Any, 
     functions = [programs] if callable(programs) else programs
     if not isinstance(functions, Sequence) or not functions or not all(map(callable, functions)):
         raise TypeError("programs must be a function, or a list with one function per rank.")
-    _check({n: _trace(fn, args, backward=False) for n, fn in enumerate(functions)}, len(functions), "")
+    _check({n: _trace(fn, args) for n, fn in enumerate(functions)}, len(functions), "")
     if not grad:
         return
-    backward = {}
-    for number, fn in enumerate(functions):
-        # It has just been traced, so a failure means no reverse mode: a while loop, pmax, a callback.
-        with contextlib.suppress(NotImplementedError, TypeError, ValueError):
-            backward[number] = _trace(fn, args, backward=True)
+    attempts = [_backward(functions, args, range(len(args)))]
+    if len(attempts[0]) < len(functions) and len(args) > 1:
+        # What stands in the way may touch the data alone, while training differentiates the weights.
+        attempts += [_backward(functions, args, [position]) for position in range(len(args))]
     try:
-        _check(backward, len(functions), " with the backward pass")
+        for ranks in attempts:
+            _check(ranks, len(functions), " with the backward pass")
     except CollectiveError as error:
         advice = "The forward pass agrees. If this program is never differentiated, pass grad=False."
         raise CollectiveError(f"{error}\n{advice}") from None
 
 
-def _trace(fn: Program, args: tuple[Any, ...], backward: bool) -> Traced:
+def _backward(functions: Sequence[Program], args: tuple[Any, ...], wrt: Sequence[int]) -> dict[int, Traced]:
+    """The programs that have a backward pass for the arguments at the positions `wrt`, by rank."""
+    ranks = {}
+    for number, fn in enumerate(functions):
+        # It has just been traced, so a failure means no reverse mode: a while loop, pmax, a callback.
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+            ranks[number] = _trace(fn, args, wrt)
+    return ranks
+
+
+def _trace(fn: Program, args: tuple[Any, ...], wrt: Sequence[int] = ()) -> Traced:
     __tracebackhide__ = True
     arrays: dict[Path, Any] = {}
     rebuild(args, lambda path, leaf: arrays.setdefault(path, leaf) if _is_input(leaf) else leaf)
@@ -59,11 +69,12 @@ def _trace(fn: Program, args: tuple[Any, ...], backward: bool) -> Traced:
         def differentiable(chosen: dict[int, Any]) -> list[Any]:
             return list(filter(_is_inexact, forward(*(chosen.get(i, x) for i, x in enumerate(values)))))
 
-        outputs, pullback = jax.vjp(differentiable, {i: x for i, x in enumerate(values) if _is_inexact(x)})
+        chosen = {i: values[i] for i, path in enumerate(arrays) if path[0] in wrt and _is_inexact(values[i])}
+        outputs, pullback = jax.vjp(differentiable, chosen)
         return outputs, pullback(outputs)  # The outputs have just the types that cotangents need.
 
     try:
-        return jax.jit(both if backward else forward).trace(*arrays.values())
+        return jax.jit(both if wrt else forward).trace(*arrays.values())
     except NameError as error:
         if "unbound axis name" not in str(error):
             raise

@@ -243,6 +243,18 @@ def test_a_sum_that_only_the_backward_pass_has_is_found():
     passes(sharded(lambda x, w: jnp.where(mine(x, w), x * w, x), check_vma=True))
 
 
+def test_the_weights_backward_pass_is_checked_although_the_data_has_none():
+    def program(predicate):
+        def body(x, w):
+            x = x / lax.pmax(x.max(), "d")
+            return lax.cond(predicate(x, w), lambda: x * w, lambda: x)
+
+        return sharded(body, check_vma=True)
+
+    assert "with the backward pass" in failure(program(mine))
+    passes(program(agreed))
+
+
 def test_ranks_that_agree_forward_can_differ_backward():
     program = lambda f: sharded(lambda x, w: x * f(w), check_vma=True)
     assert "in the jaxpr with the backward pass" in failure([program(keep), program(lax.stop_gradient)])
