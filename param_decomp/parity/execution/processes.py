@@ -146,5 +146,7 @@ def _exception(file: Path, note: str) -> BaseException:
         error: BaseException = pickle.loads(file.read_bytes())
     except Exception:
         return RuntimeError(note)
+    if isinstance(error, SystemExit):  # Raised here, it would end the caller, perhaps with status 0.
+        return ChildProcessError(note)
     error.add_note(note)
     return error

@@ -1,5 +1,6 @@
 """`run_processes`: results, exceptions, crashes and hangs."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from jax.experimental import multihost_utils
 
 import pytest_parity
 from param_decomp import parity
+from tests.parity.portability.miniature import clock_that_leaps
 
 PATIENT = 300
 
@@ -26,7 +28,8 @@ def no_process_is_left():
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-def gather(value):
+def gather(value, first=lambda: None):
+    first()
     return multihost_utils.process_allgather(jnp.asarray(value))
 
 
@@ -62,6 +65,11 @@ def test_an_exception_comes_back_as_itself_while_the_other_rank_waits():
     assert note.startswith("Rank 1 of 2 raised") and "parity.assert_close(jax.process_index(), 0)" in note
 
 
+def test_a_rank_that_exits_does_not_end_the_caller():
+    with pytest.raises(ChildProcessError, match=r"(?s)Rank 0 of 1.*SystemExit: 0"):
+        parity.run_processes(functools.partial(sys.exit, 0), 1, timeout=PATIENT)
+
+
 @pytest.mark.slow
 def test_a_crash_names_the_rank_and_its_stack():
     def crashes():
@@ -75,15 +83,21 @@ def test_a_crash_names_the_rank_and_its_stack():
 
 
 @pytest.mark.slow
-def test_a_missing_collective_ends_at_the_time_limit_with_every_stack():
+def test_a_missing_collective_ends_at_the_time_limit_with_every_stack(tmp_path, monkeypatch):
+    def stuck():
+        (tmp_path / str(jax.process_index())).touch()
+
     def deadlocks():
         gather(1.0)
         if jax.process_index() == 0:
-            gather(1.0)
+            gather(1.0, first=stuck)
+        stuck()
         threading.Event().wait()
 
+    clock = clock_that_leaps(PATIENT, when=lambda: len(list(tmp_path.iterdir())) == 2)
+    monkeypatch.setattr("param_decomp.parity.execution.processes.time", clock)
     with pytest.raises(TimeoutError) as caught:
-        parity.run_processes(deadlocks, 2, timeout=30)
+        parity.run_processes(deadlocks, 2, timeout=PATIENT)
     first, second = str(caught.value).split("Rank 1 was running")
     assert "in gather" in first and "in deadlocks" in second and "in gather" not in second
 

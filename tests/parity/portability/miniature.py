@@ -4,6 +4,7 @@ import dataclasses
 import json
 import textwrap
 import time
+import types
 from pathlib import Path
 
 import psutil
@@ -55,6 +56,11 @@ def eventually(condition):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
     return condition()
+
+
+def clock_that_leaps(seconds, when):
+    """In place of the `time` module: a limit of `seconds` passes once `when()` holds, whatever the load."""
+    return types.SimpleNamespace(monotonic=lambda: time.monotonic() + seconds * when(), sleep=time.sleep)
 
 
 def is_gone(pid):
