@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -94,7 +94,12 @@ class Child:
                 self._stray += line + b"\n"
         return events
 
-    def follow(self, seconds: float, stop: threading.Event | None = None) -> Iterator[Event]:
+    def follow(
+        self,
+        seconds: float,
+        stop: threading.Event | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Iterator[Event]:
         """Yield events until the child exits, the time is up, or `stop` is set."""
         deadline, census = time.monotonic() + seconds, 0.0
         while True:
@@ -105,6 +110,7 @@ class Child:
             yield from self.events()
             if over:
                 return
+            meanwhile()
             time.sleep(POLL_SECONDS)
 
     def output(self) -> str:
@@ -116,11 +122,11 @@ class Child:
         start = len(self._stderr.everything())
         with contextlib.suppress(psutil.Error):
             stacks.request(psutil.Process(self._process.pid), pause=0.1)
-        if not self._awaited(start):
-            # A signal does not cross ssh or enter a container.
-            self.send(link.DUMP)
-            self._awaited(start)
-        return stacks.found_in(self._stderr.everything()[start:].decode(errors="replace"))
+        if found := self._awaited(start):
+            return found
+        # A signal does not cross ssh or enter a container.
+        self.send(link.DUMP)
+        return self._awaited(start)
 
     def death(self) -> str:
         """How the dead child ended, with its stack or else its last output. Reads "<The child> ..."."""
@@ -155,15 +161,17 @@ class Child:
                 living = {member for member in self._descendants if member.is_running()}
                 self._descendants = living | set(psutil.Process(self._process.pid).children(recursive=True))
 
-    def _awaited(self, start: int) -> bool:
-        """Wait until stderr has grown past `start` and is still again. False if it never grew."""
-        deadline, size = time.monotonic() + _STACK_SECONDS, start
-        while time.monotonic() < deadline:
-            earlier, size = size, len(self._stderr.everything())
-            if start < earlier == size:
-                break
+    def _awaited(self, start: int) -> str:
+        """The stacks that stderr has after `start`, once no more arrive; "" if none ever does."""
+        deadline, found = time.monotonic() + _STACK_SECONDS, ""
+        while True:
+            earlier, found = (
+                found,
+                stacks.found_in(self._stderr.everything()[start:].decode(errors="replace")),
+            )
+            if (found and found == earlier) or time.monotonic() > deadline:
+                return found
             time.sleep(0.3)
-        return size > start
 
 
 def like_this_python(module: str, *arguments: str) -> list[str]:

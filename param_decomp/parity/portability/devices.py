@@ -18,7 +18,7 @@ import pytest
 
 from ..errors import UnusableError
 from ..settings import settings
-from . import device_host, environment
+from . import device_host, environment, stacks
 from .child import Child, Event, like_this_python
 
 _Phase = Literal["setup", "call", "teardown"]
@@ -28,8 +28,15 @@ _Phase = Literal["setup", "call", "teardown"]
 class _Host:
     child: Child
     scratch: str
-    # How much of its output has been passed on.
+    # How much of its output, and of its stacks, has been passed on.
     shown: int = 0
+    relayed: int = 0
+
+    def relay_stacks(self) -> None:
+        """At its time limit `parity check` asks every descendant for its stack, but reads only our stderr."""
+        news = stacks.requested_in(self.child.output())[self.relayed :]
+        self.relayed += len(news)
+        print(news, end="", file=sys.stderr, flush=True)
 
     def close(self) -> None:
         self.child.end()
@@ -93,11 +100,24 @@ def _count(item: pytest.Item) -> int:
 
 def _run(item: pytest.Item, count: int) -> list[pytest.TestReport]:
     hosts, key, limit = item.config.stash[_HOSTS].living, (item.path, count), settings().timeout
-    if key not in hosts:
-        hosts[key] = _start(item, count)
-    host, reports = hosts[key], []
+    host = hosts[key] = hosts.get(key) or _start(item, count)
+    try:
+        if reports := _reports(item, host, limit):
+            return reports
+        cause = f"passed the `timeout` setting of {limit:g} s."
+    except pytest.fail.Exception as error:  # From pytest-timeout's signal handler.
+        cause = f"was interrupted: {error}"
+    with contextlib.closing(hosts.pop(key)):
+        child = host.child
+        ending = f"{cause}\n{child.stack()}" if child.status is None else child.death()
+        raise UnusableError(f"The process that ran this test on {count} devices {ending}")
+
+
+def _reports(item: pytest.Item, host: _Host, limit: float) -> list[pytest.TestReport] | None:
+    """Have the child run a test. None if it died or ran out of time."""
+    reports = []
     host.child.send({"test": device_host.identity(item)})
-    for event in host.child.follow(limit):
+    for event in host.child.follow(limit, meanwhile=host.relay_stacks):
         if event["kind"] == "report":
             reports.append(_received(item, event))
         elif event["kind"] == "warning":
@@ -110,12 +130,7 @@ def _run(item: pytest.Item, count: int) -> list[pytest.TestReport]:
                 sys.stdout.write(output[host.shown :])
                 host.shown = len(output)
             return reports
-    with contextlib.closing(hosts.pop(key)):
-        child = host.child
-        who = f"The process that ran this test on {count} devices"
-        if child.status is None:
-            raise UnusableError(f"{who} passed the `timeout` setting of {limit:g} s.\n{child.stack()}")
-        raise UnusableError(f"{who} {child.death()}")
+    return None
 
 
 def _start(item: pytest.Item, count: int) -> _Host:

@@ -15,7 +15,7 @@ _SIGNAL = getattr(signal, "SIGURG", None)
 _THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .*\(most recent call first\):\n((?:  .*\n?)*)", re.M)
 _MACHINERY = re.compile(
     r'File "(<frozen |<string>|.*/(_pytest|pytest|pluggy|xdist|execnet|parity/portability)/'
-    r'|.*/(threading|parity/execution/rank)\.py")'
+    r'|.*/(threading|pytest_parity|parity/execution/rank)\.py")'
 )
 
 
@@ -34,6 +34,12 @@ def request(process: psutil.Process, pause: float) -> None:
                 if _SIGNAL is not None:
                     member.send_signal(_SIGNAL)
                     time.sleep(pause)
+
+
+def requested_in(output: str) -> str:
+    """A process's output from the first stack on, unless that is the stack of a crash."""
+    first = _THREAD.search(output)
+    return output[first.start() :] if first and "Fatal Python error" not in output else ""
 
 
 def found_in(output: str) -> str:

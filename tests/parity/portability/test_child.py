@@ -9,7 +9,7 @@ import pytest
 
 from param_decomp.parity.portability import child, stacks
 
-from .miniature import eventually, is_gone
+from .miniature import clock_that_leaps, eventually, is_gone
 
 TROUBLE = """
     import subprocess
@@ -29,7 +29,7 @@ TROUBLE = """
 """
 PROFILES = """
     profiles.segfault = { env.TROUBLE = "segfault" }
-    profiles.sleep = { env.TROUBLE = "sleep", timeout = 12 }
+    profiles.sleep = { env.TROUBLE = "sleep", timeout = 600 }
 """
 
 
@@ -39,8 +39,9 @@ def all_gone(file):
 
 @pytest.mark.parametrize("workers", ["-n0", pytest.param("-n1", marks=pytest.mark.slow)])
 def test_a_child_that_segfaults_and_one_that_sleeps_are_errors_and_the_others_report(
-    project, unprobed, workers
+    project, unprobed, monkeypatch, workers
 ):
+    monkeypatch.setattr(child, "time", clock_that_leaps(600, when=(project.root / "sleep").exists))
     project.tests(TROUBLE)
     project.settings(PROFILES)
     names = ["--profile=sleep", "--profile=segfault", "--profile=native"]
@@ -48,11 +49,21 @@ def test_a_child_that_segfaults_and_one_that_sleeps_are_errors_and_the_others_re
     assert result.exit_code == 1
     assert (runs["sleep"]["status"], runs["native"]["status"]) == ("timed out", "passed")
     assert "While running test_it.py::test_trouble" in runs["sleep"]["problem"]
-    assert "line 17 in test_trouble" in runs["sleep"]["problem"] and "pluggy" not in runs["sleep"]["problem"]
+    assert " in test_trouble" in runs["sleep"]["problem"] and "pluggy" not in runs["sleep"]["problem"]
     crash = runs["segfault"]["problem"] or runs["segfault"]["failures"][0]["text"]
     assert "test_it.py::test_trouble" in crash and "line 15 in test_trouble" in crash
     assert all(len(run["checks"]) == 1 for run in runs.values())
     assert all_gone(project.root / "sleep") and all_gone(project.root / "segfault")
+
+
+def test_a_marked_test_that_passes_the_commands_limit_is_reported_with_its_stack(
+    project, unprobed, monkeypatch
+):
+    monkeypatch.setattr(child, "time", clock_that_leaps(600, when=(project.root / "asleep").exists))
+    project.tests("@pytest.mark.parity_devices(2)\ndef test_it(): open('asleep', 'w'); time.sleep(3600)")
+    _, runs = project.check("--timeout=600")
+    assert 'test_it.py", line 4 in test_it' in runs["native"]["problem"]
+    assert "pytest_parity" not in runs["native"]["problem"]
 
 
 @pytest.mark.parametrize(
@@ -88,11 +99,12 @@ def test_a_descendant_in_a_session_of_its_own_does_not_outlive_a_crash():
     assert eventually(lambda: is_gone(helper))
 
 
-def test_a_stack_comes_through_stdin_where_no_signal_reaches(monkeypatch):
+def test_a_stack_comes_through_stdin_where_no_signal_reaches_whatever_else_is_printed(monkeypatch):
     monkeypatch.setattr(stacks, "request", lambda process, pause: None)
     program = (
         "import time; from param_decomp.parity.portability.link import Link\n"
-        "exec(compile('Link().send(\"ready\"); time.sleep(3600)', 'theirs.py', 'exec'))"
+        "Link().send('ready')\n"
+        "exec(compile('while True: print(0, flush=True); time.sleep(0.2)', 'theirs.py', 'exec'))"
     )
     with child.Child([sys.executable, "-c", program], os.environ) as far:
         assert next(far.follow(120)) == {"kind": "ready"}

@@ -80,21 +80,35 @@ def test_marked_tests_get_devices_and_report_like_any_other(pytester, monkeypatc
 
 
 @pytest.mark.slow
-def test_a_marked_test_that_hangs_ends_at_the_time_limit_and_the_next_one_runs(pytester):
-    pytester.makepyprojecttoml("[tool.parity]\ntimeout = 20")
+def test_a_marked_test_that_hangs_ends_at_our_time_limit_or_a_plugins_and_the_next_one_runs(pytester):
+    pytester.makepyprojecttoml("[tool.parity]\ntimeout = 600")
+    pytester.makeconftest(
+        """
+        import os, signal, time, types, pytest
+        from param_decomp.parity.portability import child
+
+        # As pytest-timeout does.
+        signal.signal(signal.SIGALRM, lambda *_: pytest.fail("Timeout of theirs."))
+        leap = lambda: time.monotonic() + 600 * os.path.exists("asleep")
+        child.time = types.SimpleNamespace(monotonic=leap, sleep=time.sleep)
+        """
+    )
     pytester.makepyfile(
         """
-        import time, pytest
+        import os, signal, time, pytest
         pytestmark = pytest.mark.parity_devices(2)
         def test_sleeps():
-            time.sleep(3600)
+            open("asleep", "w"); time.sleep(3600)
+        def test_alarms():
+            os.kill(os.getppid(), signal.SIGALRM); time.sleep(3600)
         def test_next():
             pass
         """
     )
     result = pytester.runpytest_subprocess()
-    result.assert_outcomes(passed=1, failed=1)
-    result.stdout.fnmatch_lines(["*passed the `timeout` setting of 20 s.", "*line 4 in test_sleeps"])
+    result.assert_outcomes(passed=1, failed=2)
+    result.stdout.fnmatch_lines(["*passed the `timeout` setting of 600 s.", "*line 4 in test_sleeps"])
+    result.stdout.fnmatch_lines(["*was interrupted: Timeout of theirs.", "*line 6 in test_alarms"])
 
 
 @pytest.mark.slow
