@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -18,8 +17,6 @@ from .link import Link
 REPORTING = "PARITY_REPORTING"
 # The variables that make the profile what it is, as JSON.
 WANTED = "PARITY_WANTED"
-
-_LOST = pytest.StashKey[list[str]]()
 
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -54,17 +51,21 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     """Notice a conftest.py that has undone the profile, which preflight cannot see."""
     found = dict(os.environ)
     if "jax" in sys.modules:
-        found["JAX_PLATFORMS"] = sys.modules["jax"].config.jax_platforms or ""
-    session.config.stash[_LOST] = environment.lost(_wanted(), found)
+        config = sys.modules["jax"].config.values
+        on_cpu = config.get("jax_platform_name") == "cpu"
+        found["JAX_PLATFORMS"] = "cpu" if on_cpu else config["jax_platforms"] or ""
+    session.config.pluginmanager.register(_Losses(environment.lost(_wanted(), found)))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    # A child of `parity_devices` departs from the profile on purpose.
-    if item.get_closest_marker("parity_devices") is None:
-        vars(report)["parity_lost"] = item.config.stash.get(_LOST, [])
-    return report
+class _Losses:
+    """Stamps every report, even that of a `parity_devices` child, whose own departures are on purpose."""
+
+    def __init__(self, lost: list[str]) -> None:
+        self.lost = lost
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        vars(report)["parity_lost"] = self.lost
 
 
 class _Reporter:

@@ -15,7 +15,7 @@ from .record import Run
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """A profile to run. One asked for by name must run; one that came with `all` may be passed over."""
+    """A profile to run. `native` and any asked for by name must run; others may be passed over."""
 
     profile: Profile
     named: bool
@@ -42,7 +42,7 @@ def choose(names: Sequence[str], settings: Settings) -> list[Choice]:
             rows = list(profiles.table(settings).values())
             declared = {profile.jax for profile in rows}
             for profile in rows + [other for other in builds.cached_versions() if other.jax not in declared]:
-                chosen.setdefault(profile.name, Choice(profile, named=False))
+                chosen.setdefault(profile.name, Choice(profile, named=profile.name == NATIVE))
         else:
             chosen[name] = Choice(profiles.resolve(name, settings), named=True)
     return list(chosen.values())

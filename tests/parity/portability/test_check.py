@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from param_decomp.parity.portability import preflight
+
 pytestmark = pytest.mark.usefixtures("unprobed")
 
 
@@ -109,6 +111,29 @@ def test_a_conftest_that_undoes_the_profile_is_caught(project, operator, status)
     result, _ = project.check("--profile", "no-fma")
     assert result.exit_code == status
     assert ("undid --xla_cpu_max_isa=AVX" in result.output) == bool(status)
+
+
+def test_an_undone_profile_is_caught_although_every_test_runs_in_a_child(project):
+    project.settings(
+        "profiles.gpu = { platform = 'cuda', env.XLA_FLAGS = '--xla_cpu_enable_fast_math=true' }"
+    )
+    project.write(
+        "conftest.py",
+        "import os, jax\nos.environ['XLA_FLAGS'] = ''\njax.config.update('jax_platform_name', 'cpu')",
+    )
+    project.tests("@pytest.mark.parity_devices(2)\ndef test_it(): check(0.1)")
+    result, _ = project.check("--profile", "gpu")
+    assert result.exit_code == 2
+    assert "undid --xla_cpu_enable_fast_math=true, JAX_PLATFORMS=cuda,cpu," in result.output
+
+
+def test_a_machine_on_which_native_cannot_run_is_never_passed_over(project, monkeypatch):
+    def inspect(launch, seconds, stop):
+        raise preflight.UnavailableError("No module named 'jaxlib'")
+
+    monkeypatch.setattr(preflight, "inspect", inspect)
+    _, runs = project.check("--profile", "all")
+    assert (runs["native"]["status"], runs["fast-math"]["status"]) == ("unusable", "not run")
 
 
 def test_a_worker_that_inherits_nothing_still_runs_under_the_profile(project):
