@@ -102,7 +102,7 @@ def checks_of(report: pytest.TestReport) -> list[Check]:
 def pytest_load_initial_conftests() -> None:
     """Make the project importable as `parity regen` does, so that tests and generators need no settings."""
     if _project_uses_parity(Path.cwd()):
-        _make_project_importable()
+        _prepare()
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
@@ -110,7 +110,7 @@ def pytest_collectstart(collector: pytest.Collector) -> None:
     if isinstance(collector, pytest.Module):
         with contextlib.suppress(OSError):
             if _IMPORT.search(collector.path.read_bytes()):
-                _make_project_importable()
+                _prepare()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -118,11 +118,10 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Summary())
 
 
-def pytest_collection_finish(session: pytest.Session) -> None:
-    if hasattr(session.config, "workerinput") and "param_decomp.parity" in sys.modules:
-        from param_decomp.parity.portability import environment
-
-        os.environ.update(environment.build().variables)
+def pytest_collection_finish() -> None:
+    """The last chance, for a project that gave no sign before it imported us."""
+    if "param_decomp.parity" in sys.modules:
+        _give_a_worker_its_defaults()
 
 
 @pytest.hookimpl(wrapper=True, specname="pytest_runtest_protocol")
@@ -174,10 +173,19 @@ def _share(check: Check) -> float:
     return math.inf if check["used"] is None else float(check["used"])
 
 
-def _make_project_importable() -> None:
+def _prepare() -> None:
+    """What must come before the project's imports, any of which may start JAX."""
     from param_decomp.parity.settings import import_from, project_root
 
     import_from(project_root(Path.cwd()))
+    _give_a_worker_its_defaults()
+
+
+def _give_a_worker_its_defaults() -> None:
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        from param_decomp.parity.portability import environment
+
+        os.environ.update(environment.build().variables)
 
 
 def _project_uses_parity(start: Path) -> bool:

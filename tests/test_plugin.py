@@ -99,11 +99,12 @@ def test_a_suite_that_does_not_use_us_sees_no_change(pytester, run):
     assert observed("-p", "parity") == observed()
 
 
-def test_workers_of_a_suite_that_uses_us_get_the_defaults(pytester, run):
+def test_workers_of_a_suite_that_uses_us_get_the_defaults_before_an_import_can_start_jax(pytester, run):
     source = """
         import os
         from param_decomp import parity
-        def test_it(): assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+        AT_IMPORT = os.getenv("XLA_PYTHON_CLIENT_PREALLOCATE")
+        def test_it(): assert AT_IMPORT == "false"
     """
     pytester.makepyfile(source)
     run("-p", "parity", "-n1").assert_outcomes(passed=1)
