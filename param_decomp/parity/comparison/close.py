@@ -87,9 +87,15 @@ def _compare_trees(
 ) -> Report:
     found: Leaves = {}
     wanted: Leaves = {}
-    leaves = flatten(actual, containers=found), flatten(expected, containers=wanted)
-    report = compare_leaves(*leaves, rtol=rtol, atol=atol, allow_nan=allow_nan)
+    leaves = [flatten(actual, containers=found), flatten(expected, containers=wanted)]
     faults = container_faults(found, wanted, *leaves)
+    # A list of numbers against an array is one fault, and not one more for each number.
+    if clashes := (found.keys() & leaves[1].keys()) | (wanted.keys() & leaves[0].keys()):
+        leaves = [
+            {p: leaf for p, leaf in side.items() if clashes.isdisjoint(p[:n] for n in range(len(p)))}
+            for side in leaves
+        ]
+    report = compare_leaves(*leaves, rtol=rtol, atol=atol, allow_nan=allow_nan)
     if faults:
         named = {fault.name for fault in faults}
         others = (leaf for leaf in report.leaves if leaf.name not in named)

@@ -1,13 +1,16 @@
 """Matching two sides' leaves by path, shape and dtype, before any value is compared."""
 
 import dataclasses
+import enum
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .host import Keys, Unreadable, to_host
+from .objects import are_same
 from .report import LeafReport
 from .tolerances import is_inexact
 from .trees import Leaves, Path
@@ -96,32 +99,11 @@ def _kind(dtype: np.dtype) -> str:
 def _compare_objects(name: str, actual: Any, expected: Any) -> LeafReport:
     if any(isinstance(side, np.ndarray | Keys) for side in (actual, expected)):
         return LeafReport.broken(name, f"found {_described(actual)}, expected {_described(expected)}")
-    if callable(actual) and callable(expected) and _is_same_function(actual, expected):
-        return LeafReport(name, "pass", 0.0)
-    try:
-        equal = actual == expected
-    except Exception:  # Any class may define any __eq__.
-        equal = None
-    if equal is True or equal is np.True_:
+    if are_same(actual, expected):
         return LeafReport(name, "pass", 0.0, int(isinstance(expected, str | bytes)))
-    advice = () if isinstance(expected, str | bytes) else ("If it holds arrays, register it as a pytree.",)
+    is_plain = isinstance(expected, str | bytes | enum.Enum) or inspect.isroutine(expected)
+    advice = () if is_plain else ("If it holds arrays, register it as a pytree.",)
     return LeafReport.broken(name, f"found {_described(actual)}, expected {_described(expected)}", *advice)
-
-
-def _is_same_function(one: Any, other: Any) -> bool:
-    """Two builds of a model make two closures from one `lambda`."""
-    if one is other:
-        return True
-    if getattr(one, "__code__", 0) is not getattr(other, "__code__", 1):
-        return False
-    held = [
-        (f.__defaults__, [cell.cell_contents for cell in f.__closure__ or ()], getattr(f, "__self__", None))
-        for f in (one, other)
-    ]
-    try:
-        return bool(held[0] == held[1])
-    except ValueError:
-        return False
 
 
 def _described(value: Any) -> str:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .trees import Leaves, Path, flatten, is_array, rebuild
+from .objects import are_same
+from .trees import Leaves, Path, flatten, is_array, rebuild, static_data
 
 Tree = TypeVar("Tree")
 
@@ -100,7 +101,7 @@ def _leaf_misfit(first: Leaves, other: Leaves, index: int) -> str | None:
         if is_array(a) or is_array(b):
             fits = is_array(a) and is_array(b) and (a.shape, a.dtype) == (b.shape, b.dtype)
         else:
-            fits = a is b or (type(a) is type(b) and a == b)
+            fits = type(a) is type(b) and are_same(a, b)
         if not fits:
             return f"{_called(name)} is {_described(b)} in layer {index}, but {_described(a)} in layer 0"
     return None
@@ -113,12 +114,12 @@ def _container_misfit(first: Leaves, other: Leaves, index: int) -> str | None:
         if type(a) is not type(b):
             kind, usual = type(b).__name__, type(a).__name__
             return f"{_called(name)} is a {kind} in layer {index}, but a {usual} in layer 0"
-        if _static(a) != _static(b):
+        if not are_same(_static(a), _static(b)):
             here, there = getattr(b, "__dict__", {}), getattr(a, "__dict__", {})
             fields = [
                 f"{name}.{key} is {here.get(key)!r} in layer {index}, but {value!r} in layer 0"
                 for key, value in there.items()
-                if (*path, key) not in first and not is_array(value) and here.get(key) != value
+                if (*path, key) not in first and not is_array(value) and not are_same(here.get(key), value)
                 if not key.startswith("_")
             ]
             return (
@@ -130,7 +131,8 @@ def _container_misfit(first: Leaves, other: Leaves, index: int) -> str | None:
 
 
 def _static(node: Any) -> Any:
-    return jax.tree.structure(node, is_leaf=lambda child: child is not node)
+    """A dict's keys, which JAX may be unable to sort, or else what JAX holds static."""
+    return set(node) if isinstance(node, dict) else static_data(node)
 
 
 def _called(name: str) -> str:

@@ -1,14 +1,19 @@
 """Whether two trees are made of the same containers, with the same static fields."""
 
 import dataclasses
+import enum
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from .objects import are_same
 from .report import LeafReport
-from .trees import Leaves, Path, open_node
+from .trees import Leaves, Path, open_node, static_data
+
+_PLAIN = (int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype)
 
 
 def container_faults(
@@ -27,7 +32,8 @@ def container_faults(
         if problems:
             faults.append(LeafReport.broken(name, *problems))
     for path, (name, found) in actual.items():
-        if path not in expected and _is_empty(found) and _has_parent(path, expected):
+        is_extra = path not in expected and _is_empty(found) and _has_parent(path, expected)
+        if is_extra or path in expected_leaves:
             wanted = _kind(expected_leaves[path].value) if path in expected_leaves else "nothing"
             faults.append(LeafReport.broken(name, f"structure: {_kind(found)}, expected {wanted}"))
     return faults
@@ -38,6 +44,10 @@ def _differences(actual: Any, expected: Any) -> list[str]:
         return []
     if _kind(actual) != _kind(expected):
         return [f"structure: {_kind(actual)}, expected {_kind(expected)}"]
+    if isinstance(expected, Mapping):
+        return []
+    if (data := static_data(actual)) is not None and are_same(data, static_data(expected)):
+        return []
     found, wanted = _static_fields(actual), _static_fields(expected)
     return [
         f"structure: static field {key} is {found[key]!r}, expected {value!r}"
@@ -47,25 +57,27 @@ def _differences(actual: Any, expected: Any) -> list[str]:
 
 
 def _static_fields(node: Any) -> dict[str, Any]:
-    """Fields that are no children. Functions are left out: two builds of one model never share a closure."""
+    """Fields that are no children. Functions are left out: after a rewrite, `apply_fn` is meant to differ."""
     opened = open_node(node)
     children = {key for key, _, _ in opened.children} if opened else set()
     if dataclasses.is_dataclass(node):
         fields = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
     else:
-        treedef: Any = jax.tree.structure(node, is_leaf=lambda other: other is not node)
-        data = treedef.node_data()
-        auxiliary = {"(auxiliary data)": data[1]} if data and not isinstance(node, Mapping) else {}
+        data = static_data(node)
+        auxiliary = {"(auxiliary data)": data[1]} if data else {}
         fields = auxiliary | getattr(node, "__dict__", {})
     return {k: v for k, v in fields.items() if k not in children and k[:1] != "_" and _is_plain(v)}
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list):
+    if isinstance(value, Mapping):
+        return _is_plain(list(value.items()))
+    if isinstance(value, tuple | list | frozenset):
         return all(map(_is_plain, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return all(_is_plain(getattr(value, field.name, None)) for field in dataclasses.fields(value))
-    return value is None or isinstance(value, int | float | complex | str | bytes | np.dtype)
+    is_dtype = isinstance(value, type) and (issubclass(value, np.generic) or type(value) is type(jnp.float32))
+    return value is None or is_dtype or isinstance(value, _PLAIN)
 
 
 def _kind(node: Any) -> str:

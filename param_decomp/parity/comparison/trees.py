@@ -42,22 +42,23 @@ def is_array(value: object) -> bool:
 def flatten(tree: Any, path: Path = (), name: str = "", containers: Leaves | None = None) -> Leaves:
     """Every leaf under `tree`, whose own path is `path`. Containers go into `containers`, if given."""
     leaves: Leaves = {}
-
-    def visit(node: Any, path: Path, name: str) -> None:
-        opened = open_node(node)
-        if opened is None:
-            leaves[path] = Leaf(name, node)
-            return
-        if containers is not None:
-            containers[path] = Leaf(name, node)
-        for key, spelling, child in opened.children:
-            visit(child, (*path, key), name + spelling)
-
     try:
-        visit(tree, path, name)
+        _gather(tree, path, name, leaves, containers)
     except RecursionError:
         raise ValueError("The tree contains itself, or is nested too deeply to walk.") from None
     return leaves
+
+
+# A recursive closure would be a reference cycle, and keep every array alive until the next collection.
+def _gather(node: Any, path: Path, name: str, leaves: Leaves, containers: Leaves | None) -> None:
+    opened = open_node(node)
+    if opened is None:
+        leaves[path] = Leaf(name, node)
+        return
+    if containers is not None:
+        containers[path] = Leaf(name, node)
+    for key, spelling, child in opened.children:
+        _gather(child, (*path, key), name + spelling, leaves, containers)
 
 
 def rebuild(tree: Any, replace: Callable[[Path, Any], Any]) -> Any:
@@ -66,20 +67,19 @@ def rebuild(tree: Any, replace: Callable[[Path, Any], Any]) -> Any:
     A Flax NNX variable or module that stands at several paths is rebuilt once, at the first, and so stays
     tied. Other containers have value semantics, as in JAX.
     """
-    tied: dict[int, tuple[Any, Any]] = {}
+    return _rebuilt(tree, (), replace, {})
 
-    def visit(node: Any, path: Path) -> Any:
-        if id(node) in tied:
-            return tied[id(node)][1]
-        opened = open_node(node)
-        if opened is None:
-            return replace(path, node)
-        built = opened.close([visit(child, (*path, key)) for key, _, child in opened.children])
-        if _is_nnx(node) or isinstance(node, jax.Ref):
-            tied[id(node)] = node, built  # Holding the node keeps its id from being reused.
-        return built
 
-    return visit(tree, ())
+def _rebuilt(node: Any, path: Path, replace: Callable[[Path, Any], Any], tied: dict[int, Any]) -> Any:
+    if id(node) in tied:
+        return tied[id(node)][1]
+    opened = open_node(node)
+    if opened is None:
+        return replace(path, node)
+    built = opened.close([_rebuilt(child, (*path, key), replace, tied) for key, _, child in opened.children])
+    if _is_nnx(node) or isinstance(node, jax.Ref):
+        tied[id(node)] = node, built  # Holding the node keeps its id from being reused.
+    return built
 
 
 def open_node(node: Any) -> Opened | None:
@@ -96,8 +96,17 @@ def open_node(node: Any) -> Opened | None:
     treedef: Any
     keyed, treedef = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
     if treedef.node_data() is not None:
-        return Opened([(*_jax_key(key), child) for (key,), child in keyed], treedef.unflatten)
+        children = [(*_jax_key(key), child) for (key,), child in keyed]
+        if len({key for key, _, _ in children}) < len(children):  # Children with one path would be one leaf.
+            children = _items(enumerate(child for _, child in keyed))
+        return Opened(children, treedef.unflatten)
     return _open_unregistered(node)
+
+
+def static_data(node: Any) -> tuple[type, Any] | None:
+    """The type and auxiliary data of a container that JAX knows; None for anything else."""
+    treedef: Any = jax.tree.structure(node, is_leaf=lambda other: other is not node)
+    return treedef.node_data()  # type: ignore[no-any-return]
 
 
 def _open_unregistered(node: Any) -> Opened | None:

@@ -1,7 +1,11 @@
 import dataclasses
+import enum
+import functools
+import gc
 import json
 import pickle
 import tracemalloc
+import weakref
 
 import equinox as eqx
 import jax
@@ -74,6 +78,69 @@ def test_structure_shape_and_dtype_come_before_values(actual, expected, words):
 def test_a_static_field_that_differs_is_named():
     message = failure(eqx.nn.LayerNorm(3, eps=1e-6), eqx.nn.LayerNorm(3, eps=1e-5))
     assert "static field eps is 1e-06, expected 1e-05" in message
+
+
+class Static(eqx.Module):
+    weight: object
+    setting: object = eqx.field(static=True)
+
+
+@pytest.mark.parametrize(
+    "one, other", [tuple(enum.Enum("Mode", "A B")), (jnp.float32, jnp.bfloat16), ({"heads": 1}, {"heads": 2})]
+)
+def test_a_static_enum_dtype_or_dict_is_compared_too(one, other):
+    assert parity.assert_close(Static(ONES, one), Static(ONES, one)).ok
+    assert "static field setting is" in failure(Static(ONES, one), Static(ONES, other))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Scaled:
+    """Gives both its children one key."""
+
+    def __init__(self, scale, weight):
+        self.scale, self.weight = scale, weight
+
+    def tree_flatten_with_keys(self):
+        return [("child", self.scale), ("child", self.weight)], None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children)
+
+
+def test_each_child_of_a_custom_pytree_is_a_leaf_and_none_is_static():
+    assert parity.assert_close(Scaled(0.1 + 0.2, ONES), Scaled(0.3, ONES)).ok
+    failure(Scaled(2 * ONES, ONES), Scaled(ONES, ONES))
+
+
+@pytest.mark.parametrize(
+    "build", [lambda k: functools.partial(jax.nn.elu, alpha=k), lambda k: lambda x, *, k=k: x * k, optax.adam]
+)
+def test_functions_that_were_built_alike_agree(build):
+    assert parity.assert_close([ONES, build(0.5)], [ONES, build(0.5)]).ok
+    failure([ONES, build(0.25)], [ONES, build(0.5)])
+
+
+def test_two_open_npz_files_agree_whatever_their_order(tmp_path):
+    np.savez(tmp_path / "one.npz", a=ONES, b=ONES)
+    np.savez(tmp_path / "other.npz", b=ONES, a=ONES)
+    with np.load(tmp_path / "one.npz") as one, np.load(tmp_path / "other.npz") as other:
+        assert parity.assert_close(one, other).ok
+
+
+def test_a_comparison_keeps_no_array_alive(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    array = ONES.copy()
+    alive = weakref.ref(array)
+    parity.assert_close([array], [ONES])
+    del array
+    assert alive() is None
+
+
+def test_a_list_against_an_array_is_one_fault():
+    assert failure(ONES, [1.0] * 4).endswith("1 leaf differs\n  value: structure: an array, expected a list")
+    assert failure([1.0] * 4, ONES).endswith("1 leaf differs\n  value: structure: a list, expected an array")
 
 
 def test_a_python_scalar_takes_the_other_sides_dtype():

@@ -1,3 +1,5 @@
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -120,3 +122,21 @@ def test_a_second_layer_in_place_of_the_axis_is_refused():
         parity.stack(layer(0), layer(1))
     with pytest.raises(TypeError, match="axis, an integer, and not NoneType"):
         parity.unstack(layer(0), None)
+
+
+def test_layers_stack_that_each_built_their_own_functions():
+    class Layer(eqx.Module):
+        weight: object
+        activation: object
+        gate: object = eqx.field(static=True)
+
+    def layer(slope):
+        return Layer(np.ones(2), functools.partial(jax.nn.elu, alpha=1), lambda x: x * slope)
+
+    assert parity.stack([layer(1), layer(1)]).weight.shape == (2, 2)
+    with pytest.raises(ValueError, match=r"\.gate is"):
+        parity.stack([layer(1), layer(2)])
+
+
+def test_dict_keys_need_no_order():
+    assert parity.stack([{0: np.ones(2), "b": np.ones(2)}] * 3)[0].shape == (3, 2)
