@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..comparison.concluding import conclude
-from ..comparison.trees import Path, is_array, open_node, rebuild
+from ..comparison.trees import Leaves, Path, flatten, is_array, open_node, rebuild
 from ..errors import Inconclusive
 from ..execution.calling import Function, observe
 from ..rounding.baseline import Baseline
@@ -21,6 +22,10 @@ OnArrays = Callable[[Arrays], Arrays]
 
 # What the other rows of a vmapped batch are scaled by. Near 1, so that they stay valid inputs.
 _NEIGHBOURS = (0.875, 0.75)
+_LOST = (
+    "under jit a function changes a copy of a dict, list or dataclass, so its caller never sees the change. "
+    "Return the changed container, or work on a copy of it"
+)
 
 
 def assert_variants(
@@ -60,6 +65,8 @@ def assert_variants(
             error.add_note(f"This came from the {name} variant. The function runs as given.")
             raise
         report = dataclasses.replace(report, name=f"{name} variant")
+        if name == "jitted" and any(leaf.name.startswith("args") for leaf in report.bad_leaves):
+            report = report.with_notes(_LOST)
         if report.verdict == "inconclusive":
             doubts.append(report)  # A later variant may yet fail outright.
         else:
@@ -88,13 +95,17 @@ def _transformed(fn: Function, transform: Callable[[OnArrays], OnArrays]) -> Fun
             inner = _filled(args, given)
             result = fn(*inner)
             changed = {path: x for path, x in _arrays(inner).items() if x is not given.get(path)}
-            traced[:] = result, inner, list(changed)
+            traced[:] = _hollow(result), _hollow(inner), list(changed), _returned(inner, result)
             return [*_arrays(result).values(), *changed.values()]
 
         outputs = iter(transform(on_arrays)(list(inputs.values())))
-        result, inner, changed = traced
+        result, inner, changed, returned = traced
         result = _filled(result, {path: next(outputs) for path in _arrays(result)})
-        _write_back(args, _filled(inner, inputs | dict(zip(changed, outputs, strict=True))))
+        after = inputs | dict(zip(changed, outputs, strict=True))
+        _write_back(args, _filled(inner, after), returned)
+        for path, ref in _containers(args).items():
+            if isinstance(ref, jax.Ref) and (*path, "value") in after:
+                ref[...] = after[*path, "value"]
         return result
 
     return variant
@@ -110,19 +121,44 @@ def _filled(tree: Any, arrays: dict[Path, Any]) -> Any:
     return rebuild(tree, lambda path, leaf: arrays.get(path, leaf))
 
 
-def _write_back(old: Any, new: Any) -> None:
-    """Pass on what was done to Flax NNX state, as `nnx.jit` does. No transformation keeps other mutations."""
+def _containers(tree: Any) -> dict[Path, Any]:
+    containers: Leaves = {}
+    flatten(tree, containers=containers)
+    return {path: leaf.value for path, leaf in containers.items()}
+
+
+def _hollow(tree: Any) -> Any:
+    """The tree with zeros for its arrays and None for its refs, so that no tracer leaks with it."""
+    if any(isinstance(node, jax.Ref) for node in _containers(tree).values()):
+        tree = jax.tree.map(lambda leaf: None if isinstance(leaf, jax.Ref) else leaf, tree)
+    return rebuild(tree, lambda _, leaf: np.zeros(leaf.shape, np.float32) if is_array(leaf) else leaf)
+
+
+def _returned(args: Any, result: Any) -> set[Path]:
+    """The paths of the containers among `args` that are also a part of `result`."""
+    ids = set(map(id, _containers(result).values()))
+    return {path for path, node in _containers(args).items() if id(node) in ids}
+
+
+def _write_back(old: Any, new: Any, returned: set[Path], path: Path = ()) -> None:
+    """Pass on what was done to Flax NNX state, as `nnx.jit` does, and to the `returned` containers."""
     nnx = sys.modules.get("flax.nnx")
-    if nnx is None:
-        return
-    if isinstance(old, nnx.Variable):
+    if nnx and isinstance(old, nnx.Variable):
         nnx.update([old], {0: new})
-    elif isinstance(old, nnx.Module | nnx.Object):
+    elif nnx and isinstance(old, nnx.Module | nnx.Object):
         nnx.update(old, nnx.state(new))
+    elif path in returned and isinstance(old, list):
+        old[:] = new
+    elif path in returned and isinstance(old, dict):
+        old.clear()
+        old.update(new)
+    elif path in returned and getattr(old, "__dict__", None):
+        vars(old).update(vars(new))
     elif (before := open_node(old)) and (after := open_node(new)):
         children = {key: child for key, _, child in after.children}
         for key, _, child in before.children:
-            _write_back(child, children.get(key))
+            if key in children:
+                _write_back(child, children[key], returned, (*path, key))
 
 
 def _vmapped(on_arrays: OnArrays) -> OnArrays:

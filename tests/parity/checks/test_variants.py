@@ -43,6 +43,30 @@ def test_what_an_nnx_model_mutates_is_carried_through_each_variant():
     assert not norm.mean[...].any() and count[...] == 0
 
 
+def test_a_change_to_a_dict_passes_if_it_is_returned_and_is_explained_if_jit_loses_it(without_diagnosis):
+    def step(state):
+        state["x"] *= 2
+        state["log"].append(state.pop("old"))
+        return state
+
+    state = {"x": X, "log": [], "old": X + 1}
+    parity.assert_variants(step, state, rtol=0, atol=0)
+    assert "Return the changed container" in failure(lambda state: step(state)["x"], state, rtol=0, atol=0)
+
+
+def test_a_change_to_a_ref_is_carried_through_each_variant():
+    def add(total, x):
+        total[...] += x
+        return x
+
+    parity.assert_variants(add, jax.new_ref(X), X, rtol=0, atol=0)
+
+
+def test_no_variant_leaks_a_tracer():
+    with jax.checking_leaks():
+        parity.assert_variants(jnp.negative, X, rtol=0, atol=0)
+
+
 def test_a_function_that_changes_when_traced_fails_as_jitted():
     fn = lambda x: x * (1.01 if isinstance(x, jax.core.Tracer) else 1.1)
     assert failure(fn, X).startswith("jitted variant: fail")
