@@ -32,6 +32,8 @@ _GENERATORS = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 def arrays(*shapes: tuple[int, ...], dtype: DTypeLike = "float32") -> st.SearchStrategy[jax.Array]:
     """Arrays of one of `shapes`, by default (1, 8) or (3, 8), with either sign and magnitudes in [1/4, 2]."""
     _require_inexact(dtype)
+    if any(np.ndim(shape) != 1 for shape in shapes):
+        raise ValueError("arrays takes each shape as a tuple: write arrays((3, 4)), and not arrays(3, 4).")
 
     def build(shape: tuple[int, ...], rng: np.random.Generator) -> jax.Array:
         directions = _normal(rng, shape, dtype)

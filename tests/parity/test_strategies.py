@@ -59,6 +59,7 @@ def test_the_defaults_fit_each_other_and_find_the_smallest_stack_that_shows_a_bu
     "call",
     [
         lambda: strategies.arrays(dtype=int),
+        lambda: strategies.arrays(3, 4),
         lambda: strategies.matrices((3,)),
         lambda: strategies.matrices(condition=0.5),
         lambda: strategies.layer_stacks(depths=[0]),
