@@ -42,7 +42,7 @@ def command(
     """Compare A, the actual values, with B, the expected ones.
 
     Each may be a .npy, .npz or .safetensors file, or a pin. If B is a pin, its outputs are judged by its
-    measured tolerance; everything else is judged by the fixed tolerance of its dtype.
+    own tolerance; everything else is judged by the fixed tolerance of its dtype.
     """
     from ..pins.diffing import Rules, diff_files
 

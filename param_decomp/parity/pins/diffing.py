@@ -9,6 +9,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
+from ..checks.judging import verdict
 from ..comparison.close import compare_leaves
 from ..comparison.pairing import dtype_name
 from ..comparison.report import LeafReport, Report
@@ -16,7 +17,7 @@ from ..comparison.tolerances import is_inexact, is_long, tolerance_for
 from ..comparison.trees import Leaf, Leaves
 from ..comparison.trees import Path as TreePath
 from ..errors import UnusableError
-from ..rounding.baseline import Baseline, judge_leaves
+from ..rounding.baseline import Baseline
 from ..settings import suggestion
 from .arrays import Contents, read_arrays, with_dtypes
 from .drift import input_drift
@@ -62,13 +63,13 @@ def diff_files(actual: Path, expected: Path, rules: Rules) -> Report:
             wanted.pop(key, None)
         elif rules.any_dtype and key in found and key in wanted and _can_widen(found[key], wanted[key]):
             reports.append(_across_dtypes(key, found.pop(key), wanted.pop(key), rules))
-    if b.record is not None and b.record.noise is not None and rules.rtol is None and rules.atol is None:
+    if b.record is not None and rules.rtol is None and rules.atol is None:
         outputs = {id(entry) for entry in b.record.outputs}
         measured = [key for key in wanted if key in found and id(b.entries[key]) in outputs]
         if measured:
             pairs = {b.entries[key].path: (key, found.pop(key), wanted.pop(key)) for key in measured}
-            reports.append(_by_noise(pairs, b.record, rules))
-            notes.append("outputs were judged by the tolerance that the second pin measured")
+            reports.append(_by_pin(pairs, b.record, rules))
+            notes.append("outputs were judged by the tolerance of the second file, a pin")
     sides = _leaves(found), _leaves(wanted)
     reports.append(compare_leaves(*sides, rtol=rules.rtol, atol=rules.atol, allow_nan=rules.allow_nan))
     return Report(
@@ -127,12 +128,13 @@ def _by_summary(key: str, actual: Entry | None, expected: Entry | None) -> Repor
     return Report((LeafReport(key, "pass", 0.0, math.prod(actual.shape)),)) if drift is None else drift
 
 
-def _by_noise(
+def _by_pin(
     pairs: Mapping[TreePath, tuple[str, np.ndarray, np.ndarray]], record: Record, rules: Rules
 ) -> Report:
     found = {path: Leaf(key, actual) for path, (key, actual, _) in pairs.items()}
     wanted = {path: Leaf(key, expected) for path, (key, _, expected) in pairs.items()}
-    return judge_leaves(found, Baseline(wanted, record.noise), rules.allow_nan or record.options.allow_nan)
+    options = dataclasses.replace(record.options, allow_nan=rules.allow_nan or record.options.allow_nan)
+    return verdict(found, Baseline(wanted, record.noise), options)
 
 
 def _can_widen(actual: np.ndarray, expected: np.ndarray) -> bool:

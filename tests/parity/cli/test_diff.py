@@ -117,6 +117,10 @@ class TestPins:
         assert status == 1 and "output['y']" in text
         assert run(new, old, "--rtol", 1e-4)[0] == 0
 
+    def test_or_by_the_fixed_tolerance_that_the_pin_records(self, pinned):
+        assert run(pinned(1.10003, rtol=0), pinned(1.1, rtol=0, atol=0))[0] == 1
+        assert run(pinned(1.101, rtol=0), pinned(1.1, rtol=0.01))[0] == 0
+
     def test_summarised_inputs_are_compared_too(self, pinned):
         summarised, other = pinned(2, store_inputs=False), pinned(2, X * [[1], [3]], store_inputs=False)
         assert run(summarised, pinned(2))[0] == run(pinned(2), summarised)[0] == 0
