@@ -27,7 +27,8 @@ _EXIT_STATUS = {
 _ADVICE = {
     "missing": "Run `parity regen` to write the missing pins.",
     "moved": "Moved pins were left as they are. If a change is intended, run `parity regen NAME --accept`.",
-    "orphan": "To keep an orphan, move it out of pins/ and check it with parity.frozen; --prune removes it.",
+    "orphan": "If an orphan's generator was renamed, move the file to the new name. If it was deleted, move "
+    "the file out of pins/ and check it with parity.frozen, or remove it with --prune.",
 }
 
 
@@ -40,13 +41,14 @@ _ADVICE = {
 def command(names: tuple[str, ...], accept: bool, force: bool, check: bool, prune: bool) -> None:
     """Write missing pins, and list those that moved.
 
-    NAME is module/name, a module, or a glob. Without one, every generator in the project runs.
+    NAME is module/name, a module, a glob, or the path of a pin or its module. Without one, all run.
     """
     if check and (accept or force or prune):
         raise click.UsageError("--check writes nothing, so it cannot go with --accept, --force or --prune.")
     from ..pins.discovery import discover
+    from ..pins.selecting import resolved
 
-    project = settings()
+    project, patterns = settings(), resolved(names)
     counts: collections.Counter[str] = collections.Counter()
     # From the root, so that a generator which opens a relative path gives one pin from any subfolder.
     with contextlib.chdir(project.root), activity("Finding generators") as announce:
@@ -54,7 +56,7 @@ def command(names: tuple[str, ...], accept: bool, force: bool, check: bool, prun
         # Only now, since a conftest.py may have to set JAX up before it is imported.
         from ..pins.regenerating import Mode, Outcome, regenerate_all
 
-        for step in regenerate_all(found, names, Mode(accept, force, check, prune), project.root):
+        for step in regenerate_all(found, patterns, Mode(accept, force, check, prune), project.root):
             if not isinstance(step, Outcome):
                 announce(f"Running {step.name}")
                 continue

@@ -43,8 +43,8 @@ def _files_named(pattern: str) -> list[Path]:
     from ..pins.orphans import unclaimed
     from ..pins.selecting import is_selected
 
-    strays = [stray for stray in unclaimed(found) if is_selected(stray.name, [pattern])]
-    pins = found.select([pattern], others=[stray.name for stray in strays])
+    strays = [stray for stray in unclaimed(found) if is_selected(stray.name, stray.file, [pattern])]
+    pins = found.select([pattern], others=strays)
     if not pins and not strays:
         file, error = next(iter(found.errors_for([pattern]).items()))
         raise UnusableError(

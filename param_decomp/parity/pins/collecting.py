@@ -37,7 +37,8 @@ class Collection:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
-        config.option.xmlpath = None  # `addopts` may name the report of a real run.
+        # The settings may name the report and the log of a real run.
+        config.option.xmlpath, config.option.log_file = None, os.devnull
         config.args += [str(path) for path in self.extra_paths if path.exists()]
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:

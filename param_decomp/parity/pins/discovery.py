@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -20,6 +21,7 @@ from .registry import registered
 from .selecting import is_selected, may_select
 
 if TYPE_CHECKING:
+    from .orphans import Unclaimed
     from .pinned import Pin
 
 # Importing a file runs it, so those that have nothing to do with pins are left alone.
@@ -39,22 +41,25 @@ class Found:
     imported: frozenset[Path]
     folders: frozenset[Path]
 
-    def select(self, patterns: Sequence[str], others: Sequence[str] = ()) -> list["Pin"]:
+    def select(self, patterns: Sequence[str], others: Sequence["Unclaimed"] = ()) -> list["Pin"]:
         """The pins that match. Each pattern must match one, one of `others`, or a module that failed."""
         names = [pin.name for pin in self.pins]
+        known: list[Pin | Unclaimed] = [*self.pins, *others]
         for pattern in patterns:
-            is_known = any(is_selected(name, [pattern]) for name in (*names, *others))
+            is_known = any(is_selected(pin.name, pin.file, [pattern]) for pin in known)
             if not is_known and not self.errors_for([pattern]):
                 hint = suggestion(pattern, names) if names else "No generator was found in this project."
                 raise UnusableError(f"No pin matches {pattern!r}. {hint}")
-        return [pin for pin in self.pins if is_selected(pin.name, patterns)]
+        return [pin for pin in self.pins if is_selected(pin.name, pin.file, patterns)]
 
     def errors_for(self, patterns: Sequence[str]) -> dict[Path, BaseException]:
         """The failed imports that may hide a pin which the patterns ask for."""
         return {
             file: error
             for file, error in self.errors.items()
-            if file.name == "conftest.py" or file.is_dir() or may_select(file.stem, patterns)
+            if file.name == "conftest.py"
+            or file.is_dir()
+            or any(may_select(path.stem, patterns) for path in {file, *_files_in(error)})
         }
 
 
@@ -66,7 +71,7 @@ def discover(settings: Settings) -> Found:
     errors = {
         file.resolve(): error
         for file, error in collection.errors.items()
-        if file.name == "conftest.py" or file.is_dir() or _is_relevant(file, _DEFINES)
+        if file.name == "conftest.py" or file.is_dir() or _hides_generator(file, error)
     }
     folders = {root, *(folder.resolve() for folder in collection.folders)}
     modules = _Modules()
@@ -121,6 +126,20 @@ def _is_relevant(file: Path, signs: re.Pattern[bytes] = _RELEVANT) -> bool:
         return (file.parent / "pins" / file.stem).is_dir() or bool(signs.search(file.read_bytes()))
     except OSError:
         return True  # Importing it will name the cause.
+
+
+def _hides_generator(file: Path, error: BaseException) -> bool:
+    """Whether the file that failed defines one, or a module does that it was importing at the time."""
+    return any(_is_relevant(path, _DEFINES) for path in {file, *_files_in(error)})
+
+
+def _files_in(error: BaseException) -> set[Path]:
+    """The user's modules that the error passed through, or that could not be parsed."""
+    names = [
+        frame.filename for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"
+    ]
+    names += [error.filename] if isinstance(error, SyntaxError) and error.filename else []
+    return {Path(name) for name in names if not _is_installed(name)}
 
 
 def _generator_files(settings: Settings) -> Iterator[tuple[Path, list[Path]]]:

@@ -117,18 +117,28 @@ def _generator(function: Any, values: Mapping[str, Mapping[str, Any]]) -> Genera
         raise PinError(f"Define the generator {inner.__name__} in a file, since its pin is kept beside that.")
     module = Path(inner.__globals__["__file__"]).resolve()
     called = getattr(function, "__name__", inner.__name__)
+    if called.startswith("test_"):
+        raise PinError(
+            f"@pin makes {called} a generator, which pytest would never run. Drop the test_ from its name, "
+            "and write a test that calls its .check(candidate)."
+        )
     pins = {}
     for labels in itertools.product(*values.values()):
         stem = file_stem(called, labels)
         file = module.parent / "pins" / module.stem / f"{stem}.npz"
         parameters = {key: values[key][text] for key, text in zip(values, labels, strict=True)}
         pins[labels] = Pin(f"{module.stem}/{stem}", file, function, parameters, inner.__code__.co_firstlineno)
+    if len({pin.name.casefold() for pin in pins.values()}) < len(pins):
+        raise PinError(
+            f"Two pins of {called} would share one file: their values are joined by '-', and macOS and "
+            "Windows ignore case. Spell the values further apart."
+        )
     try:
         inspect.signature(function).bind(**values)
     except TypeError as error:
         raise PinError(
             f"The generator {called} must take exactly the parameters of its @pin ({error}). "
-            "It cannot take pytest fixtures, since `parity regen` calls it outside any test."
+            "It cannot take pytest fixtures or self, since `parity regen` calls it outside any test."
         ) from None
     register(inner.__globals__, pins.values())
     return Generator(f"{module.stem}/{called}", {key: list(values[key]) for key in values}, pins)

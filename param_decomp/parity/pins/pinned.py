@@ -74,7 +74,8 @@ class Pin:
             unseen = " That command runs no test, so move a generator out of any test or fixture first."
             raise PinError(
                 f"The pin {self.name} is missing: there is no {shown(self.file)}. Tests never write pins; "
-                f"run {regen_command(self.name)} and commit the file.{unseen if is_nested else ''}"
+                f"run {regen_command(self.name)} and commit the file. If the generator or its module was "
+                f"renamed, move the old file there instead.{unseen if is_nested else ''}"
             ) from None
         except OSError:
             pass  # Reading it will name the cause.

@@ -7,6 +7,7 @@ from ..checks.judging import agrees, establish
 from ..comparison.report import Report
 from ..comparison.trees import open_node
 from ..errors import Inconclusive
+from ..execution.calling import observe
 from ..portability.machine import describe
 from ..rounding.baseline import Baseline
 from ..rounding.noise import Noise
@@ -14,13 +15,19 @@ from .case import Case, is_x64_on
 from .entries import input_entries, output_entries
 from .format import Record, decode, encode
 
+_NO_NOISE = (
+    "the reference did not give these outputs when they were pinned, so its noise was not stored; "
+    "once it does, `parity regen NAME --force` stores it"
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    """A file's content, and what its author should know."""
+    """A file's content, and what its author should know: `rerun` is the reference held to that file."""
 
     content: bytes
     warnings: tuple[str, ...]
+    rerun: Report
 
 
 def expected_values(case: Case) -> Any:
@@ -35,7 +42,12 @@ def record_case(case: Case, expected: Any) -> Recording:
     """Run and measure the reference. Raises `Inconclusive` for a pin that no candidate could pass."""
     inputs = input_entries(case.args, store=case.store_inputs)
     baseline = establish(case.reference, case.args, case.options, expected)
-    outputs, from_elsewhere = output_entries(baseline.expected), expected is not None
+    leaves, from_elsewhere = baseline.expected, expected is not None
+    if from_elsewhere:  # Nothing made elsewhere says what a call does to its arguments.
+        leaves = leaves | {
+            p: leaf for p, leaf in observe(case.reference, case.args).items() if p[0] == "args"
+        }
+    outputs = output_entries(leaves)
     notes = tuple(baseline.notes)
     content = encode(
         Record(inputs, outputs, baseline.noise, notes, case.options, from_elsewhere, is_x64_on(), describe())
@@ -52,11 +64,10 @@ def record_case(case: Case, expected: Any) -> Recording:
         warnings = list(own.warnings)
     else:
         warnings = [f"{note}, so each check will measure the noise on its candidate" for note in notes]
-    if not rerun.ok:
-        warnings.append(
-            f"the reference does not give the expected outputs, so the pin is not current:\n{rerun}"
-        )
-    return Recording(content, tuple(dict.fromkeys(warnings)))
+    if not rerun.ok and record.noise is not None:
+        # A wrong program's noise would go on setting the tolerance after the program is mended.
+        content, warnings = encode(dataclasses.replace(record, noise=None, notes=(_NO_NOISE,))), []
+    return Recording(content, tuple(dict.fromkeys(warnings)), rerun)
 
 
 def expected_agrees(expected: Any, case: Case, record: Record) -> Report:

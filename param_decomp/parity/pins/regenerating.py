@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Literal
 import jax
 
 from ..comparison.concluding import muted
-from ..errors import Inconclusive, PinError
+from ..errors import Inconclusive, PinError, UnusableError
 from .case import Case, needs_x64, x64_as
 from .collecting import USER_ERRORS
 from .discovery import Found
@@ -20,8 +21,8 @@ from .orphans import Unclaimed, unclaimed
 from .pinned import Pin
 from .recording import expected_values, record_case
 from .remembering import read_pin
-from .selecting import is_selected
-from .staleness import standing
+from .selecting import is_named, is_selected, module_of
+from .staleness import DISAGREES, standing
 
 Status = Literal[
     "current",
@@ -63,8 +64,10 @@ class Outcome:
 
 def regenerate_all(found: Found, patterns: Sequence[str], mode: Mode, root: Path) -> Iterator[Pin | Outcome]:
     """Each outcome as it is reached, and before it the pin, for whoever shows progress."""
-    strays = [stray for stray in unclaimed(found) if is_selected(stray.name, patterns)]
-    pins = found.select(patterns, others=[stray.name for stray in strays])
+    strays = [stray for stray in unclaimed(found) if is_selected(stray.name, stray.file, patterns)]
+    pins = found.select(patterns, others=strays)
+    if mode.accept:
+        _require_unambiguous([pin for pin in pins if is_named(pin.name, patterns)])
     for file, error in found.errors_for(patterns).items():
         yield _not_finished(
             shown(file), error, root, "it could not be imported, so none of its generators ran"
@@ -95,10 +98,11 @@ def _regenerate(pin: Pin, case: Case, expected: Any, mode: Mode) -> Outcome:
     def write(status: Status, details: tuple[str, ...] = ()) -> Outcome:
         recording = record_case(case, expected)
         write_atomically(pin.file, recording.content)
-        warnings = (f"warning: {warning}" for warning in recording.warnings)
-        return Outcome(
-            pin.name, status, f"{shown(pin.file)}, {_size(recording.content)}", (*details, *warnings)
-        )
+        details = (*details, *(f"warning: {warning}" for warning in recording.warnings))
+        if not recording.rerun.ok:
+            headline = f"{DISAGREES}, which were written to {shown(pin.file)}"
+            return Outcome(pin.name, "disagrees", headline, (*details, str(recording.rerun)))
+        return Outcome(pin.name, status, f"{shown(pin.file)}, {_size(recording.content)}", details)
 
     if not os.path.lexists(pin.file):
         return (
@@ -118,6 +122,16 @@ def _regenerate(pin: Pin, case: Case, expected: Any, mode: Mode) -> Outcome:
     return Outcome(pin.name, judged.status, judged.headline, judged.findings)
 
 
+def _require_unambiguous(pins: list[Pin]) -> None:
+    """Modules in two folders may have one name, and accepting a change in one must not bless the other."""
+    for one, other in itertools.pairwise(pins):
+        if one.name == other.name:
+            raise UnusableError(
+                f"{one.name} is the name of both {shown(one.file)} and {shown(other.file)}. "
+                "Give --accept the path of each pin or module that you mean."
+            )
+
+
 def _not_finished(name: str, error: BaseException, root: Path, headline: str) -> Outcome:
     if (reason := excuse(error, root)) is not None:
         return Outcome(name, "not run", reason)
@@ -130,6 +144,8 @@ def _settle(stray: Unclaimed, mode: Mode, is_blocked: bool) -> Outcome:
         return Outcome(
             stray.name, "not run", f"{place} has a module, but nothing that was searched imports it"
         )
+    if stray.reader is not None:  # With its code gone, it could never be written again.
+        return Outcome(stray.name, "orphan", f"{place} is kept, since {shown(stray.reader)} names it")
     if not mode.prune:
         return Outcome(stray.name, "orphan", f"no generator claims {place}")
     if is_blocked:
@@ -159,7 +175,7 @@ def _configuration_restored() -> Iterator[None]:
 
 
 def _place(pin: Pin) -> str:
-    return f"{shown(pin.file.parents[2] / pin.file.parent.name)}.py:{pin.line}"
+    return f"{shown(module_of(pin.file))}:{pin.line}"
 
 
 def _size(content: bytes) -> str:

@@ -14,6 +14,8 @@ from .format import Record
 from .recording import expected_agrees
 from .restoring import abridged, restored, structure_changes
 
+DISAGREES = "the reference does not give the expected outputs"
+
 
 @dataclasses.dataclass(frozen=True)
 class Standing:
@@ -53,13 +55,18 @@ def standing(case: Case, expected: Any, record: Record) -> Standing:
     else:
         return Standing("current")
     findings.append(machine_note(record))
-    if not moved and expected is not None:
-        return Standing("disagrees", "the reference does not give the expected outputs", tuple(findings))
+    if not moved and expected is not None and not _only_mutations_differ(rerun):
+        return Standing("disagrees", DISAGREES, tuple(findings))
     if isinstance(rerun, Report) and rerun.verdict == "fail":
         moved.append("outputs")
     if not moved:
         return Standing("inconclusive", "the reference cannot be judged against its pin", tuple(findings))
     return Standing("moved", f"{' and '.join(', '.join(moved).rsplit(', ', 1))} changed", tuple(findings))
+
+
+def _only_mutations_differ(rerun: Report | str) -> bool:
+    """Those are the reference's own even under `expected=`, so --accept may replace them."""
+    return isinstance(rerun, Report) and all(leaf.name.startswith("args") for leaf in rerun.bad_leaves)
 
 
 def _setting_changes(case: Case, expected: Any, record: Record) -> list[str]:

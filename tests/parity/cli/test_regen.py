@@ -76,6 +76,20 @@ def test_names_and_globs_select_pins(project, names, selected):
     assert [line.split()[1].rstrip(":") for line in lines if line.startswith("missing")] == selected
 
 
+def test_a_name_that_two_folders_share_is_accepted_only_by_path(project):
+    def define(reference):
+        for folder in "ab":
+            project.module(f"fixtures/{folder}/m.py", generator("y", reference, "np.arange(3)"))
+
+    define("lambda x: x")
+    project.parity("regen")
+    define("lambda x: -x")
+    ran = project.parity("regen", "m/y", "--accept")
+    assert ran.status == 2 and "fixtures/a/pins/m/y.npz and fixtures/b/pins/m/y.npz" in ran.text
+    assert "1 replaced." in project.parity("regen", "a/pins/m/y.npz", "--accept", folder="fixtures").text
+    assert "1 moved." in project.parity("regen", "fixtures/b/m.py").text
+
+
 def test_unusable_requests_exit_with_2(project):
     assert project.parity("regen").status == 0
     nothing = project.parity("regen", "--check")
@@ -167,6 +181,10 @@ class TestOrphans:
         assert project.parity("regen", "test_m/skipped", "--prune").status == 0 and orphan.exists()
         assert project.parity("regen", "--prune").status == 0
         assert not orphan.exists() and len(project.pins()) == 2
+
+    def test_prune_keeps_a_pin_that_is_frozen_where_it_lies(self, project, orphan):
+        project.module("tests/test_new.py", "def test_it(): parity.frozen('tests/pins/test_m/gone.npz')")
+        assert "test_new.py names it" in project.parity("regen", "--prune").text and orphan.exists()
 
     def test_the_pins_of_a_deleted_module_go_with_their_folder(self, project, orphan):
         (project.root / "tests/test_m.py").unlink()

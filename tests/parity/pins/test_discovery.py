@@ -61,6 +61,7 @@ def test_pytests_settings_and_conftest_apply_and_its_reports_are_left_alone(proj
         python_files = ["check_*.py"]
         testpaths = ["checks"]
         filterwarnings = ["error"]
+        log_file = "run.log"
         addopts = "-x -n2 --lf --junitxml=report.xml --strict-config"
         """,
     )
@@ -74,7 +75,7 @@ def test_pytests_settings_and_conftest_apply_and_its_reports_are_left_alone(proj
         project.module(ignored, generator("b"))
     assert project.parity("regen").status == 0
     assert list(project.pins()) == ["checks/pins/check_yes/a.npz"]
-    assert not (project.root / "report.xml").exists() and not (project.root / ".pytest_cache").exists()
+    assert not any((project.root / name).exists() for name in ("report.xml", "run.log", ".pytest_cache"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -104,6 +105,15 @@ def test_a_generator_in_a_module_that_a_test_imports_is_found(project):
     project.module("tests/cases.py", generator("logits"))
     project.write("tests/test_model.py", "from cases import logits\n" + TEST)
     assert "cases/logits" in project.parity("regen", "--check").text
+
+
+@pytest.mark.parametrize("rot, cause", [("import old_model", "old_model"), ("def (", "SyntaxError")])
+def test_such_a_module_cannot_rot_unseen(project, rot, cause):
+    project.module("tests/cases.py", generator("logits"), rot)
+    project.write("tests/test_model.py", "from cases import logits\n" + TEST)
+    for names in ([], ["cases/logits"]):
+        ran = project.parity("regen", *names)
+        assert ran.status == 2 and cause in ran.text
 
 
 def test_files_that_have_nothing_to_do_with_pins_are_not_run(project):

@@ -159,7 +159,8 @@ def test_a_rollout_is_pinned_with_its_first_state_among_the_inputs(bench):
 
 
 def test_expected_values_are_pinned_in_place_of_the_references_own(bench):
-    pin = bench.write(lambda: parity.Case(double, X, expected=X * 3))
+    pin = bench.define(lambda: parity.Case(double, X, expected=X * 3))
+    bench.regen()
     assert pin.check(lambda x: x * 3).ok
     with pytest.raises(parity.Mismatch):
         pin.check(double)
@@ -237,6 +238,7 @@ class TestParameters:
             ({"n": "float32"}, "takes a list of values"),
             ({"n": []}, "takes a list of values"),
             ({"n": [1, "1"]}, "have one name"),
+            ({"n": ["q", "Q"]}, "would share one file"),
             ({"n": [object()]}, "no stable name"),
             ({"n": ["x" * 300]}, "too long a name"),
             ({"rtol": [0.1]}, "give it to Case"),
@@ -269,6 +271,13 @@ def test_common_slips_are_named(bench):
         parity.pin("logits")
     with pytest.raises(parity.PinError, match="in a file"):
         exec("@pin\ndef typed_at_a_prompt(): ...", {"pin": parity.pin})
+
+
+def test_a_generator_cannot_pass_for_a_test():
+    with pytest.raises(parity.PinError, match="pytest would never run"):
+
+        @parity.pin
+        def test_forward(): ...
 
 
 def test_a_generator_inside_a_test_is_told_that_regen_cannot_find_it():

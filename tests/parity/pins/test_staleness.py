@@ -101,9 +101,29 @@ def test_outputs_made_elsewhere_move_on_their_own(bench):
 
 def test_a_reference_that_misses_the_expected_outputs_is_never_current_nor_accepted(bench):
     bench.define(lambda: parity.Case(triple, X, expected=X * 2))
-    assert "warning: the reference does not give the expected outputs" in text_of(bench.regen())
-    assert bench.regen(accept=True).status == "disagrees"
+    assert bench.regen().status == bench.regen(accept=True).status == "disagrees"
     np.testing.assert_array_equal(parity.load(bench.file)["output"], X * 2)
+
+
+def test_the_noise_of_a_wrong_reference_never_sets_the_tolerance(bench, without_diagnosis):
+    bench.define(lambda: parity.Case(lambda x: x * 3001.7, X, expected=X * 2))
+    bench.regen()
+    mended = bench.define(lambda: parity.Case(double, X, expected=X * 2))
+    assert "--force" in str(mended.check(double))
+    with pytest.raises(parity.Mismatch):
+        mended.check(lambda x: x * 2.0001)
+    assert bench.regen(force=True).status == "rewritten"
+    assert "--force" not in str(mended.check(double))
+
+
+def test_beside_outputs_made_elsewhere_the_references_own_mutations_are_pinned(bench):
+    def counting(step):
+        return lambda state: state.update(n=state["n"] + step) or X
+
+    exact = {"rtol": 0, "atol": 0}
+    assert bench.write(lambda: parity.Case(counting(1), {"n": X}, expected=X, **exact)).check(counting(1)).ok
+    bench.define(lambda: parity.Case(counting(2), {"n": X}, expected=X, **exact))
+    assert bench.regen().status == "moved"
 
 
 def chaotic(x):
