@@ -33,7 +33,7 @@ def right_lines(program: Callable[..., Any], bug: str, args: Sequence[Any]) -> s
         if any(isinstance(part, ast.Constant) and part.value == bug for part in ast.walk(switch)):
             last = node.body[-1] if isinstance(node, ast.If) else node
             lines.update(range(node.lineno, (last.end_lineno or last.lineno) + 1))
-    ours, reference = [_forms(trace(functools.partial(program, v=v), args)) for v in (bug, "")]
+    ours, reference = [_forms(trace(functools.partial(program, v=v), args).unrolled()) for v in (bug, "")]
     theirs = itertools.chain(reference.values(), itertools.repeat(None))
     changed = (op for (op, form), other in zip(ours.items(), theirs, strict=False) if form != other)
     faulty = {*itertools.islice(changed, 1), *(op for op in ours if lines & {s.line for s in op.stack[:2]})}

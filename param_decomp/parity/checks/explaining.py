@@ -78,7 +78,7 @@ def _located(failure: Failure, sides: dict[str, Traced | Untraceable], budget: B
     for side, traced in sides.items():
         if isinstance(traced, Untraceable):
             return unknown(f"JAX cannot trace the {side} ({traced})")
-        programs.append(traced)
+        programs.append(traced.unrolled())
     try:
         return diverge(programs[0], programs[1], failure.paths, failure.baseline, budget)
     except OverBudget as error:

@@ -31,6 +31,13 @@ class Traced:
     inputs: list[Any]
     names: dict[Path, str]
     x64: bool
+    jaxpr: Any
+
+    def unrolled(self) -> "Traced":
+        """The same program with every call of a jitted function in its own place, as the user wrote it."""
+        block, constants = from_jaxpr(self.jaxpr)
+        arguments = self.inputs[: len(block.inputs) - len(constants)]
+        return dataclasses.replace(self, block=block, inputs=[*arguments, *constants])
 
     def context(self) -> Any:
         """The setting under which the program was traced, and must run."""
@@ -56,6 +63,8 @@ def trace(fn: Function, args: Arguments, *, grad: bool = False, x64: bool = Fals
             return _trace(fn, args, grad, x64, integers=True)
         except Exception as error:  # The function ran on real arrays, so whatever fails now is the tracing.
             reason = first_line(error)
+        if "compiler_options" in reason and hasattr(fn, "__wrapped__"):
+            return trace(fn.__wrapped__, args, grad=grad, x64=x64)  # JAX cannot nest such a jit.
         try:
             # Integers that index a NumPy table or steer Python can stay concrete, as they have no noise.
             return _trace(fn, args, grad, x64, integers=False)
@@ -88,8 +97,10 @@ def _trace(fn: Function, args: Arguments, grad: bool, x64: bool, integers: bool)
         return [leaf.value for leaf in seen.values()]
 
     rebuild(tuple(args), collect)
-    block, constants = from_jaxpr(jax.make_jaxpr(program)(*arrays.values()))
-    return Traced(block, [*arrays.values(), *constants], {p: leaf.name for p, leaf in seen.items()}, x64)
+    jaxpr = jax.make_jaxpr(program)(*arrays.values())
+    block, constants = from_jaxpr(jaxpr, roll=True)
+    names = {path: leaf.name for path, leaf in seen.items()}
+    return Traced(block, [*arrays.values(), *constants], names, x64, jaxpr)
 
 
 def _is_rounded(array: Any, dtype: Any) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from . import versions
+from .rolling import Rolled, rolled
 from .source import Source, stack_of
 
 
@@ -118,8 +119,11 @@ class Block:
                 yield from body.walk()
 
 
-def from_jaxpr(jaxpr: Any) -> tuple[Block, list[Any]]:
-    """The block for a traced function, and its constants, which are inputs after the function's own."""
+def from_jaxpr(jaxpr: Any, *, roll: bool = False) -> tuple[Block, list[Any]]:
+    """The block for a traced function, and its constants, which are inputs after the function's own.
+
+    With `roll`, a chain of calls of one jitted function becomes a scan.
+    """
     constants: dict[int, tuple[Var, Any]] = {}
 
     def block(jaxpr: Any, given: Sequence[Var], callers: tuple[Any, ...]) -> Block:
@@ -137,9 +141,11 @@ def from_jaxpr(jaxpr: Any) -> tuple[Block, list[Any]]:
         def read(atom: Any) -> Var:
             return Var(atom.aval, atom.val) if isinstance(atom, Literal) else names[atom]
 
-        for eqn in jaxpr.eqns:
+        for eqn in rolled(jaxpr) if roll and not callers else jaxpr.eqns:
             operands = [read(atom) for atom in eqn.invars]
-            if call := versions.called(eqn):
+            if isinstance(eqn, Rolled):
+                results = inline(eqn.jaxpr, operands, callers, ops)
+            elif call := versions.called(eqn):
                 body, taken = call
                 taking = operands[taken] if isinstance(taken, slice) else [operands[i] for i in taken]
                 results = inline(body, taking, (*callers, eqn), ops)

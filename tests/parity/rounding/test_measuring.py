@@ -181,3 +181,9 @@ def test_dequantising_may_scale_before_it_subtracts():
 )
 def test_a_gate_may_be_written_as_in_the_textbook(textbook, library):
     assert judged(textbook, library, 2 * normal(1024)).ok
+
+
+def test_a_jit_with_compiler_options_is_measured_though_jax_cannot_nest_it():
+    fn = jax.jit(lambda x: jnp.exp(x).sum(0), compiler_options={"xla_backend_optimization_level": 0})
+    baseline, right = parity.measure(fn, normal(9, 5)), np.exp(normal(9, 5)).sum(0)
+    assert [baseline.compare(right * np.float32(k)).verdict for k in (1, 1.00001)] == ["pass", "fail"]
