@@ -54,7 +54,7 @@ def run_tests(
 ) -> tuple[Run, str]:
     """Run pytest under a profile. Returns `probed` completed, and pytest's output."""
     words = launch.module("pytest", "-p", session.__name__, "--tb=short", *arguments)
-    extra = {session.REPORTING: "1", session.WANTED: json.dumps(launch.profile.variables())}
+    extra = {session.REPORTING: launch.profile.name, session.WANTED: json.dumps(launch.profile.variables())}
     tally = _Tally()
     with launch.start(words, extra) as child:
         for event in child.follow(seconds, stop):

@@ -13,7 +13,7 @@ from ..settings import settings
 from . import environment, stacks
 from .link import Link
 
-# Set for the one process that answers the parent, which removes it before xdist starts any worker.
+# The profile's name, for the one process that answers the parent. It is removed before xdist starts a worker.
 REPORTING = "PARITY_REPORTING"
 # The variables that make the profile what it is, as JSON.
 WANTED = "PARITY_WANTED"
@@ -21,8 +21,8 @@ WANTED = "PARITY_WANTED"
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
     # The one hook that runs before pytest captures stdin, stdout and stderr.
-    if os.environ.pop(REPORTING, None):
-        pluginmanager.register(_Reporter(Link()))
+    if profile := os.environ.pop(REPORTING, None):
+        pluginmanager.register(_Reporter(Link(), profile))
     stacks.offer()
 
 
@@ -69,8 +69,15 @@ class _Losses:
 
 
 class _Reporter:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, link: Link, profile: str) -> None:
+        self.link, self.profile = link, profile
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        """Profiles run side by side, and each pytest would empty the others' `--basetemp`."""
+        if shared := config.getoption("basetemp", None):
+            os.makedirs(shared, exist_ok=True)
+            config.option.basetemp = os.path.join(shared, self.profile)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.link.send("started", test=nodeid)

@@ -136,6 +136,15 @@ def test_a_machine_on_which_native_cannot_run_is_never_passed_over(project, monk
     assert (runs["native"]["status"], runs["fast-math"]["status"]) == ("unusable", "not run")
 
 
+def test_profiles_do_not_share_a_basetemp(project):
+    project.tests("def test_it(tmp_path): (tmp_path / 'made').touch(); check(0.1)")
+    project.check("--profile=native", "--profile=one-thread", "--", "--basetemp=scratch")
+    assert sorted(made.parts[-3] for made in project.root.glob("scratch/*/test_it0/made")) == [
+        "native",
+        "one-thread",
+    ]
+
+
 def test_a_worker_that_inherits_nothing_still_runs_under_the_profile(project):
     project.tests("def test_it(): check(0.1); assert os.environ['PJRT_NPROC'] == '1'")
     far = f"popen//python=env -i PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable}"
