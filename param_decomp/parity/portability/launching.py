@@ -26,8 +26,10 @@ class Launch:
         if self.profile.is_built:
             return str(builds.python_of(self.profile))
         python = self.profile.python or sys.executable
+        if self.profile.prefix or os.sep not in python:
+            return python
         # A relative path is from the project's root, wherever the command was typed.
-        return python if self.profile.prefix or os.sep not in python else str(self.root / python)
+        return str(self.root / os.path.expanduser(python))
 
     def module(self, name: str, *arguments: str) -> list[str]:
         """The words that run a module with the profile's interpreter."""

@@ -128,7 +128,8 @@ def _is_variables(value: object) -> bool:
 _FIELDS: dict[str, tuple[Callable[[Any], object], str]] = {
     "description": (_is_text, "a string"),
     "env": (_is_variables, 'a table of variables, such as { XLA_FLAGS = "..." }'),
-    "platform": (_is_text, 'a JAX platform, such as "cuda"'),
+    # JAX takes "gpu" for cuda and rocm together, and fails on a machine that has only one.
+    "platform": (lambda v: _is_text(v) and v != "gpu", 'one JAX platform, such as "cuda", "rocm" or "tpu"'),
     "jax": (lambda v: isinstance(v, str) and re.fullmatch(_VERSION, v), 'a version, such as "0.8.0"'),
     "prefix": (lambda v: _is_text(v) or (isinstance(v, list) and all(map(_is_text, v))), "a list of words"),
     "shell": (lambda value: isinstance(value, bool), "true or false"),

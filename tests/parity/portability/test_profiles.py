@@ -49,6 +49,7 @@ def test_an_unknown_name_is_refused(project, name, message):
         ("a = { prefix = 'ssh \"box' }", "cannot be split into words"),
         ("a = { directory = '/src' }", "only beside prefix"),
         ("a = { jax = '0.8.0', python = 'python3' }", "both jax and python"),
+        ("a = { platform = 'gpu' }", 'one JAX platform, such as "cuda"'),
         ("a = { timeout = 0 }", "positive number"),
     ],
 )
@@ -56,6 +57,12 @@ def test_a_bad_row_is_refused(project, row, message):
     project.settings(f"[tool.parity.profiles]\n{row}")
     with pytest.raises(UnusableError, match=message):
         profiles.table(settings())
+
+
+def test_an_interpreter_may_lie_in_the_home_folder(project, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    launch = launching.launch(profiles.Profile("other", python="~/env/bin/python"), project.root)
+    assert launch.python == "/home/someone/env/bin/python"
 
 
 @pytest.mark.parametrize("prefix", ["'env -i'", "['{root}/ssh', 'box']"])
