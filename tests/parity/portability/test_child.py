@@ -27,6 +27,14 @@ TROUBLE = """
         if trouble == "sleep":
             time.sleep(3600)
 """
+# A worker can be well into a test before its controller has told us so.
+ANNOUNCING = """
+    import os, pytest
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logstart(nodeid):
+        if "trouble" in nodeid and "PYTEST_XDIST_WORKER" not in os.environ:
+            open(f"announced-{os.getenv('TROUBLE')}", "w").close()
+"""
 PROFILES = """
     profiles.segfault = { env.TROUBLE = "segfault" }
     profiles.sleep = { env.TROUBLE = "sleep", timeout = 600 }
@@ -41,7 +49,10 @@ def all_gone(file):
 def test_a_child_that_segfaults_and_one_that_sleeps_are_errors_and_the_others_report(
     project, unprobed, monkeypatch, workers
 ):
-    monkeypatch.setattr(child, "time", clock_that_leaps(600, when=(project.root / "sleep").exists))
+    is_stuck = lambda: (project.root / "sleep").exists() and (project.root / "announced-sleep").exists()
+    monkeypatch.setattr(child, "time", clock_that_leaps(600, when=is_stuck))
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    project.write("conftest.py", ANNOUNCING)
     project.tests(TROUBLE)
     project.settings(PROFILES)
     names = ["--profile=sleep", "--profile=segfault", "--profile=native"]
