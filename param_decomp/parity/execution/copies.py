@@ -62,7 +62,7 @@ def guarding_uncopied(leaves: Leaves) -> Iterator[None]:
     ]
     yield
     for name, owner, attribute, value in hidden:
-        if getattr(owner, attribute, None) is not value and any(
+        if vars(owner).get(attribute) is not value and any(
             is_array(leaf.value) for leaf in flatten(value).values()
         ):
             raise TypeError(
