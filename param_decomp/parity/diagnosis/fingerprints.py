@@ -13,6 +13,8 @@ from ..rounding.step import unit_roundoff
 _BINS = 32
 # Sorting every slice of the weights would cost more than all else. They are exact, so a checksum does.
 _CHECKSUM_ABOVE = 1 << 18
+# A mask's fill is at least this many times any other element.
+_MASK = 2.0**20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,7 +84,7 @@ def fingerprint(value: np.ndarray, twins: Sequence[np.ndarray], gain: float) -> 
     for twin in twins:
         other = _finite(twin)[0]
         if other.size == twin.size:  # Noise that leaves the finite numbers says nothing about its size.
-            other = np.where(np.isfinite(twin).reshape(-1), other, flat)
+            other = np.where((np.isfinite(twin) & np.isfinite(value)).reshape(-1), other, flat)
         sigma += np.square((np.add.reduceat(np.sort(other), starts, dtype=np.float64) - bins) / scale)
         moved = np.abs(other - flat)
         peak = max(peak, float(moved.max()) / gain)
@@ -99,6 +101,18 @@ def fingerprint(value: np.ndarray, twins: Sequence[np.ndarray], gain: float) -> 
         squares += (unit * norm / scale) ** 2 / flat.size
     order = np.add.reduceat(flat * signs(flat.size), starts, dtype=np.float64)
     return Fingerprint((flat.size, *specials), bins, order, sigma, norm, peak, scale * math.sqrt(squares))
+
+
+def masks_as_infinite(value: np.ndarray) -> np.ndarray:
+    """A mask's fill, such as -1e9, would drown all else in a sum. It stands for minus infinity."""
+    if value.dtype.kind not in "fV" or not is_inexact(value.dtype) or value.size < 2:
+        return value
+    least = float(value.min())
+    if not -math.inf < least < -_MASK:
+        return value
+    masked = value <= least / 2
+    is_mask = float(np.abs(value[~masked]).max(initial=0)) < -least / _MASK
+    return np.where(masked, value.dtype.type(-math.inf), value) if is_mask and not masked.all() else value
 
 
 def signs(count: int, start: int = 0) -> np.ndarray:

@@ -16,6 +16,7 @@ from .iterations import Iteration, iterations
 from .matching import Matcher, sigmas
 from .recording import Node, record
 from .search import Parting, find
+from .stops import misplaced_stop
 
 _ROUNDINGS = {"bfloat16": 2.0**-8, "float16 or TF32": 2.0**-11}
 
@@ -50,13 +51,16 @@ def diverge(
     trips = iterations(ours) | iterations(theirs)
     if miscounted := _trip_counts(parting, matcher, trips):
         return miscounted
+    summary, places = _summary(parting), (parting.candidate, parting.reference)
+    if stop := misplaced_stop(parting, ours, theirs, matcher):
+        summary, places = stop.summary, stop.places
     at_output = candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])
     return Divergence(
-        _summary(parting),
-        _place(parting.candidate, trips),
-        _place(parting.reference, trips),
+        summary,
+        _place(places[0], trips),
+        _place(places[1], trips),
         tuple(point for point in (*_growth(parting, matcher, trips), at_output) if math.isfinite(point[1])),
-        tuple(_hints(parting)),
+        () if stop else tuple(_hints(parting)),
     )
 
 

@@ -39,6 +39,10 @@ class Matcher:
         self._candidates, self._references = _families(candidate), _families(reference)
         self._is_candidate = set(candidate.nodes)
         self.matches = functools.cache(self._matches)
+        self.readers: dict[Node, list[Node]] = collections.defaultdict(list)
+        for node in candidate.nodes:
+            for parent in node.parents:
+                self.readers[parent].append(node)
 
     def _matches(self, node: Node) -> list[Node]:
         """The other run's values that equal this one, in any layout."""

@@ -1,8 +1,9 @@
 """Running a program one operation at a time, loops unrolled, and noting a fingerprint of every value."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from ..tracing import versions
 from ..tracing.interpreter import Interpreter, mapped
 from ..tracing.program import Block, Op, Var
 from .budget import Budget
-from .fingerprints import Fingerprint, fingerprint, signs
+from .fingerprints import Fingerprint, fingerprint, masks_as_infinite, signs
 
 # The reference runs beside this many twins with noise. The measured rules would need a compilation for
 # each operation, so the twins get a plainer noise on the host, large enough to survive rounding.
@@ -101,6 +102,8 @@ class _Recorder(Interpreter):
         self.budget.spend(_NODE_BYTES)
         host = to_host(value)
         array = host.data if isinstance(host, Keys) else host
+        if op is not None and op.name != "scan":  # A scan's rows are weights, which take long to read.
+            array = masks_as_infinite(array)
         mark = fingerprint(array, twins if is_inexact(value.dtype) else [], _GAIN)
         keep = mark.family[0] > 1 and is_inexact(array.dtype)
         node = Node(
@@ -157,10 +160,14 @@ class _Recorder(Interpreter):
         return np.asarray(wide + noise).astype(value.dtype)
 
     def _trip(self, op: Op, number: int, block: Block, inputs: Sequence[_Cell]) -> list[Any]:
+        with self._within(op, number):
+            return self.run(block, inputs)
+
+    @contextlib.contextmanager
+    def _within(self, op: Op, number: int) -> Iterator[None]:
         outside, self.trips = self.trips, (*self.trips, Trip(op, number))
-        results = self.run(block, inputs)
+        yield
         self.trips = outside
-        return results
 
     def run_scan(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         carry, rows = operands[: op.carried], {}
@@ -193,11 +200,20 @@ class _Recorder(Interpreter):
         test, body = op.bodies
         number = 0
         while (active := self._trip(op, number, test, operands)[0].value).any():
+            results = self._trip(op, number, body, operands)
             if not active.all():
-                raise NotImplementedError("a vmapped while loop whose rows stop at different trips")
-            operands = self._trip(op, number, body, operands)
-            number += 1
+                results = [
+                    self._held(op, number, active, *pair) for pair in zip(results, operands, strict=True)
+                ]
+            operands, number = results, number + 1
         return operands
+
+    def _held(self, op: Op, number: int, active: np.ndarray, new: _Cell, old: _Cell) -> _Cell:
+        """A vmapped loop has a predicate for each row, and finished rows stand still."""
+        rows = active.reshape(active.shape + (1,) * (new.value.ndim - active.ndim))
+        (value,), (twins,) = self._evaluate(lambda pair: [jnp.where(rows, *pair)], [new, old], None)
+        with self._within(op, number):
+            return self.cell(op, [new.node, old.node], value, twins)
 
     def run_cond(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         return self.run(op.bodies[int(np.clip(operands[0].value, 0, len(op.bodies) - 1))], [])

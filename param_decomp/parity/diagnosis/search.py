@@ -6,8 +6,10 @@ of the fault. From there, step back through both runs together while they do the
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from ..comparison.tolerances import is_inexact
 from .budget import Budget
 from .matching import MATCH, Matcher, sigmas
 from .recording import Node, Recording
@@ -58,10 +60,12 @@ def find(
         # A gross error resembles nothing, so the place is where agreement went furthest.
         region = wrong if node is None else _walk([node], unmatched) or [node]
         root = _deepest_root(region, _harmless(candidate, wrong, unmatched))
-        if root is not node:
-            node, counterpart = root, _same_step(root, missing, matcher)
-            if counterpart is not None:
-                node, counterpart = _step_back(node, counterpart, matcher)
+        node, counterpart = (
+            root,
+            _same_step(root, missing, matcher) or (counterpart if root is node else None),
+        )
+        if counterpart is not None:
+            node, counterpart = _step_back(node, counterpart, matcher)
     wake = _descendants(node, wrong)
     if counterpart is not None and (moved := _misplaced_operand(node, counterpart, matcher)):
         return Parting(_first_misplaced(moved, matcher), counterpart, None, wake, True, frontier)
@@ -105,6 +109,8 @@ def _first_near_miss(wrong: list[Node], matcher: Matcher, budget: Budget) -> tup
         if _is_near(node, matcher) and (nearest := matcher.nearest(node)):
             if nearest.node.name == node.name and matcher.matches(nearest.node):
                 continue  # That step of the reference is accounted for, so this one only resembles it.
+            if nearest.node.name != node.name and not _on_one_trip(node, nearest.node):
+                continue  # A loop's values change slowly, so some other trip has one that is much like it.
             if nearest.sigmas >= _CLEAR:
                 return node, nearest.node
             faint = faint if faint[0] else (node, nearest.node)
@@ -123,6 +129,35 @@ def _operand_pairs(ours: Node, theirs: Node) -> list[tuple[Node, Node]] | None:
 
 
 def _step_back(ours: Node, theirs: Node, matcher: Matcher) -> tuple[Node, Node]:
+    """The earliest pair of like operations that differ, on the way back from these two."""
+    steps = [(ours, theirs), *_steps_back(ours, theirs, matcher)]
+    sound = [_is_sound(node, matcher) for node, _ in steps]
+    if sound[-1] and not _picks_another(steps, matcher):
+        # The reference computes these values too, so the fault lies with the operation that reads them.
+        while len(steps) > 1 and sound[len(steps) - 1]:
+            steps.pop()
+    return steps[-1]
+
+
+def _is_sound(node: Node, matcher: Matcher) -> bool:
+    """Whether the reference does the same to the same operands."""
+    return any(_operand_pairs(node, match) == [] for match in matcher.matches(node))
+
+
+def _picks_another(steps: list[tuple[Node, Node]], matcher: Matcher) -> bool:
+    """Whether the steps end at another argument, or part of an array, which only the wrong reader uses."""
+    pairs = _operand_pairs(*steps[-1])
+    if pairs is None or any(ours.op and is_inexact(ours.dtype) for ours, _ in pairs):
+        return False
+    is_sound = functools.partial(_is_sound, matcher=matcher)
+    path = [node for node, _ in steps if is_sound(node)]
+    readers = {reader for node in path for reader in matcher.readers[node]}
+    # A reader that leads back to the path lies between its two ends.
+    between = _walk(path, lambda node: node.position >= path[-1].position)
+    return not any(map(is_sound, readers.difference(between)))
+
+
+def _steps_back(ours: Node, theirs: Node, matcher: Matcher) -> Iterator[tuple[Node, Node]]:
     while pairs := _operand_pairs(ours, theirs):
         alike = all(a.print.family[0] == b.print.family[0] for a, b in pairs)
         if not alike or (len(pairs) > 1 and any(a.name != b.name for a, b in pairs)):
@@ -135,13 +170,16 @@ def _step_back(ours: Node, theirs: Node, matcher: Matcher) -> tuple[Node, Node]:
         if len(earliest[0].op.outputs if earliest[0].op else ()) > 1 and _operand_pairs(*earliest) == []:
             break  # The wrong one of several right results was used here.
         ours, theirs = earliest
-    return ours, theirs
+        yield earliest
 
 
 def _is_parallel(ours: Node, theirs: Node) -> bool:
     """The same operation, and on the same trip if both are in loops."""
-    trips = zip(ours.trips, theirs.trips, strict=False)
-    return ours.name == theirs.name and all(a.number == b.number for a, b in trips)
+    return ours.name == theirs.name and _on_one_trip(ours, theirs)
+
+
+def _on_one_trip(ours: Node, theirs: Node) -> bool:
+    return all(a.number == b.number for a, b in zip(ours.trips, theirs.trips, strict=False))
 
 
 def _expression(node: Node) -> object:
@@ -180,10 +218,15 @@ def _deepest_root(region: list[Node], harmless: set[object]) -> Node:
 
 
 def _same_step(node: Node, missing: list[Node], matcher: Matcher) -> Node | None:
-    """The reference's first unmatched value that is the same operation on some of the same operands."""
+    """The reference's first unmatched value that is the same operation on some of the same operands.
+
+    Failing that, it is the same expression, where the two sides share their code.
+    """
     operands = {match for parent in node.parents if parent.op for match in matcher.matches(parent)}
     operands = operands or {match for parent in node.parents for match in matcher.matches(parent)}
     steps = [other for other in missing if other.name == node.name and not operands.isdisjoint(other.parents)]
+    alike = (other for other in missing if _expression(other) == _expression(node))
+    steps = steps or [other for other in alike if _on_one_trip(node, other)]
     sizes = [parent.print.family[0] for parent in node.parents]
     return max(
         steps,
@@ -202,6 +245,9 @@ def _in_its_place(node: Node, counterpart: Node | None, missing: list[Node], mat
     if counterpart is not None:
         known |= set(matcher.matches(counterpart))
     reader = next((other for other in missing if not known.isdisjoint(other.parents)), None)
+    if reader is not None and reader.name == "add_any":
+        # A sum of gradients has no line of its own, but the term that the candidate lacks has.
+        reader = next((term for term in reader.parents if term in missing), reader)
     return reader or (_deepest_root(missing, set()) if missing else None)
 
 
@@ -223,4 +269,7 @@ def _from_matched_output(ours: Node, theirs: Node, missing: list[Node], matcher:
     """The output stands somewhere in the reference: it is permuted, or it is an earlier value."""
     if sigmas(ours, theirs) <= MATCH and not ours.print.lies_as(theirs.print):
         return Parting(_first_misplaced(ours, matcher), theirs, None, [], permuted=True)
+    if not _is_sound(ours, matcher):
+        # Its last operations changed nothing, as with a factor of one, where the reference's did.
+        ours, theirs = _step_back(ours, theirs, matcher)
     return Parting(ours, _in_its_place(ours, None, missing, matcher) or theirs, theirs, [ours])

@@ -155,3 +155,89 @@ def test_a_fault_in_one_element_of_a_large_argument_is_found():
 def test_an_error_too_faint_to_follow_gets_no_line():
     with pytest.raises(parity.Mismatch, match="cannot be told: no value on the way stands clear"):
         parity.assert_parity(lambda x: jnp.exp(x) * (1 + 1.2e-7), jnp.exp, X, rtol=0, atol=0)
+
+
+def attention(x, capped=True, fill=-1e30):
+    raw = x @ x.T * 0.3
+    scores = 5 * jnp.tanh(raw / 5) if capped else raw
+    masked = jnp.where(np.tri(6, dtype=bool), scores, fill)
+    return jax.nn.softmax(masked) @ x
+
+
+@pytest.mark.parametrize("fill", [-1e30, -1e9, -np.inf])
+def test_a_right_value_in_the_wrong_place_blames_its_reader_whatever_fills_the_mask(fill):
+    divergence = parity.locate(lambda x: attention(x, False, fill), attention, jnp.array(X))
+    assert "masked =" in text(divergence)
+    assert "e-3" not in str(divergence)
+
+
+def test_swapped_arguments_are_found_where_they_are_first_read():
+    def gap(a, b):
+        log_p = jax.nn.log_softmax(a)
+        return (jnp.exp(log_p) * (log_p - jax.nn.log_softmax(b))).sum(-1)
+
+    assert "log_p =" in text(parity.locate(lambda a, b: gap(b, a), gap, X, X + np.cos(X) / 5))
+
+
+def test_a_key_that_is_used_twice_is_found_at_its_second_use():
+    def draws(key, which=1):
+        keys = jnp.unstack(jax.random.split(key))
+        first = jax.random.uniform(keys[0], (64,))
+        second = jax.random.uniform(keys[which], (8, 9))
+        return first.sum() + second
+
+    assert "second =" in text(parity.locate(lambda key: draws(key, 0), draws, jax.random.key(0)))
+
+
+def test_a_last_step_that_changes_nothing_is_followed_back_to_its_factor():
+    def blend(x, power=1):
+        share = jnp.cos(x[0, :1]) ** power
+        kept = jnp.sin(x) * share
+        return kept + (1 - share) * x
+
+    assert "share =" in text(parity.locate(lambda x: blend(x, 0), blend, X))
+
+
+@pytest.mark.parametrize("stops", ["candidate", "reference"])
+def test_a_gradient_that_one_side_stops_shows_that_sides_stop(stops):
+    def gated(x, stop):
+        hidden = jnp.sin(x)
+        seen = lax.stop_gradient(hidden) if stop else hidden
+        return hidden * jax.nn.softmax(seen)
+
+    sides = (functools.partial(gated, stop=side == stops) for side in ("candidate", "reference"))
+    lines = str(parity.locate(*sides, X, grad=True)).splitlines()
+    assert f"{stops} stops" in lines[0]
+    assert "seen =" in lines[1 + next(i for i, line in enumerate(lines) if line.startswith(f"  {stops}"))]
+
+
+def test_a_vmapped_loop_whose_rows_stop_apart_is_followed():
+    def grown(x, factor=1.5):
+        def body(value):
+            return value * factor
+
+        return jax.vmap(lambda start: jnp.log(lax.while_loop(lambda v: v < 9, body, start)))(x)
+
+    x = jnp.array([0.7, 2.3, 5.1, 8.3])
+    assert "value * factor" in text(parity.locate(lambda x: grown(x, 1.5001), grown, x))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_suite_under_jaxs_strict_modes_is_still_measured_and_located():
+    def attend(x, scale=1.0):
+        scaled = x * scale
+        return jax.nn.softmax(jnp.where(x > -1, scaled, -jnp.inf)) @ x.T
+
+    x = jnp.array(np.random.default_rng(0).normal(size=(4, 40)), "float32")
+    reference, wrong = jax.jit(lambda x: attend(x, 0.9)), jax.jit(lambda x: attend(x, 0.90002))
+    with (
+        jax.checking_leaks(),
+        jax.debug_infs(True),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.transfer_guard("disallow"),
+    ):
+        with jax.debug_infs(False):
+            assert parity.assert_parity(reference, reference, x, grad=True).ok
+        with pytest.raises(parity.Mismatch, match=r"(?s)times the noise.*scaled = x \* scale"):
+            parity.assert_parity(wrong, reference, x)
