@@ -75,17 +75,22 @@ def judge(
     baseline: Baseline,
     options: Options,
     reference: Function | None = None,
+    *,
+    pinned: bool = False,
 ) -> Report:
-    """As `agrees`. Only after a failure is `reference` used, to explain it and to find the line."""
+    """As `agrees`. Only after a failure is `reference` used, to explain it and to find the line.
+
+    A `pinned` baseline was made earlier, so the reference may have changed since.
+    """
     __tracebackhide__ = True
     report, actual, baseline = _judged(candidate, args, baseline, options)
     for caution in report.warnings:
         warnings.warn(caution, stacklevel=3)
     if report.verdict != "fail" or reference is None:
         return report
-    if not _still_holds(reference, args, baseline, options):
+    if pinned and not _still_holds(reference, args, baseline, options):
         return report.with_notes(
-            "the reference has changed too: it no longer gives these outputs, so no old program is left to "
+            "the reference has changed too: it does not give these outputs, so no old program is left to "
             "compare with, and the line cannot be found. Look for a change in code that both sides share"
         )
     return explained(Failure(report, candidate, reference, args, actual, baseline, options.grad))

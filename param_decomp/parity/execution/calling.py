@@ -17,6 +17,8 @@ from .copies import fresh_named, guarding_uncopied
 Function = Callable[..., Any]
 Arguments = Sequence[Any]
 
+_ARRAY = object()
+
 
 def observe(fn: Function, args: Arguments, *, grad: bool = False) -> Leaves:
     """Call `fn` as given on copies of `args`. Paths start with "output", "args" (mutated) or "grad"."""
@@ -39,12 +41,15 @@ def differentiate(fn: Function, args: Arguments) -> Leaves:
     copies = fresh_named(tuple(args), "args")
     rebuild(copies, lambda path, leaf: primals.setdefault(path, leaf) if _is_differentiable(leaf) else leaf)
     seen: Leaves = {}
+    paths: list[Path] = []
 
     def forward(*values: Any) -> tuple[list[Any], list[Any]]:
         given = dict(zip(primals, values, strict=True))
-        seen.update(observe(fn, rebuild(copies, lambda path, leaf: given.get(path, leaf))))
-        outputs = [leaf.value for path, leaf in seen.items() if _takes_cotangent(path, leaf)]
-        return outputs, [leaf.value for leaf in seen.values() if is_array(leaf.value)]
+        leaves = observe(fn, rebuild(copies, lambda path, leaf: given.get(path, leaf)))
+        paths.extend(path for path, leaf in leaves.items() if _takes_cotangent(path, leaf))
+        # A tracer that is kept here would count as leaked.
+        seen.update((path, Leaf(n, _ARRAY if is_array(v) else v)) for path, (n, v) in leaves.items())
+        return [leaves[path].value for path in paths], [v for _, v in leaves.values() if is_array(v)]
 
     try:
         outputs, pullback, arrays = jax.vjp(forward, *primals.values(), has_aux=True)
@@ -56,11 +61,10 @@ def differentiate(fn: Function, args: Arguments) -> Leaves:
     if not primals or not outputs:
         lacking = "output" if primals else "argument"
         raise ValueError(f"grad=True has nothing to differentiate: no {lacking} is a floating-point array.")
-    paths = [path for path, leaf in seen.items() if _takes_cotangent(path, leaf)]
-    with _precision():
+    with _precision(), jax.transfer_guard("allow"):
         gradients = pullback([_cotangent(path, out) for path, out in zip(paths, outputs, strict=True)])
     values, names = iter(arrays), argument_leaves(args)
-    return {path: Leaf(n, next(values) if is_array(v) else v) for path, (n, v) in seen.items()} | {
+    return {path: Leaf(n, next(values) if v is _ARRAY else v) for path, (n, v) in seen.items()} | {
         ("grad", *path): Leaf(f"gradient of {names['args', *path].name}", gradient)
         for path, gradient in zip(primals, gradients, strict=True)
     }

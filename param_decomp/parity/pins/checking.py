@@ -46,7 +46,7 @@ def check(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol:
     if atol is not None:
         options = dataclasses.replace(options, atol=atol)
     with x64_as(pin.record.x64):
-        report = judge(candidate, pin.args, pin.baseline, options, pin.reference)
+        report = judge(candidate, pin.args, pin.baseline, options, pin.reference, pinned=True)
         if not report.ok:
             report = report.with_notes(machine_note(pin.record))
     return conclude(report, pin.name)

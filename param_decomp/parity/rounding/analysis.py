@@ -1,12 +1,16 @@
 """What is known of each value before the program runs."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..comparison.tolerances import is_inexact
 from ..tracing.program import Block, Op, Var
+
+# A constant with more significant bits than this was rounded when it was written: 0.1 was, 0.375 was not.
+_MEANT_BITS = 12
 
 
 @dataclasses.dataclass
@@ -17,6 +21,7 @@ class Facts:
     coarse: set[Var] = dataclasses.field(default_factory=set)  # Downstream of a rounding below float32.
     fractional: set[Var] = dataclasses.field(default_factory=set)  # Not worth testing for whole numbers.
     from_bits: set[Var] = dataclasses.field(default_factory=set)  # Made by a bitcast, as random draws are.
+    decimals: set[Var] = dataclasses.field(default_factory=set)  # Constants that no float holds, such as 0.1.
 
     readers: dict[Var, list[Op]] = dataclasses.field(default_factory=dict)
 
@@ -40,7 +45,7 @@ def analyse(
     is_coarse: Callable[[Op], bool],
     is_irrational: Callable[[Op], bool],
 ) -> Facts:
-    """Follow the three properties of operations through a program."""
+    """Follow these properties of operations through a program."""
     facts = Facts()
 
     def flow(sources: Sequence[Var], targets: Sequence[Var]) -> None:
@@ -75,9 +80,24 @@ def analyse(
                 facts.fractional.update(op.outputs)
             if op.name == "bitcast_convert_type":
                 facts.from_bits.update(op.outputs)
+            facts.decimals.update(filter(_is_decimal, op.inputs))
+            if (
+                op.name in ("convert_element_type", "broadcast_in_dim", "neg")
+                and op.inputs[0] in facts.decimals
+            ):
+                facts.decimals.update(op.outputs)
 
     visit(block)
     for op in block.walk():
         for var in op.inputs:
             facts.readers.setdefault(var, []).append(op)
     return facts
+
+
+def _is_decimal(var: Var) -> bool:
+    if var.literal is None or var.dtype not in (np.float32, np.float64):
+        return False
+    value = float(var.literal)
+    return math.isfinite(value) and not (
+        value.is_integer() or (math.frexp(value)[0] * 2**_MEANT_BITS).is_integer()
+    )

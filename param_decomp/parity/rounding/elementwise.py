@@ -1,5 +1,6 @@
 """Noise rules for operations on single elements."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -54,6 +55,23 @@ def _size_of_sum(total: Any, a: Any, b: Any) -> Any:
     return lax.select(exact, lax.full_like(total, 0), lax.max(total, smaller))
 
 
+def _with_constants(rule: Rule) -> Rule:
+    """A constant such as 0.999 is rounded once, and that one error enters every element on every trip.
+
+    So it builds up over a loop, where a rewrite that spells the constant as 1 - 0.001 has another.
+    """
+
+    def shaken(step: Step) -> Sequence[Any]:
+        if step.unit > FLOAT32:
+            return rule(step)
+        alike = dataclasses.replace(step, salt=1)
+        pairs = zip(step.op.inputs, step.operands, strict=True)
+        operands = [alike.shake(x) if var in step.facts.decimals else x for var, x in pairs]
+        return rule(dataclasses.replace(step, operands=operands))
+
+    return shaken
+
+
 def _add(step: Step) -> Sequence[Any]:
     if step.op.inputs[0] in step.facts.from_bits:
         return [step.result]  # A uniform draw: random bits in [1, 2), less one.
@@ -71,7 +89,7 @@ def _scale(step: Step) -> Sequence[Any]:
     if jnp.iscomplexobj(product):
         return [step.shake(product, 2 * ROUNDING)]  # Each part is two products and a sum.
     factors = list(zip(step.op.inputs, step.operands, strict=True))[step.op.name == "div" :]
-    if any(var.literal is not None and abs(math.frexp(float(value))[0]) == 0.5 for var, value in factors):
+    if any(var.literal is not None and abs(math.frexp(float(var.literal))[0]) == 0.5 for var, _ in factors):
         return [product]  # A power of two.
     for var, value in factors:
         if var.literal is None and step.facts.may_be_whole(var):
@@ -156,14 +174,14 @@ def _with(**options: Any) -> Rule:
 _POSITIVE, _UNIT = (0.0, math.inf), (-1.0, 1.0)
 
 ARITHMETIC: dict[str, Rule] = {
-    **dict.fromkeys(("add", "add_any", "sub"), _add),
-    **dict.fromkeys(("mul", "div"), _scale),
+    **dict.fromkeys(("add", "add_any", "sub"), _with_constants(_add)),
+    **dict.fromkeys(("mul", "div"), _with_constants(_scale)),
     **dict.fromkeys(("integer_pow", "square"), _power),
     **dict.fromkeys(("convert_element_type", "reduce_precision"), _cast),
     **dict.fromkeys(("abs", "sign"), _modulus),
     "name": _narrowed,
     "sqrt": _with(roundoffs=ROUNDING, domain=_POSITIVE),
-    "pow": _with(roundoffs=2 * ELEMENTARY),
+    "pow": _with_constants(_with(roundoffs=2 * ELEMENTARY)),
     **dict.fromkeys(("fma", "fmuladd", "one_minus_square"), _with(roundoffs=ROUNDING, operands_round=True)),
 }
 

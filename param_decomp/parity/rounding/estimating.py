@@ -28,6 +28,8 @@ _SWAMPED = {False: 0.1, True: 0.5}
 _FLOOR = {False: 1e-4, True: 0.02}
 # A flip that moves an element by less than this many typical sigmas is a kink, as in a ReLU, and no jump.
 _KINK = 24.0
+# An element within this many sigmas of zero is zero, for all that can be told.
+_ZERO = 4.0
 # The search for the lines behind a flip costs a run for each, so it ends after this many.
 _MOST_LINES = 4
 
@@ -95,9 +97,11 @@ def _leaf(spread: Spread, dtype: Any, reach: np.ndarray | None, leaves: int) -> 
         kink = (reach > 0) & (reach <= _KINK * typical)
         sigma[kink] = np.maximum(np.where(noisy[kink], sigma[kink], typical), reach[kink] / 4)
         reach[kink] = 0
-    # A zero that is exact here may be a cancellation elsewhere. No result is better than its own last
-    # digit, or than the smallest normal number, below which machines differ in what they flush to zero.
-    sigma[(sigma == 0) & (sizes == 0)] = typical
+    # A zero that is exact here, or nearly, may be a rougher cancellation elsewhere.
+    zero = sizes <= _ZERO * sigma
+    sigma[zero] = np.maximum(sigma[zero], typical)
+    # No result is better than its own last digit, or than the smallest normal number, below which
+    # machines differ in what they flush to zero.
     info = jnp.finfo(dtype)
     least = float(info.smallest_subnormal if info.nexp < 8 else info.tiny)
     last_digit = unit_roundoff(dtype) * (0.5 if spread.coarse else 1.0)

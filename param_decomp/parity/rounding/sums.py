@@ -61,11 +61,12 @@ def _summed(step: Step, which: int, axes: Sequence[int], unit: float) -> Any:
     else:
         operands[which] = step.shake(operands[which], terms, unit=unit, axes=axes, stream=1)
     total = step.compute(operands)[0]
-    spread: Any = math.sqrt(run / 3 + 1)
-    if run > 32:
-        # Equal terms all round the same way, so their errors add up and do not cancel.
-        spread = jnp.where(_are_constant(*step.operands), max(spread, run / 8), spread)
-    return step.shake(total, inexact * ROUNDING * spread, unit=unit)
+    total = step.shake(total, inexact * ROUNDING * math.sqrt(run / 3 + 1), unit=unit)
+    if run <= 32:
+        return total
+    # Equal terms all round the same way, so their errors add up, and do so alike in every row.
+    bias = inexact * _terms_are_alike(*step.operands) * np.float32(ROUNDING * run / 8)
+    return total * step.shake(np.ones((), jnp.finfo(total.dtype).dtype), bias, unit=unit, stream=3)
 
 
 @jax.jit
@@ -76,12 +77,15 @@ def _is_exact(total: Any, largest: Any, *operands: Any) -> Any:
 
 
 @jax.jit
-def _are_constant(*operands: Any) -> Any:
+def _terms_are_alike(*operands: Any) -> Any:
     """Reading a weight matrix costs as much as the product, so that waits until the small operand is."""
     small, *large = (jnp.real(clean(x)) for x in sorted(operands, key=jnp.size))
-    constant = jnp.ptp(small) == 0
     if not large:
-        return constant
+        # Most may be the least or the greatest, as in smoothed labels. Zeros round nothing.
+        return (
+            jnp.mean(((small == small.min()) | (small == small.max())) & (small != 0), dtype="float32") > 0.75
+        )
+    constant = jnp.ptp(small) == 0
 
     def both() -> Any:
         return constant & (jnp.ptp(large[0]) == 0)

@@ -9,9 +9,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 from ..comparison.concluding import muted
 from ..comparison.tolerances import is_inexact
-from ..comparison.trees import Leaves, Path, is_array, rebuild
+from ..comparison.trees import Path, is_array, rebuild
 from ..execution.calling import Arguments, Function, differentiate, observe
-from ..tracing.compiling import compiled
+from ..tracing.compiling import compiled, own_settings
 from ..tracing.interpreter import TO_FLOAT64, Interpreter
 from ..tracing.program import Block, from_jaxpr
 
@@ -40,15 +40,15 @@ class Traced:
         return dataclasses.replace(self, block=block, inputs=[*arguments, *constants])
 
     def context(self) -> Any:
-        """The setting under which the program was traced, and must run."""
-        return jax.enable_x64(self.x64)
+        """The settings under which the program must run."""
+        return own_settings(self.x64)
 
     def in_float64(self) -> dict[Path, Any] | None:
         """The outputs when nothing is rounded below float64; None where that cannot run, or is no wider."""
         if not any(var.dtype in TO_FLOAT64 for op in self.block.walk() for var in op.outputs):
             return None
         try:
-            with jax.enable_x64(True):
+            with own_settings(x64=True):
                 run = compiled(lambda inputs: Interpreter(TO_FLOAT64).run(self.block, inputs), hasty=False)
                 return dict(zip(self.names, jax.block_until_ready(run(self.inputs)), strict=True))
         except Exception:  # Any operation or device may lack float64, each with an error of its own.
@@ -58,7 +58,7 @@ class Traced:
 def trace(fn: Function, args: Arguments, *, grad: bool = False, x64: bool = False) -> Traced:
     """Trace `fn` without touching `args`. Raises `Untraceable`."""
     x64 = x64 or bool(jax.config.read("jax_enable_x64"))
-    with jax.enable_x64(x64), muted():
+    with jax.enable_x64(x64), jax.transfer_guard("allow"), muted():
         try:
             return _trace(fn, args, grad, x64, integers=True)
         except Exception as error:  # The function ran on real arrays, so whatever fails now is the tracing.
@@ -79,7 +79,7 @@ def first_line(error: BaseException) -> str:
 
 def _trace(fn: Function, args: Arguments, grad: bool, x64: bool, integers: bool) -> Traced:
     arrays: dict[Path, Any] = {}
-    seen: Leaves = {}
+    names: dict[Path, str] = {}
 
     def collect(path: Path, leaf: Any) -> Any:
         if _is_input(leaf) and (integers or is_inexact(leaf.dtype)):
@@ -93,13 +93,12 @@ def _trace(fn: Function, args: Arguments, grad: bool, x64: bool, integers: bool)
         }
         traced_args = rebuild(tuple(args), lambda path, leaf: given.get(path, leaf))
         leaves = differentiate(fn, traced_args) if grad else observe(fn, traced_args)
-        seen.update((path, leaf) for path, leaf in leaves.items() if _is_input(leaf.value))
-        return [leaf.value for leaf in seen.values()]
+        names.update((path, leaf.name) for path, leaf in leaves.items() if _is_input(leaf.value))
+        return [leaves[path].value for path in names]
 
     rebuild(tuple(args), collect)
     jaxpr = jax.make_jaxpr(program)(*arrays.values())
     block, constants = from_jaxpr(jaxpr, roll=True)
-    names = {path: leaf.name for path, leaf in seen.items()}
     return Traced(block, [*arrays.values(), *constants], names, x64, jaxpr)
 
 

@@ -104,6 +104,7 @@ def _described(
         )
     if pair.expected.size > 1:
         findings.append(_extent(pair, noise.sigma, min(limit, peak / 2), allow_nan))
+        findings += _only_near_zero(pair, noise.sigma, limit)
     if pair.expected.size <= MOST_ELEMENTS:
         picture = map_elements(_sigmas(pair, ..., noise.sigma, None, allow_nan).reshape(shape) / limit)
     else:
@@ -136,6 +137,19 @@ def _extent(pair: Pair, sigma: Levels, threshold: float, allow_nan: bool) -> str
     if share < 0.05:
         return f"it is local: {large:,} scattered elements stand out, and the rest are within the noise"
     return f"it is spread: {share:.0%} of the elements are over 3 times the noise"
+
+
+def _only_near_zero(pair: Pair, sigma: Levels, limit: float) -> list[str]:
+    """A rewrite such as exp(x) - 1 for expm1(x) is as good as the reference, but for its smallest results."""
+    codes = sigma.codes.reshape(-1)
+    usual = sigma.table[int(np.median(codes[:: codes.size // 16381 + 1]))]
+    sides = ((widened(pair.actual[i]), widened(pair.expected[i])) for _, i in blocks(pair.expected.shape))
+    if not np.isfinite(usual) or any(shares_of(*two, usual, True).max() > limit / 2 for two in sides):
+        return []
+    return [
+        f"no error is over {limit / 2 * usual:.1g}, which beside most elements is only rounding; "
+        "if the smallest need no precision of their own, give an atol"
+    ]
 
 
 def _judge_exact(pair: Pair, noise: LeafNoise) -> LeafReport:

@@ -1,6 +1,7 @@
 """Compiling the framework's own programs, which run a few times only and must not share a miscompile."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -24,3 +25,20 @@ def compiled(fn: Callable[..., Any], *, hasty: bool) -> Callable[..., Any]:
     return jax.jit(
         fn, compiler_options=known_options(*_DISTRUSTFUL, *_BRISK, *(_HASTY if hasty else _CAREFUL))
     )
+
+
+@contextlib.contextmanager
+def own_settings(x64: bool) -> Iterator[None]:
+    """A suite may run under JAX's strict modes. They are for the user's code, and ours would trip them."""
+    with (
+        jax.enable_x64(x64),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.debug_key_reuse(False),
+        jax.check_tracer_leaks(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.transfer_guard("allow"),
+    ):
+        yield

@@ -50,7 +50,7 @@ def rolled(jaxpr: Any) -> Iterator[Any]:
     """An open jaxpr's equations in an order that can run, with a `Rolled` for each run of calls."""
     atoms = (*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars))
     if any(hasattr(atom.aval, "inner_aval") for atom in atoms):
-        return iter(jaxpr.eqns)  # With refs, the order matters beyond what the operands show.
+        return iter(list(jaxpr.eqns))  # With refs, the order matters beyond what the operands show.
     return _scheduled(jaxpr.eqns, collections.Counter(atom for atom in atoms if isinstance(atom, Var)))
 
 

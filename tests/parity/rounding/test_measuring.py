@@ -187,3 +187,36 @@ def test_a_jit_with_compiler_options_is_measured_though_jax_cannot_nest_it():
     fn = jax.jit(lambda x: jnp.exp(x).sum(0), compiler_options={"xla_backend_optimization_level": 0})
     baseline, right = parity.measure(fn, normal(9, 5)), np.exp(normal(9, 5)).sum(0)
     assert [baseline.compare(right * np.float32(k)).verdict for k in (1, 1.00001)] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize("decay", [0.999, 0.997])
+def test_a_constant_may_be_spelt_another_way_in_a_long_loop(decay):
+    average = lambda step: lambda xs: lax.scan(lambda mean, x: (step(mean, x), None), xs[0], xs)[0]
+    reference, xs = average(lambda mean, x: decay * mean + (1 - decay) * x), 1 + normal(1000, 64) / 4
+    assert judged(average(lambda mean, x: mean + (1 - decay) * (x - mean)), reference, xs).ok
+    assert (
+        judged(average(lambda mean, x: (decay + 1e-6) * mean + (1 - decay) * x), reference, xs).verdict
+        == "fail"
+    )
+
+
+def test_a_sum_of_mostly_equal_terms_may_round_one_way_in_every_row():
+    labels = np.float32(0.9) * np.eye(48, dtype=np.float32) + np.float32(0.1 / 48)
+    baseline = parity.measure(lambda labels: (jnp.sum(labels, 1) - 0.75).mean(), labels)
+    for totals in labels.cumsum(1)[:, -1], labels.astype(float).sum(1):
+        assert baseline.compare(np.float32((totals - 0.75).mean())).used < 0.5
+
+
+def test_a_zero_within_the_noise_may_be_a_rougher_cancellation_elsewhere():
+    a, b = normal(64), normal(64, seed=1)
+    a[0] = b[0] = 1e-4
+    baseline = parity.measure(lambda a, b: jnp.sin(a) - jnp.sin(b), a, b)
+    first = np.eye(64, dtype=np.float32)[0]
+    verdicts = [baseline.compare(np.sin(a) - np.sin(b) + first * error).verdict for error in (1e-7, 1e-5)]
+    assert verdicts == ["pass", "fail"]
+
+
+def test_a_rewrite_that_spoils_only_the_smallest_elements_is_told_so():
+    x = np.append(normal(63), np.float32(1e-5))
+    assert "give an atol" in str(judged(lambda x: jnp.exp(x) - 1, jnp.expm1, x))
+    assert "give an atol" not in str(judged(lambda x: jnp.expm1(x) * 1.0001, jnp.expm1, x))
