@@ -17,7 +17,7 @@ from .buffers import listed, wait_for
 from .callables import require_function
 from .compiles import recording
 from .copies import fresh_named
-from .frames import Stack, stack_of, users_frames
+from .frames import LineTimer, Stack, stack_of, users_frames
 from .holding import Hold, hold, queue_is_full
 
 # A call that returns while the device is held has passed, however long it took. One that does not may be
@@ -47,7 +47,7 @@ def assert_nonblocking(fn: Callable[..., Any], *args: Any) -> None:
     """Check that `fn(*args)` returns without waiting for the device, or raise `DispatchError`.
 
     `fn` is called once to warm up, and again while the device is kept busy; it passes by returning first.
-    Telling a wait from a stall can take four more calls. Each call gets fresh copies of `args`.
+    Telling a wait from a stall can take five more calls. Each call gets fresh copies of `args`.
     """
     __tracebackhide__ = True
     require_function(fn, "assert_nonblocking")
@@ -57,8 +57,13 @@ def assert_nonblocking(fn: Callable[..., Any], *args: Any) -> None:
         stall = _held_call(fn, args, seconds + _TIMES_AN_UNHELD_CALL * usual, probe=bool(attempt))
         if stall is None:
             return
-        if _is_plain_wait(stall.stack) or seconds == _HOLD_SECONDS[-1]:
+        if _is_plain_wait(stall.stack):
             raise DispatchError(_explain(fn, stall))
+    # A wait that keeps the GIL hides from the watching thread, so one more call times its own lines.
+    assert stall is not None
+    timer = LineTimer(fn)
+    _held_call(timer, args, _HOLD_SECONDS[-1] + _TIMES_AN_UNHELD_CALL * usual, probe=False)
+    raise DispatchError(_explain(fn, dataclasses.replace(stall, stack=timer.slowest() or stall.stack)))
 
 
 def _unheld_seconds(fn: Callable[..., Any], args: tuple[Any, ...], warming_up: bool) -> float:
@@ -105,14 +110,10 @@ def _without_collecting() -> Iterator[None]:
 
 def _watch(thread: int, caller: FrameType, held: Hold, returned: threading.Event) -> Stack:
     """The stack at which `thread` spends the longest while the device is held."""
-    seconds: dict[Stack, float] = collections.defaultdict(float)
-    last = time.perf_counter()
+    samples: collections.Counter[Stack] = collections.Counter()
     while not held.has_ended() and not returned.wait(_SAMPLE_SECONDS):
-        # Weighted by time, since a wait that keeps the GIL is seen just once, as it ends.
-        now = time.perf_counter()
-        seconds[stack_of(sys._current_frames()[thread], below=caller)] += now - last
-        last = now
-    return max(seconds, key=seconds.__getitem__, default=())
+        samples[stack_of(sys._current_frames()[thread], below=caller)] += 1
+    return max(samples, key=samples.__getitem__, default=())
 
 
 def _is_plain_wait(stack: Stack) -> bool:

@@ -2,6 +2,7 @@ import concurrent.futures
 import gc
 import inspect
 import itertools
+import sys
 import time
 
 import equinox as eqx
@@ -178,3 +179,17 @@ def test_sharded_arguments_and_other_devices_are_held_too(x):
         parity.assert_nonblocking(loss_of, placed)
         with pytest.raises(parity.DispatchError, match="float"):
             parity.assert_nonblocking(lambda x: float(loss_of(x)), placed)
+
+
+def test_a_wait_that_no_other_thread_sees_is_still_named_by_its_line(x, monkeypatch):
+    monkeypatch.setattr("param_decomp.parity.execution.dispatch._watch", lambda *args: ())
+
+    def log(x):
+        loss = loss_of(x)
+        seen = memoryview(loss)
+        return [seen, len("afterwards")]
+
+    earlier = sys.gettrace()
+    with pytest.raises(parity.DispatchError, match=r"at .* in log: seen = memoryview\(loss\)"):
+        parity.assert_nonblocking(log, x)
+    assert sys.gettrace() is earlier
