@@ -13,7 +13,7 @@ from .host import Keys, Unreadable, to_host
 from .objects import are_same
 from .report import LeafReport
 from .tolerances import is_inexact
-from .trees import Leaves, Path
+from .trees import Leaves, Path, is_array
 
 _SCALARS = (bool, int, float, complex)
 # The kinds of Python scalar and array that meet: each its own, and an integer that a float holds exactly.
@@ -72,6 +72,8 @@ def _pair(path: Path, name: str, actual: Any, expected: Any) -> Pair | LeafRepor
         faults.append(f"dtype {dtype_name(actual.dtype)}, expected {dtype_name(expected.dtype)}")
     if faults:
         return LeafReport.broken(name, "; ".join(faults))
+    if expected.dtype.kind == "O" and any(map(is_array, (*actual.flat, *expected.flat))):
+        return LeafReport.broken(name, "an object array that holds arrays; compare its .tolist()")
     if not expected.size or not expected.itemsize:  # float0, an integer's gradient, has no bytes.
         return LeafReport(name, "pass", 0.0)
     return Pair(path, name, actual, expected)

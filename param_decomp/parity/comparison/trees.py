@@ -1,5 +1,6 @@
 """Taking trees apart and putting them together: pytrees, and the plain containers that JAX sees as leaves."""
 
+import collections
 import copy
 import dataclasses
 import sys
@@ -89,6 +90,8 @@ def open_node(node: Any) -> Opened | None:
         return Opened(_items(node.items()), lambda new: dict(zip(node, new, strict=True)))
     if kind is list or kind is tuple:
         return Opened(_items(enumerate(node)), kind)
+    if kind is collections.defaultdict:  # JAX would sort its keys, which need not have an order.
+        return _open_unregistered(node)
     if isinstance(node, jax.Ref):
         return Opened([("value", "[...]", node[...])], lambda new: jax.new_ref(*new))
     if isinstance(node, _ATOMS):

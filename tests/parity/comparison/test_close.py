@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import enum
 import functools
@@ -38,6 +39,7 @@ class Plain:
     [
         lambda s: {"a": (ONES * s, [1, True, "text", None])},
         lambda s: Plain(ONES * s),
+        lambda s: collections.defaultdict(list, {0: ONES * s, "a": ONES}),
         lambda s: eqx.nn.MLP(2, 2, 3, 1, activation=lambda x: x, key=jax.random.key(s)),
         lambda s: nnx.Linear(2, 2, kernel_init=nnx.initializers.normal(0.5), rngs=nnx.Rngs(s)),
         lambda s: optax.adam(0.1).update(ONES * s, optax.adam(0.1).init(ONES))[1],
@@ -69,6 +71,7 @@ def test_any_tree_agrees_with_its_twin_and_with_no_other(build):
         (256, np.uint8(0), "dtype int64"),
         ([ONES, object()], [ONES, object()], "register it as a pytree"),
         (np.ma.masked_equal(ONES, 1), ONES, "masked array"),
+        (np.array([ONES, ONES[:1]], object), np.array([ONES, ONES[:2]], object), "compare its .tolist()"),
     ],
 )
 def test_structure_shape_and_dtype_come_before_values(actual, expected, words):
