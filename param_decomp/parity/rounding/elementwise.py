@@ -157,6 +157,19 @@ def _gate(step: Step, **options: Any) -> Sequence[Any]:
     return _function(step, least=gates * ROUNDING / ELEMENTARY * options["bounds"][1], **options)
 
 
+def _incomplete(step: Step) -> Sequence[Any]:
+    """The incomplete gamma and beta functions are exp(t), where terms as large as lgamma's cancel in t.
+
+    So the smaller tail has a relative error of that many roundoffs. Lanczos's lgamma shifts by about 8.
+    """
+    value = _function(step, roundoffs=_SPECIAL, operands_round=True)[0]
+    shapes = step.operands[:-1]
+    shifted = sum(shapes) + 8 * len(shapes)
+    tail = value if step.op.name == "igamma_grad_a" else jnp.minimum(value, 1 - value)
+    value = step.shake(value, 1.0, size=tail * shifted * jnp.log(shifted), unit=step.held_unit, stream=1)
+    return [value if step.op.name == "igamma_grad_a" else jnp.clip(value, 0, 1)]
+
+
 def _narrowed(step: Step) -> Sequence[Any]:
     """A 64-bit argument that JAX rounds on entry, while NumPy code sees all of it."""
     value = step.result
@@ -199,8 +212,8 @@ FUNCTIONS: dict[str, Rule] = {
     "erfc": functools.partial(_gate, bounds=(0.0, 2.0), operands_round=True),
     **dict.fromkeys(("lgamma", "digamma"), _with(roundoffs=_SPECIAL, least=1.0)),
     **dict.fromkeys(
-        "bessel_i0e bessel_i1e polygamma zeta igamma igammac igamma_grad_a random_gamma_grad "
-        "regularized_incomplete_beta".split(),
+        "bessel_i0e bessel_i1e polygamma zeta random_gamma_grad".split(),
         _with(roundoffs=_SPECIAL, operands_round=True),
     ),
+    **dict.fromkeys("igamma igammac igamma_grad_a regularized_incomplete_beta".split(), _incomplete),
 }

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from jax import lax
 
 from param_decomp import parity
@@ -78,6 +79,17 @@ def test_float64_is_judged_at_its_own_precision():
         baseline = parity.measure(lambda a, b: jnp.tanh(a @ b / 7), jnp.array(A), jnp.array(B))
     assert baseline.compare(np.tanh(A[:, ::-1] @ B[::-1] / 7)).ok
     assert baseline.compare(np.tanh(A @ B / 7) * (1 + 1e-13)).verdict == "fail"
+
+
+@pytest.mark.parametrize(("name", "arity", "draw"), [("gammainc", 1, "gamma"), ("betainc", 2, "beta")])
+def test_incomplete_functions_pass_against_scipy_at_small_and_large_shapes(name, arity, draw):
+    rng = np.random.default_rng(0)
+    shapes = np.geomspace(0.2, 3000, 512) * rng.uniform(0.7, 1.3, (arity, 512))
+    args = np.float32([*shapes, getattr(rng, draw)(*shapes)])
+    baseline = parity.measure(getattr(jax.scipy.special, name), *args)
+    exact = getattr(scipy.special, name)(*args.astype(float)).astype(np.float32)
+    assert baseline.compare(exact).ok
+    assert baseline.compare(exact * np.float32(1.0001)).verdict == "fail"
 
 
 def test_a_random_draw_is_the_same_draw_in_every_noisy_run():
