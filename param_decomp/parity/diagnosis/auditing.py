@@ -13,7 +13,7 @@ from ..comparison.trees import Path
 from ..rounding.traced import Traced
 from ..tracing.compiling import compiled
 from ..tracing.source import Source
-from .faults import Fault, FaultyInterpreter, Form, possible_faults
+from .faults import Fault, FaultyInterpreter, Form, Switches, possible_faults
 
 _SIZES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 _FIXED_SIZES = {Form.ROUNDED: 2.0**-8, Form.DROPPED: 1.0}
@@ -47,7 +47,7 @@ class Audit:
             self.lines[fault.op.source].append(fault)
         largest = max((var.size for op in traced.block.walk() for var in op.outputs), default=0)
         self._run = compiled(
-            lambda inputs, chosen, size: FaultyInterpreter(faults, chosen, size).run(traced.block, inputs),
+            lambda inputs, switches: FaultyInterpreter(faults, switches).run(traced.block, inputs),
             hasty=largest < 1 << 16,
         )
         with traced.context():
@@ -59,10 +59,9 @@ class Audit:
             yield LineAudit(source, self._smallest(self.lines[source]), self._idle(self.lines[source]))
 
     def _outputs(self, fault: Fault | None, size: float) -> Outputs:
+        switches = Switches.of(len(self._numbers), self._numbers[fault] if fault else None, size)
         with self._traced.context():
-            results = self._run(
-                self._inputs, np.int32(self._numbers[fault] if fault else -1), np.float32(size)
-            )
+            results = self._run(self._inputs, switches)
         return dict(zip(self._traced.names, map(to_host, results), strict=True))
 
     def _smallest(self, faults: Sequence[Fault]) -> str | None:

@@ -55,3 +55,11 @@ def test_a_reference_that_already_fails_or_cannot_be_traced_is_not_audited():
         audit(rare, [X], baseline, Options())
     with pytest.raises(UnusableError, match="cannot trace"):
         audit(np.sin, [X], baseline, Options())
+
+
+def test_the_maximum_that_softmax_subtracts_is_not_taken_for_an_idle_term():
+    def attend(x):
+        return jax.nn.softmax(x).astype(jnp.bfloat16)
+
+    [line] = audit(attend, [X], establish(attend, [X], Options()), Options())
+    assert not line.is_blind
