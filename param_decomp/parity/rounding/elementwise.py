@@ -157,7 +157,7 @@ def _gate(step: Step, **options: Any) -> Sequence[Any]:
     return _function(step, least=gates * ROUNDING / ELEMENTARY * options["bounds"][1], **options)
 
 
-def _incomplete(step: Step) -> Sequence[Any]:
+def _incomplete(step: Step, is_probability: bool = True) -> Sequence[Any]:
     """The incomplete gamma and beta functions are exp(t), where terms as large as lgamma's cancel in t.
 
     So the smaller tail has a relative error of that many roundoffs. Lanczos's lgamma shifts by about 8.
@@ -165,9 +165,9 @@ def _incomplete(step: Step) -> Sequence[Any]:
     value = _function(step, roundoffs=_SPECIAL, operands_round=True)[0]
     shapes = step.operands[:-1]
     shifted = sum(shapes) + 8 * len(shapes)
-    tail = value if step.op.name == "igamma_grad_a" else jnp.minimum(value, 1 - value)
+    tail = jnp.minimum(value, 1 - value) if is_probability else value
     value = step.shake(value, 1.0, size=tail * shifted * jnp.log(shifted), unit=step.held_unit, stream=1)
-    return [value if step.op.name == "igamma_grad_a" else jnp.clip(value, 0, 1)]
+    return [jnp.clip(value, 0, 1) if is_probability else value]
 
 
 def _narrowed(step: Step) -> Sequence[Any]:
@@ -215,5 +215,6 @@ FUNCTIONS: dict[str, Rule] = {
         "bessel_i0e bessel_i1e polygamma zeta random_gamma_grad".split(),
         _with(roundoffs=_SPECIAL, operands_round=True),
     ),
-    **dict.fromkeys("igamma igammac igamma_grad_a regularized_incomplete_beta".split(), _incomplete),
+    **dict.fromkeys(("igamma", "igammac", "regularized_incomplete_beta"), _incomplete),
+    "igamma_grad_a": functools.partial(_incomplete, is_probability=False),
 }
