@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,14 +31,23 @@ class Installer:
 
     def fetch(self, requirements: Sequence[str], folder: Path, target: Target, *options: str) -> None:
         """Unpack the wheels of exactly these requirements into a folder."""
-        options += ("--no-deps", "--only-binary=:all:", f"--python-version={inventory.dotted(target.python)}")
+        fitting = ["--no-deps", "--only-binary=:all:", f"--python-version={inventory.dotted(target.python)}"]
         if target.cpu and self.uv:
-            options += (f"--python-platform={target.cpu}-manylinux_2_{_GLIBC_MINOR}",)
+            fitting.append(f"--python-platform={target.cpu}-manylinux_2_{_GLIBC_MINOR}")
         elif target.cpu:
             # pip takes each tag literally, and does not know that older ones will do.
             tags = [*(f"manylinux_2_{minor}" for minor in range(_GLIBC_MINOR, 4, -1)), "manylinux2014"]
-            options += tuple(f"--platform={tag}_{target.cpu}" for tag in tags)
-        self.install([f"--target={folder}", *options, *requirements], Path(sys.executable))
+            fitting += [f"--platform={tag}_{target.cpu}" for tag in tags]
+        unpack, python = [f"--target={folder}", *options, *fitting], Path(sys.executable)
+        if self.uv:
+            self.install([*unpack, *requirements], python)
+            return
+        # The `pip install` that comes with Python 3.11 holds Requires-Python against the interpreter that
+        # runs it. `pip download` holds it against the target, so that chooses the wheels.
+        with tempfile.TemporaryDirectory() as wheels:
+            download = ("download", "--quiet", "--no-input", f"--dest={wheels}")
+            tools.run(python, "-m", "pip", *download, *fitting, *requirements)
+            self.install([*unpack, "--ignore-requires-python", *map(str, Path(wheels).iterdir())], python)
 
     def install(self, arguments: Sequence[str], python: Path) -> None:
         """Install into an interpreter's environment. Both tools keep what is there if it fits."""

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -181,6 +182,25 @@ def test_a_newer_python_is_found_or_fetched_or_asked_for(tmp_path, monkeypatch, 
     (tmp_path / program.format(name)).chmod(0o755)
     version, interpreter = choose()
     assert version == needed and interpreter.is_relative_to(tmp_path) and interpreter.name == f"python{name}"
+
+
+def test_pip_fetches_for_the_targets_python_and_not_for_its_own(tmp_path, monkeypatch):
+    major, minor = inventory.OWN_PYTHON
+    with zipfile.ZipFile(tmp_path / "modern-1-py3-none-any.whl", "w") as wheel:
+        needs = f"Requires-Python: >={major}.{minor + 1}"
+        wheel.writestr("modern.py", "")
+        wheel.writestr(
+            "modern-1.dist-info/METADATA", f"Metadata-Version: 2.1\nName: modern\nVersion: 1\n{needs}"
+        )
+        wheel.writestr("modern-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("modern-1.dist-info/RECORD", "")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    pip = installer.Installer(None)
+    with pytest.raises(UnusableError, match="requires a different Python"):
+        pip.fetch(["modern"], tmp_path / "site", Target((major, minor)))
+    pip.fetch(["modern"], tmp_path / "site", Target((major, minor + 1)))
+    assert (tmp_path / "site" / "modern.py").exists()
 
 
 def test_emulation_elsewhere_says_what_to_use_instead(project, theirs, monkeypatch):
