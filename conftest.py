@@ -13,4 +13,4 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture
 def without_diagnosis(monkeypatch):
     """Failures keep their verdict, and skip the seconds that it takes to locate and explain them."""
-    monkeypatch.setattr("param_decomp.parity.checks.judging.explained", lambda failure: failure.report)
+    monkeypatch.setattr("param_decomp.parity.checks.judge.explained", lambda failure: failure.report)

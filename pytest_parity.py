@@ -134,7 +134,7 @@ def pytest_runtest_protocol_gathering(item: pytest.Item) -> Generator[None, obje
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
     if item.get_closest_marker("parity_devices") is None:
         return None
-    from param_decomp.parity.portability import devices
+    from param_decomp.parity.distributed import devices
 
     return devices.run_elsewhere(item, nextitem)
 
@@ -183,7 +183,7 @@ def _prepare() -> None:
 
 def _give_a_worker_its_defaults() -> None:
     if "PYTEST_XDIST_WORKER" in os.environ:
-        from param_decomp.parity.portability import environment
+        from param_decomp.parity.processes import environment
 
         os.environ.update(environment.build().variables)
 

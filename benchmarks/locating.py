@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 from param_decomp import parity
-from param_decomp.parity.rounding.traced import Traced, trace
-from param_decomp.parity.tracing.program import Op
+from param_decomp.parity.programs.program import Op
+from param_decomp.parity.programs.trace import Traced, trace
 
 from .detection.programs import FAMILIES
 from .detection.scoring import inputs

@@ -33,12 +33,12 @@ import psutil
 import safetensors.numpy
 
 from param_decomp import parity
-from param_decomp.parity.pins.archive import pack
-from param_decomp.parity.pins.arrays import read_arrays
-from param_decomp.parity.pins.describing import describe_arrays, describe_pin
-from param_decomp.parity.pins.diffing import Rules, diff_files
-from param_decomp.parity.pins.format import MANIFEST
-from param_decomp.parity.pins.recording import record_case
+from param_decomp.parity.files.archive import pack
+from param_decomp.parity.files.arrays import read_arrays
+from param_decomp.parity.files.contents import describe_arrays, describe_pin
+from param_decomp.parity.files.diff import Rules, diff_files
+from param_decomp.parity.files.pin_format import MANIFEST
+from param_decomp.parity.regen.content import record_case
 
 MEMORY_BYTES = 1 << 30
 SECONDS_PER_FILE = 5

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.parity.portability.miniature import CHECKS
+from tests.parity.profiles.miniature import CHECKS
 
 SUITE = """
 import pytest

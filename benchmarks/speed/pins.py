@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from param_decomp.parity.pins.regenerating import Mode, regenerate
 from param_decomp.parity.pins.registry import registered
+from param_decomp.parity.regen.outcomes import Mode, regenerate
 
 from .ratios import Row, at_most, ratio
 

@@ -9,64 +9,64 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .checks.functions import assert_parity as assert_parity
     from .checks.functions import locate as locate
+    from .checks.measure import measure as measure
     from .checks.variants import assert_variants as assert_variants
     from .comparison.close import assert_close as assert_close
     from .comparison.close import compare as compare
-    from .comparison.report import Report as Report
-    from .comparison.stacking import stack as stack
-    from .comparison.stacking import unstack as unstack
-    from .diagnosis.divergence import Divergence as Divergence
+    from .comparison.layers import stack as stack
+    from .comparison.layers import unstack as unstack
+    from .distributed.cluster import run_processes as run_processes
+    from .distributed.collectives import assert_collectives_agree as assert_collectives_agree
     from .errors import CollectiveError as CollectiveError
     from .errors import DispatchError as DispatchError
     from .errors import DonationError as DonationError
     from .errors import Inconclusive as Inconclusive
     from .errors import Mismatch as Mismatch
     from .errors import PinError as PinError
-    from .execution.collectives import assert_collectives_agree as assert_collectives_agree
-    from .execution.compiles import max_compiles as max_compiles
-    from .execution.copies import fresh as fresh
-    from .execution.dispatch import assert_nonblocking as assert_nonblocking
-    from .execution.donation import assert_donates as assert_donates
-    from .execution.processes import run_processes as run_processes
-    from .execution.timing import time_dispatch as time_dispatch
-    from .execution.trajectory import rollout as rollout
-    from .pins.arrays import load as load
+    from .files.arrays import load as load
+    from .noise.baseline import Baseline as Baseline
+    from .pins.frozen import frozen as frozen
     from .pins.generator import Case as Case
     from .pins.generator import pin as pin
-    from .pins.outlived import frozen as frozen
-    from .rounding.baseline import Baseline as Baseline
-    from .rounding.measuring import measure as measure
+    from .programs.copies import fresh as fresh
+    from .reports.divergence import Divergence as Divergence
+    from .reports.report import Report as Report
+    from .training.compiles import max_compiles as max_compiles
+    from .training.dispatch import assert_nonblocking as assert_nonblocking
+    from .training.donation import assert_donates as assert_donates
+    from .training.rollout import rollout as rollout
+    from .training.stopwatch import time_dispatch as time_dispatch
 
 _HOMES = {
-    "Baseline": "rounding.baseline",
+    "Baseline": "noise.baseline",
     "Case": "pins.generator",
     "CollectiveError": "errors",
     "DispatchError": "errors",
-    "Divergence": "diagnosis.divergence",
+    "Divergence": "reports.divergence",
     "DonationError": "errors",
     "Inconclusive": "errors",
     "Mismatch": "errors",
     "PinError": "errors",
-    "Report": "comparison.report",
+    "Report": "reports.report",
     "assert_close": "comparison.close",
-    "assert_collectives_agree": "execution.collectives",
-    "assert_donates": "execution.donation",
-    "assert_nonblocking": "execution.dispatch",
+    "assert_collectives_agree": "distributed.collectives",
+    "assert_donates": "training.donation",
+    "assert_nonblocking": "training.dispatch",
     "assert_parity": "checks.functions",
     "assert_variants": "checks.variants",
     "compare": "comparison.close",
-    "fresh": "execution.copies",
-    "frozen": "pins.outlived",
-    "load": "pins.arrays",
+    "fresh": "programs.copies",
+    "frozen": "pins.frozen",
+    "load": "files.arrays",
     "locate": "checks.functions",
-    "max_compiles": "execution.compiles",
-    "measure": "rounding.measuring",
+    "max_compiles": "training.compiles",
+    "measure": "checks.measure",
     "pin": "pins.generator",
-    "rollout": "execution.trajectory",
-    "run_processes": "execution.processes",
-    "stack": "comparison.stacking",
-    "time_dispatch": "execution.timing",
-    "unstack": "comparison.stacking",
+    "rollout": "training.rollout",
+    "run_processes": "distributed.cluster",
+    "stack": "comparison.layers",
+    "time_dispatch": "training.stopwatch",
+    "unstack": "comparison.layers",
 }
 
 if not TYPE_CHECKING:

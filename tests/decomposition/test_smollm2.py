@@ -21,7 +21,7 @@ def test_smollm2_agrees_across_layouts_and_with_transformers_and_a_wrong_epsilon
 ):
     # Locating gives up after a time, which must not decide this test on a busy machine.
     patient = dataclasses.replace(settings(), locate_seconds=1800)
-    monkeypatch.setattr("param_decomp.parity.checks.explaining.settings", lambda: patient)
+    monkeypatch.setattr("param_decomp.parity.checks.explanation.settings", lambda: patient)
     monkeypatch.setattr(sys, "argv", ["smollm2.py"])
     runpy.run_path(str(pytestconfig.rootpath / "examples" / "smollm2.py"), run_name="__main__")
     _, layouts, transformers, wrong_epsilon = re.split(r"^\d\. .*\n", capsys.readouterr().out, flags=re.M)

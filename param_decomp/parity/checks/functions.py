@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from ..comparison.concluding import conclude
-from ..comparison.report import Report
-from ..diagnosis.divergence import Divergence
-from ..execution.calling import Function
-from .judging import Options, divergence, establish, judge
+from ..comparison.tolerances import Options
+from ..programs.calls import Function
+from ..reports.divergence import Divergence
+from ..reports.ledger import conclude
+from ..reports.report import Report
+from .judge import divergence, establish, judge
 
 
 def assert_parity(

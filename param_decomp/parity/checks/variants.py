@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..comparison.concluding import conclude
+from ..comparison.tolerances import Options
 from ..comparison.trees import Leaves, Path, flatten, is_array, open_node, rebuild
 from ..errors import Inconclusive
-from ..execution.calling import Function, observe
-from ..rounding.baseline import Baseline
-from ..rounding.measuring import kept
-from .judging import Options, establish, judge
+from ..noise.baseline import Baseline
+from ..programs.calls import Function, observe
+from ..reports.ledger import conclude
+from .judge import establish, judge
+from .measure import kept
 
 Arrays = list[Any]
 OnArrays = Callable[[Arrays], Arrays]

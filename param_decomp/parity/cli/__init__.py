@@ -1,1 +1,1 @@
-"""Argument parsing and printing."""
+"""The arguments of each command."""

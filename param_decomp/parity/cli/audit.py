@@ -10,11 +10,11 @@ import click
 
 from ..errors import UnusableError
 from ..settings import settings
-from .terminal import activity, printable
+from ..views.terminal import activity, printable
 
 if TYPE_CHECKING:
-    from ..diagnosis.auditing import LineAudit
-    from ..pins.pinned import Pin
+    from ..diagnosis.audit import LineAudit
+    from ..pins.pin import Pin
 
 
 @click.command("audit")
@@ -25,14 +25,14 @@ def command(names: tuple[str, ...]) -> None:
     NAME is module/name, a module, or a glob. The exit status is 1 if a line is blind in every audited pin
     that runs it.
     """
-    from ..pins.discovery import discover
+    from ..regen.discovery import discover
 
     project = settings()
     seen: dict[str, bool] = {}
     failed = False
     with contextlib.chdir(project.root), activity("Finding generators") as announce:
         found = discover(project)
-        from ..pins.failures import excuse, explanation
+        from ..regen.failures import excuse, explanation
 
         pins = found.select(names)
         for file, error in found.errors_for(names).items():
@@ -65,7 +65,7 @@ def command(names: tuple[str, ...]) -> None:
 
 
 def _audited(pin: "Pin", announce: Callable[[str], None]) -> list["LineAudit"]:
-    from ..checks.auditing import audit
+    from ..checks.audit import audit
     from ..pins.case import x64_as
 
     announce(f"Compiling {pin.name} with its faults")

@@ -8,13 +8,14 @@ from pathlib import Path
 import click
 
 from ..errors import UnusableError
-from ..pins.pyproject import pytest_options
-from ..portability import surveying
-from ..portability.profiles import NATIVE
-from ..portability.record import Run
+from ..profiles import survey as surveying
+from ..profiles.table import NATIVE
+from ..regen.pyproject import pytest_options
+from ..reports.record import Run
 from ..settings import settings
-from . import progress, reporting
-from .terminal import printable
+from ..views.terminal import printable
+from . import progress
+from . import results as reporting
 
 
 @click.command()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from .terminal import printable
+from ..views.terminal import printable
 
 
 def _tolerance(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -44,7 +44,7 @@ def command(
     Each may be a .npy, .npz or .safetensors file, or a pin. If B is a pin, its outputs are judged by its
     own tolerance; everything else is judged by the fixed tolerance of its dtype.
     """
-    from ..pins.diffing import Rules, diff_files
+    from ..files.diff import Rules, diff_files
 
     report = diff_files(actual, expected, Rules(keys, rtol, atol, allow_nan, any_dtype, void_dtypes))
     click.echo(printable(str(report)))

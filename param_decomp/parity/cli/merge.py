@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 from ..errors import UnusableError
-from ..portability import record
-from . import reporting
+from ..reports import record
+from . import results as reporting
 
 
 @click.command()

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 import click
 
 from ..errors import UnusableError
-from ..portability import builds, launching, profiles, surveying
-from ..portability.record import Run
+from ..profiles import launch as launching
+from ..profiles import survey as surveying
+from ..profiles import table as profiles
+from ..profiles.setup import builds
+from ..reports.record import Run
 from ..settings import Settings, settings
-from . import progress, reporting
+from . import progress
+from . import results as reporting
 
 _MODULES = {"parity": "param_decomp.parity", "pytest": "pytest"}
 

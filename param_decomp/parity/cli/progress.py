@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from ..portability import builds
-from ..portability.profiles import Profile
-from .terminal import activity
+from ..profiles.setup import builds
+from ..profiles.table import Profile
+from ..views.terminal import activity
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ import click
 
 from ..errors import UnusableError
 from ..settings import settings
-from .terminal import activity, printable
+from ..views.terminal import activity, printable
 
 if TYPE_CHECKING:
-    from ..pins.regenerating import Outcome
+    from ..regen.outcomes import Outcome
 
 _EXIT_STATUS = {
     "missing": 1,
@@ -45,8 +45,8 @@ def command(names: tuple[str, ...], accept: bool, force: bool, check: bool, prun
     """
     if check and (accept or force or prune):
         raise click.UsageError("--check writes nothing, so it cannot go with --accept, --force or --prune.")
-    from ..pins.discovery import discover
-    from ..pins.selecting import resolved
+    from ..regen.discovery import discover
+    from ..regen.patterns import resolved
 
     project, patterns = settings(), resolved(names)
     counts: collections.Counter[str] = collections.Counter()
@@ -54,7 +54,7 @@ def command(names: tuple[str, ...], accept: bool, force: bool, check: bool, prun
     with contextlib.chdir(project.root), activity("Finding generators") as announce:
         found = discover(project)
         # Only now, since a conftest.py may have to set JAX up before it is imported.
-        from ..pins.regenerating import Mode, Outcome, regenerate_all
+        from ..regen.outcomes import Mode, Outcome, regenerate_all
 
         for step in regenerate_all(found, patterns, Mode(accept, force, check, prune), project.root):
             if not isinstance(step, Outcome):

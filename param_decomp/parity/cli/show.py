@@ -8,7 +8,7 @@ import click
 
 from ..errors import PinError, UnusableError
 from ..settings import settings
-from .terminal import printable
+from ..views.terminal import printable
 
 _SUFFIXES = (".npz", ".npy", ".safetensors")
 
@@ -22,9 +22,9 @@ def command(target: str) -> None:
     """
     is_file = os.path.isfile(target) or os.path.isabs(target) or target.endswith(_SUFFIXES)
     files = [Path(target)] if is_file else _files_named(target)
-    from ..pins.arrays import read_arrays
-    from ..pins.describing import describe_arrays, describe_pin
-    from ..pins.files import shown
+    from ..files.arrays import read_arrays
+    from ..files.contents import describe_arrays, describe_pin
+    from ..files.disk import shown
 
     for file in files:
         contents = read_arrays(file)
@@ -33,15 +33,15 @@ def command(target: str) -> None:
 
 
 def _files_named(pattern: str) -> list[Path]:
-    from ..pins.discovery import discover
+    from ..regen.discovery import discover
 
     project = settings()
     with contextlib.chdir(project.root):
         found = discover(project)
-    from ..pins.failures import explanation
-    from ..pins.files import regen_command, shown
-    from ..pins.orphans import unclaimed
-    from ..pins.selecting import is_selected
+    from ..files.disk import regen_command, shown
+    from ..regen.failures import explanation
+    from ..regen.orphans import unclaimed
+    from ..regen.patterns import is_selected
 
     strays = [stray for stray in unclaimed(found) if is_selected(stray.name, stray.file, [pattern])]
     pins = found.select([pattern], others=strays)

@@ -1,1 +1,1 @@
-"""Trees, tolerances and reports: NumPy on the host."""
+"""Leaves by path under fixed tolerances, in NumPy on the host."""

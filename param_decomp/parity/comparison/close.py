@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .concluding import conclude, record
+from ..reports.ledger import conclude, record
+from ..reports.report import Report
 from .fixed import judge_fixed
 from .host import Unreadable, to_host
-from .pairing import pairs
-from .report import Report
+from .pairs import pairs
 from .structure import container_faults
 from .tolerances import is_inexact, validated
 from .trees import Leaves, flatten, is_array

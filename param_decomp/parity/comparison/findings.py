@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .pairing import Pair
-from .report import counted
+from ..reports.report import counted
+from .pairs import Pair
 from .tolerances import is_inexact
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ..reports.report import LeafReport
 from .blocks import BLOCK, blocks, widened
 from .elements import shares, tally
 from .findings import how_many, worst_element
 from .maps import MOST_ELEMENTS, map_blocks, map_elements
-from .pairing import Pair, dtype_name
-from .report import LeafReport
+from .pairs import Pair, dtype_name
 from .tolerances import Tolerance, is_inexact, tolerance_for
 
 # Below this a leaf's cost is NumPy's overhead per call, so such leaves are compared together.

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..reports.report import LeafReport
 from .objects import are_same
-from .report import LeafReport
 from .trees import Leaves, Path, open_node, static_data
 
 _PLAIN = (int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype)

@@ -1,5 +1,6 @@
 """The one table of fixed tolerances, used wherever no tolerance was measured."""
 
+import dataclasses
 import functools
 import math
 import numbers
@@ -14,6 +15,24 @@ class Tolerance(NamedTuple):
 
     rtol: float
     atol: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to judge. Either of `rtol` and `atol` replaces the measured tolerance with a fixed one."""
+
+    grad: bool = False
+    rtol: float | None = None
+    atol: float | None = None
+    allow_nan: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("rtol", "atol"):
+            object.__setattr__(self, name, validated(name, getattr(self, name)))
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.rtol is not None or self.atol is not None
 
 
 EXACT = Tolerance(0.0, 0.0)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..tracing.interpreter import Interpreter
-from ..tracing.program import Block, Op, Var
+from ..engine.interpreter import Interpreter
+from ..programs.program import Block, Op, Var
 
 _KEEP_A_MAXIMUM = ("broadcast_in_dim", "convert_element_type", "max", "reshape", "stop_gradient")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..comparison.tolerances import is_inexact
-from ..rounding.step import unit_roundoff
+from ..engine.step import unit_roundoff
 
 _BINS = 32
 # Sorting every slice of the weights would cost more than all else. They are exact, so a checksum does.

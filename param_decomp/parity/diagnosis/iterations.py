@@ -6,9 +6,9 @@ import functools
 import linecache
 from typing import NamedTuple
 
-from ..tracing.program import Op
-from ..tracing.source import Source
-from .recording import Node, Recording
+from ..programs.program import Op
+from ..programs.source import Source
+from .trail import Node, Recording
 
 
 class Iteration(NamedTuple):

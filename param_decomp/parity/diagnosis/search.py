@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..comparison.tolerances import is_inexact
 from .budget import Budget
-from .matching import MATCH, Matcher, sigmas
-from .recording import Node, Recording
+from .matches import MATCH, Matcher, sigmas
+from .trail import Node, Recording
 
 # A value within this relative error of one of the reference's is the same quantity, gone wrong.
 _NEAR = 0.02

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from .matching import Matcher
-from .recording import Node, Recording
+from .matches import Matcher
 from .search import Parting
+from .trail import Node, Recording
 
 # How many operations after its maximum a softmax or a logsumexp stops the shift's gradient.
 _SHIFT_DEPTH = 4

@@ -7,8 +7,8 @@ import numpy as np
 from ..comparison.blocks import widened
 from ..comparison.host import to_host
 from ..comparison.trees import Path
-from ..rounding.estimating import rms
-from ..rounding.traced import Traced
+from ..noise.estimate import rms
+from ..programs.trace import Traced
 
 
 def nearer_the_truth(

@@ -1,1 +1,1 @@
-"""Generators, the pin file format, and other people's array files."""
+"""Generators, and holding a candidate to a pin."""

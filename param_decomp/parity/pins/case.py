@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from ..checks.judging import Options
+from ..comparison.tolerances import Options
 from ..errors import PinError
-from ..execution.calling import argument_leaves
+from ..programs.calls import argument_leaves
 
 _WIDE = ("float64", "complex128", "int64", "uint64")
 

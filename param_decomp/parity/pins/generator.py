@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, overload
 
-from ..comparison.report import Report
 from ..errors import PinError
+from ..reports.report import Report
 from ..settings import suggestion
 from .case import Case as Case
-from .checking import check
-from .naming import file_stem, label
-from .pinned import Pin
+from .check import check
+from .names import file_stem, label
+from .pin import Pin
 from .registry import register
 
 _RESERVED = ("rtol", "atol")

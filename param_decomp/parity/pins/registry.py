@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .pinned import Pin
+    from .pin import Pin
 
 _KEY = "__parity_pins__"
 

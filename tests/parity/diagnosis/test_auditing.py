@@ -5,8 +5,9 @@ import pytest
 from jax import lax
 
 from param_decomp import parity
-from param_decomp.parity.checks.auditing import audit
-from param_decomp.parity.checks.judging import Options, establish
+from param_decomp.parity.checks.audit import audit
+from param_decomp.parity.checks.judge import establish
+from param_decomp.parity.comparison.tolerances import Options
 from param_decomp.parity.errors import UnusableError
 
 RNG = np.random.default_rng(0)

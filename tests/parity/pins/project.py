@@ -17,8 +17,8 @@ from click.testing import CliRunner
 
 from param_decomp import parity
 from param_decomp.parity.cli.main import main
-from param_decomp.parity.pins.regenerating import Mode, regenerate
 from param_decomp.parity.pins.registry import registered
+from param_decomp.parity.regen.outcomes import Mode, regenerate
 
 REPOSITORY = Path(__file__).parents[3]
 HEADER = "import jax, jax.numpy as jnp, numpy as np, pytest\nfrom param_decomp import parity\n"

@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 from param_decomp import parity
-from param_decomp.parity.pins import archive
+from param_decomp.parity.files import archive
 
 X = np.arange(6, dtype="float32").reshape(2, 3) / 7
 KINDS = {

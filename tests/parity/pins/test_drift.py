@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from param_decomp.parity.pins.drift import input_drift
-from param_decomp.parity.pins.entries import input_entries
+from param_decomp.parity.files.drift import input_drift
+from param_decomp.parity.files.entries import input_entries
 
 X = np.random.default_rng(0).normal(size=5000).astype("float32")
 pytestmark = pytest.mark.parametrize("store", [True, False], ids=["stored", "summarised"])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.pins import files
+from param_decomp.parity.files import disk as files
 
 from .project import text_of
 
@@ -57,7 +57,7 @@ def test_ctrl_c_during_a_write_ends_the_run(moved):
 
 
 def write_in_a_child(file, first_line):
-    code = f"""import os, pathlib, sys; from param_decomp.parity.pins.files import write_atomically
+    code = f"""import os, pathlib, sys; from param_decomp.parity.files.disk import write_atomically
 {first_line}
 write_atomically(pathlib.Path(sys.argv[1]), bytes(100_000))"""
     return subprocess.run([sys.executable, "-B", "-c", code, file], capture_output=True, text=True)

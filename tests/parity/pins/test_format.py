@@ -15,16 +15,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from param_decomp import parity
-from param_decomp.parity.checks.judging import Options
 from param_decomp.parity.comparison.host import Keys, to_host
+from param_decomp.parity.comparison.tolerances import Options
 from param_decomp.parity.comparison.trees import flatten, is_array, rebuild
-from param_decomp.parity.execution.calling import output_leaves
-from param_decomp.parity.pins import format as pin_format
-from param_decomp.parity.pins.archive import pack
-from param_decomp.parity.pins.entries import input_entries, output_entries
-from param_decomp.parity.pins.format import MANIFEST, Record, decode, encode
-from param_decomp.parity.pins.limits import Damaged
-from param_decomp.parity.pins.restoring import nested, restored
+from param_decomp.parity.files import pin_format
+from param_decomp.parity.files.archive import pack
+from param_decomp.parity.files.entries import input_entries, output_entries
+from param_decomp.parity.files.limits import Damaged
+from param_decomp.parity.files.pin_format import MANIFEST, Record, decode, encode
+from param_decomp.parity.pins.arguments import nested, restored
+from param_decomp.parity.programs.calls import output_leaves
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 double = lambda x: x * 2

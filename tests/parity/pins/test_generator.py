@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.pins.format import decode, encode
-from param_decomp.parity.pins.naming import file_stem
+from param_decomp.parity.files.pin_format import decode, encode
+from param_decomp.parity.pins.names import file_stem
 
 X = np.linspace(0.5, 2, 200, dtype="float32")
 double = lambda x: x * 2

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.pins import remembering
+from param_decomp.parity.pins import cache as remembering
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 SIZE = 6

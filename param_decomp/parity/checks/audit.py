@@ -1,0 +1,35 @@
+"""Setting up an audit of a baseline: trace its reference, and judge each faulty run as a check would."""
+
+import dataclasses
+
+from ..comparison.tolerances import Options
+from ..comparison.trees import Leaf
+from ..diagnosis.audit import Audit, Outputs
+from ..errors import UnusableError
+from ..noise.baseline import Baseline, verdict
+from ..programs.calls import Arguments, Function
+from ..programs.trace import Untraceable
+from ..reports.report import Report
+from .measure import trace_like
+
+
+def audit(reference: Function, args: Arguments, baseline: Baseline, options: Options) -> Audit:
+    """Compile the reference with its faults. Iterating over the result plants them, line by line."""
+    try:
+        traced = trace_like(reference, args, baseline.expected, options.grad)
+    except Untraceable as error:
+        raise UnusableError(
+            f"Faults cannot be planted, since JAX cannot trace the reference ({error})."
+        ) from None
+    expected = {path: leaf for path, leaf in baseline.expected.items() if path in traced.names}
+
+    def judged(outputs: Outputs) -> Report:
+        actual = {path: Leaf(leaf.name, outputs[path]) for path, leaf in expected.items()}
+        return verdict(actual, dataclasses.replace(baseline, expected=expected), options)
+
+    planted = Audit(traced, catches=lambda outputs: judged(outputs).verdict == "fail")
+    if not (report := judged(planted.faultless)).ok:
+        raise UnusableError(
+            f"The reference does not pass even with no fault planted; run `parity regen`.\n{report}"
+        )
+    return planted

@@ -1,0 +1,87 @@
+"""What a failure says beyond its numbers: which side is nearer the truth, and where the two part."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+
+from ..comparison.pairs import Pair, pairs
+from ..comparison.tolerances import is_inexact
+from ..comparison.trees import Leaves, Path
+from ..diagnosis.budget import Budget, OverBudget
+from ..diagnosis.locate import diverge, unknown
+from ..diagnosis.truth import nearer_the_truth
+from ..noise.baseline import Baseline
+from ..programs.calls import Arguments, Function
+from ..programs.trace import Traced, Untraceable, first_line
+from ..reports.divergence import Divergence
+from ..reports.report import Report
+from ..settings import settings
+from .measure import trace_like
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """A report that is no pass, with all that went into it."""
+
+    report: Report
+    candidate: Function
+    reference: Function
+    args: Arguments
+    actual: Leaves
+    baseline: Baseline
+    grad: bool
+
+    @property
+    def paths(self) -> list[Path]:
+        """The bad leaves that both sides have, worst first."""
+        named = {leaf.name: path for path, leaf in self.baseline.expected.items() if path in self.actual}
+        return [named[leaf.name] for leaf in self.report.bad_leaves if leaf.name in named]
+
+
+def explained(failure: Failure) -> Report:
+    """The failure's report with its diagnosis. Whatever goes wrong here, the verdict stands."""
+    if not settings().locate_seconds or not failure.paths:
+        return failure.report
+    budget = Budget(settings().locate_seconds, settings().locate_megabytes)
+    sides = _traces(failure)
+    report = dataclasses.replace(failure.report, divergence=_located(failure, sides, budget))
+    with contextlib.suppress(OverBudget):
+        budget.spend()
+        path = failure.paths[0]
+        pair = next(pairs({path: failure.actual[path]}, {path: failure.baseline.expected[path]}))
+        if isinstance(pair, Pair) and is_inexact(pair.expected.dtype) and np.isfinite(report.used):
+            programs = (side if isinstance(side, Traced) else None for side in sides.values())
+            if sentence := nearer_the_truth(path, pair.actual, pair.expected, *programs):
+                report = report.with_notes(sentence)
+    return report
+
+
+def located(failure: Failure) -> Divergence:
+    """Where the two sides part. It was asked for, so a budget of 0 does not turn it off."""
+    budget = Budget(settings().locate_seconds or np.inf, settings().locate_megabytes)
+    return _located(failure, _traces(failure), budget)
+
+
+def _traces(failure: Failure) -> dict[str, Traced | Untraceable]:
+    sides: dict[str, Traced | Untraceable] = {}
+    for side, fn in (("candidate", failure.candidate), ("reference", failure.reference)):
+        try:
+            sides[side] = trace_like(fn, failure.args, failure.baseline.expected, failure.grad)
+        except Untraceable as error:
+            sides[side] = error
+    return sides
+
+
+def _located(failure: Failure, sides: dict[str, Traced | Untraceable], budget: Budget) -> Divergence:
+    programs = []
+    for side, traced in sides.items():
+        if isinstance(traced, Untraceable):
+            return unknown(f"JAX cannot trace the {side} ({traced})")
+        programs.append(traced.unrolled())
+    try:
+        return diverge(programs[0], programs[1], failure.paths, failure.baseline, budget)
+    except OverBudget as error:
+        return unknown(str(error))
+    except Exception as error:  # Any operation may refuse to run alone, and the mismatch must still be shown.
+        return unknown(f"running one operation at a time gave {first_line(error)}")

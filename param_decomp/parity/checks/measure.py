@@ -1,0 +1,154 @@
+"""`measure`: run a reference, measure its noise, and refuse it if it cannot be trusted."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from ..comparison.close import compare_leaves
+from ..comparison.host import Keys, Unreadable, to_host
+from ..comparison.tolerances import is_inexact
+from ..comparison.trees import Leaf, Leaves, Path
+from ..engine.interpreter import Interpreter
+from ..engine.step import unit_roundoff
+from ..errors import Inconclusive, Mismatch
+from ..noise.baseline import Baseline, judge_leaves
+from ..noise.estimate import estimate
+from ..noise.levels import Levels, Noise
+from ..noise.samples import Sampler
+from ..programs.calls import Arguments, Function, observe
+from ..programs.trace import Traced, Untraceable, first_line, trace
+from ..reports.report import LeafReport, Report
+
+
+def measure(reference: Function, *args: Any) -> Baseline:
+    """Run `reference` on copies of `args`, and measure how far rounding alone could move each output.
+
+    Raises `Inconclusive` if the reference disagrees with its own operations, and TypeError if JAX cannot
+    trace it.
+    """
+    __tracebackhide__ = True
+    expected = kept(observe(reference, args))
+    try:
+        return Baseline(expected, reference_noise(reference, args, expected, grad=False))
+    except Untraceable as error:
+        raise TypeError(
+            f"measure needs a function that JAX can trace, and this one gave {error}. Measure the JAX "
+            "side, or use assert_parity(candidate, reference, *args), which does so by itself."
+        ) from None
+
+
+def kept(leaves: Leaves) -> Leaves:
+    """Host copies, which no later donation or mutation can touch."""
+    __tracebackhide__ = True
+    copies, faults = {}, []
+    for path, (name, value) in leaves.items():
+        try:
+            host = to_host(value)
+        except Unreadable as error:
+            faults.append(LeafReport.broken(name, f"the reference's leaf {error}"))
+            continue
+        if isinstance(host, Keys):
+            host = Keys(host.data.copy(), host.impl)
+        copies[path] = Leaf(name, host.copy() if isinstance(host, np.ndarray) else host)
+    if faults:
+        raise Mismatch(Report(tuple(faults)))
+    return copies
+
+
+def reference_noise(reference: Function, args: Arguments, expected: Leaves, grad: bool) -> Noise:
+    """The noise of a reference that gave `expected`. Raises `Untraceable`, or `Inconclusive` to refuse."""
+    __tracebackhide__ = True
+    traced = trace_like(reference, args, expected, grad)
+    for path, var in zip(traced.names, traced.block.outputs, strict=True):
+        value = expected[path].value if path in expected else None
+        if isinstance(value, np.ndarray) and (value.shape, value.dtype) != (var.shape, var.dtype):
+            raise Untraceable(f"{var.dtype}{list(var.shape)} under JAX for {value.dtype}{list(value.shape)}")
+    noise, clean = _estimate(traced, math.inf)
+    if _disagreement(clean, expected, noise).verdict != "fail":
+        return _with_drift(noise, clean, expected)
+    # That run was compiled as a whole and held half precision wider. This one is as plain as can be.
+    with traced.context():
+        plain = dict(zip(traced.names, Interpreter().run(traced.block, traced.inputs), strict=True))
+    report = _disagreement(plain, expected, noise)
+    if report.verdict != "fail":
+        return _with_drift(noise, clean, expected)
+    require_repeatable(reference, args, expected, grad)
+    raise _refusal(
+        report,
+        "it disagrees with its own operations, evaluated one by one (shown as actual). Either the compiler "
+        "miscompiled it, or it depends on hidden state such as np.random. Try it without jit or on another "
+        "jax version, and pass any randomness in as an argument",
+    )
+
+
+def borrowed_noise(jax_side: Function, args: Arguments, expected: Leaves, grad: bool) -> Noise:
+    """The noise of a JAX function that stands in for the maker of `expected`. Raises `Untraceable`.
+
+    No rounding counts as coarser than the expected leaf's own dtype, so a cast down cannot widen the
+    tolerance that is there to catch it.
+    """
+    traced = trace(jax_side, args, grad=grad)
+    units: dict[float, list[Path]] = {}
+    for path, var in zip(traced.names, traced.block.outputs, strict=True):
+        dtype = getattr(expected[path].value, "dtype", var.dtype) if path in expected else var.dtype
+        units.setdefault(unit_roundoff(dtype) if is_inexact(dtype) else 0.0, []).append(path)
+    exact = units.pop(0.0, [])
+    units.setdefault(min(units, default=unit_roundoff(np.float32)), []).extend(exact)
+    parts = [(_estimate(traced, unit)[0], paths) for unit, paths in sorted(units.items())]
+    leaves = {path: noise.leaves[path] for noise, paths in parts for path in paths}
+    return dataclasses.replace(parts[0][0], leaves=leaves)
+
+
+def require_repeatable(reference: Function, args: Arguments, expected: Leaves, grad: bool) -> None:
+    """Refuse a reference whose second call disagrees with its first."""
+    __tracebackhide__ = True
+    report = compare_leaves(observe(reference, args, grad=grad), expected, allow_nan=True)
+    if report.bad_leaves:
+        raise _refusal(
+            report,
+            "two calls on the same arguments gave different results, so it has hidden randomness or state. "
+            "Pass the key, the seed or the state in as an argument",
+        )
+
+
+def trace_like(fn: Function, args: Arguments, expected: Leaves, grad: bool) -> Traced:
+    """Plain operators on NumPy arguments keep 64 bits whatever JAX's setting, and so must their trace."""
+    values = [leaf.value for leaf in expected.values() if isinstance(leaf.value, np.ndarray)]
+    return trace(fn, args, grad=grad, x64=any(value.dtype in (np.float64, np.complex128) for value in values))
+
+
+def _estimate(traced: Traced, coarsest: float) -> tuple[Noise, dict[Path, np.ndarray]]:
+    try:
+        return estimate(Sampler(traced, coarsest))
+    except Exception as error:  # An operation may refuse to be batched, each kind with an error of its own.
+        raise Untraceable(f"{first_line(error)}, when run with noise") from error
+
+
+def _disagreement(own: dict[Path, Any], expected: Leaves, noise: Noise) -> Report:
+    shared = {p: leaf for p, leaf in expected.items() if p in own and isinstance(leaf.value, np.ndarray)}
+    with np.errstate(over="ignore"):
+        actual = {p: Leaf(name, to_host(own[p]).astype(value.dtype)) for p, (name, value) in shared.items()}
+    report = judge_leaves(actual, Baseline(shared, noise), allow_nan=True)
+    return Report((*report.leaves, LeafReport("", "pass", 0.0, 1)))  # Nothing to compare is no disagreement.
+
+
+def _with_drift(noise: Noise, clean: dict[Path, np.ndarray], expected: Leaves) -> Noise:
+    """Half precision can round the same way at every step. That error is rounding too, and it was seen."""
+    leaves = dict(noise.leaves)
+    for path, leaf in noise.leaves.items():
+        value = expected[path].value if path in expected else None
+        if leaf.sigma is None or not isinstance(value, np.ndarray) or value.dtype == clean[path].dtype:
+            continue
+        drift = np.nan_to_num(np.abs(clean[path] - value.astype(np.float64)), nan=0.0, posinf=0.0)
+        sigma = np.maximum(leaf.sigma.flat().reshape(value.shape), drift / 2)
+        swamped = np.median(drift) > 0.1 * np.median(np.abs(clean[path])) > 0
+        standing = "swamped" if swamped and leaf.standing == "healthy" else leaf.standing
+        leaves[path] = dataclasses.replace(leaf, sigma=Levels.of(sigma), standing=standing)
+    return dataclasses.replace(noise, leaves=leaves)
+
+
+def _refusal(report: Report, reason: str) -> Inconclusive:
+    leaves = tuple(leaf._replace(verdict="inconclusive") for leaf in report.bad_leaves)
+    return Inconclusive(Report(leaves, notes=(f"the reference is refused: {reason}",)))

@@ -1,0 +1,144 @@
+"""From two programs that differ to the `Divergence` between them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path as File
+
+from ..comparison.trees import Leaf, Path
+from ..engine.step import FLOAT32, ROUNDING, roundoff_of
+from ..noise.baseline import Baseline, judge_leaves
+from ..programs.trace import Traced
+from ..reports.divergence import Divergence, Place
+from .budget import Budget
+from .fingerprints import relative_error
+from .iterations import Iteration, iterations
+from .matches import Matcher, sigmas
+from .search import Parting, find
+from .stops import misplaced_stop
+from .trail import Node, record
+
+_ROUNDINGS = {"bfloat16": 2.0**-8, "float16 or TF32": 2.0**-11}
+
+
+def unknown(reason: str) -> Divergence:
+    """The programs differ, and the place cannot be told."""
+    return Divergence(f"The line where they part cannot be told: {reason}")
+
+
+def diverge(
+    candidate: Traced, reference: Traced, failing: Sequence[Path], baseline: Baseline, budget: Budget
+) -> Divergence:
+    """Where the `failing` outputs go wrong. Raises `OverBudget`."""
+    failing = [path for path in failing if path in candidate.names and path in reference.names]
+    if not failing:
+        return unknown("the failing leaves are not arrays that both sides compute")
+    ours = record(candidate, budget, noisy=False)
+    if baseline.noise is not None:
+        plain = {path: Leaf("", ours.values[path]) for path in failing}
+        expected = {path: baseline.expected[path] for path in failing}
+        if judge_leaves(plain, dataclasses.replace(baseline, expected=expected), allow_nan=False).ok:
+            return unknown(
+                "run one operation at a time, the candidate agrees. Either the compiler miscompiled it, "
+                "or it depends on hidden state; try it without jit"
+            )
+    theirs = record(reference, budget, noisy=True)
+    matcher = Matcher(ours, theirs)
+    outputs = [ours.outputs[path] for path in failing], [theirs.outputs[path] for path in failing]
+    parting = find(*outputs, ours, matcher, budget)
+    if parting is None:
+        return unknown("no value on the way stands clear of its rounding noise")
+    trips = iterations(ours) | iterations(theirs)
+    if miscounted := _trip_counts(parting, matcher, trips):
+        return miscounted
+    summary, places = _summary(parting), (parting.candidate, parting.reference)
+    if stop := misplaced_stop(parting, ours, theirs, matcher):
+        summary, places = stop.summary, stop.places
+    at_output = candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])
+    return Divergence(
+        summary,
+        _place(places[0], trips),
+        _place(places[1], trips),
+        tuple(point for point in (*_growth(parting, matcher, trips), at_output) if math.isfinite(point[1])),
+        () if stop else tuple(_hints(parting)),
+    )
+
+
+def _place(node: Node, trips: Mapping[Node, Iteration]) -> Place:
+    stack = node.op.stack if node.op else []
+    return Place(
+        stack[0] if stack else None,
+        node.name,
+        trips[node].number if node in trips else None,
+        node.op.scope if node.op else "",
+        tuple(line for line in stack[1:2] if line != stack[0]),
+    )
+
+
+def _error(parting: Parting) -> float:
+    ours, theirs = parting.candidate.print, parting.counterpart and parting.counterpart.print
+    return float(relative_error(ours, theirs.bins)) if theirs and theirs.family == ours.family else math.inf
+
+
+def _summary(parting: Parting) -> str:
+    if parting.permuted:
+        return "They part where the right values are put in another order"
+    if parting.counterpart is None or _error(parting) > 0.5:
+        return "They part at the first value that is like none of the reference's"
+    times = sigmas(parting.candidate, parting.counterpart)
+    return f"They part at a relative error of about {_error(parting):.1e}, {times:.3g} times the noise there"
+
+
+def _hints(parting: Parting) -> list[str]:
+    op, theirs = parting.candidate.op, parting.counterpart or parting.reference
+    if op is None or parting.permuted or (theirs.op and roundoff_of(theirs.op, math.inf) > FLOAT32):
+        return []
+    unit, error = roundoff_of(op, math.inf), _error(parting)
+    for name, size in _ROUNDINGS.items():
+        if unit == size:
+            return [f"the error is {name}-sized: the candidate rounds to it here, and the reference does not"]
+        # Rounding one or both operands of a product, in a kernel that shows no cast.
+        if op.name in ("dot_general", "conv_general_dilated") and 0.5 < error / (ROUNDING * size) < 2.5:
+            return [f"the error is {name}-sized; look for a lower precision or a cast"]
+    return []
+
+
+def _growth(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration]) -> list[tuple[str, float]]:
+    """The error at the parting, and then at the end of each loop trip, or else of each line."""
+    ends: dict[str, Node] = {}
+    looped = sum(node in trips for node in parting.wake) > len(parting.wake) / 2
+    for node in parting.wake[1:]:
+        source = node.op and node.op.source
+        if looped and node in trips:
+            backward = node.op is not None and node.op.is_backward
+            ends[f"{'backward ' * backward}iteration {trips[node].number}"] = node
+        elif source and not looped:
+            ends[f"{File(source.file).name}:{source.line}"] = node
+    points = list(ends.items())[:: len(ends) // 64 + 1]
+    first = [("this line", sigmas(parting.candidate, parting.counterpart))] if parting.counterpart else []
+    return first + [(label, near.sigmas) for label, node in points if (near := matcher.nearest(node))]
+
+
+def _trip_counts(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration]) -> Divergence | None:
+    """A loop that stops early or late has no wrong operation. The line to show is the loop's own."""
+    assert parting.frontier is not None
+    for word, (shorter, longer) in (("missing", parting.frontier), ("extra", parting.frontier[::-1])):
+        last_right = shorter if matcher.matches(shorter) else _deepest(shorter.parents)
+        while last_right is not None and last_right not in trips:
+            last_right = _deepest(last_right.parents)
+        if last_right is None or longer not in trips or matcher.matches(longer):
+            continue
+        ended, surplus = trips[last_right], trips[longer]
+        if ended.number + 1 == ended.total == surplus.number < surplus.total:
+            ours, theirs = (ended, surplus) if word == "missing" else (surplus, ended)
+            return Divergence(
+                f"The candidate's loop makes {ours.total} trips and the reference's {theirs.total}; "
+                f"iteration {surplus.number} is the first {word} one",
+                Place(ours.loop, "loop", surplus.number, ""),
+                Place(theirs.loop, "loop", surplus.number, ""),
+            )
+    return None
+
+
+def _deepest(nodes: Sequence[Node]) -> Node | None:
+    return max(nodes, key=lambda node: (node.depth, node.position), default=None)

@@ -1,0 +1,99 @@
+"""Which values of one run stand, within rounding, somewhere in the other."""
+
+import collections
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..noise.estimate import rms
+from .fingerprints import in_sigmas, relative_error
+from .trail import Node, Recording
+
+# Values match within this many sigmas of the fingerprint's noise.
+MATCH = 3.0
+# No element of a match is off by more than this many times the worst noise in any element.
+_OUTLIER = 8.0
+
+
+class Nearest(NamedTuple):
+    """The reference's value that a candidate's is most like."""
+
+    node: Node
+    sigmas: float
+    error: float
+
+
+class _Family:
+    def __init__(self, nodes: list[Node]) -> None:
+        self.nodes = nodes
+        self.bins = np.stack([node.print.bins for node in nodes])
+        self.sigma = np.stack([node.print.sigma for node in nodes])
+
+
+class Matcher:
+    """Matches in both directions. The noise is always the reference's."""
+
+    def __init__(self, candidate: Recording, reference: Recording) -> None:
+        self._candidates, self._references = _families(candidate), _families(reference)
+        self._is_candidate = set(candidate.nodes)
+        self.matches = functools.cache(self._matches)
+        self.readers: dict[Node, list[Node]] = collections.defaultdict(list)
+        for node in candidate.nodes:
+            for parent in node.parents:
+                self.readers[parent].append(node)
+
+    def _matches(self, node: Node) -> list[Node]:
+        """The other run's values that equal this one, in any layout."""
+        ours = node in self._is_candidate
+        family = (self._references if ours else self._candidates).get(node.print.family)
+        if family is None:
+            return []
+        close = in_sigmas(node.print.bins, family.bins, family.sigma if ours else node.print.sigma) <= MATCH
+        # A loop may hold one value thousands of times, and a few of them tell all there is to tell.
+        others = [family.nodes[i] for i in np.flatnonzero(close)[:64]]
+        distances = [_by_element(*((node, other) if ours else (other, node))) for other in others]
+        known = [size for size in distances if size is not None]
+        return [] if known and min(known) > MATCH else others
+
+    def in_place(self, node: Node) -> bool:
+        """Whether a candidate's value has a match with its elements in the same order."""
+        return any(node.print.lies_as(other.print) for other in self.matches(node))
+
+    def nearest(self, node: Node) -> Nearest | None:
+        """Of equally near values, one from the same kind of operation, and else the first."""
+        family = self._references.get(node.print.family)
+        if family is None:
+            return None
+        errors = relative_error(node.print, family.bins)
+        if not math.isfinite(errors.min()):
+            return None
+        ties = np.flatnonzero(errors <= errors.min() * 1.001)
+        best = next((i for i in ties if family.nodes[i].name == node.name), ties[0])
+        return Nearest(family.nodes[best], sigmas(node, family.nodes[best]), float(errors[best]))
+
+
+def sigmas(candidate: Node, reference: Node) -> float:
+    """How many times the noise two values differ by."""
+    return max(candidate.print.sigmas_from(reference.print), _by_element(candidate, reference) or 0.0)
+
+
+def _by_element(candidate: Node, reference: Node) -> float | None:
+    """Sums drown one bad element or a faint drift, so kept arrays that lie alike are compared in full."""
+    ours, theirs, mark = candidate.kept, reference.kept, reference.print
+    if ours is None or theirs is None or ours.size != theirs.size or not candidate.print.lies_as(mark):
+        return None
+    with np.errstate(all="ignore"):
+        wide = np.result_type(np.float32, *(x.dtype for x in (ours, theirs) if x.dtype.kind in "fc"))
+        off = np.abs(ours.reshape(-1).astype(wide) - theirs.reshape(-1).astype(wide))
+    off = np.where(np.isfinite(off), off, 0)
+    peak = float(off.max()) / mark.peak_noise
+    return max(rms(off) / mark.mean_noise if mark.mean_noise else 0.0, peak if peak > _OUTLIER else 0.0)
+
+
+def _families(recording: Recording) -> dict[tuple[int, ...], _Family]:
+    groups = collections.defaultdict(list)
+    for node in recording.nodes:
+        groups[node.print.family].append(node)
+    return {family: _Family(nodes) for family, nodes in groups.items()}

@@ -1,0 +1,152 @@
+"""`run_processes`: one function in several processes of this machine, joined by `jax.distributed`."""
+
+import contextlib
+import inspect
+import pickle
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import cloudpickle
+
+from ..processes import environment, machine
+from ..processes.child import POLL_SECONDS, Child, Event, like_this_python
+from . import rank as rank_program
+
+T = TypeVar("T")
+
+# An exception may be only the echo of a peer's crash, which the system reports a moment later.
+_GRACE_SECONDS = 0.25
+
+
+def run_processes(fn: Callable[[], T], n: int, *, timeout: float) -> list[T]:
+    """Call `fn()` in `n` new processes that form one JAX cluster on the CPU, and return each rank's result.
+
+    `jax.process_index()` tells `fn` its rank. A rank's exception is raised here, with its traceback as a
+    note. A rank that dies is a `ChildProcessError`. After `timeout` seconds, start-up included, the call
+    raises a `TimeoutError` that holds every rank's stack. No process outlives the call.
+    """
+    __tracebackhide__ = True
+    _validate(fn, n, timeout)
+    plugin = sys.modules.get("pytest_parity")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="parity-")))
+        job = rank_program.Job(
+            function=_pickled(fn),
+            count=n,
+            port=stack.enter_context(_free_port()),
+            settings=machine.jax_settings() if "jax" in sys.modules else {},
+            modules=rank_program.loaded_modules(),
+            gathers=plugin is not None,
+        )
+        (folder / rank_program.JOB).write_bytes(pickle.dumps(job))
+        variables = environment.build({"JAX_PLATFORMS": "cpu"}).whole()
+        ranks = [
+            stack.enter_context(
+                Child(like_this_python(rank_program.__name__, str(folder), str(i)), variables)
+            )
+            for i in range(n)
+        ]
+        endings: dict[int, Event] = {}
+        try:
+            _supervise(ranks, endings, timeout)
+        finally:
+            _print_output(ranks)
+            if plugin:
+                plugin.absorb(check for _, ending in sorted(endings.items()) for check in ending["checks"])
+        for index, ending in endings.items():
+            if ending["kind"] == "raised":
+                raise _exception(folder / str(index), f"Rank {index} of {n} raised:\n{ending['traceback']}")
+        return [pickle.loads((folder / str(index)).read_bytes()) for index in range(n)]
+
+
+def _validate(fn: Callable[[], object], n: int, timeout: float) -> None:
+    __tracebackhide__ = True
+    if isinstance(n, bool) or not isinstance(n, int) or n < 1:
+        raise ValueError(f"n must be a number of processes, 1 or more, not {n!r}.")
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    try:
+        inspect.signature(fn).bind()
+    except TypeError as error:
+        raise TypeError(
+            f"run_processes calls its function with no arguments: {error}. Bind them with "
+            "functools.partial, and take the rank from jax.process_index()."
+        ) from None
+    except ValueError:
+        # Some built-in functions have no signature to check.
+        return
+
+
+def _pickled(fn: Callable[[], object]) -> bytes:
+    __tracebackhide__ = True
+    try:
+        return bytes(cloudpickle.dumps(fn))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise TypeError(
+            f"The function cannot be sent to another process: {error}. "
+            "Build meshes, devices, locks and open files inside it."
+        ) from None
+
+
+@contextlib.contextmanager
+def _free_port() -> Iterator[int]:
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((rank_program.LOOPBACK, 0))
+        port = holder.getsockname()[1]
+        # Linux lets the coordinator bind beside a socket that does not listen, so the port stays ours.
+        if sys.platform != "linux":
+            holder.close()
+        yield port
+
+
+def _supervise(ranks: Sequence[Child], endings: dict[int, Event], timeout: float) -> None:
+    """Fill `endings` until every rank has returned or one has raised."""
+    __tracebackhide__ = True
+    deadline = time.monotonic() + timeout
+    while True:
+        endings.update({index: event for index, rank in enumerate(ranks) for event in rank.events()})
+        raised = any(ending["kind"] == "raised" for ending in endings.values())
+        time.sleep(_GRACE_SECONDS if raised else POLL_SECONDS)
+        if dead := [index for index, rank in enumerate(ranks) if rank.status is not None]:
+            deaths = (f"Rank {index} of {len(ranks)} {ranks[index].death()}" for index in dead)
+            raise ChildProcessError("\n".join(deaths))
+        if raised or len(endings) == len(ranks):
+            return
+        if time.monotonic() > deadline:
+            raise TimeoutError(_hang(ranks, endings, timeout))
+
+
+def _hang(ranks: Sequence[Child], endings: dict[int, Event], timeout: float) -> str:
+    lines = [f"{len(ranks) - len(endings)} of {len(ranks)} ranks were still running after {timeout:g} s."]
+    for index, rank in enumerate(ranks):
+        if index in endings:
+            lines.append(f"Rank {index} had {endings[index]['kind']}.\n{endings[index]['traceback']}".strip())
+        else:
+            lines.append(f"Rank {index} was running.\n{rank.stack() or 'It was still starting.'}")
+    lines.append("If they wait in a collective, assert_collectives_agree shows where their programs differ.")
+    return "\n".join(lines)
+
+
+def _print_output(ranks: Sequence[Child]) -> None:
+    for index, rank in enumerate(ranks):
+        for line in rank.output().splitlines():
+            if not line.startswith("[Gloo] Rank"):
+                print(f"[rank {index}] {line}")
+
+
+def _exception(file: Path, note: str) -> BaseException:
+    """A rank's own exception where it survives pickling, so that callers can catch it by its type."""
+    try:
+        error: BaseException = pickle.loads(file.read_bytes())
+    except Exception:
+        return RuntimeError(note)
+    if isinstance(error, SystemExit):  # Raised here, it would end the caller, perhaps with status 0.
+        return ChildProcessError(note)
+    error.add_note(note)
+    return error

@@ -1,0 +1,1 @@
+"""Running a program in some arithmetic, by the rule of each operation."""

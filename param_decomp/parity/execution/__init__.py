@@ -1,1 +1,0 @@
-"""Calling programs safely: copies, donation, dispatch, collectives and processes."""

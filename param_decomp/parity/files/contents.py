@@ -1,0 +1,88 @@
+"""A pin or an array file as text: a line for each leaf, so that git's diff of two shows which moved."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..comparison.blocks import blocks, widened
+from ..comparison.tolerances import is_inexact
+from .entries import Entry, identity_of, words
+from .pin_format import FORMAT, Record
+from .summaries import Summary, digest
+
+
+def describe_pin(record: Record) -> str:
+    """The leaves, the noise and the provenance. Nothing depends on where the file lies."""
+    options = [
+        f"{key}={value}" for key, value in dataclasses.asdict(record.options).items() if _is_set(value)
+    ]
+    names = {entry.path: entry.name for entry in record.inputs}
+    inputs = []
+    for entry in record.inputs:
+        if entry.kind not in ("list", "dict"):
+            tie = f"  (the same array as {names[entry.same_as]})" if entry.same_as else ""
+            inputs.append(f"{entry.name}  {_described(entry)}{tie}")
+    outputs = []
+    for entry in record.outputs:
+        noise = record.noise.describe(entry.path) if record.noise and entry.is_array else ""
+        outputs.append(f"{entry.name}  {_described(entry)}" + (f"  noise: {noise}" if noise else ""))
+    sections = {
+        "options": options,
+        "inputs" if record.has_inputs else "inputs (summaries only)": inputs,
+        "outputs (made elsewhere)" if record.from_elsewhere else "outputs": outputs,
+        "warnings": list(record.noise.warnings) if record.noise else [],
+        "notes": [*record.notes, *(() if record.noise else ("no noise was measured",))],
+        "recorded with": [f"{key}: {value}" for key, value in record.machine.items()],
+    }
+    lines = [f"pin, format {FORMAT}"]
+    for heading, texts in sections.items():
+        if texts:
+            lines += [f"{heading}:", *(f"  {line}" for text in texts for line in text.split("\n"))]
+    return "\n".join(lines)
+
+
+def describe_arrays(arrays: Mapping[str, np.ndarray]) -> str:
+    """The arrays of a file that is not a pin."""
+    lines = []
+    for key, array in arrays.items():
+        dtype, shape = identity_of(array)
+        lines.append(f"{key}  {dtype}{list(shape)}  {_values(array)}")
+    return "\n".join(lines) or "no arrays"
+
+
+def _is_set(option: object) -> bool:
+    return option is not None and option is not False
+
+
+def _described(entry: Entry) -> str:
+    if entry.kind in ("named", "opaque"):
+        return f"<{entry.value}, not stored>"
+    if not entry.is_array:
+        return repr(entry.value)
+    if isinstance(entry.value, Summary):
+        return f"{entry.signature}  #{entry.value.digest[:8]}"
+    return f"{entry.signature}  {_values(words(entry.value))}"
+
+
+def _values(array: np.ndarray) -> str:
+    """The value or the range, and a digest, which changes with any bit."""
+    if not array.size or not array.itemsize:
+        return "empty"
+    tag = f"#{digest(array)[:8]}"
+    if array.size == 1:
+        return f"{array.reshape(-1)[0]!s:.60}  {tag}"
+    if not (is_inexact(array.dtype) or array.dtype.kind in "biu" or "int" in array.dtype.name):
+        return tag
+    low, high, special = np.inf, -np.inf, 0
+    for _, index in blocks(array.shape):
+        piece = widened(array[index])
+        finite = piece[np.isfinite(piece)]
+        special += piece.size - finite.size
+        with np.errstate(over="ignore"):
+            finite = np.abs(finite) if finite.dtype.kind == "c" else finite
+        low, high = min(low, finite.min(initial=np.inf)), max(high, finite.max(initial=-np.inf))
+    parts = [f"{'magnitudes ' * (array.dtype.kind == 'c')}{low:.6g} to {high:.6g}"] if low <= high else []
+    if special:
+        parts.append(f"{special:,} not finite")
+    return f"{', '.join(parts)}  {tag}"

@@ -1,0 +1,157 @@
+"""Two array files or pins, compared key by key."""
+
+import dataclasses
+import fnmatch
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..comparison.close import compare_leaves
+from ..comparison.pairs import dtype_name
+from ..comparison.tolerances import is_inexact, is_long, tolerance_for
+from ..comparison.trees import Leaf, Leaves
+from ..comparison.trees import Path as TreePath
+from ..errors import UnusableError
+from ..noise.baseline import Baseline, verdict
+from ..reports.report import LeafReport, Report
+from ..settings import suggestion
+from .arrays import Contents, read_arrays, with_dtypes
+from .drift import input_drift
+from .dtypes import as_dtype
+from .entries import Entry
+from .pin_format import Record
+from .summaries import Summary
+
+_VOID = "--void-dtype {}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """The options of `parity diff`."""
+
+    keys: tuple[str, ...] = ()
+    rtol: float | None = None
+    atol: float | None = None
+    allow_nan: bool = False
+    any_dtype: bool = False
+    void_dtypes: tuple[str, ...] = ()
+
+
+def diff_files(actual: Path, expected: Path, rules: Rules) -> Report:
+    """Missing and extra keys fail, as do different shapes and, unless allowed, dtypes."""
+    a, b = read_arrays(actual), read_arrays(expected)
+    notes = []
+    if (a.record is None) != (b.record is None) and not a.arrays.keys() & b.arrays.keys():
+        a, b = _as_golden(a), _as_golden(b)
+        notes.append("only the pin's outputs were compared, under the keys that np.savez would give them")
+    keys = _chosen(list({**b.arrays, **b.entries, **a.arrays, **a.entries}), rules.keys)
+    found, wanted = (
+        with_dtypes(
+            {key: side.arrays[key] for key in keys if key in side.arrays}, rules.void_dtypes, file, _VOID
+        )
+        for side, file in ((a, actual), (b, expected))
+    )
+    reports = []
+    for key in keys:
+        if any(isinstance(side.entries[key].value, Summary) for side in (a, b) if key in side.entries):
+            reports.append(_by_summary(key, a.entries.get(key), b.entries.get(key)))
+            found.pop(key, None)
+            wanted.pop(key, None)
+        elif rules.any_dtype and key in found and key in wanted and _can_widen(found[key], wanted[key]):
+            reports.append(_across_dtypes(key, found.pop(key), wanted.pop(key), rules))
+    if b.record is not None and rules.rtol is None and rules.atol is None:
+        outputs = {id(entry) for entry in b.record.outputs}
+        measured = [key for key in wanted if key in found and id(b.entries[key]) in outputs]
+        if measured:
+            pairs = {b.entries[key].path: (key, found.pop(key), wanted.pop(key)) for key in measured}
+            reports.append(_by_pin(pairs, b.record, rules))
+            notes.append("outputs were judged by the tolerance of the second file, a pin")
+    sides = _leaves(found), _leaves(wanted)
+    reports.append(compare_leaves(*sides, rtol=rules.rtol, atol=rules.atol, allow_nan=rules.allow_nan))
+    return Report(
+        tuple(leaf for report in reports for leaf in report.leaves),
+        (*(note for report in reports for note in report.notes), *notes),
+        tuple(warning for report in reports for warning in report.warnings),
+    )
+
+
+def _as_golden(contents: Contents) -> Contents:
+    """A pin's outputs alone, with `output['loss']` as "loss" and `output[1]` as "arr_1"."""
+    if contents.record is None:
+        return contents
+    renamed = {}
+    for key, entry in contents.entries.items():
+        if entry.path[0] == "output":
+            first, *rest = entry.path[1:] or (0,)
+            renamed[".".join(map(str, (first if isinstance(first, str) else f"arr_{first}", *rest)))] = key
+    arrays = {new: contents.arrays[old] for new, old in renamed.items()}
+    return Contents(arrays, contents.record, {new: contents.entries[old] for new, old in renamed.items()})
+
+
+def _chosen(keys: list[str], patterns: tuple[str, ...]) -> list[str]:
+    """Only * and ? are special in a pattern, since a pin's keys are full of brackets."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        matched = [key for key in keys if fnmatch.fnmatchcase(key, pattern.replace("[", "[[]"))]
+        if not matched:
+            raise UnusableError(
+                f"Neither file has a key that matches {pattern!r}. {suggestion(pattern, keys)}"
+            )
+        chosen.update(matched)
+    return [key for key in keys if key in chosen or not patterns]
+
+
+def _leaves(arrays: Mapping[str, np.ndarray], path: tuple[str, ...] = ()) -> Leaves:
+    """Each field of a structured array is a leaf, with the tolerance of its own dtype."""
+    leaves: Leaves = {}
+    for key, array in arrays.items():
+        if array.dtype.names:
+            leaves |= _leaves({field: array[field] for field in array.dtype.names}, (*path, key))
+        else:
+            leaves[*path, key] = Leaf(".".join((*path, key)), array)
+    return leaves
+
+
+def _by_summary(key: str, actual: Entry | None, expected: Entry | None) -> Report:
+    if actual is None or expected is None:
+        side = "first" if actual is None else "second"
+        return Report(
+            (LeafReport.broken(key, f"structure: only summarised, and the {side} file is no pin with it"),)
+        )
+    if actual.signature != expected.signature:
+        return Report((LeafReport.broken(key, f"{actual.signature}, expected {expected.signature}"),))
+    drift = input_drift((actual,), (expected,))
+    return Report((LeafReport(key, "pass", 0.0, math.prod(actual.shape)),)) if drift is None else drift
+
+
+def _by_pin(
+    pairs: Mapping[TreePath, tuple[str, np.ndarray, np.ndarray]], record: Record, rules: Rules
+) -> Report:
+    found = {path: Leaf(key, actual) for path, (key, actual, _) in pairs.items()}
+    wanted = {path: Leaf(key, expected) for path, (key, _, expected) in pairs.items()}
+    options = dataclasses.replace(record.options, allow_nan=rules.allow_nan or record.options.allow_nan)
+    return verdict(found, Baseline(wanted, record.noise), options)
+
+
+def _can_widen(actual: np.ndarray, expected: np.ndarray) -> bool:
+    are_numbers = as_dtype(actual.dtype) is not None and as_dtype(expected.dtype) is not None
+    return are_numbers and dtype_name(actual.dtype) != dtype_name(expected.dtype)
+
+
+def _across_dtypes(key: str, actual: np.ndarray, expected: np.ndarray, rules: Rules) -> Report:
+    dtypes = [side.dtype.newbyteorder("=") for side in (actual, expected)]
+    inexact = [dtype for dtype in dtypes if is_inexact(dtype)]
+    if inexact:
+        coarsest = max(inexact, key=lambda dtype: float(jnp.finfo(dtype).eps))
+        rtol, atol = tolerance_for(coarsest, rules.rtol, rules.atol)
+        wide = np.result_type(np.float64, *(dtype for dtype in dtypes if dtype.kind == "c" or is_long(dtype)))
+    else:
+        # No dtype holds both int64 and uint64. Wrapping around keeps equality unless a sign differs.
+        rtol = atol = 0.0
+        signs_differ = actual.shape == expected.shape and np.any((actual < 0) != (expected < 0))
+        wide = np.dtype(np.float64 if signs_differ else np.int64)
+    found, wanted = (_leaves({key: side.astype(wide)}) for side in (actual, expected))
+    return compare_leaves(found, wanted, rtol=rtol, atol=atol, allow_nan=rules.allow_nan)

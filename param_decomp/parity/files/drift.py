@@ -1,0 +1,134 @@
+"""Whether a generator's inputs differ from the stored ones by rounding at most."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..comparison.blocks import blocks, widened
+from ..comparison.close import compare_leaves
+from ..comparison.tolerances import is_inexact
+from ..comparison.trees import Leaf
+from ..noise.levels import LeafNoise, Levels
+from ..reports.report import LeafReport, Report
+from .dtypes import numeric_dtype
+from .entries import Entry, words
+from .pin_format import Record
+from .summaries import PROJECTIONS, Summary, digest, summarise
+
+# The limits on one element and on a leaf's norm, in unit roundoffs. Between jax 0.10 with FMA and 0.12
+# without, normal draws moved by 81 and 4, and a 256 x 256 orthogonal initialiser by 428 and 22.
+_WIDE_LIMITS = 2048, 128
+# Narrower floats are computed in float32 and rounded once, so they move by one unit in the last place.
+_NARROW_LIMITS = 4, 2
+# A summary's projections are float64 sums, with rounding of their own.
+_SUMMARY_FLOOR = 1e-12
+# The median of this many elements is within a few percent of the whole leaf's.
+_SAMPLE = 1 << 14
+
+
+def input_drift(new: tuple[Entry, ...], stored: tuple[Entry, ...]) -> Report | None:
+    """A report on the arrays in both whose bits differ; None if there are none."""
+    values = {entry.path: entry for entry in new if entry.is_array}
+    leaves = []
+    for entry in stored:
+        now = values.get(entry.path)
+        if now is None or now.signature != entry.signature:
+            continue
+        if _digest(now) == _digest(entry):
+            continue
+        if isinstance(entry.value, Summary) or isinstance(now.value, Summary):
+            leaves.append(_against_summary(now, entry))
+        else:
+            leaves.append(_against_values(entry.name, words(now.value), words(entry.value)))
+    return Report(tuple(leaves)) if leaves else None
+
+
+def allowing_for(drift: Report, record: Record) -> Record:
+    """The record for outputs that are computed from the drifted inputs, and not from the recorded ones.
+
+    The drift is an error that no operation made, so it is added to each output's relative noise.
+    """
+    if record.noise is None:
+        return record
+    dtypes = {entry.name: numeric_dtype(entry.dtype) for entry in record.inputs if entry.is_array}
+    moved = [(leaf.used, dtypes[leaf.name]) for leaf in drift.leaves]
+    size = max((used * _limits(dtype)[1] for used, dtype in moved if used and dtype is not None), default=0.0)
+
+    def widened_noise(noise: LeafNoise) -> LeafNoise:
+        if noise.sigma is None or not noise.relative > 0:
+            return noise
+        sigma = noise.sigma.flat().reshape(noise.sigma.codes.shape) * (1 + size / noise.relative)
+        return dataclasses.replace(noise, sigma=Levels.of(sigma))
+
+    leaves = {path: widened_noise(noise) for path, noise in record.noise.leaves.items()}
+    note = f"the inputs differ from the recorded by rounding, so {size:.1e} was added to the relative noise"
+    noise = dataclasses.replace(record.noise, leaves=leaves, notes=(*record.noise.notes, note))
+    return dataclasses.replace(record, noise=noise)
+
+
+def _digest(entry: Entry) -> str:
+    return entry.value.digest if isinstance(entry.value, Summary) else digest(words(entry.value))
+
+
+def _limits(dtype: np.dtype) -> tuple[float, float]:
+    """The relative limits on one element and on the norm."""
+    precision = jnp.finfo(dtype.newbyteorder("="))
+    element, norm = _WIDE_LIMITS if precision.bits >= 32 else _NARROW_LIMITS
+    return element * float(precision.eps) / 2, norm * float(precision.eps) / 2
+
+
+def _against_values(name: str, new: np.ndarray, stored: np.ndarray) -> LeafReport:
+    rtol = atol = 0.0
+    if is_inexact(stored.dtype):
+        rtol, norm_limit = _limits(stored.dtype)
+        atol = rtol * _typical_size(stored)
+    (leaf,) = compare_leaves(
+        {(): Leaf(name, new)}, {(): Leaf(name, stored)}, rtol=rtol, atol=atol, allow_nan=True
+    ).leaves
+    if not rtol or leaf.verdict != "pass":
+        return leaf
+    whole = _judge_norm(name, stored.size, _relative_distance(new, stored), norm_limit)
+    return max(leaf, whole, key=lambda report: report.used)
+
+
+def _against_summary(new: Entry, stored: Entry) -> LeafReport:
+    now, then = (
+        e.value if isinstance(e.value, Summary) else summarise(words(e.value)) for e in (new, stored)
+    )
+    dtype = numeric_dtype(stored.dtype)
+    if dtype is None or not (is_inexact(dtype) and now.projections and then.projections):
+        return LeafReport.broken(stored.name, "its values differ, and this dtype is exact")
+    if now.special != then.special:
+        return LeafReport.broken(stored.name, "its NaN or infinities are not where they were")
+    relative = math.inf if now.peak else 0.0
+    if then.peak and then.norm:
+        rescaled = [projection * (now.peak / then.peak) for projection in now.projections]
+        relative = math.dist(rescaled, then.projections) / math.sqrt(PROJECTIONS) / then.norm
+    return _judge_norm(stored.name, math.prod(stored.shape), relative, max(_limits(dtype)[1], _SUMMARY_FLOOR))
+
+
+def _judge_norm(name: str, size: int, relative: float, limit: float) -> LeafReport:
+    if relative <= limit:
+        return LeafReport(name, "pass", relative / limit, size)
+    finding = f"moved by {relative:.3g} of its norm, where rounding explains {limit:.3g}"
+    return LeafReport(name, "fail", relative / limit if relative > 0 else math.inf, size, findings=(finding,))
+
+
+def _typical_size(array: np.ndarray) -> float:
+    """The median of the magnitudes that are not zero. A mean would let one huge entry excuse the rest."""
+    sizes = np.abs(widened(array.flat[:: max(1, array.size // _SAMPLE)]))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
+
+
+def _relative_distance(new: np.ndarray, stored: np.ndarray) -> float:
+    distance = norm = 0.0
+    for _, index in blocks(stored.shape):
+        a, b = widened(new[index]), widened(stored[index])
+        finite = np.isfinite(b)
+        # hypot neither overflows nor underflows where a sum of squares would.
+        distance = math.hypot(distance, np.hypot.reduce(np.abs(a[finite] - b[finite]), initial=0))
+        norm = math.hypot(norm, np.hypot.reduce(np.abs(b[finite]), initial=0))
+    return distance / norm if norm else 0.0

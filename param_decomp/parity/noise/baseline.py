@@ -1,0 +1,73 @@
+"""A `Baseline`: what a reference gave, and how far rounding alone could move it."""
+
+import dataclasses
+from typing import Any
+
+from ..comparison.close import all_nan_notes, compare_leaves
+from ..comparison.fixed import judge_fixed
+from ..comparison.pairs import Pair, pairs
+from ..comparison.tolerances import Options, is_inexact
+from ..comparison.trees import Leaves
+from ..programs.calls import output_leaves
+from ..reports.ledger import record
+from ..reports.report import LeafReport, Report
+from .levels import LeafNoise, Noise
+from .verdicts import judge_measured
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Baseline:
+    """A reference's outputs and their rounding noise. `measure` makes one, and `compare` judges by it."""
+
+    expected: Leaves
+    noise: Noise | None
+    notes: tuple[str, ...] = ()
+
+    def compare(self, outputs: Any, *, allow_nan: bool = False) -> Report:
+        """The `Report` on what another program returned for the same arguments."""
+        expected = {path: leaf for path, leaf in self.expected.items() if path[0] == "output"}
+        return record(
+            judge_leaves(output_leaves(outputs), dataclasses.replace(self, expected=expected), allow_nan)
+        )
+
+    def __repr__(self) -> str:
+        noise = self.noise or Noise({}, 0.0)
+        leaves = (f"{leaf.name}: noise {noise.describe(path)}" for path, leaf in self.expected.items())
+        return f"<Baseline {'; '.join(leaves)}>"
+
+
+def verdict(actual: Leaves, baseline: Baseline, options: Options) -> Report:
+    """Judge leaves that are already computed."""
+    if not options.is_fixed:
+        return judge_leaves(actual, baseline, options.allow_nan)
+    tolerances = {"rtol": options.rtol, "atol": options.atol}
+    return compare_leaves(actual, baseline.expected, allow_nan=options.allow_nan, **tolerances)
+
+
+def judge_leaves(actual: Leaves, baseline: Baseline, allow_nan: bool) -> Report:
+    """Judge by the noise, and by the fixed tolerances for any leaf that has none."""
+    noise = baseline.noise or Noise({}, 0.0)
+    reports: list[LeafReport] = []
+    rest: list[Pair | LeafReport] = []
+    for pair in pairs(actual, baseline.expected):
+        if isinstance(pair, Pair) and (own := noise.leaves.get(pair.path)) and _fits(own, pair):
+            reports.append(judge_measured(pair, own, noise.element_limit, allow_nan))
+        else:
+            rest.append(pair)
+    notes = [*baseline.notes, *noise.notes, *(all_nan_notes(baseline.expected) if allow_nan else ())]
+    unmeasured = [pair.name for pair in rest if isinstance(pair, Pair) and is_inexact(pair.expected.dtype)]
+    fixed, faint = judge_fixed(rest, None, None, allow_nan)
+    warnings = [f"{name} lies wholly under the fixed atol, so even a wrong sign would pass" for name in faint]
+    if in_place := [name for name in unmeasured if name.startswith("args") and baseline.noise is not None]:
+        warnings.append(
+            f"JAX cannot follow an update in place, so only the fixed tolerances hold {', '.join(in_place)}; "
+            "return the new value to have it measured"
+        )
+    elif unmeasured and baseline.noise is not None:
+        notes.append(f"judged by the fixed tolerances, having no measured noise: {', '.join(unmeasured)}")
+    return Report((*reports, *fixed), tuple(notes), tuple(warnings))
+
+
+def _fits(noise: LeafNoise, pair: Pair) -> bool:
+    shapes = {levels.codes.shape for levels in (noise.sigma, noise.reach) if levels is not None}
+    return shapes <= {pair.expected.shape} and (noise.sigma is not None) == is_inexact(pair.expected.dtype)

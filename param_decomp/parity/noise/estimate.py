@@ -1,0 +1,201 @@
+"""From a program's noisy runs to its `Noise`: floors, limits, swamped leaves and fragile decisions."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path as File
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..comparison.blocks import widened
+from ..comparison.host import to_host
+from ..comparison.tolerances import is_inexact
+from ..comparison.trees import Path
+from ..engine.step import unit_roundoff
+from ..engine.table import Kind, describe_unknown
+from ..programs.program import Op
+from ..reports.report import counted
+from . import limits
+from .levels import LeafNoise, Levels, Noise
+from .samples import SAMPLES, Sampler, Spread
+
+# An element is swamped when its tolerance is this share of the leaf's values. Half precision cannot
+# help a tolerance of several percent, so it is given more room.
+_SWAMPED = {False: 0.1, True: 0.5}
+# Noise under this share of a leaf's largest value is its floor, as off the diagonal of Q.T @ Q.
+_FLOOR = {False: 1e-4, True: 0.02}
+# A flip that moves an element by less than this many typical sigmas is a kink, as in a ReLU, and no jump.
+_KINK = 24.0
+# An element within this many sigmas of zero is zero, for all that can be told.
+_ZERO = 4.0
+# The search for the lines behind a flip costs a run for each, so it ends after this many.
+_MOST_LINES = 4
+
+
+def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
+    """The program's noise, and its outputs as the interpreter computes them without any."""
+    traced = sampler.traced
+    spreads = dict(zip(traced.names, sampler.spreads(), strict=True))
+    decisions = sampler.model.of_kind(Kind.DECISION)
+    reaches = sampler.reaches(decisions) if decisions else [None] * len(spreads)
+    leaves, hidden = {}, {}
+    for (path, spread), var, reach in zip(spreads.items(), traced.block.outputs, reaches, strict=True):
+        leaves[path], hidden[path] = _leaf(spread, var.dtype, reach, len(spreads))
+    _excuse_vanishing(sampler, leaves, spreads)
+    _blame(sampler, leaves, decisions)
+
+    notes = list(dict.fromkeys(map(_unknown, sampler.model.of_kind(Kind.UNKNOWN))))
+    warnings = []
+    for path, leaf in leaves.items():
+        name = traced.names[path]
+        if leaf.standing == "vanishing":
+            notes.append(f"{name} is unchecked but for gross errors: it only moves by rounding noise")
+        elif leaf.standing == "swamped":
+            warnings.append(f"rounding noise swamps {name}, so every check of it is inconclusive")
+        elif hidden[path]:
+            notes.append(f"{name} has {counted(hidden[path], 'element')} unchecked, under too much noise")
+    for line in dict.fromkeys(line for leaf in leaves.values() for line in leaf.decisions):
+        reached = [traced.names[path] for path, leaf in leaves.items() if line in leaf.decisions]
+        others = f" and {counted(len(reached) - 1, 'other leaf', 'other leaves')}" * (len(reached) > 1)
+        warnings.append(
+            f"a fragile decision reaches {reached[0]}{others}: {line}. Another machine may flip it; "
+            "choose inputs further from the tie, or pass the decision in as an argument"
+        )
+    limit = limits.element_limit(sum(spread.clean.size for spread in spreads.values()))
+    noise = Noise(leaves, limit, tuple(notes), (*warnings, *notes))
+    return noise, {path: spread.clean for path, spread in spreads.items()}
+
+
+def rms(values: np.ndarray) -> float:
+    """The root mean square of the finite values, at any scale."""
+    sizes = np.abs(widened(values))
+    sizes = sizes[np.isfinite(sizes)]
+    peak = float(sizes.max(initial=0))
+    return peak and peak * math.sqrt(np.mean(np.square(sizes / peak)))
+
+
+def _leaf(spread: Spread, dtype: Any, reach: np.ndarray | None, leaves: int) -> tuple[LeafNoise, int]:
+    """One leaf's noise, and how many of its elements are swamped."""
+    shape = spread.clean.shape
+    if not is_inexact(dtype):
+        moved = spread.sigma if reach is None else np.maximum(reach, spread.sigma)
+        return LeafNoise(
+            None, 0, limits.LEAST_RMS_LIMIT, 0.0, reach=Levels.of(moved) if moved.any() else None
+        ), 0
+    sigma = spread.sigma.reshape(-1)
+    sizes = np.nan_to_num(np.abs(spread.clean.reshape(-1)), nan=0.0, posinf=0.0)
+    noisy = sigma > 0
+    limit = limits.rms_limit(spread.freedom, leaves)
+    usual, peak, typical = _bulk(sizes, sigma)
+    drowned = limit * math.sqrt(2) * sigma > _SWAMPED[spread.coarse] * np.maximum(sizes, usual)
+    hidden = int(np.count_nonzero(drowned & (sigma > _FLOOR[spread.coarse] * peak)))
+    count = int(np.count_nonzero(noisy))
+    if reach is not None:
+        reach = reach.reshape(-1)
+        kink = (reach > 0) & (reach <= _KINK * typical)
+        sigma[kink] = np.maximum(np.where(noisy[kink], sigma[kink], typical), reach[kink] / 4)
+        reach[kink] = 0
+    # A zero that is exact here, or nearly, may be a rougher cancellation elsewhere.
+    zero = sizes <= _ZERO * sigma
+    sigma[zero] = np.maximum(sigma[zero], typical)
+    # No result is better than its own last digit, or than the smallest normal number, below which
+    # machines differ in what they flush to zero.
+    info = jnp.finfo(dtype)
+    least = float(info.smallest_subnormal if info.nexp < 8 else info.tiny)
+    last_digit = unit_roundoff(dtype) * (0.5 if spread.coarse else 1.0)
+    sigma = np.maximum(math.sqrt(2) * np.hypot(sigma, last_digit * sizes.astype(np.float64)), least)
+    return LeafNoise(
+        Levels.of(sigma.reshape(shape)),
+        count,
+        limit,
+        float(f"{min(rms(sigma) / (rms(sizes) or math.inf), 1e30):.2g}"),
+        "swamped" if 2 * hidden > count else "healthy",
+        Levels.of(reach.reshape(shape)) if reach is not None and reach.any() else None,
+    ), hidden
+
+
+def _bulk(sizes: np.ndarray, sigma: np.ndarray) -> tuple[float, float, float]:
+    """The median and the largest value of the noisy elements, and a low sigma, with masks left out."""
+    usable = np.flatnonzero((sigma > 0) & np.isfinite(sigma))
+    if not usable.size:
+        return 0.0, 0.0, 0.0
+    sample = np.append(usable[:: usable.size // 16381 + 1], usable[sizes[usable].argmax()])
+    values, first, counts = np.unique(sizes[sample], return_index=True, return_counts=True)
+    real = values < np.where(counts > 2, 2.0**8, 2.0**24 * max(1.0, float(np.median(values))))
+    if not real.any():
+        return float(np.median(values)), float(values[-1]), 0.0
+    return (
+        float(np.median(values[real])),
+        float(values[real][-1]),
+        float(np.quantile(sigma[sample[first[real]]], 0.25)),
+    )
+
+
+def _excuse_vanishing(sampler: Sampler, leaves: dict[Path, LeafNoise], spreads: dict[Path, Spread]) -> None:
+    """Beside healthy leaves, a swamped one is excused if exact arithmetic leaves it zero or unchanged."""
+    swamped = [path for path, leaf in leaves.items() if leaf.standing == "swamped"]
+    healthy = [
+        rms(spreads[p].clean) for p, leaf in leaves.items() if leaf.standing == "healthy" and leaf.sigma
+    ]
+    if not swamped or not any(healthy):
+        return
+    exact = sampler.traced.in_float64()
+    for path in swamped:
+        noise = rms(spreads[path].sigma)
+        if exact is None:
+            # Without a wider dtype to ask, a leaf vanishes if it is lost beside the healthy ones.
+            vanishes = max(noise, rms(spreads[path].clean)) < 1e-6 * max(healthy)
+        else:
+            value = to_host(exact[path])
+            starts = [x for x in sampler.traced.inputs if x.shape == value.shape and is_inexact(x.dtype)]
+            changes = [value, *(value - to_host(start).astype(value.dtype) for start in starts)]
+            vanishes = bool(np.isfinite(value).all()) and min(map(rms, changes)) < 0.01 * noise
+        if vanishes:
+            leaves[path] = dataclasses.replace(leaves[path], standing="vanishing")
+
+
+def _blame(sampler: Sampler, leaves: dict[Path, LeafNoise], decisions: Sequence[Op]) -> None:
+    """Give each reached leaf the lines whose flips reach it, found by halving the set of lines."""
+    reached = {path for path, leaf in leaves.items() if leaf.reach is not None}
+    lines: dict[str, list[Op]] = {}
+    for op in decisions if reached else ():
+        lines.setdefault(_place(op), []).append(op)
+    found: list[str] = []
+
+    def moved_by(names: list[str]) -> list[Path]:
+        if len(names) == len(lines):
+            return list(reached)
+        moves = sampler.reaches([op for name in names for op in lines[name]], SAMPLES // 2)
+        return [
+            path
+            for (path, leaf), move in zip(leaves.items(), moves, strict=True)
+            if move is not None
+            and leaf.reach
+            and np.any(move.reshape(-1) >= np.where(leaf.reach.flat() > 0, leaf.reach.flat() / 16, np.nan))
+        ]
+
+    def search(names: list[str]) -> None:
+        if not names or len(found) == _MOST_LINES or not (paths := moved_by(names)):
+            return
+        if len(names) > 1:
+            search(names[: len(names) // 2])
+            search(names[len(names) // 2 :])
+            return
+        found.extend(names)
+        for path in paths:
+            leaves[path] = dataclasses.replace(leaves[path], decisions=(*leaves[path].decisions, *names))
+
+    search(list(lines))
+
+
+def _place(op: Op) -> str:
+    """These texts go into pins, so they name the file and not its folder."""
+    if op.source is None:
+        return op.name
+    return f"{op.name} at {File(op.source.file).name}:{op.source.line}: {op.source.text}"
+
+
+def _unknown(op: Op) -> str:
+    return describe_unknown(op, _place(op))

@@ -1,0 +1,25 @@
+"""How many sigmas a correct program may be off."""
+
+import math
+
+from scipy import special
+
+from .samples import SAMPLES
+
+# The chance that one check of a correct program fails, if the errors are Gaussian and sigma is unbiased.
+_FALSE_ALARM = 1e-6
+# A rewrite may round more often than the reference does, so its tails are given this much more room.
+_REWRITE = 1.5
+# Elements share errors, so their mean is far less steady than independence would make it.
+LEAST_RMS_LIMIT = 4.0
+
+
+def element_limit(elements: int) -> float:
+    """The limit on the largest of so many elements: Student's t, since sigma is an estimate."""
+    return round(-_REWRITE * float(special.stdtrit(SAMPLES, _FALSE_ALARM / max(elements, 1) / 2)), 1)
+
+
+def rms_limit(freedom: float, leaves: int) -> float:
+    """The limit on a leaf's root mean square. With one degree of freedom it is that of a lone element."""
+    ratio = float(special.fdtri(min(freedom, 1e3), SAMPLES, 1 - _FALSE_ALARM / max(leaves, 1)))
+    return round(max(LEAST_RMS_LIMIT, math.sqrt(ratio)), 1)

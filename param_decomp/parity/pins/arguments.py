@@ -1,0 +1,143 @@
+"""Stored inputs as arguments again: in the generator's own containers, or from the file alone."""
+
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..comparison.host import Keys
+from ..comparison.trees import Path, is_array, rebuild
+from ..errors import PinError
+from ..files.entries import Entry, identity_of
+from ..programs.calls import argument_leaves
+
+_LISTED = 10
+
+
+def structure_changes(args: tuple[Any, ...], stored: tuple[Entry, ...]) -> list[str]:
+    """A line for each array that the generator has added, dropped, reshaped or retyped."""
+    arrays = {path: leaf for path, leaf in argument_leaves(args).items() if is_array(leaf.value)}
+    changes = []
+    for entry in stored:
+        if entry.is_array and entry.path not in arrays:
+            changes.append(f"{entry.name}: gone; the pin has {entry.signature}")
+        elif entry.is_array and (now := _signature(arrays.pop(entry.path).value)) != entry.signature:
+            changes.append(f"{entry.name}: now {now}; the pin has {entry.signature}")
+    return changes + [f"{name}: new, {_signature(value)}; not in the pin" for name, value in arrays.values()]
+
+
+def abridged(changes: list[str]) -> list[str]:
+    """The first few changes. A new seed or a renamed module changes every one of a model's leaves."""
+    rest = len(changes) - _LISTED
+    return changes if rest <= 1 else [*changes[:_LISTED], f"and {rest} more"]
+
+
+def restored(args: tuple[Any, ...], stored: tuple[Entry, ...]) -> tuple[Any, ...]:
+    """`args` with the stored values in its arrays, each of the kind, sharding and weak type that it had."""
+    entries = {entry.path: entry for entry in stored if entry.is_array}
+    made: dict[tuple[int, Path], tuple[Any, Any]] = {}
+
+    def replace(path: Path, like: Any) -> Any:
+        entry = entries.get(("args", *path))
+        if entry is None or not is_array(like):
+            return like
+        tie = id(like), entry.same_as or entry.path
+        if tie not in made:
+            made[tie] = like, _like(like, entry.value)  # Holding `like` keeps its id from being reused.
+        return made[tie][1]
+
+    return tuple(rebuild(args, replace))
+
+
+def nested(stored: tuple[Entry, ...]) -> tuple[Any, ...]:
+    """The arguments as nested dicts and lists, with an `Unstored` wherever the file has no value."""
+    __tracebackhide__ = True
+    nodes: dict[Path, Any] = {}
+    for entry in stored:
+        node = nodes[entry.path] = nodes[entry.same_as] if entry.same_as else _from_file(entry)
+        parent = nodes.get(entry.path[:-1])
+        if isinstance(parent, list):
+            parent.append(node)
+        elif parent is not None:
+            parent[entry.path[-1]] = node
+    return tuple(nodes["args",])
+
+
+class Unstored:
+    """Stands for an argument that a file cannot hold. It can be ignored or replaced, but not used."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+
+    def __repr__(self) -> str:
+        return f"<{self._entry.value}, not stored>"
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        __tracebackhide__ = True
+        raise PinError(
+            f"The candidate used {self._entry.name} ({self._entry.value}), which a pin cannot store: "
+            "it holds arrays, numbers, strings and dtypes. Have the candidate bring its own in place of this."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        __tracebackhide__ = True
+        # Libraries probe for these to tell arrays and containers from other objects.
+        if name.startswith("_") or name in ("shape", "dtype", "aval"):
+            raise AttributeError(name)
+        self._refuse()
+
+    def __eq__(self, other: object) -> bool:
+        __tracebackhide__ = True
+        # Quietly answering False would send the candidate down another branch than the reference took.
+        return other is self or self._refuse()
+
+    __hash__ = object.__hash__
+    __call__ = __bool__ = __getitem__ = __iter__ = __fspath__ = __float__ = __index__ = _refuse
+
+
+def _signature(array: Any) -> str:
+    dtype, shape = identity_of(array)
+    return f"{dtype}{list(shape)}"
+
+
+def _like(like: Any, value: np.ndarray | Keys) -> Any:
+    if isinstance(like, jax.Array):
+        array = _to_jax(value, jax.typeof(like).weak_type)
+        return jax.device_put(array, like.sharding) if like.committed else array
+    assert isinstance(value, np.ndarray)
+    if isinstance(like, np.generic):
+        return value[()]
+    # A string's width is no part of its identity, and the stored one may be the wider.
+    copy = np.empty_like(like, dtype=value.dtype if value.dtype.kind in "US" else like.dtype)
+    copy[...] = value
+    return copy
+
+
+def _from_file(entry: Entry) -> Any:
+    __tracebackhide__ = True
+    if entry.kind in ("list", "dict"):
+        return [] if entry.kind == "list" else {}
+    if entry.kind in ("named", "opaque"):
+        return Unstored(entry)
+    if entry.kind == "jax" or isinstance(entry.value, Keys):
+        try:
+            return _to_jax(entry.value, entry.weak)
+        except (TypeError, ValueError) as error:
+            raise PinError(
+                f"This version of JAX cannot make {entry.name}, {entry.signature}: {error}"
+            ) from None
+    if entry.is_array:
+        return entry.value[()] if entry.kind == "numpy scalar" else entry.value.copy()
+    return entry.value
+
+
+def _to_jax(value: np.ndarray | Keys, weak: bool) -> Any:
+    if isinstance(value, Keys):
+        return jax.random.wrap_key_data(_to_jax(value.data, weak=False), impl=value.impl)
+    if weak:
+        # No public function sets the weak type, but an update keeps that of the array it updates.
+        zero = jnp.asarray(np.zeros((), value.dtype).item())
+        if zero.dtype == value.dtype:
+            return jnp.broadcast_to(zero, value.shape).at[...].set(value)
+    return jax.device_put(value.copy())  # JAX may share a NumPy array's memory.

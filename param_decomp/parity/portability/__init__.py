@@ -1,1 +1,0 @@
-"""Profiles, the environment that they resolve to, and child processes."""

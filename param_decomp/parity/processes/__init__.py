@@ -1,0 +1,1 @@
+"""Child processes: their environment, their link to the parent, and their end."""

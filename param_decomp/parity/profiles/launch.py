@@ -1,0 +1,66 @@
+"""From a profile to the command line and the environment that run something under it."""
+
+import dataclasses
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..errors import UnusableError
+from ..processes import environment
+from ..processes.child import Child
+from .setup import builds
+from .table import NATIVE, Profile
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A profile, resolved for one project."""
+
+    profile: Profile
+    root: Path
+    environment: environment.Environment
+
+    @property
+    def python(self) -> str:
+        if self.profile.is_built:
+            return str(builds.python_of(self.profile))
+        python = self.profile.python or sys.executable
+        if self.profile.prefix or os.sep not in python:
+            return python
+        # A relative path is from the project's root, wherever the command was typed.
+        return str(self.root / os.path.expanduser(python))
+
+    def module(self, name: str, *arguments: str) -> list[str]:
+        """The words that run a module with the profile's interpreter."""
+        return [self.python, "-P", "-m", name, *arguments]
+
+    def wrapped(self, words: Sequence[str], extra: Mapping[str, str] | None = None) -> list[str]:
+        """A command behind the profile's prefix. Variables go as words, since ssh and docker drop them."""
+        if not self.profile.prefix:
+            return list(words)
+        variables = {**self.environment.variables, **(extra or {})}
+        words = ["env", *(f"{name}={value}" for name, value in variables.items()), *words]
+        if self.profile.directory or self.profile.shell:
+            folder = Path(self.profile.directory or self.root, Path.cwd().relative_to(self.root))
+            words = ["sh", "-c", 'cd "$0" && exec "$@"', folder.as_posix(), *words]
+        prefix = [word.replace("{root}", str(self.root)) for word in self.profile.prefix]
+        return [*prefix, shlex.join(words)] if self.profile.shell else [*prefix, *words]
+
+    def start(self, words: Sequence[str], extra: Mapping[str, str] | None = None) -> Child:
+        """Start a command under the profile, with `extra` variables for this command alone."""
+        command = self.wrapped(words, extra)
+        try:
+            return Child(command, {**self.environment.whole(), **(extra or {})})
+        except OSError as error:
+            raise UnusableError(f"Cannot start {command[0]}: {error.strerror}.") from None
+
+
+def launch(profile: Profile, root: Path) -> Launch:
+    """Resolve a profile against the user's environment."""
+    defaults = dict(profile.defaults)
+    if profile.name != NATIVE:
+        # Profiles run side by side, the cache's writes are not atomic, and its key omits most variables.
+        defaults["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    return Launch(profile, root, environment.build(profile.variables(), defaults=defaults))

@@ -1,0 +1,1 @@
+"""Building the environments of emulated and `jax==` profiles."""

@@ -1,0 +1,1 @@
+"""Finding a project's generators, and bringing their pins up to date."""

@@ -1,0 +1,1 @@
+"""What a check or a run concludes, as plain data. Nothing here imports JAX."""

@@ -1,0 +1,94 @@
+"""A `Divergence`: where two programs part."""
+
+import dataclasses
+from typing import Any
+
+from ..programs.source import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """An operation of one side, and the user's line that it came from."""
+
+    source: Source | None
+    operation: str
+    iteration: int | None
+    scope: str
+    callers: tuple[Source, ...] = ()
+
+    def lines(self, side: str) -> list[str]:
+        details = [self.operation]
+        details += [f"iteration {self.iteration}"] * (self.iteration is not None)
+        details += [f"scope {self.scope}"] * bool(self.scope)
+        position = self.source.position if self.source else "(no source line)"
+        lines = [f"  {side}  {position}  ({', '.join(details)})"]
+        lines += [f"      {self.source.text}"] if self.source and self.source.text else []
+        return lines + [f"      called from {caller}" for caller in self.callers]
+
+    def to_json(self) -> dict[str, Any]:
+        source = self.source or Source("", 0, "")
+        return {
+            "file": source.position.rpartition(":")[0] if self.source else "",
+            "line": source.line,
+            "text": source.text,
+            "operation": self.operation,
+            "iteration": self.iteration,
+            "scope": self.scope,
+        }
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Divergence:
+    """Where a candidate parts from its reference.
+
+    `file`, `line`, `operation` and `iteration` (from 0) are the candidate's. All are None if the programs
+    differ but the place could not be told, and `str` then says why.
+    """
+
+    summary: str
+    candidate: Place | None = None
+    reference: Place | None = None
+    growth: tuple[tuple[str, float], ...] = ()
+    hints: tuple[str, ...] = ()
+
+    @property
+    def file(self) -> str | None:
+        return self.candidate.source.file if self.candidate and self.candidate.source else None
+
+    @property
+    def line(self) -> int | None:
+        return self.candidate.source.line if self.candidate and self.candidate.source else None
+
+    @property
+    def operation(self) -> str | None:
+        return self.candidate.operation if self.candidate else None
+
+    @property
+    def iteration(self) -> int | None:
+        # Where only the reference loops, the same operation's trip there tells the layer.
+        places = (self.candidate, self.reference)
+        numbers = (place.iteration for place in places if place and place.operation == self.operation)
+        return next((number for number in numbers if number is not None), None)
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain JSON values."""
+        return {
+            "summary": " ".join([f"{self.summary}.", *(f"Hint: {hint}." for hint in self.hints)]),
+            "candidate": self.candidate and self.candidate.to_json(),
+            "reference": self.reference and self.reference.to_json(),
+            "growth": [{"label": label, "ratio": min(ratio, 1e30)} for label, ratio in self.growth],
+        }
+
+    def __repr__(self) -> str:
+        return f"<Divergence: {self}>"
+
+    def __str__(self) -> str:
+        lines = [f"{self.summary}{':' if self.candidate else '.'}"]
+        for side, place in (("candidate", self.candidate), ("reference", self.reference)):
+            lines += place.lines(side) if place else []
+        if len(self.growth) > 1:
+            shown = [*self.growth[: -1 : len(self.growth) // 7 + 1], self.growth[-1]]
+            lines.append(
+                "  error over noise, roughly: " + ", ".join(f"{ratio:.3g} at {at}" for at, ratio in shown)
+            )
+        return "\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)])

@@ -1,0 +1,137 @@
+"""The `Report` in which every check ends. The terminal, pytest, JSON and HTML are views of it."""
+
+import dataclasses
+import math
+import textwrap
+from typing import Any, Literal, NamedTuple, Protocol
+
+from ..comparison.maps import ErrorMap
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+_SEVERITY = {"fail": 2, "inconclusive": 1, "pass": 0}
+
+
+class LeafReport(NamedTuple):
+    """One leaf's verdict. `size` counts the elements that were really compared."""
+
+    name: str
+    verdict: Verdict
+    used: float
+    size: int = 0
+    dtype: str = ""
+    findings: tuple[str, ...] = ()
+    error_map: ErrorMap | None = None
+
+    @classmethod
+    def broken(cls, name: str, *findings: str) -> "LeafReport":
+        """A leaf that fails before any value is compared."""
+        return cls(name, "fail", math.inf, findings=findings)
+
+
+class Located(Protocol):
+    """Where two programs part. Its `str` is a paragraph for people."""
+
+    def to_json(self) -> dict[str, Any]: ...
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """The result of a check: `verdict`, `ok`, `used`, and a readable `str`."""
+
+    leaves: tuple[LeafReport, ...]
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    name: str | None = None
+    divergence: Located | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        """One of "pass", "fail" and "inconclusive". A check that compared nothing fails."""
+        verdicts = {leaf.verdict for leaf in self.leaves}
+        if "fail" in verdicts or self._is_vacuous:
+            return "fail"
+        return "inconclusive" if "inconclusive" in verdicts else "pass"
+
+    @property
+    def ok(self) -> bool:
+        """Whether the verdict is a pass."""
+        return self.verdict == "pass"
+
+    @property
+    def used(self) -> float:
+        """The largest share of its tolerance that any leaf used; infinite where no tolerance could do."""
+        return math.inf if self._is_vacuous else max(leaf.used for leaf in self.leaves)
+
+    @property
+    def bad_leaves(self) -> list[LeafReport]:
+        """The leaves that did not pass, worst first."""
+        bad = [leaf for leaf in self.leaves if leaf.verdict != "pass"]
+        return sorted(bad, key=lambda leaf: (-_SEVERITY[leaf.verdict], -leaf.used))
+
+    @property
+    def _is_vacuous(self) -> bool:
+        return not any(leaf.size or leaf.verdict != "pass" for leaf in self.leaves)
+
+    def with_notes(self, *notes: str) -> "Report":
+        """This report with more notes at its end."""
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain JSON values, in which an unbounded share is None."""
+        return {
+            "name": self.name,
+            "verdict": self.verdict,
+            "used": _bounded(self.used),
+            "text": str(self),
+            "dtypes": sorted({leaf.dtype for leaf in self.leaves} - {""}),
+            "leaves": [
+                {
+                    "name": leaf.name or "value",
+                    "verdict": leaf.verdict,
+                    "used": _bounded(leaf.used),
+                    "error_map": leaf.error_map
+                    and leaf.error_map._asdict() | {"cells": [list(row) for row in leaf.error_map.cells]},
+                }
+                for leaf in self.bad_leaves
+            ],
+            "divergence": self.divergence and self.divergence.to_json(),
+        }
+
+    def __bool__(self) -> bool:
+        # Otherwise `assert compare(a, b)` would always pass.
+        return self.ok
+
+    def __repr__(self) -> str:
+        return f"<Report {self}>"
+
+    def __str__(self) -> str:
+        lines = [f"{self.name}: {self._headline()}" if self.name else self._headline()]
+        for leaf in self.bad_leaves:
+            first, *rest = leaf.findings
+            lines += [f"  {leaf.name or 'value'}: {first}", *(f"      {finding}" for finding in rest)]
+        if self.divergence is not None:
+            lines += ["", str(self.divergence)]
+        for label, texts in (("warning", self.warnings), ("note", self.notes)):
+            lines += [f"{label}: {textwrap.indent(text, '  ').lstrip()}" for text in texts]
+        return "\n".join(lines)
+
+    def _headline(self) -> str:
+        total, verdict = counted(len(self.leaves), "leaf", "leaves"), self.verdict
+        if self._is_vacuous:
+            return "fail: nothing was compared, since neither side holds an element that could be checked"
+        if verdict == "pass":
+            return f"pass: {total} within tolerance, using {self.used:.3g} of it"
+        count = sum(leaf.verdict == verdict for leaf in self.leaves)
+        if verdict == "inconclusive":
+            return f"inconclusive: {count} of {total} cannot be judged"
+        worst = f", at up to {self.used:.3g} times the tolerance" if math.isfinite(self.used) else ""
+        return f"fail: {count} of {total} differ{'s' * (count == 1)}{worst}"
+
+
+def counted(number: int, one: str, many: str = "") -> str:
+    """A number with its noun: "1 leaf", "2,048 elements"."""
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def _bounded(share: float) -> float | None:
+    return float(share) if math.isfinite(share) else None

@@ -1,1 +1,0 @@
-"""Measured tolerances: how far rounding alone can move each output."""

@@ -1,1 +1,0 @@
-"""The one jaxpr interpreter, and the one module that tells JAX versions apart."""

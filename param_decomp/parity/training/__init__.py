@@ -1,0 +1,1 @@
+"""Checks of a training loop: donation, dispatch and rollouts."""

@@ -1,0 +1,153 @@
+"""`assert_nonblocking`: does a function return while the device is still busy?"""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import gc
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from ..errors import DispatchError
+from ..programs.copies import fresh_named
+from .buffers import listed, wait_for
+from .busy_device import Hold, hold, queue_is_full
+from .callables import require_function
+from .compiles import recording
+from .frames import LineTimer, Stack, stack_of, users_frames
+
+# A call that returns while the device is held has passed, however long it took. One that does not may be
+# merely slow, so it is tried again: each hold lasts these seconds, plus a multiple of an unheld call's time.
+_HOLD_SECONDS = (0.1, 0.25, 1.0)
+_TIMES_AN_UNHELD_CALL = 4
+_SAMPLE_SECONDS = 0.005
+# Where JAX and Equinox wait for an array and do nothing else. A call that stands there is not retried.
+_WAITS = {
+    ("jax._src.array", "_value"),
+    ("jax._src.array", "block_until_ready"),
+    ("jax._src.api", "block_until_ready"),
+    ("jax._src.api", "try_to_block"),
+    ("equinox._jit", "_call"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stall:
+    """Where a call spent most of a hold that it did not return from."""
+
+    stack: Stack
+    queue_was_full: bool
+
+
+def assert_nonblocking(fn: Callable[..., Any], *args: Any) -> None:
+    """Check that `fn(*args)` returns without waiting for the device, or raise `DispatchError`.
+
+    `fn` is called once to warm up, and again while the device is kept busy; it passes by returning first.
+    Telling a wait from a stall can take five more calls. Each call gets fresh copies of `args`.
+    """
+    __tracebackhide__ = True
+    require_function(fn, "assert_nonblocking")
+    usual = 0.0
+    for attempt, seconds in enumerate(_HOLD_SECONDS):
+        usual = max(usual, _unheld_seconds(fn, args, warming_up=not attempt))
+        stall = _held_call(fn, args, seconds + _TIMES_AN_UNHELD_CALL * usual, probe=bool(attempt))
+        if stall is None:
+            return
+        if _is_plain_wait(stall.stack):
+            raise DispatchError(_explain(fn, stall))
+    # A wait that keeps the GIL hides from the watching thread, so one more call times its own lines.
+    assert stall is not None
+    timer = LineTimer(fn)
+    _held_call(timer, args, _HOLD_SECONDS[-1] + _TIMES_AN_UNHELD_CALL * usual, probe=False)
+    raise DispatchError(_explain(fn, dataclasses.replace(stall, stack=timer.slowest() or stall.stack)))
+
+
+def _unheld_seconds(fn: Callable[..., Any], args: tuple[Any, ...], warming_up: bool) -> float:
+    """How long a call takes on an idle device. A warm-up's compiling is left out, as it will not recur."""
+    __tracebackhide__ = True
+    held = hold(fresh_named(args, "args"), 0)  # So that fn warms up on arrays placed like the held ones.
+    wait_for(held.args)
+    with recording() as compiled:
+        start = time.perf_counter()
+        result = fn(*held.args)
+        seconds = time.perf_counter() - start
+    wait_for((result, held.args))
+    return max(0.0, seconds - compiled.seconds) if warming_up else seconds
+
+
+def _held_call(fn: Callable[..., Any], args: tuple[Any, ...], seconds: float, probe: bool) -> _Stall | None:
+    __tracebackhide__ = True
+    copies = fresh_named(args, "args")
+    wait_for(copies)
+    with _without_collecting(), concurrent.futures.ThreadPoolExecutor(2) as threads:
+        held, returned = hold(copies, seconds), threading.Event()
+        try:
+            stack = threads.submit(_watch, threading.get_ident(), sys._getframe(), held, returned)
+            full = threads.submit(lambda: probe and not returned.wait(seconds / 2) and queue_is_full(held))
+            result = fn(*held.args)
+        finally:
+            returned.set()
+            returned_first = held.release()
+    wait_for((result, held.args))
+    return None if returned_first else _Stall(stack.result(), full.result())
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """One full garbage collection in a large suite outlasts the first hold, wherever it happens to start."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _watch(thread: int, caller: FrameType, held: Hold, returned: threading.Event) -> Stack:
+    """The stack at which `thread` spends the longest while the device is held."""
+    samples: collections.Counter[Stack] = collections.Counter()
+    while not held.has_ended() and not returned.wait(_SAMPLE_SECONDS):
+        samples[stack_of(sys._current_frames()[thread], below=caller)] += 1
+    return max(samples, key=samples.__getitem__, default=())
+
+
+def _is_plain_wait(stack: Stack) -> bool:
+    return bool(stack) and (stack[0].module, stack[0].function) in _WAITS
+
+
+def _explain(fn: Callable[..., Any], stall: _Stall) -> str:
+    name = getattr(fn, "__name__", "The function")
+    frames = users_frames(stall.stack)
+    lines = [f"{'called from' if depth else 'at'} {frame}" for depth, frame in enumerate(frames)]
+    return f"{name} waits for the device before it returns{':' if lines else '.'}{listed(lines)}" + _remedy(
+        stall
+    )
+
+
+def _remedy(stall: _Stall) -> str:
+    if any(frame.module == "equinox._jit" for frame in stall.stack):
+        return (
+            "equinox.filter_jit always waits for its result, so that it can raise runtime errors. "
+            "Use jax.jit instead: split the model with arrays, static = eqx.partition(model, eqx.is_array), "
+            "pass the arrays, and call eqx.combine(arrays, static) inside the jitted function."
+        )
+    if stall.queue_was_full:
+        return (
+            "JAX lets 32 computations be in flight on a device, and makes the next dispatch wait. Each "
+            "operation outside jit is one. Jit them together, or check fewer steps at a time."
+        )
+    remedy = (
+        "Reading an array waits for it: float(x), x.item(), np.asarray(x), `if x > 0`, printing it, "
+        "block_until_ready. Return the array, or hand it to another thread that reads it."
+    )
+    if _is_plain_wait(stall.stack):
+        return remedy
+    return remedy + (
+        " If this line reads nothing: newer JAX waits in a program with a host callback, such as "
+        "jax.debug.print, and jax 0.8 waits to free a donated array that is still pending."
+    )

@@ -1,0 +1,1 @@
+"""Terminal and HTML forms of a report."""

@@ -1,0 +1,126 @@
+"""A record as a matrix of checks by profiles, in the words that the terminal and the page share."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ..reports.record import Check, Run
+
+ABSENT = "-"
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One check, with its result under each profile that made it."""
+
+    test: str
+    label: str
+    cells: dict[str, Check]
+
+
+def columns(runs: Sequence[Run]) -> list[Run]:
+    """The runs that got as far as their tests."""
+    return [run for run in runs if run.checks or run.tests or run.status in ("crashed", "timed out")]
+
+
+def rows(runs: Sequence[Run]) -> list[Row]:
+    """Every check but those that were only ever expected to fail, by file and line."""
+    found: dict[tuple[str, int, str, str], dict[str, Check]] = {}
+    for run in runs:
+        for check in run.checks:
+            key = (check.test.partition("::")[0], check.line or 0, check.test, check.name or "")
+            cells = found.setdefault(key, {})
+            cells[run.profile] = max(cells.get(run.profile, check), check, key=_gravity)
+    kept = {key: cells for key, cells in found.items() if not all(c.expected for c in cells.values())}
+    lines: dict[tuple[str, str], int] = {}
+    for _, _, test, name in kept:
+        lines[test, name] = lines.get((test, name), 0) + 1
+    return [
+        Row(test, _label(name, line, cells, is_unique=lines[test, name] == 1), cells)
+        for (_, line, test, name), cells in sorted(kept.items())
+    ]
+
+
+def heading(run: Run) -> str:
+    """A column's title. The star marks a profile that is no evidence."""
+    return run.profile + "*" * (run.moved == [])
+
+
+def cell(check: Check | None) -> str:
+    if check is None:
+        return ABSENT
+    if check.expected:
+        return "xfail"
+    if check.verdict == "inconclusive":
+        return "inconclusive"
+    return percent(check.share) if check.verdict == "pass" else f"FAIL {times(check.used)}".strip()
+
+
+def percent(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def times(share: float | None) -> str:
+    """A multiple of the tolerance; "" if it is unbounded."""
+    if share is None:
+        return ""
+    return f"{share:,.0f}x" if 100 <= share < 1e6 else f"{share:.3g}x"
+
+
+def outcome(run: Run) -> str:
+    """A profile's status, with what it counted and what it ran on."""
+    made = sum(check.count for check in run.checks if not check.expected)
+    expected = sum(check.count for check in run.checks if check.expected)
+    counts = [_counted(made, "check")] + [_counted(expected, "expected failure")] * bool(expected)
+    tests = ", ".join(f"{count} {word}" for word, count in sorted(run.tests.items()))
+    parts = [run.status, *([", ".join(counts), f"tests: {tests}"] if tests else [])]
+    return "; ".join(parts)
+
+
+def platform(run: Run) -> str:
+    """What a profile ran on, and whether that made a difference; "" if it never started."""
+    if not run.machine:
+        return ""
+    facts = [run.machine.get(key) for key in ("architecture", "cpu", "device")]
+    text = ", ".join([f"jax {run.machine.get('jax')}", *(fact for fact in facts if fact and fact != "cpu")])
+    if run.moved:
+        return f"{text}; differs from native in {len(run.moved)} of {len(run.canary)} canary programs"
+    if run.moved == []:
+        return f"{text}; * changes none of the canary's bits here, so its passes are not evidence"
+    return text
+
+
+def conclusion(runs: Sequence[Run]) -> list[str]:
+    """The worst margin, and the verdict."""
+    table, shown = rows(runs), columns(runs)
+    cells = [(check, row, name) for row in table for name, check in row.cells.items() if not check.expected]
+    lines = []
+    if cells:
+        check, row, name = max(cells, key=lambda entry: _gravity(entry[0]))
+        used = f"{percent(check.share)} of the tolerance" if check.verdict == "pass" else cell(check)
+        lines.append(f"Worst margin: {used}, under {name}, in {row.test} ({row.label}).")
+    if gaps := sum(len(row.cells) < len(shown) for row in table):
+        lines.append(f"{_counted(gaps, 'check')} did not run under every profile, shown as {ABSENT!r}.")
+    bad = [f"{run.profile} ({run.status})" for run in runs if run.status not in ("passed", "not run")]
+    good = [run.profile for run in runs if run.status == "passed" and run.moved != []]
+    inert = [run.profile for run in runs if run.status == "passed" and run.moved == []]
+    absent = [run.profile for run in runs if run.status == "not run"]
+    groups = {"Not passed": bad, "Passed": good, "Passed, but same bits as native": inert, "Not run": absent}
+    return lines + [f"{title}: {', '.join(names)}." for title, names in groups.items() if names]
+
+
+def _gravity(check: Check) -> tuple[bool, bool, bool, float]:
+    return not check.expected, check.verdict == "fail", check.verdict != "pass", check.share
+
+
+def _label(name: str, line: int, cells: dict[str, Check], is_unique: bool) -> str:
+    count = max(check.count for check in cells.values())
+    parts = [
+        name,
+        f"line {line}" * bool(line and not (name and is_unique)),
+        f"worst of {count}" * (count > 1),
+    ]
+    return ", ".join(filter(None, parts)) or "check"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
