@@ -6,14 +6,19 @@ import difflib
 import functools
 import sys
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+import msgspec
+from msgspec import Meta
 
 from .errors import UnusableError
 
 _ROOT_MARKERS = ("pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg", "setup.py", ".git")
-_PRECISIONS = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
+_Precision = Literal["highest", "high", "default", "float32", "tensorfloat32", "bfloat16"]
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,32 +26,19 @@ class Settings:
     """A project's root and settings. docs/reference.md describes each."""
 
     root: Path
-    generators: tuple[str, ...] = ("fixtures",)
-    tests: tuple[str, ...] = ()
-    matmul_precision: str = "highest"
-    locate_seconds: float = 120.0
-    locate_megabytes: float = 512.0
-    timeout: float = 1800.0
-    profiles: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-
-
-def _is_paths(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
-
-
-def _is_amount(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and value >= 0
-
-
-_EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "generators": (_is_paths, "a list of folders"),
-    "tests": (_is_paths, "a list of paths"),
-    "matmul_precision": (lambda value: value in _PRECISIONS, f"one of {', '.join(_PRECISIONS)}"),
-    "locate_seconds": (_is_amount, "a number of seconds, or 0 to turn locating off"),
-    "locate_megabytes": (lambda value: _is_amount(value) and value > 0, "a positive number of megabytes"),
-    "timeout": (lambda value: _is_amount(value) and value > 0, "a positive number of seconds"),
-    "profiles": (lambda value: isinstance(value, dict), "a table of profiles"),
-}
+    generators: Annotated[tuple[str, ...], Meta(description="a list of folders")] = ("fixtures",)
+    tests: Annotated[tuple[str, ...], Meta(description="a list of paths")] = ()
+    matmul_precision: Annotated[_Precision, Meta(description=f"one of {', '.join(get_args(_Precision))}")] = (
+        "highest"
+    )
+    locate_seconds: Annotated[
+        float, Meta(ge=0, description="a number of seconds, or 0 to turn locating off")
+    ] = 120.0
+    locate_megabytes: Annotated[float, Meta(gt=0, description="a positive number of megabytes")] = 512.0
+    timeout: Annotated[float, Meta(gt=0, description="a positive number of seconds")] = 1800.0
+    profiles: Annotated[Mapping[str, Any], Meta(description="a table of profiles")] = dataclasses.field(
+        default_factory=dict
+    )
 
 
 def settings(start: Path | None = None) -> Settings:
@@ -77,6 +69,28 @@ def import_from(root: Path) -> None:
         sys.path.append(str(root / "src"))
 
 
+def checked(table: object, kind: type[T], where: str, **given: Any) -> T:
+    """A TOML table as a `kind`, which is a dataclass or a `msgspec.Struct`. `where` starts each message.
+
+    The table may set the fields that are written `Annotated[type, Meta(description=...)]`, and the
+    description completes "KEY must be ...". Other fields come from `given`, or keep their defaults.
+    """
+    if not isinstance(table, dict):
+        raise UnusableError(f"{where} must be a table, not {table!r}.")
+    hints = get_type_hints(kind, include_extras=True)
+    known = [key for key, hint in hints.items() if get_origin(hint) is Annotated]
+    values = {}
+    for key, value in table.items():
+        if key not in known:
+            raise UnusableError(f"{where} has an unknown setting {key!r}. {suggestion(key, known)}")
+        try:
+            values[key] = msgspec.convert(value, hints[key])
+        except msgspec.ValidationError:
+            expected = get_args(hints[key])[-1].description
+            raise UnusableError(f"{where}: {key} must be {expected}, not {value!r}.") from None
+    return kind(**given, **values)
+
+
 def suggestion(word: str, known: list[str]) -> str:
     """A sentence that names the nearest known word, or else all of them."""
     nearest = difflib.get_close_matches(word, known, n=1)
@@ -97,15 +111,4 @@ def _parse(root: Path, content: bytes) -> Settings:
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise UnusableError(f"{file} is not valid TOML: {error}") from None
     table = tools.get("parity", {}) if isinstance(tools, dict) else {}
-    if not isinstance(table, dict):
-        raise UnusableError(f"{file}: tool.parity must be a table, written [tool.parity].")
-    for key, value in table.items():
-        if key not in _EXPECTED:
-            raise UnusableError(
-                f"{file}: unknown setting {key!r} in [tool.parity]. {suggestion(key, list(_EXPECTED))}"
-            )
-        accepts, expected = _EXPECTED[key]
-        if not accepts(value):
-            raise UnusableError(f"{file}: {key} in [tool.parity] must be {expected}, not {value!r}.")
-    values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in table.items()}
-    return Settings(root, **values)
+    return checked(table, Settings, f"{file}: [tool.parity]", root=root)

@@ -33,6 +33,8 @@ def test_an_edit_is_seen_at_once(tmp_path):
         ("[tool.parity]\ntimeout = true", "positive number of seconds"),
         ("[tool.parity]\ntimeout = nan", "positive number of seconds"),
         ("[tool.parity]\nmatmul_precision = 'best'", "one of highest"),
+        ("[tool.parity]\nroot = '/'", "unknown setting 'root'"),
+        ("[tool.parity]\nlocate_seconds = -1", "locate_seconds must be a number of seconds, or 0"),
         ("[tool]\nparity = 1", "must be a table"),
         ("[tool.parity", "not valid TOML"),
     ],
