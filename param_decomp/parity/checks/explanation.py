@@ -35,8 +35,8 @@ class Failure:
     @property
     def paths(self) -> list[Path]:
         """The bad leaves that both sides have, worst first."""
-        named = {leaf.name: path for path, leaf in self.baseline.expected.items() if path in self.actual}
-        return [named[leaf.name] for leaf in self.report.bad_leaves if leaf.name in named]
+        shared = self.baseline.expected.keys() & self.actual.keys()
+        return [leaf.path for leaf in self.report.bad_leaves if leaf.path in shared]
 
 
 def explained(failure: Failure) -> Report:

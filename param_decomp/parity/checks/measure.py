@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ..comparison.close import compare_leaves
@@ -47,7 +48,7 @@ def kept(leaves: Leaves) -> Leaves:
         try:
             host = to_host(value)
         except Unreadable as error:
-            faults.append(LeafReport.broken(name, f"the reference's leaf {error}"))
+            faults.append(LeafReport.broken(path, name, f"the reference's leaf {error}"))
             continue
         if isinstance(host, Keys):
             host = Keys(host.data.copy(), host.impl)
@@ -131,7 +132,8 @@ def _disagreement(own: dict[Path, Any], expected: Leaves, noise: Noise) -> Repor
     with np.errstate(over="ignore"):
         actual = {p: Leaf(name, to_host(own[p]).astype(value.dtype)) for p, (name, value) in shared.items()}
     report = judge_leaves(actual, Baseline(shared, noise), allow_nan=True)
-    return Report((*report.leaves, LeafReport("", "pass", 0.0, 1)))  # Nothing to compare is no disagreement.
+    # Nothing to compare is no disagreement.
+    return Report((*report.leaves, LeafReport((), "", "pass", 0.0, 1)))
 
 
 def _with_drift(noise: Noise, clean: dict[Path, np.ndarray], expected: Leaves) -> Noise:
@@ -150,5 +152,5 @@ def _with_drift(noise: Noise, clean: dict[Path, np.ndarray], expected: Leaves) -
 
 
 def _refusal(report: Report, reason: str) -> Inconclusive:
-    leaves = tuple(leaf._replace(verdict="inconclusive") for leaf in report.bad_leaves)
+    leaves = tuple(msgspec.structs.replace(leaf, verdict="inconclusive") for leaf in report.bad_leaves)
     return Inconclusive(Report(leaves, notes=(f"the reference is refused: {reason}",)))

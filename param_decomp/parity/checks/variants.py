@@ -66,7 +66,7 @@ def assert_variants(
             error.add_note(f"This came from the {name} variant. The function runs as given.")
             raise
         report = dataclasses.replace(report, name=f"{name} variant")
-        if name == "jitted" and any(leaf.name.startswith("args") for leaf in report.bad_leaves):
+        if name == "jitted" and any(leaf.path[:1] == ("args",) for leaf in report.bad_leaves):
             report = report.with_notes(_LOST)
         if report.verdict == "inconclusive":
             doubts.append(report)  # A later variant may yet fail outright.

@@ -97,8 +97,8 @@ def _compare_trees(
         ]
     report = compare_leaves(*leaves, rtol=rtol, atol=atol, allow_nan=allow_nan)
     if faults:
-        named = {fault.name for fault in faults}
-        others = (leaf for leaf in report.leaves if leaf.name not in named)
+        faulty = {fault.path for fault in faults}
+        others = (leaf for leaf in report.leaves if leaf.path not in faulty)
         report = dataclasses.replace(report, leaves=(*faults, *others))
     for caution in report.warnings:
         warnings.warn(caution, stacklevel=3)

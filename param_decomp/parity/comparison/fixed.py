@@ -1,20 +1,28 @@
-"""Judging paired leaves under fixed tolerances."""
+"""Verdicts under a fixed tolerance: on many leaves, on one leaf, and on each of its elements."""
 
 import collections
+import math
+import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from ..reports.report import LeafReport
 from .blocks import BLOCK, blocks, widened
-from .elements import shares, tally
-from .findings import how_many, worst_element
-from .maps import MOST_ELEMENTS, map_blocks, map_elements
+from .findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_element
 from .pairs import Pair, dtype_name
 from .tolerances import Tolerance, is_inexact, tolerance_for
 
-# Below this a leaf's cost is NumPy's overhead per call, so such leaves are compared together.
+# Below this many elements a leaf's cost is NumPy's overhead per call, so such leaves are compared together.
 _SMALL = 2048
+# Memory bandwidth runs out at about this many threads.
+_THREADS = 4
+# `_screen` works in float32, whose few roundings move a share by under 1e-6. A share within this distance
+# of 1 could lie on either side of it, and is computed again in float64.
+_DOUBT = 1e-5
 
 
 def judge_fixed(
@@ -39,7 +47,7 @@ def judge_fixed(
             if not share <= 1:
                 reports.append(judge_pair(pair, tolerance, allow_nan))
                 continue
-            reports.append(LeafReport(pair.name, "pass", share, pair.expected.size, name))
+            reports.append(LeafReport(pair.path, pair.name, "pass", share, pair.expected.size, name))
             if 0 < peak <= tolerance.atol:
                 faint.append(pair.name)
 
@@ -63,11 +71,11 @@ def judge_fixed(
 
 def judge_pair(pair: Pair, tolerance: Tolerance, allow_nan: bool) -> LeafReport:
     """One leaf's verdict, with its findings if it fails."""
-    _, name, actual, expected = pair
+    path, name, actual, expected = pair
     tallies = tally(actual, expected, tolerance, allow_nan)
     worst = max(tallies, key=lambda block: block.used)
     bad = sum(block.bad for block in tallies)
-    report = LeafReport(name, "pass", worst.used, expected.size, dtype_name(expected.dtype))
+    report = LeafReport(path, name, "pass", worst.used, expected.size, dtype_name(expected.dtype))
     if not bad:
         return report
     limit = "0"
@@ -80,7 +88,7 @@ def judge_pair(pair: Pair, tolerance: Tolerance, allow_nan: bool) -> LeafReport:
     else:
         picture = map_blocks([block.used for block in tallies], expected.shape)
     findings = how_many(pair, bad), worst_element(pair, worst.at, limit)
-    return report._replace(verdict="fail", findings=findings, error_map=picture)
+    return msgspec.structs.replace(report, verdict="fail", findings=findings, error_map=picture)
 
 
 def _is_faint(pair: Pair, atol: float) -> bool:
@@ -93,3 +101,91 @@ def _is_faint(pair: Pair, atol: float) -> bool:
             if peak > atol:
                 return False
     return peak > 0
+
+
+class Tally(NamedTuple):
+    """One block's result: the largest share of the tolerance, its flat index, and how many exceed 1."""
+
+    used: float
+    at: int
+    bad: int
+
+
+def tally(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow_nan: bool) -> list[Tally]:
+    """A `Tally` for each block, in C order."""
+    if actual.flags.c_contiguous and expected.flags.c_contiguous:
+        actual, expected = actual.reshape(-1), expected.reshape(-1)
+    pieces = list(blocks(expected.shape))
+
+    def run(part: list[tuple[int, tuple[Any, ...]]]) -> list[Tally]:
+        scratch = np.empty((2, min(BLOCK, expected.size)), _screening_dtype(expected.dtype))
+        tallies = []
+        with np.errstate(all="ignore"):
+            for offset, index in part:
+                a, e = actual[index], expected[index]
+                found = _screen(a, e, tolerance, scratch) or _count(shares(a, e, tolerance, allow_nan))
+                tallies.append(Tally(found.used, offset + found.at, found.bad))
+        return tallies
+
+    threads = min(_THREADS, os.cpu_count() or 1, len(pieces) // 16)
+    if threads < 2:
+        return run(pieces)
+    step = math.ceil(len(pieces) / threads)
+    with ThreadPoolExecutor(threads) as pool:
+        parts = pool.map(run, [pieces[start : start + step] for start in range(0, len(pieces), step)])
+        return [found for part in parts for found in part]
+
+
+def shares(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow_nan: bool) -> np.ndarray:
+    """Each element's share of its limit, flat: 0 where equal, infinite where no tolerance could do."""
+    if not is_inexact(expected.dtype):
+        return np.where(np.reshape(actual != expected, -1), np.inf, 0.0)
+    a, e = widened(actual), widened(expected)
+    with np.errstate(all="ignore"):
+        return shares_of(a, e, tolerance.atol + tolerance.rtol * np.abs(e), allow_nan)
+
+
+def shares_of(actual: np.ndarray, expected: np.ndarray, limit: np.ndarray, allow_nan: bool) -> np.ndarray:
+    """|actual - expected| / limit for widened blocks. Infinities and NaN must match in place."""
+    with np.errstate(all="ignore"):
+        share: np.ndarray = np.abs(actual - expected) / limit
+        if not np.isfinite(share).all() or not np.isfinite(limit).all():
+            share[~(np.isfinite(actual) & np.isfinite(expected)) | np.isnan(share)] = np.inf
+            share[actual == expected] = 0.0
+            if allow_nan:
+                share[np.isnan(actual) & np.isnan(expected)] = 0.0
+        return share.astype(np.float64, copy=False)
+
+
+def _count(share: np.ndarray) -> Tally:
+    index = int(share.argmax())
+    return Tally(float(share[index]), index, int(np.count_nonzero(share > 1)))
+
+
+def _screening_dtype(dtype: np.dtype) -> type[np.floating]:
+    return np.float32 if dtype.itemsize <= 4 else np.float64
+
+
+def _screen(a: np.ndarray, e: np.ndarray, tolerance: Tolerance, scratch: np.ndarray) -> Tally | None:
+    """A block's tally in few passes and no allocation; None where only `shares` can be trusted."""
+    rtol, atol = tolerance
+    if rtol == atol == 0:
+        return Tally(0.0, 0, 0) if (a == e).all() else None
+    in_range = 1e-30 < rtol < 1e30 and (atol == 0 or 1e-30 < atol / rtol < 1e30)
+    if not in_range or e.dtype.kind == "c" or e.dtype.itemsize > 8:
+        return None
+    a, e = (x.astype(scratch.dtype, copy=False).reshape(-1) for x in (a, e))
+    ratio, scale = scratch[:, : e.size]
+    np.subtract(a, e, out=ratio)
+    np.abs(e, out=scale)
+    np.add(scale, atol / rtol, out=scale)
+    np.divide(ratio, scale, out=ratio)
+    np.abs(ratio, out=ratio)
+    index = int(ratio.argmax())
+    used = float(ratio[index]) / rtol
+    if used < 1 - _DOUBT:
+        return Tally(used, index, 0)
+    bad = int(np.count_nonzero(ratio > rtol * (1 + _DOUBT)))
+    if not math.isfinite(used) or np.count_nonzero(ratio > rtol * (1 - _DOUBT)) != bad or not bad:
+        return None
+    return Tally(used, index, bad)

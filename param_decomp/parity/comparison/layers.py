@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .objects import are_same
+from .structure import are_same
 from .trees import Leaves, Path, flatten, is_array, rebuild, static_data
 
 Tree = TypeVar("Tree")

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..reports.report import LeafReport
 from .host import Keys, Unreadable, to_host
-from .objects import are_same
+from .structure import are_same
 from .tolerances import is_inexact
 from .trees import Leaves, Path, is_array
 
@@ -35,10 +35,12 @@ def pairs(actual: Leaves, expected: Leaves) -> Iterator[Pair | LeafReport]:
         if path in actual:
             yield _pair(path, name, actual[path].value, wanted)
         else:
-            yield LeafReport.broken(name, f"structure: missing; expected {_described(wanted)}")
+            yield LeafReport.broken(path, name, f"structure: missing; expected {_described(wanted)}")
     for path, (name, found) in actual.items():
         if path not in expected:
-            yield LeafReport.broken(name, f"structure: extra; found {_described(found)}, expected nothing")
+            yield LeafReport.broken(
+                path, name, f"structure: extra; found {_described(found)}, expected nothing"
+            )
 
 
 @functools.cache
@@ -56,26 +58,26 @@ def _pair(path: Path, name: str, actual: Any, expected: Any) -> Pair | LeafRepor
         side = "expected"
         expected = to_host(expected)
     except Unreadable as error:
-        return LeafReport.broken(name, f"the {side} leaf {error}")
+        return LeafReport.broken(path, name, f"the {side} leaf {error}")
     if isinstance(actual, Keys) and isinstance(expected, Keys):
         if actual.impl != expected.impl:
-            return LeafReport.broken(name, f"dtype key<{actual.impl}>, expected key<{expected.impl}>")
+            return LeafReport.broken(path, name, f"dtype key<{actual.impl}>, expected key<{expected.impl}>")
         actual, expected = actual.data, expected.data
     if type(actual) is not np.ndarray or type(expected) is not np.ndarray:
         actual, expected = _as_array(actual, like=expected), _as_array(expected, like=actual)
         if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
-            return _compare_objects(name, actual, expected)
+            return _compare_objects(path, name, actual, expected)
     faults = []
     if actual.shape != expected.shape:
         faults.append(f"shape {actual.shape}, expected {expected.shape}")
     if actual.dtype != expected.dtype and dtype_name(actual.dtype) != dtype_name(expected.dtype):
         faults.append(f"dtype {dtype_name(actual.dtype)}, expected {dtype_name(expected.dtype)}")
     if faults:
-        return LeafReport.broken(name, "; ".join(faults))
+        return LeafReport.broken(path, name, "; ".join(faults))
     if expected.dtype.kind == "O" and any(map(is_array, (*actual.flat, *expected.flat))):
-        return LeafReport.broken(name, "an object array that holds arrays; compare its .tolist()")
+        return LeafReport.broken(path, name, "an object array that holds arrays; compare its .tolist()")
     if not expected.size or not expected.itemsize:  # float0, an integer's gradient, has no bytes.
-        return LeafReport(name, "pass", 0.0)
+        return LeafReport(path, name, "pass", 0.0)
     return Pair(path, name, actual, expected)
 
 
@@ -98,14 +100,16 @@ def _kind(dtype: np.dtype) -> str:
     return "i" if "int" in dtype.name else dtype.kind
 
 
-def _compare_objects(name: str, actual: Any, expected: Any) -> LeafReport:
+def _compare_objects(path: Path, name: str, actual: Any, expected: Any) -> LeafReport:
     if any(isinstance(side, np.ndarray | Keys) for side in (actual, expected)):
-        return LeafReport.broken(name, f"found {_described(actual)}, expected {_described(expected)}")
+        return LeafReport.broken(path, name, f"found {_described(actual)}, expected {_described(expected)}")
     if are_same(actual, expected):
-        return LeafReport(name, "pass", 0.0, int(isinstance(expected, str | bytes)))
+        return LeafReport(path, name, "pass", 0.0, int(isinstance(expected, str | bytes)))
     is_plain = isinstance(expected, str | bytes | enum.Enum) or inspect.isroutine(expected)
     advice = () if is_plain else ("If it holds arrays, register it as a pytree.",)
-    return LeafReport.broken(name, f"found {_described(actual)}, expected {_described(expected)}", *advice)
+    return LeafReport.broken(
+        path, name, f"found {_described(actual)}, expected {_described(expected)}", *advice
+    )
 
 
 def _described(value: Any) -> str:

@@ -1,7 +1,9 @@
-"""Whether two trees are made of the same containers, with the same static fields."""
+"""Whether two trees agree in all but their arrays: containers, static fields and other objects."""
 
 import dataclasses
 import enum
+import functools
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..reports.report import LeafReport
-from .objects import are_same
 from .trees import Leaves, Path, open_node, static_data
 
 _PLAIN = (int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype)
@@ -30,12 +31,12 @@ def container_faults(
         else:
             continue
         if problems:
-            faults.append(LeafReport.broken(name, *problems))
+            faults.append(LeafReport.broken(path, name, *problems))
     for path, (name, found) in actual.items():
         is_extra = path not in expected and _is_empty(found) and _has_parent(path, expected)
         if is_extra or path in expected_leaves:
             wanted = _kind(expected_leaves[path].value) if path in expected_leaves else "nothing"
-            faults.append(LeafReport.broken(name, f"structure: {_kind(found)}, expected {wanted}"))
+            faults.append(LeafReport.broken(path, name, f"structure: {_kind(found)}, expected {wanted}"))
     return faults
 
 
@@ -95,3 +96,36 @@ def _is_empty(node: Any) -> bool:
 
 def _has_parent(path: Path, containers: Leaves) -> bool:
     return not path or path[:-1] in containers
+
+
+def are_same(one: Any, other: Any) -> bool:
+    """As `==`, but two builds of one `lambda` or `partial` are the same if what they hold is."""
+    try:
+        return _are_same(one, other)
+    except Exception:  # This runs the user's own __eq__, which may raise anything.
+        return False
+
+
+def _are_same(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
+    if type(one) is type(other):
+        if isinstance(one, tuple | list):
+            return len(one) == len(other) and all(map(_are_same, one, other))
+        if isinstance(one, dict):
+            return one.keys() == other.keys() and all(_are_same(one[key], other[key]) for key in one)
+        if isinstance(one, np.ndarray | jax.Array):
+            return one.dtype == other.dtype and np.array_equal(one, other)
+        if isinstance(one, functools.partial):
+            return _are_same(*((f.func, f.args, f.keywords) for f in (one, other)))
+        if isinstance(one, types.MethodType):
+            return _are_same(*((f.__func__, f.__self__) for f in (one, other)))
+        if isinstance(one, types.FunctionType):
+            return one.__code__ is other.__code__ and _are_same(_held(one), _held(other))
+    equal = one == other
+    return equal is True or equal is np.True_
+
+
+def _held(function: types.FunctionType) -> list[Any]:
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    return [function.__defaults__, function.__kwdefaults__, cells]

@@ -8,6 +8,7 @@ from pathlib import Path as File
 from ..comparison.trees import Leaf, Path
 from ..engine.step import FLOAT32, ROUNDING, roundoff_of
 from ..noise.baseline import Baseline, judge_leaves
+from ..programs.source import Source
 from ..programs.trace import Traced
 from ..reports.divergence import Divergence, Place
 from .budget import Budget
@@ -67,12 +68,16 @@ def diverge(
 def _place(node: Node, trips: Mapping[Node, Iteration]) -> Place:
     stack = node.op.stack if node.op else []
     return Place(
-        stack[0] if stack else None,
+        *_line(stack[0] if stack else None),
         node.name,
         trips[node].number if node in trips else None,
         node.op.scope if node.op else "",
-        tuple(line for line in stack[1:2] if line != stack[0]),
+        tuple(str(line) for line in stack[1:2] if line != stack[0]),
     )
+
+
+def _line(source: Source | None) -> tuple[str, int, str]:
+    return (source.file, source.line, source.text) if source else ("", 0, "")
 
 
 def _error(parting: Parting) -> float:
@@ -134,8 +139,8 @@ def _trip_counts(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iterat
             return Divergence(
                 f"The candidate's loop makes {ours.total} trips and the reference's {theirs.total}; "
                 f"iteration {surplus.number} is the first {word} one",
-                Place(ours.loop, "loop", surplus.number, ""),
-                Place(theirs.loop, "loop", surplus.number, ""),
+                Place(*_line(ours.loop), "loop", surplus.number, ""),
+                Place(*_line(theirs.loop), "loop", surplus.number, ""),
             )
     return None
 

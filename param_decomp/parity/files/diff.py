@@ -119,12 +119,18 @@ def _by_summary(key: str, actual: Entry | None, expected: Entry | None) -> Repor
     if actual is None or expected is None:
         side = "first" if actual is None else "second"
         return Report(
-            (LeafReport.broken(key, f"structure: only summarised, and the {side} file is no pin with it"),)
+            (
+                LeafReport.broken(
+                    (key,), key, f"structure: only summarised, and the {side} file is no pin with it"
+                ),
+            )
         )
     if actual.signature != expected.signature:
-        return Report((LeafReport.broken(key, f"{actual.signature}, expected {expected.signature}"),))
+        return Report((LeafReport.broken((key,), key, f"{actual.signature}, expected {expected.signature}"),))
     drift = input_drift((actual,), (expected,))
-    return Report((LeafReport(key, "pass", 0.0, math.prod(actual.shape)),)) if drift is None else drift
+    return (
+        Report((LeafReport((key,), key, "pass", 0.0, math.prod(actual.shape)),)) if drift is None else drift
+    )
 
 
 def _by_pin(

@@ -41,7 +41,7 @@ def input_drift(new: tuple[Entry, ...], stored: tuple[Entry, ...]) -> Report | N
         if isinstance(entry.value, Summary) or isinstance(now.value, Summary):
             leaves.append(_against_summary(now, entry))
         else:
-            leaves.append(_against_values(entry.name, words(now.value), words(entry.value)))
+            leaves.append(_against_values(entry, words(now.value), words(entry.value)))
     return Report(tuple(leaves)) if leaves else None
 
 
@@ -52,8 +52,8 @@ def allowing_for(drift: Report, record: Record) -> Record:
     """
     if record.noise is None:
         return record
-    dtypes = {entry.name: numeric_dtype(entry.dtype) for entry in record.inputs if entry.is_array}
-    moved = [(leaf.used, dtypes[leaf.name]) for leaf in drift.leaves]
+    dtypes = {entry.path: numeric_dtype(entry.dtype) for entry in record.inputs if entry.is_array}
+    moved = [(leaf.used, dtypes[leaf.path]) for leaf in drift.leaves]
     size = max((used * _limits(dtype)[1] for used, dtype in moved if used and dtype is not None), default=0.0)
 
     def widened_noise(noise: LeafNoise) -> LeafNoise:
@@ -79,17 +79,21 @@ def _limits(dtype: np.dtype) -> tuple[float, float]:
     return element * float(precision.eps) / 2, norm * float(precision.eps) / 2
 
 
-def _against_values(name: str, new: np.ndarray, stored: np.ndarray) -> LeafReport:
+def _against_values(entry: Entry, new: np.ndarray, stored: np.ndarray) -> LeafReport:
     rtol = atol = 0.0
     if is_inexact(stored.dtype):
         rtol, norm_limit = _limits(stored.dtype)
         atol = rtol * _typical_size(stored)
     (leaf,) = compare_leaves(
-        {(): Leaf(name, new)}, {(): Leaf(name, stored)}, rtol=rtol, atol=atol, allow_nan=True
+        {entry.path: Leaf(entry.name, new)},
+        {entry.path: Leaf(entry.name, stored)},
+        rtol=rtol,
+        atol=atol,
+        allow_nan=True,
     ).leaves
     if not rtol or leaf.verdict != "pass":
         return leaf
-    whole = _judge_norm(name, stored.size, _relative_distance(new, stored), norm_limit)
+    whole = _judge_norm(entry, stored.size, _relative_distance(new, stored), norm_limit)
     return max(leaf, whole, key=lambda report: report.used)
 
 
@@ -99,21 +103,28 @@ def _against_summary(new: Entry, stored: Entry) -> LeafReport:
     )
     dtype = numeric_dtype(stored.dtype)
     if dtype is None or not (is_inexact(dtype) and now.projections and then.projections):
-        return LeafReport.broken(stored.name, "its values differ, and this dtype is exact")
+        return LeafReport.broken(stored.path, stored.name, "its values differ, and this dtype is exact")
     if now.special != then.special:
-        return LeafReport.broken(stored.name, "its NaN or infinities are not where they were")
+        return LeafReport.broken(stored.path, stored.name, "its NaN or infinities are not where they were")
     relative = math.inf if now.peak else 0.0
     if then.peak and then.norm:
         rescaled = [projection * (now.peak / then.peak) for projection in now.projections]
         relative = math.dist(rescaled, then.projections) / math.sqrt(PROJECTIONS) / then.norm
-    return _judge_norm(stored.name, math.prod(stored.shape), relative, max(_limits(dtype)[1], _SUMMARY_FLOOR))
+    return _judge_norm(stored, math.prod(stored.shape), relative, max(_limits(dtype)[1], _SUMMARY_FLOOR))
 
 
-def _judge_norm(name: str, size: int, relative: float, limit: float) -> LeafReport:
+def _judge_norm(entry: Entry, size: int, relative: float, limit: float) -> LeafReport:
     if relative <= limit:
-        return LeafReport(name, "pass", relative / limit, size)
+        return LeafReport(entry.path, entry.name, "pass", relative / limit, size)
     finding = f"moved by {relative:.3g} of its norm, where rounding explains {limit:.3g}"
-    return LeafReport(name, "fail", relative / limit if relative > 0 else math.inf, size, findings=(finding,))
+    return LeafReport(
+        entry.path,
+        entry.name,
+        "fail",
+        relative / limit if relative > 0 else math.inf,
+        size,
+        findings=(finding,),
+    )
 
 
 def _typical_size(array: np.ndarray) -> float:

@@ -55,16 +55,22 @@ def judge_leaves(actual: Leaves, baseline: Baseline, allow_nan: bool) -> Report:
         else:
             rest.append(pair)
     notes = [*baseline.notes, *noise.notes, *(all_nan_notes(baseline.expected) if allow_nan else ())]
-    unmeasured = [pair.name for pair in rest if isinstance(pair, Pair) and is_inexact(pair.expected.dtype)]
+    unmeasured = {
+        pair.path: pair.name for pair in rest if isinstance(pair, Pair) and is_inexact(pair.expected.dtype)
+    }
     fixed, faint = judge_fixed(rest, None, None, allow_nan)
     warnings = [f"{name} lies wholly under the fixed atol, so even a wrong sign would pass" for name in faint]
-    if in_place := [name for name in unmeasured if name.startswith("args") and baseline.noise is not None]:
+    if in_place := [
+        name for path, name in unmeasured.items() if path[:1] == ("args",) and baseline.noise is not None
+    ]:
         warnings.append(
             f"JAX cannot follow an update in place, so only the fixed tolerances hold {', '.join(in_place)}; "
             "return the new value to have it measured"
         )
     elif unmeasured and baseline.noise is not None:
-        notes.append(f"judged by the fixed tolerances, having no measured noise: {', '.join(unmeasured)}")
+        notes.append(
+            f"judged by the fixed tolerances, having no measured noise: {', '.join(unmeasured.values())}"
+        )
     return Report((*reports, *fixed), tuple(notes), tuple(warnings))
 
 

@@ -4,13 +4,12 @@ import dataclasses
 import math
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ..comparison.blocks import blocks, widened
-from ..comparison.elements import shares_of
-from ..comparison.findings import how_many, worst_element
-from ..comparison.fixed import judge_pair
-from ..comparison.maps import MOST_ELEMENTS, map_blocks, map_elements
+from ..comparison.findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_element
+from ..comparison.fixed import judge_pair, shares_of
 from ..comparison.pairs import Pair, dtype_name
 from ..comparison.tolerances import EXACT
 from ..reports.report import LeafReport
@@ -49,7 +48,7 @@ def judge_measured(pair: Pair, noise: LeafNoise, limit: float, allow_nan: bool) 
     room = 1.0 if noise.standing == "healthy" else _GROSS
     used = errors.used(noise, limit) / room
     checked = 0 if noise.standing == "vanishing" else pair.expected.size - errors.unchecked
-    report = LeafReport(pair.name, "pass", used, checked, dtype_name(pair.expected.dtype))
+    report = LeafReport(pair.path, pair.name, "pass", used, checked, dtype_name(pair.expected.dtype))
     if used <= 1:
         return report if noise.standing != "swamped" else _swamped(report, noise)
     report = _described(report, pair, noise, errors, limit * room, allow_nan)
@@ -109,7 +108,7 @@ def _described(
         picture = map_elements(_sigmas(pair, ..., noise.sigma, None, allow_nan).reshape(shape) / limit)
     else:
         picture = map_blocks([block / limit for block in errors.peaks], shape)
-    return report._replace(verdict="fail", findings=tuple(findings), error_map=picture)
+    return msgspec.structs.replace(report, verdict="fail", findings=tuple(findings), error_map=picture)
 
 
 def _extent(pair: Pair, sigma: Levels, threshold: float, allow_nan: bool) -> str:
@@ -172,7 +171,7 @@ def _flipped(report: LeafReport, noise: LeafNoise) -> LeafReport:
         *(f"  {line}" for line in noise.decisions),
         "choose inputs further from the tie, or make the decision once and pass it to both sides",
     )
-    return report._replace(verdict="inconclusive", findings=findings)
+    return msgspec.structs.replace(report, verdict="inconclusive", findings=findings)
 
 
 def _swamped(report: LeafReport, noise: LeafNoise) -> LeafReport:
@@ -180,4 +179,4 @@ def _swamped(report: LeafReport, noise: LeafNoise) -> LeafReport:
         f"rounding noise swamps it ({noise.relative:.2g} of its size), so a wrong program would pass too",
         "compare fewer steps or a statistic, or use better-conditioned inputs or a wider dtype",
     )
-    return report._replace(verdict="inconclusive", findings=findings)
+    return msgspec.structs.replace(report, verdict="inconclusive", findings=findings)

@@ -66,7 +66,7 @@ def standing(case: Case, expected: Any, record: Record) -> Standing:
 
 def _only_mutations_differ(rerun: Report | str) -> bool:
     """Those are the reference's own even under `expected=`, so --accept may replace them."""
-    return isinstance(rerun, Report) and all(leaf.name.startswith("args") for leaf in rerun.bad_leaves)
+    return isinstance(rerun, Report) and all(leaf.path[:1] == ("args",) for leaf in rerun.bad_leaves)
 
 
 def _setting_changes(case: Case, expected: Any, record: Record) -> list[str]:

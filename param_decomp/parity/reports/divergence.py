@@ -1,40 +1,50 @@
 """A `Divergence`: where two programs part."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
-
-from ..programs.source import Source
 
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """An operation of one side, and the user's line that it came from."""
+    """An operation of one side, and the user's line that it came from.
 
-    source: Source | None
+    `file` is an absolute path, or "" (with `line` 0) if the operation has no source line. Each of the
+    `callers` is a line that led there, as it is to be printed.
+    """
+
+    file: str
+    line: int
+    text: str
     operation: str
-    iteration: int | None
-    scope: str
-    callers: tuple[Source, ...] = ()
+    iteration: int | None = None
+    scope: str = ""
+    callers: tuple[str, ...] = ()
+
+    @property
+    def short_file(self) -> str:
+        """The file, relative to the working folder if it lies under it."""
+        file = Path(self.file)
+        return file.relative_to(Path.cwd()).as_posix() if file.is_relative_to(Path.cwd()) else self.file
+
+    @property
+    def details(self) -> list[str]:
+        """The operation, with its iteration and scope if it has them."""
+        details = [self.operation]
+        if self.iteration is not None:
+            details.append(f"iteration {self.iteration}")
+        if self.scope:
+            details.append(f"scope {self.scope}")
+        return details
 
     def lines(self, side: str) -> list[str]:
-        details = [self.operation]
-        details += [f"iteration {self.iteration}"] * (self.iteration is not None)
-        details += [f"scope {self.scope}"] * bool(self.scope)
-        position = self.source.position if self.source else "(no source line)"
-        lines = [f"  {side}  {position}  ({', '.join(details)})"]
-        lines += [f"      {self.source.text}"] if self.source and self.source.text else []
+        position = f"{self.short_file}:{self.line}" if self.file else "(no source line)"
+        lines = [f"  {side}  {position}  ({', '.join(self.details)})"]
+        lines += [f"      {self.text}"] if self.text else []
         return lines + [f"      called from {caller}" for caller in self.callers]
 
     def to_json(self) -> dict[str, Any]:
-        source = self.source or Source("", 0, "")
-        return {
-            "file": source.position.rpartition(":")[0] if self.source else "",
-            "line": source.line,
-            "text": source.text,
-            "operation": self.operation,
-            "iteration": self.iteration,
-            "scope": self.scope,
-        }
+        return dataclasses.asdict(self) | {"file": self.short_file, "callers": list(self.callers)}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -53,11 +63,11 @@ class Divergence:
 
     @property
     def file(self) -> str | None:
-        return self.candidate.source.file if self.candidate and self.candidate.source else None
+        return self.candidate.file if self.candidate and self.candidate.file else None
 
     @property
     def line(self) -> int | None:
-        return self.candidate.source.line if self.candidate and self.candidate.source else None
+        return self.candidate.line if self.candidate and self.candidate.file else None
 
     @property
     def operation(self) -> str | None:

@@ -3,17 +3,34 @@
 import dataclasses
 import math
 import textwrap
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal
 
-from ..comparison.maps import ErrorMap
+import msgspec
+
+from .divergence import Divergence
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 _SEVERITY = {"fail": 2, "inconclusive": 1, "pass": 0}
 
 
-class LeafReport(NamedTuple):
-    """One leaf's verdict. `size` counts the elements that were really compared."""
+@dataclasses.dataclass(frozen=True)
+class ErrorMap:
+    """A coarse picture of an array: the largest share of the tolerance in each cell, and its axes' labels."""
 
+    rows: str
+    columns: str
+    cells: tuple[tuple[float, ...], ...]
+
+
+# A Struct, because a tree may have thousands of leaves and a frozen dataclass is slow to build.
+class LeafReport(msgspec.Struct, frozen=True):
+    """One leaf's verdict. Change one with `msgspec.structs.replace`.
+
+    `path` identifies the leaf and `name` spells it for people. `used` is the share of its tolerance that it
+    used, and `size` counts the elements that were really compared.
+    """
+
+    path: tuple[str | int, ...]
     name: str
     verdict: Verdict
     used: float
@@ -23,15 +40,9 @@ class LeafReport(NamedTuple):
     error_map: ErrorMap | None = None
 
     @classmethod
-    def broken(cls, name: str, *findings: str) -> "LeafReport":
+    def broken(cls, path: tuple[str | int, ...], name: str, *findings: str) -> "LeafReport":
         """A leaf that fails before any value is compared."""
-        return cls(name, "fail", math.inf, findings=findings)
-
-
-class Located(Protocol):
-    """Where two programs part. Its `str` is a paragraph for people."""
-
-    def to_json(self) -> dict[str, Any]: ...
+        return cls(path, name, "fail", math.inf, findings=findings)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -42,7 +53,9 @@ class Report:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     name: str | None = None
-    divergence: Located | None = None
+    divergence: Divergence | None = None
+    # Sentences that say that a weaker rule than the measured one was used, and why.
+    weakened: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
@@ -90,7 +103,8 @@ class Report:
                     "verdict": leaf.verdict,
                     "used": _bounded(leaf.used),
                     "error_map": leaf.error_map
-                    and leaf.error_map._asdict() | {"cells": [list(row) for row in leaf.error_map.cells]},
+                    and dataclasses.asdict(leaf.error_map)
+                    | {"cells": [list(row) for row in leaf.error_map.cells]},
                 }
                 for leaf in self.bad_leaves
             ],
@@ -106,14 +120,13 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{self.name}: {self._headline()}" if self.name else self._headline()]
+        lines += _labelled("weakened", self.weakened)
         for leaf in self.bad_leaves:
             first, *rest = leaf.findings
             lines += [f"  {leaf.name or 'value'}: {first}", *(f"      {finding}" for finding in rest)]
         if self.divergence is not None:
             lines += ["", str(self.divergence)]
-        for label, texts in (("warning", self.warnings), ("note", self.notes)):
-            lines += [f"{label}: {textwrap.indent(text, '  ').lstrip()}" for text in texts]
-        return "\n".join(lines)
+        return "\n".join([*lines, *_labelled("warning", self.warnings), *_labelled("note", self.notes)])
 
     def _headline(self) -> str:
         total, verdict = counted(len(self.leaves), "leaf", "leaves"), self.verdict
@@ -131,6 +144,10 @@ class Report:
 def counted(number: int, one: str, many: str = "") -> str:
     """A number with its noun: "1 leaf", "2,048 elements"."""
     return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def _labelled(label: str, texts: tuple[str, ...]) -> list[str]:
+    return [f"{label}: {textwrap.indent(text, '  ').lstrip()}" for text in texts]
 
 
 def _bounded(share: float) -> float | None:
