@@ -33,9 +33,9 @@ if TYPE_CHECKING:
     from .reports.report import Report as Report
     from .training.compiles import max_compiles as max_compiles
     from .training.dispatch import assert_nonblocking as assert_nonblocking
+    from .training.dispatch import time_dispatch as time_dispatch
     from .training.donation import assert_donates as assert_donates
     from .training.rollout import rollout as rollout
-    from .training.stopwatch import time_dispatch as time_dispatch
 
 _HOMES = {
     "Baseline": "noise.baseline",
@@ -65,7 +65,7 @@ _HOMES = {
     "rollout": "training.rollout",
     "run_processes": "distributed.cluster",
     "stack": "comparison.layers",
-    "time_dispatch": "training.stopwatch",
+    "time_dispatch": "training.dispatch",
     "unstack": "comparison.layers",
 }
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import pytest
 
-from ..processes.link import Link
+from ..processes.child import Link
 
 NAME = "parity-device-host"
 

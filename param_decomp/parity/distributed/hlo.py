@@ -1,6 +1,6 @@
 """Reading the schedule of collectives from the text of a compiled module.
 
-Only there do those appear that automatic sharding adds, and only there is the order final.
+A jaxpr would not do: the compiler adds the collectives of automatic sharding, and settles their order.
 """
 
 import linecache
@@ -74,7 +74,8 @@ def _place(attributes: str, module: str) -> str | None:
     else:
         return None
     file = _unescaped(file)
-    if not file or not line or Path(file).parent == Path(__file__).parent:  # Our wrapper is no place to look.
+    # A line of this package, which wraps the user's function, would tell them nothing.
+    if not file or not line or Path(file).parent == Path(__file__).parent:
         return None
     return str(Source(file, int(line), linecache.getline(file, int(line)).strip()))
 

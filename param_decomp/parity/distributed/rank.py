@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..processes.link import Link
+from ..processes.child import Link
 
 JOB = "job"
 LOOPBACK = "127.0.0.1"

@@ -1,4 +1,4 @@
-"""A schedule: the collectives that a device issues, in order. And how two of them differ."""
+"""A schedule: the collectives that a device issues, in order, and a table of where two schedules differ."""
 
 import collections
 import dataclasses
@@ -27,30 +27,33 @@ class Loop:
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
-    """One of several branches, which differ."""
+class Branches:
+    """Branches whose schedules differ, of which a device takes one."""
 
     branches: tuple["Schedule", ...]
 
 
-Schedule = tuple[Collective | Loop | Choice, ...]
+Schedule = tuple[Collective | Loop | Branches, ...]
 
 
 def loop(body: Schedule, times: int | None) -> Schedule:
+    """The schedule of a loop, which is empty if the loop issues nothing."""
     return (Loop(body, times),) if body and times != 0 else ()
 
 
 def choice(branches: Sequence[Schedule]) -> Schedule:
-    return branches[0] if all(agree(branches[0], other) for other in branches) else (Choice(tuple(branches)),)
+    """The schedule of a conditional. If its branches agree, it does not matter which one runs."""
+    alike = all(agree(branches[0], other) for other in branches)
+    return branches[0] if alike else (Branches(tuple(branches)),)
 
 
 def over(schedule: Schedule, axes: frozenset[str]) -> Schedule:
     """The part of a schedule that communicates along any of `axes`."""
-    kept: list[Collective | Loop | Choice] = []
+    kept: list[Collective | Loop | Branches] = []
     for item in schedule:
         if isinstance(item, Loop):
             kept += loop(over(item.body, axes), item.times)
-        elif isinstance(item, Choice):
+        elif isinstance(item, Branches):
             kept += choice([over(branch, axes) for branch in item.branches])
         elif item.axes & axes:
             kept.append(item)
@@ -62,7 +65,7 @@ def rows(schedule: Schedule, indent: str = "") -> Iterator[Collective]:
     for item in schedule:
         if isinstance(item, Collective):
             yield dataclasses.replace(item, text=indent + item.text) if indent else item
-        elif isinstance(item, Choice):
+        elif isinstance(item, Branches):
             for index, branch in enumerate(item.branches):
                 yield Collective(f"{indent}branch {index}:", _first_place(branch))
                 yield from rows(branch, indent + "  ")
@@ -75,6 +78,7 @@ def rows(schedule: Schedule, indent: str = "") -> Iterator[Collective]:
 
 
 def agree(left: Schedule, right: Schedule) -> bool:
+    """Whether two schedules issue the same collectives, however their loops are rolled."""
     return left == right or all(a == b for a, b in itertools.zip_longest(rows(left), rows(right)))
 
 

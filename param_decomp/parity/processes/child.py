@@ -1,8 +1,14 @@
-"""A supervised child process: its events, its output, its stack, and its end with all that it started."""
+"""A supervised child process. The parent holds a `Child`, and the child opens a `Link` to talk to it.
+
+Events go up as marked lines of JSON on stdout, and requests come down stdin, since those two streams are all
+that ssh or a container passes on. When stdin closes the parent has gone, and the child ends itself.
+"""
 
 import contextlib
+import faulthandler
 import json
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -15,21 +21,32 @@ from typing import Any, Self
 
 import psutil
 
-from . import link, stacks
+from . import machine, stacks
 
 Event = dict[str, Any]
 
+# Sets an event apart from a login banner or whatever else a command prefix prints.
+_MARK = b"@parity "
+# The parent's two requests that `Link` answers itself: its first words, and a demand for stacks.
+_HELLO, _DUMP = "hello", "dump"
+
+# Short enough that nobody notices the delay, and long enough that waiting takes no CPU to speak of.
 POLL_SECONDS = 0.02
 # How long a stack may take to arrive: from an emulator on a busy machine, or over ssh.
 _STACK_SECONDS = 3.0
 # Listing descendants reads the whole process table, so it is done seldom.
 _CENSUS_SECONDS = 1.0
+# Enough for a traceback, and still one screen.
 _TAIL_LINES = 30
 _SIGNALS = {member.value: member.name for member in signal.Signals}
 _LAUNCH = (
     "import json, runpy, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
+
+if machine.EMULATED_CPU in os.environ:
+    # The emulated machine's /proc holds only its cpuinfo. This path leads around it, to the real one.
+    psutil.PROCFS_PATH = "/proc/self/root/proc"
 
 
 class Child:
@@ -56,7 +73,7 @@ class Child:
             self._stdout.close()
             self._stderr.close()
             raise
-        self.send(link.HELLO)
+        self.send(_HELLO)
 
     def __enter__(self) -> Self:
         return self
@@ -89,7 +106,7 @@ class Child:
         events = []
         for line in filter(None, lines):
             try:
-                events.append(json.loads(line[len(link.MARK) :] if line.startswith(link.MARK) else b""))
+                events.append(json.loads(line[len(_MARK) :] if line.startswith(_MARK) else b""))
             except ValueError:
                 self._stray += line + b"\n"
         return events
@@ -125,11 +142,11 @@ class Child:
         if found := self._awaited(start):
             return found
         # A signal does not cross ssh or enter a container.
-        self.send(link.DUMP)
+        self.send(_DUMP)
         return self._awaited(start)
 
     def death(self) -> str:
-        """How the dead child ended, with its stack or else its last output. Reads "<The child> ..."."""
+        """How the dead child ended, with its stack or else its last output. It follows the child's name."""
         output = self.output()
         how = f"was killed by {self.signal}" if self.signal else f"exited with status {self.status}"
         before, _, fatal = output.rpartition("Fatal Python error")
@@ -172,6 +189,54 @@ class Child:
             if (found and found == earlier) or time.monotonic() > deadline:
                 return found
             time.sleep(0.3)
+
+
+class Link:
+    """The child's end of the link. It takes over stdin and stdout, so later prints go to stderr."""
+
+    def __init__(self) -> None:
+        sys.stdout.flush()
+        self._incoming, self._outgoing = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        faulthandler.enable()
+        stacks.offer()
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, kind: str, **fields: Any) -> None:
+        """Send an event to the parent."""
+        line = json.dumps({"kind": kind, **fields}, default=str).encode()
+        self._outgoing.write(b"\n" + _MARK + line + b"\n")
+        self._outgoing.flush()
+
+    def receive(self) -> Any:
+        """Wait for the parent's next request."""
+        return self._requests.get()
+
+    def _listen(self) -> None:
+        greeted = False
+        for line in self._incoming:
+            message = json.loads(line)
+            if message == _HELLO:
+                greeted = True
+            elif message == _DUMP:
+                stacks.request(psutil.Process(), pause=0.2)
+            else:
+                self._requests.put(message)
+        # Without a greeting, stdin never led to the parent (`docker run` without -i), so its end is no sign.
+        if greeted:
+            _end_own_tree()
+
+
+def _end_own_tree() -> None:
+    for descendant in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            descendant.kill()
+    if sys.platform != "win32" and os.getpgrp() == os.getpid():
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)
 
 
 def like_this_python(module: str, *arguments: str) -> list[str]:

@@ -21,14 +21,14 @@ class UnavailableError(UnusableError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Findings:
+class ProbeResult:
     """What the probe saw under a profile."""
 
     machine: dict[str, str]
     canary: dict[str, str]
 
 
-def inspect(launch: Launch, seconds: float, stop: threading.Event | None = None) -> Findings:
+def inspect(launch: Launch, seconds: float, stop: threading.Event | None = None) -> ProbeResult:
     """Probe a profile. It installs nothing, and runs none of the project's code."""
     profile, seconds = launch.profile, min(seconds, _SECONDS)
     if profile.needs not in (None, machine.architecture()):
@@ -41,7 +41,7 @@ def inspect(launch: Launch, seconds: float, stop: threading.Event | None = None)
         raise UnavailableError(str(error)) from None
     with child:
         for event in child.follow(seconds, stop):
-            findings = Findings(event["machine"], event["canary"])
+            findings = ProbeResult(event["machine"], event["canary"])
             _confirm(profile, findings.machine)
             return findings
         if child.status is None:

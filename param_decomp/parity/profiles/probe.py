@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..processes import machine
-from ..processes.link import Link
+from ..processes.child import Link
 
 
 def canary() -> dict[str, str]:

@@ -10,7 +10,7 @@ import pytest
 import pytest_parity
 
 from ..processes import environment, stacks
-from ..processes.link import Link
+from ..processes.child import Link
 from ..settings import settings
 
 # The profile's name, for the one process that answers the parent. It is removed before xdist starts a worker.

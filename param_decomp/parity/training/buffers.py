@@ -7,10 +7,11 @@ import jax
 
 from ..comparison.trees import Path, flatten, is_array, rebuild
 
+# As many lines as leave the rest of an error on the screen.
 _MOST_LISTED = 20
 
 
-class Slot(NamedTuple):
+class ArraySlot(NamedTuple):
     """A place in a tree that holds an array."""
 
     path: Path
@@ -18,7 +19,7 @@ class Slot(NamedTuple):
     array: Any
 
 
-def slots(tree: Any, name: str) -> list[Slot]:
+def slots(tree: Any, name: str) -> list[ArraySlot]:
     """Each array of `tree`. A tied Flax NNX variable is one slot, as it is to `nnx.jit`."""
     paths: list[Path] = []
 
@@ -29,7 +30,7 @@ def slots(tree: Any, name: str) -> list[Slot]:
 
     rebuild(tree, visit)
     leaves = flatten(tree, name=name)
-    return [Slot(path, *leaves[path]) for path in paths]
+    return [ArraySlot(path, *leaves[path]) for path in paths]
 
 
 def is_on_device(value: object) -> bool:
@@ -52,14 +53,14 @@ def addresses(value: Any) -> frozenset[int]:
     """Where the shards of an array lie; empty for whatever has no live device memory."""
     if not is_on_device(value) or value.is_deleted() or not value.size:
         return frozenset()
-    # Asked of a pending array, the pointer waits with the GIL held, which deadlocks a host callback.
+    # Asking a pending array for its pointer waits with the GIL held, which would deadlock a host callback.
     value.block_until_ready()
     return frozenset(shard.data.unsafe_buffer_pointer() for shard in value.addressable_shards)
 
 
-def sharing(candidates: Iterable[Slot]) -> list[list[Slot]]:
+def sharing(candidates: Iterable[ArraySlot]) -> list[list[ArraySlot]]:
     """The groups of slots that lie in one buffer."""
-    groups: dict[int, list[Slot]] = {}
+    groups: dict[int, list[ArraySlot]] = {}
     for slot in candidates:
         for address in addresses(slot.array):
             groups.setdefault(address, []).append(slot)

@@ -23,8 +23,9 @@ from .buffers import is_on_device, slots
 
 # XLA shares a NumPy array's memory only at this alignment.
 _ALIGNMENT = 64
-# JAX runs a program inline if it estimates under 1,000 flops, and counts a loop's body once.
+# One turn's work. JAX runs a program inline if it estimates under 1,000 flops, counting a loop's body once.
 _WORK = np.ones(2048, np.float32)
+# Enough turns of the loop that their time dwarfs that of dispatching it.
 _CALIBRATION_TURNS = 1000
 
 

@@ -12,7 +12,7 @@ import jax
 
 from ..errors import DispatchError
 from .buffers import listed
-from .frames import stack_of, users_frames
+from .user_code import stack_of, users_frames
 
 _STAGES = "/jax/core/compile/"
 # Trace events go missing under vmap and grad. This one never does, and fires on persistent-cache hits too.
@@ -67,7 +67,7 @@ def max_compiles(n: int) -> Iterator[None]:
 @contextlib.contextmanager
 def recording() -> Iterator[Compilations]:
     """A context that records compilations."""
-    # A listener cannot be removed or looked up on every JAX version, but anyone may clear them all.
+    # Anyone may clear JAX's listeners, and none can be looked up, so a ping tells whether ours is there.
     _pings.clear()
     jax.monitoring.record_event_duration_secs(_PING, 0.0)
     if not _pings:

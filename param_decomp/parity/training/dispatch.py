@@ -1,10 +1,11 @@
-"""`assert_nonblocking`: does a function return while the device is still busy?"""
+"""Dispatch: whether a call returns while the device is still busy, and how long it takes to."""
 
 import collections
 import concurrent.futures
 import contextlib
 import dataclasses
 import gc
+import statistics
 import sys
 import threading
 import time
@@ -14,16 +15,17 @@ from typing import Any
 
 from ..errors import DispatchError
 from ..programs.copies import fresh_named
+from ..programs.source import is_users
 from .buffers import listed, wait_for
 from .busy_device import Hold, hold, queue_is_full
-from .callables import require_function
 from .compiles import recording
-from .frames import LineTimer, Stack, stack_of, users_frames
+from .user_code import CallStack, require_function, stack_of, users_frames
 
 # A call that returns while the device is held has passed, however long it took. One that does not may be
 # merely slow, so it is tried again: each hold lasts these seconds, plus a multiple of an unheld call's time.
 _HOLD_SECONDS = (0.1, 0.25, 1.0)
 _TIMES_AN_UNHELD_CALL = 4
+# Python's own interval between thread switches; a watching thread could not look more often.
 _SAMPLE_SECONDS = 0.005
 # Where JAX and Equinox wait for an array and do nothing else. A call that stands there is not retried.
 _WAITS = {
@@ -39,7 +41,7 @@ _WAITS = {
 class _Stall:
     """Where a call spent most of a hold that it did not return from."""
 
-    stack: Stack
+    stack: CallStack
     queue_was_full: bool
 
 
@@ -61,7 +63,7 @@ def assert_nonblocking(fn: Callable[..., Any], *args: Any) -> None:
             raise DispatchError(_explain(fn, stall))
     # A wait that keeps the GIL hides from the watching thread, so one more call times its own lines.
     assert stall is not None
-    timer = LineTimer(fn)
+    timer = _LineTimer(fn)
     _held_call(timer, args, _HOLD_SECONDS[-1] + _TIMES_AN_UNHELD_CALL * usual, probe=False)
     raise DispatchError(_explain(fn, dataclasses.replace(stall, stack=timer.slowest() or stall.stack)))
 
@@ -80,10 +82,11 @@ def _unheld_seconds(fn: Callable[..., Any], args: tuple[Any, ...], warming_up: b
 
 
 def _held_call(fn: Callable[..., Any], args: tuple[Any, ...], seconds: float, probe: bool) -> _Stall | None:
+    """Call `fn` on a busy device; None if it returns first. With `probe`, see if the queue fills up too."""
     __tracebackhide__ = True
     copies = fresh_named(args, "args")
     wait_for(copies)
-    with _without_collecting(), concurrent.futures.ThreadPoolExecutor(2) as threads:
+    with _no_garbage_collection(), concurrent.futures.ThreadPoolExecutor(2) as threads:
         held, returned = hold(copies, seconds), threading.Event()
         try:
             stack = threads.submit(_watch, threading.get_ident(), sys._getframe(), held, returned)
@@ -97,7 +100,7 @@ def _held_call(fn: Callable[..., Any], args: tuple[Any, ...], seconds: float, pr
 
 
 @contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
+def _no_garbage_collection() -> Iterator[None]:
     """One full garbage collection in a large suite outlasts the first hold, wherever it happens to start."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -108,15 +111,47 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def _watch(thread: int, caller: FrameType, held: Hold, returned: threading.Event) -> Stack:
+def _watch(thread: int, caller: FrameType, held: Hold, returned: threading.Event) -> CallStack:
     """The stack at which `thread` spends the longest while the device is held."""
-    samples: collections.Counter[Stack] = collections.Counter()
+    samples: collections.Counter[CallStack] = collections.Counter()
     while not held.has_ended() and not returned.wait(_SAMPLE_SECONDS):
         samples[stack_of(sys._current_frames()[thread], below=caller)] += 1
     return max(samples, key=samples.__getitem__, default=())
 
 
-def _is_plain_wait(stack: Stack) -> bool:
+class _LineTimer:
+    """A function that notes how long it spends on each of the user's lines, the library's time included."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._seconds: dict[CallStack, float] = collections.defaultdict(float)
+
+    def __call__(self, *args: Any) -> Any:
+        __tracebackhide__ = True
+        caller, earlier = sys._getframe(), sys.gettrace()
+        place: CallStack = ()
+        since = time.perf_counter()
+
+        def note(frame: FrameType, event: str, value: object) -> Any:
+            nonlocal place, since
+            if not is_users(frame.f_code.co_filename):
+                return None
+            self._seconds[place] += time.perf_counter() - since
+            place = stack_of(frame.f_back or frame if event == "return" else frame, below=caller)
+            since = time.perf_counter()
+            return note
+
+        sys.settrace(note)
+        try:
+            return self._fn(*args)
+        finally:
+            sys.settrace(earlier)
+
+    def slowest(self) -> CallStack:
+        return max(self._seconds, key=self._seconds.__getitem__, default=())
+
+
+def _is_plain_wait(stack: CallStack) -> bool:
     return bool(stack) and (stack[0].module, stack[0].function) in _WAITS
 
 
@@ -124,9 +159,8 @@ def _explain(fn: Callable[..., Any], stall: _Stall) -> str:
     name = getattr(fn, "__name__", "The function")
     frames = users_frames(stall.stack)
     lines = [f"{'called from' if depth else 'at'} {frame}" for depth, frame in enumerate(frames)]
-    return f"{name} waits for the device before it returns{':' if lines else '.'}{listed(lines)}" + _remedy(
-        stall
-    )
+    where = f"{':' if lines else '.'}{listed(lines)}"
+    return f"{name} waits for the device before it returns{where}{_remedy(stall)}"
 
 
 def _remedy(stall: _Stall) -> str:
@@ -151,3 +185,49 @@ def _remedy(stall: _Stall) -> str:
         " If this line reads nothing: newer JAX waits in a program with a host callback, such as "
         "jax.debug.print, and jax 0.8 waits to free a donated array that is still pending."
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """Times in seconds. They are for reports: under load, no bound on them holds."""
+
+    compile: float
+    """Tracing, lowering and compiling in the first call; 0 if all was compiled before."""
+    dispatch: float
+    """From a warm call's start to its return: the median."""
+    completion: float
+    """From a warm call's start until its results are ready: the median."""
+    recompiles: int
+    """Programs compiled in the warm calls. More than 0 means that the function retraces."""
+
+    def __str__(self) -> str:
+        times = {"compile": self.compile, "dispatch": self.dispatch, "completion": self.completion}
+        text = ", ".join(f"{name} {1000 * seconds:,.2f} ms" for name, seconds in times.items())
+        return text + (f"; {self.recompiles} compilations in warm calls" if self.recompiles else "")
+
+
+def time_dispatch(fn: Callable[..., Any], *args: Any, repeats: int = 5) -> Timing:
+    """Call `fn` once to compile it and `repeats` times more, each on fresh copies of `args`."""
+    __tracebackhide__ = True
+    require_function(fn, "time_dispatch")
+    if not isinstance(repeats, int) or repeats < 1:
+        raise ValueError(f"repeats must be a whole number, 1 or more, not {repeats!r}.")
+    first, *warm = [_timed(fn, args) for _ in range(1 + repeats)]
+    return Timing(
+        compile=first.compile,
+        dispatch=statistics.median(call.dispatch for call in warm),
+        completion=statistics.median(call.completion for call in warm),
+        recompiles=sum(call.recompiles for call in warm),
+    )
+
+
+def _timed(fn: Callable[..., Any], args: tuple[Any, ...]) -> Timing:
+    __tracebackhide__ = True
+    copies = fresh_named(args, "args")
+    wait_for(copies)
+    with recording() as compiled:
+        start = time.perf_counter()
+        result = fn(*copies)
+        returned = time.perf_counter()
+    wait_for((result, copies))
+    return Timing(compiled.seconds, returned - start, time.perf_counter() - start, len(compiled.programs))

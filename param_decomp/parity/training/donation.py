@@ -10,9 +10,9 @@ import numpy as np
 
 from ..errors import DonationError
 from ..programs.copies import fresh_named
-from .buffers import Slot, addresses, is_deleted, is_on_device, listed, sharing, slots
-from .callables import require_function
+from .buffers import ArraySlot, addresses, is_deleted, is_on_device, listed, sharing, slots
 from .offers import unmarked_reasons
+from .user_code import require_function
 
 
 def assert_donates(step: Callable[..., Any], *args: Any, donated: int | Iterable[int] = (0,)) -> None:
@@ -31,7 +31,7 @@ def assert_donates(step: Callable[..., Any], *args: Any, donated: int | Iterable
     memory = {slot.path: addresses(slot.array) for slot in given}
     types = {slot.path: _type(slot.array) for slot in given}
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Some donated buffers were not usable")  # We say which, and why.
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")  # Our error says more.
         result = step(*copies)
     # A Flax NNX step leaves its results in its arguments.
     identities = {id(slot.array) for slot in given}
@@ -44,7 +44,7 @@ def assert_donates(step: Callable[..., Any], *args: Any, donated: int | Iterable
         )
     results += updated
     occupied = frozenset[int]().union(*(addresses(slot.array) for slot in results))
-    # A leaf that is handed back as it came costs no memory, but that alone shows no donation.
+    # A leaf that is returned unchanged keeps its memory. That counts only if its argument is donated at all.
     donating = {slot.path[0] for slot in given if is_deleted(slot.array)}
     wasted = [
         s
@@ -73,7 +73,7 @@ def _positions(donated: int | Iterable[int], count: int) -> set[str | int]:
     return {number % count for number in numbers}
 
 
-def _refuse_shared(arguments: list[Slot], positions: set[str | int]) -> None:
+def _refuse_shared(arguments: list[ArraySlot], positions: set[str | int]) -> None:
     __tracebackhide__ = True
     lines = []
     for group in sharing(arguments):
@@ -92,7 +92,7 @@ def _type(array: Any) -> str:
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
-def _reason(slot: Slot, kind: str, spare: list[Slot]) -> str:
+def _reason(slot: ArraySlot, kind: str, spare: list[ArraySlot]) -> str:
     """Why JAX passed over a buffer that it was offered. `spare` are the results that got new memory."""
     if isinstance(slot.array, np.ndarray | np.generic):
         return "a NumPy array cannot be donated; put it on the device first, with jnp.array"
@@ -120,7 +120,7 @@ def _spec(sharding: jax.sharding.Sharding) -> object:
     return getattr(sharding, "spec", sharding)
 
 
-def _explain(reasons: list[tuple[Slot, str]], total: int) -> str:
+def _explain(reasons: list[tuple[ArraySlot, str]], total: int) -> str:
     names = collections.defaultdict(list)
     for slot, reason in reasons:
         names[reason].append(slot.name)

@@ -11,13 +11,13 @@ import numpy as np
 from ..comparison.trees import flatten, is_array, rebuild
 from ..errors import DonationError
 from ..programs.copies import fresh_named, guarding_uncopied
-from .buffers import Slot, addresses, is_deleted, listed, sharing, slots
-from .callables import require_function
+from .buffers import ArraySlot, addresses, is_deleted, listed, sharing, slots
+from .user_code import require_function
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+StepFunction = Callable[[Any, Any], tuple[Any, Any]]
 
 
-def rollout(step: Step, state: Any, batches: Iterable[Any]) -> tuple[Any, list[Any]]:
+def rollout(step: StepFunction, state: Any, batches: Iterable[Any]) -> tuple[Any, list[Any]]:
     """Run `state, out = step(state, batch)` for each batch. Returns the last state, and a list of the outs.
 
     `state` is a value, or a function without arguments that builds one. A value is copied, and so is each
@@ -33,7 +33,7 @@ def rollout(step: Step, state: Any, batches: Iterable[Any]) -> tuple[Any, list[A
     is_built = _is_builder(state)
     state = fresh_named(_built(state) if is_built else state, "state")
     outs: list[Any] = []
-    kept: list[Slot] = []
+    kept: list[ArraySlot] = []
     with guarding_uncopied({} if is_built else flatten(state, name="state")):
         for index, batch in enumerate(batches):
             state, out = _advance(step, state, fresh_named(batch, f"batches[{index}]"), index, kept)
@@ -75,6 +75,7 @@ def _built(build: Callable[[], Any]) -> Any:
             "rollout calls a function that is given as the state with no arguments, but this one needs some. "
             "Bind them, as in rollout(step, lambda: init(key), batches)."
         )
+    # A builder that closes over an array hands out the same buffer twice, so two calls expose it.
     older = jax.live_arrays()
     state, again = build(), build()
     others = [slot.array for slot in slots(again, "")]
@@ -100,8 +101,10 @@ def _is_among(array: jax.Array, older: list[jax.Array]) -> bool:
     return any(addresses(array) & addresses(other) for other in alike)
 
 
-def _advance(step: Step, state: Any, batch: Any, index: int, kept: list[Slot]) -> tuple[Any, Any]:
-    """One step. Leaves that share a buffer get one each, so that donating them shows and cannot crash."""
+def _advance(
+    step: StepFunction, state: Any, batch: Any, index: int, kept: list[ArraySlot]
+) -> tuple[Any, Any]:
+    """One step. Leaves that share a buffer get a copy each, since donating one buffer twice can crash."""
     __tracebackhide__ = True
     given = [
         slot._replace(path=(position, *slot.path))
@@ -128,7 +131,7 @@ def _advance(step: Step, state: Any, batch: Any, index: int, kept: list[Slot]) -
     return result[0], result[1]
 
 
-def _refuse_deleted(returned: list[Slot], index: int) -> None:
+def _refuse_deleted(returned: list[ArraySlot], index: int) -> None:
     __tracebackhide__ = True
     if deleted := [slot.name for slot in returned if is_deleted(slot.array)]:
         raise DonationError(

@@ -29,6 +29,6 @@ def unprobed(monkeypatch):
         if launch.profile.is_built:
             raise preflight.UnavailableError(builds.problem(launch.profile))
         moving = sorted(launch.profile.variables().keys() - {"INERT"})
-        return preflight.Findings({"jax": "0.0", "cpu": "Test CPU"}, {"matmul": str(moving)})
+        return preflight.ProbeResult({"jax": "0.0", "cpu": "Test CPU"}, {"matmul": str(moving)})
 
     monkeypatch.setattr(preflight, "inspect", inspect)

@@ -80,7 +80,7 @@ def test_nested_stages_count_once():
 def test_compile_dispatch_and_completion_are_apart(monkeypatch):
     """On a clock that moves only where this test says."""
     now, x = [0.0], jnp.arange(3.0)
-    monkeypatch.setattr("param_decomp.parity.training.stopwatch.time", Clock(now))
+    monkeypatch.setattr("param_decomp.parity.training.dispatch.time", Clock(now))
     costs = iter([100, 1, 50, 2])
 
     def call(x):
@@ -90,7 +90,7 @@ def test_compile_dispatch_and_completion_are_apart(monkeypatch):
     def wait_for(tree):
         now[0] += 10 * isinstance(tree[0], str)
 
-    monkeypatch.setattr("param_decomp.parity.training.stopwatch.wait_for", wait_for)
+    monkeypatch.setattr("param_decomp.parity.training.dispatch.wait_for", wait_for)
     timing = parity.time_dispatch(call, x, repeats=3)
     assert (timing.dispatch, timing.completion) == (2, 12)
     assert str(timing) == "compile 0.00 ms, dispatch 2,000.00 ms, completion 12,000.00 ms"

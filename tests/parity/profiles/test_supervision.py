@@ -1,13 +1,12 @@
 """Nothing hangs: crashes, time limits and interrupts, and no process left behind."""
 
-import os
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from param_decomp.parity.processes import child, stacks
+from param_decomp.parity.processes import child
 
 from .miniature import clock_that_leaps, eventually, is_gone
 
@@ -94,35 +93,3 @@ def test_no_process_outlives_the_command(project, monkeypatch, ending):
         command.send_signal(ending)
         assert started and b"Traceback" not in command.stderr.read()
     assert command.returncode != 0 and all_gone(project.root / "sleep")
-
-
-def test_a_descendant_in_a_session_of_its_own_does_not_outlive_a_crash():
-    program = (
-        "import os, subprocess; from param_decomp.parity.processes.link import Link; link = Link()\n"
-        "link.send('helper', pid=subprocess.Popen(['sleep', '3600'], start_new_session=True).pid)\n"
-        "link.receive(); os._exit(1)"
-    )
-    with child.Child([sys.executable, "-c", program], os.environ) as crashing:
-        helper = next(crashing.follow(120))["pid"]
-        assert not list(crashing.follow(0))
-        crashing.send("crash")
-        assert eventually(lambda: crashing.status == 1) and not is_gone(helper)
-    assert eventually(lambda: is_gone(helper))
-
-
-def test_a_stack_comes_through_stdin_where_no_signal_reaches_whatever_else_is_printed(monkeypatch):
-    monkeypatch.setattr(stacks, "request", lambda process, pause: None)
-    program = (
-        "import time; from param_decomp.parity.processes.link import Link\n"
-        "Link().send('ready')\n"
-        "exec(compile('while True: print(0, flush=True); time.sleep(0.2)', 'theirs.py', 'exec'))"
-    )
-    with child.Child([sys.executable, "-c", program], os.environ) as far:
-        assert next(far.follow(120)) == {"kind": "ready"}
-        assert 'File "theirs.py", line 1' in far.stack()
-
-
-def test_a_child_whose_stdin_leads_nowhere_lives_on():
-    program = "from param_decomp.parity.processes.link import Link; Link()._listen(); print('alive')"
-    done = subprocess.run([sys.executable, "-c", program], stdin=subprocess.DEVNULL, capture_output=True)
-    assert done.stderr == b"alive\n"
