@@ -33,10 +33,10 @@ import psutil
 import safetensors.numpy
 
 from param_decomp import parity
-from param_decomp.parity.files.archive import pack
 from param_decomp.parity.files.arrays import read_arrays
-from param_decomp.parity.files.contents import describe_arrays, describe_pin
-from param_decomp.parity.files.diff import Rules, diff_files
+from param_decomp.parity.files.description import describe_arrays, describe_pin
+from param_decomp.parity.files.diff import DiffOptions, diff_files
+from param_decomp.parity.files.npz import pack
 from param_decomp.parity.files.pin_format import MANIFEST
 from param_decomp.parity.regen.content import record_case
 
@@ -167,7 +167,7 @@ def try_file(file: Path, good: Path, must_be_right: bool) -> str:
             raise AssertionError("a damaged file loaded other values")
         contents = read_arrays(file)
         assert describe_pin(contents.record) if contents.record else describe_arrays(contents.arrays)
-        assert str(diff_files(good, file, Rules(any_dtype=True)))
+        assert str(diff_files(good, file, DiffOptions(any_dtype=True)))
         if contents.record:
             parity.frozen(file).check(lambda *_: reference(*ARGS))
     except parity.PinError:

@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from param_decomp.parity.pins.registry import registered
-from param_decomp.parity.regen.outcomes import Mode, regenerate
+from param_decomp.parity.pins.generator import registered
+from param_decomp.parity.regen.outcomes import RegenOptions, regenerate
 
 from .ratios import Row, at_most, ratio
 
@@ -43,7 +43,7 @@ def rows() -> Iterator[Row]:
         (folder / "generators.py").write_text(_GENERATORS)
         module = runpy.run_path(str(folder / "generators.py"))
         for pin in registered(module):
-            regenerate(pin, Mode(), folder)
+            regenerate(pin, RegenOptions(), folder)
         forward, (leaves, structure) = module["forward"], jax.tree.flatten(module["args"])
         np.savez(folder / "golden.npz", *leaves, logits=forward(*module["args"]))
 

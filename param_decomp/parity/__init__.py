@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from .errors import PinError as PinError
     from .files.arrays import load as load
     from .noise.baseline import Baseline as Baseline
-    from .pins.frozen import frozen as frozen
-    from .pins.generator import Case as Case
+    from .pins.case import Case as Case
     from .pins.generator import pin as pin
+    from .pins.pin import frozen as frozen
     from .programs.copies import fresh as fresh
     from .reports.divergence import Divergence as Divergence
     from .reports.report import Report as Report
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Baseline": "noise.baseline",
-    "Case": "pins.generator",
+    "Case": "pins.case",
     "CollectiveError": "errors",
     "DispatchError": "errors",
     "Divergence": "reports.divergence",
@@ -56,7 +56,7 @@ _HOMES = {
     "assert_variants": "checks.variants",
     "compare": "comparison.close",
     "fresh": "programs.copies",
-    "frozen": "pins.frozen",
+    "frozen": "pins.pin",
     "load": "files.arrays",
     "locate": "checks.functions",
     "max_compiles": "training.compiles",

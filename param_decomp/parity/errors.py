@@ -37,3 +37,12 @@ class UnusableError(Exception):
 
 class PinError(UnusableError):
     """A pin or array file is missing, stale, damaged or unreadable."""
+
+
+class Damaged(Exception):
+    """A file's content cannot be used. Whoever knows the file's path turns this into a `PinError`."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.remedy = remedy

@@ -44,12 +44,21 @@ class Settings:
 def settings(start: Path | None = None) -> Settings:
     """The settings of the project that holds the folder `start`, by default the working folder."""
     root = project_root(start or Path.cwd())
+    return _settings(root, _text(root / "pyproject.toml"))
+
+
+def pyproject(root: Path) -> dict[str, Any]:
+    """All the tables of a project's `pyproject.toml`; none if there is no such file."""
     file = root / "pyproject.toml"
-    try:
-        content = file.read_bytes() if file.is_file() else b""
-    except OSError as error:
-        raise UnusableError(f"Cannot read {file}: {error.strerror}.") from None
-    return _parse(root, content)
+    return _tables(file, _text(file))
+
+
+def byte_order_advice(root: Path) -> str:
+    """What to add when pytest would not start. Its own message for this cause is "Invalid statement"."""
+    file = root / "pyproject.toml"
+    if not (file.is_file() and file.read_bytes().startswith(codecs.BOM_UTF8)):
+        return ""
+    return f"{file} starts with a byte order mark, which pytest refuses. Save it as UTF-8 without one."
 
 
 def project_root(start: Path) -> Path:
@@ -97,18 +106,28 @@ def suggestion(word: str, known: list[str]) -> str:
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
 
 
-def decoded(content: bytes) -> str:
-    """The text of a file that was saved as UTF-8, or with any byte order mark that editors write."""
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_wide else "utf-8-sig")
-
-
-@functools.lru_cache(maxsize=8)
-def _parse(root: Path, content: bytes) -> Settings:
-    file = root / "pyproject.toml"
+def _text(file: Path) -> str:
     try:
-        tools = tomllib.loads(decoded(content)).get("tool", {})
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        return file.read_text(encoding="utf-8-sig") if file.is_file() else ""
+    except OSError as error:
+        raise UnusableError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UnusableError(
+            f"{file} is in another encoding than UTF-8, such as UTF-16 or Windows-1252. Save it as UTF-8."
+        ) from None
+
+
+def _tables(file: Path, text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
         raise UnusableError(f"{file} is not valid TOML: {error}") from None
+
+
+# Every check asks for the settings. Keyed by the text, the cache still sees an edit at once.
+@functools.lru_cache(maxsize=8)
+def _settings(root: Path, text: str) -> Settings:
+    file = root / "pyproject.toml"
+    tools = _tables(file, text).get("tool", {})
     table = tools.get("parity", {}) if isinstance(tools, dict) else {}
     return checked(table, Settings, f"{file}: [tool.parity]", root=root)

@@ -11,11 +11,18 @@ def test_nothing_is_required(tmp_path):
     assert settings(tmp_path) == Settings(tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_settings_are_found_from_a_subfolder_however_the_file_was_saved(tmp_path, encoding):
     (tmp_path / "pyproject.toml").write_bytes('[tool.parity]\r\ntests = ["é"]\r\n'.encode(encoding))
     (tmp_path / "a" / "b").mkdir(parents=True)
     assert settings(tmp_path / "a" / "b") == Settings(tmp_path, tests=("é",))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_named_with_its_remedy(tmp_path, encoding):
+    (tmp_path / "pyproject.toml").write_text('[tool.parity]\ntests = ["é"]', encoding)
+    with pytest.raises(UnusableError, match="such as UTF-16 or Windows-1252. Save it as UTF-8"):
+        settings(tmp_path)
 
 
 def test_an_edit_is_seen_at_once(tmp_path):

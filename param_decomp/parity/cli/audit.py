@@ -33,20 +33,19 @@ def command(names: tuple[str, ...]) -> None:
     with contextlib.chdir(project.root), activity("Finding generators") as announce:
         found = discover(project)
         from ..regen.failures import excuse, explanation
+        from ..regen.selection import select
 
-        pins = found.select(names)
-        for file, error in found.errors_for(names).items():
+        selection = select(found, names, with_unclaimed=False)
+        for file, error in selection.errors.items():
             reason = excuse(error, project.root)
             failed |= not reason
             _say(f"{file}: not audited", reason or explanation(error))
-        if not pins:
+        if not selection.pins:
             raise UnusableError(f"No generator was found in {project.root}, so there is nothing to audit.")
-        for pin in pins:
+        for pin in selection.pins:
             try:
                 lines = _audited(pin, announce)
-            except (
-                Exception
-            ) as error:  # A generator is the user's code, and the other pins can still be audited.
+            except Exception as error:  # A generator is the user's code, and the others can still run.
                 reason = excuse(error, project.root)
                 failed |= not reason
                 _say(f"{pin.name}: not audited", reason or explanation(error))

@@ -1,7 +1,6 @@
 """`parity check`: run the parity tests under each profile, and print the matrix."""
 
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -10,9 +9,8 @@ import click
 from ..errors import UnusableError
 from ..profiles import survey as surveying
 from ..profiles.table import NATIVE
-from ..regen.pyproject import pytest_options
 from ..reports.record import Run
-from ..settings import settings
+from ..settings import byte_order_advice, settings
 from ..views.terminal import printable
 from . import progress
 from . import results as reporting
@@ -62,11 +60,12 @@ def command(
     project, start = settings(), time.monotonic()
     choices = surveying.choose(names or [NATIVE], project)
     runs = _unbuildable(choices)
-    with progress.working() as show, tempfile.TemporaryDirectory(prefix="parity-") as scratch:
-        arguments = (*pytest_options(project.root, Path(scratch)), *arguments)
+    with progress.working() as show:
         plan = surveying.Plan(project, arguments, timeout, jobs, show, output)
         ready = [choice for choice in choices if choice.profile.name not in runs]
         runs |= {run.profile: run for run in surveying.survey(ready, plan)}
+    if any(run.status == "unusable" for run in runs.values()) and (advice := byte_order_advice(project.root)):
+        click.echo(advice, err=True)
     reporting.finish([runs[choice.profile.name] for choice in choices], json_file, html_file)
 
 

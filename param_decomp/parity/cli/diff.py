@@ -44,8 +44,8 @@ def command(
     Each may be a .npy, .npz or .safetensors file, or a pin. If B is a pin, its outputs are judged by its
     own tolerance; everything else is judged by the fixed tolerance of its dtype.
     """
-    from ..files.diff import Rules, diff_files
+    from ..files.diff import DiffOptions, diff_files
 
-    report = diff_files(actual, expected, Rules(keys, rtol, atol, allow_nan, any_dtype, void_dtypes))
+    report = diff_files(actual, expected, DiffOptions(keys, rtol, atol, allow_nan, any_dtype, void_dtypes))
     click.echo(printable(str(report)))
     click.get_current_context().exit(0 if report.ok else 1)

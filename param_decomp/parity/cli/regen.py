@@ -4,6 +4,7 @@ import collections
 import contextlib
 import sys
 import textwrap
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -13,7 +14,7 @@ from ..settings import settings
 from ..views.terminal import activity, printable
 
 if TYPE_CHECKING:
-    from ..regen.outcomes import Outcome
+    from ..regen.outcomes import PinOutcome
 
 _EXIT_STATUS = {
     "missing": 1,
@@ -46,18 +47,19 @@ def command(names: tuple[str, ...], accept: bool, force: bool, check: bool, prun
     if check and (accept or force or prune):
         raise click.UsageError("--check writes nothing, so it cannot go with --accept, --force or --prune.")
     from ..regen.discovery import discover
-    from ..regen.patterns import resolved
 
-    project, patterns = settings(), resolved(names)
+    project, start = settings(), Path.cwd()
     counts: collections.Counter[str] = collections.Counter()
     # From the root, so that a generator which opens a relative path gives one pin from any subfolder.
     with contextlib.chdir(project.root), activity("Finding generators") as announce:
         found = discover(project)
         # Only now, since a conftest.py may have to set JAX up before it is imported.
-        from ..regen.outcomes import Mode, Outcome, regenerate_all
+        from ..regen.outcomes import PinOutcome, RegenOptions, regenerate_all
+        from ..regen.selection import resolved
 
-        for step in regenerate_all(found, patterns, Mode(accept, force, check, prune), project.root):
-            if not isinstance(step, Outcome):
+        patterns = resolved(names, start)
+        for step in regenerate_all(found, patterns, RegenOptions(accept, force, check, prune), project.root):
+            if not isinstance(step, PinOutcome):
                 announce(f"Running {step.name}")
                 continue
             counts[step.status] += 1
@@ -80,7 +82,7 @@ def command(names: tuple[str, ...], accept: bool, force: bool, check: bool, prun
     click.get_current_context().exit(max((_EXIT_STATUS.get(status, 0) for status in counts), default=0))
 
 
-def _described(outcome: "Outcome") -> str:
+def _described(outcome: "PinOutcome") -> str:
     colour = {1: "yellow", 2: "red"}.get(_EXIT_STATUS.get(outcome.status, 0))
     headline = f"{outcome.name}: {outcome.headline}" if outcome.headline else outcome.name
     lines = [headline, *(textwrap.indent(detail, "    ") for detail in outcome.details)]

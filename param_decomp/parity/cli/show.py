@@ -23,7 +23,7 @@ def command(target: str) -> None:
     is_file = os.path.isfile(target) or os.path.isabs(target) or target.endswith(_SUFFIXES)
     files = [Path(target)] if is_file else _files_named(target)
     from ..files.arrays import read_arrays
-    from ..files.contents import describe_arrays, describe_pin
+    from ..files.description import describe_arrays, describe_pin
     from ..files.disk import shown
 
     for file in files:
@@ -40,13 +40,12 @@ def _files_named(pattern: str) -> list[Path]:
         found = discover(project)
     from ..files.disk import regen_command, shown
     from ..regen.failures import explanation
-    from ..regen.orphans import unclaimed
-    from ..regen.patterns import is_selected
+    from ..regen.selection import select
 
-    strays = [stray for stray in unclaimed(found) if is_selected(stray.name, stray.file, [pattern])]
-    pins = found.select([pattern], others=strays)
+    selection = select(found, [pattern])
+    pins, strays = selection.pins, selection.unclaimed
     if not pins and not strays:
-        file, error = next(iter(found.errors_for([pattern]).items()))
+        file, error = next(iter(selection.errors.items()))
         raise UnusableError(
             f"No pin matches {pattern!r}, perhaps because {shown(file)} could not be imported. "
             f"Give the path of the pin's file instead.\n{explanation(error)}"

@@ -2,34 +2,51 @@
 
 import dataclasses
 import os
+import re
+import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import ml_dtypes
 import numpy as np
+import safetensors
 
-from ..errors import PinError
-from . import npy, safetensor
-from .archive import MAGICS, member_array, unpacking
+from ..errors import Damaged, PinError
 from .disk import reading, shown
-from .dtypes import as_dtype, numeric_dtype
-from .entries import Entry, words
-from .limits import Damaged
-from .pin_format import MANIFEST, Record, decode
-from .summaries import Summary
+from .entries import PinEntry, as_dtype, numeric_dtype, words
+from .npz import NPY_MAGIC, ZIP_MAGICS, member_array_or_bytes, read_npy, unpacking
+from .pin_format import MANIFEST, MANIFEST_BYTES, PinRecord, decode
+from .summaries import InputSummary
 
 # The key that np.savez gives to an array without a name, so that a.npy can be compared with b.npy.
 _ONLY_KEY = "arr_0"
 _LIKELY_VOIDS = {1: "float8_e4m3fn", 2: "bfloat16"}
+# Eight bytes give the length of a JSON header, which may start with white space. A text file may have
+# white space there too, but not the zeros that end a plausible length.
+_SAFETENSORS_START = re.compile(rb"(?s).{8}\{|.{4}\x00{4}\s")
+# The safetensors library checks a file, but its NumPy loader lacks float8, so we name the dtypes.
+_SAFETENSORS_DTYPES = {
+    "BOOL": np.dtype(bool),
+    **{f"{kind.upper()}{8 * width}": np.dtype(f"<{kind}{width}") for kind in "iu" for width in (1, 2, 4, 8)},
+    **{f"F{8 * width}": np.dtype(f"<f{width}") for width in (2, 4, 8)},
+    "C64": np.dtype("<c8"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
+class ArrayFile:
     """A file's arrays by key. A pin also has its record, and its entries by key, summarised ones too."""
 
     arrays: dict[str, np.ndarray]
-    record: Record | None = None
-    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    record: PinRecord | None = None
+    entries: dict[str, PinEntry] = dataclasses.field(default_factory=dict)
 
 
 def load(path: str | os.PathLike[str], *, void_dtype: Any = None) -> dict[str, np.ndarray]:
@@ -46,18 +63,18 @@ def load(path: str | os.PathLike[str], *, void_dtype: Any = None) -> dict[str, n
     return arrays if contents.record is None else {key: array.copy() for key, array in arrays.items()}
 
 
-def read_arrays(file: Path) -> Contents:
+def read_arrays(file: Path) -> ArrayFile:
     """The arrays as they were saved, void ones included."""
     __tracebackhide__ = True
     with reading(file, "Restore it from version control, or save it again.") as (stream, size):
         start = stream.read(9)
         stream.seek(0)
-        if start.startswith(npy.MAGIC):
-            return Contents({_ONLY_KEY: npy.read_npy(stream, size)})
-        if start.startswith(MAGICS):
+        if start.startswith(NPY_MAGIC):
+            return ArrayFile({_ONLY_KEY: read_npy(stream, size)})
+        if start.startswith(ZIP_MAGICS):
             return _read_zip(stream, size)
-        if start[8:] == b"{":
-            return Contents(safetensor.read_safetensors(stream, size))
+        if _SAFETENSORS_START.match(start):
+            return ArrayFile(_read_safetensors(stream, size))
         if start[0] == 0x80 and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
             raise _pickled("it is a pickle")
         raise Damaged("it is not a .npy, .npz or .safetensors file, or a pin", "Check the path.")
@@ -85,7 +102,7 @@ def with_dtypes(
     return typed
 
 
-def _keyed(record: Record) -> dict[str, Entry]:
+def _keyed(record: PinRecord) -> dict[str, PinEntry]:
     """A pin's entries that hold numbers, by the keys that `load` gives them."""
     entries = {entry.name: entry for entry in record.inputs if entry.is_array or _is_number(entry.value)}
     for entry in record.outputs:
@@ -98,22 +115,51 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float | complex) and not np.asarray(value).dtype.hasobject
 
 
-def _read_zip(stream: IO[bytes], size: int) -> Contents:
+def _read_zip(stream: IO[bytes], size: int) -> ArrayFile:
     with unpacking(stream, size) as archive:
         # macOS adds its own folder when it zips, and any zip tool may list folders.
         names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX/" not in name]
         if any(name.endswith(".pkl") for name in names):
             raise _pickled("it is a PyTorch checkpoint, which is a pickle")
         if MANIFEST not in names and not archive.comment.startswith(b"sha256:"):
-            arrays = {name.removesuffix(".npy"): member_array(archive, name) for name in names}
+            arrays = {name.removesuffix(".npy"): member_array_or_bytes(archive, name) for name in names}
             if len(arrays) < len(names):
                 raise Damaged("two of its members have one name")
-            return Contents(arrays)
+            return ArrayFile(arrays)
     stream.seek(0)
     record = decode(stream.read())
     entries = _keyed(record)
-    stored = {key: entry.value for key, entry in entries.items() if not isinstance(entry.value, Summary)}
-    return Contents({key: np.asarray(words(value)) for key, value in stored.items()}, record, entries)
+    stored = {key: entry.value for key, entry in entries.items() if not isinstance(entry.value, InputSummary)}
+    return ArrayFile({key: np.asarray(words(value)) for key, value in stored.items()}, record, entries)
+
+
+def _read_safetensors(stream: IO[bytes], size: int) -> dict[str, np.ndarray]:
+    """The arrays in a stream of `size` bytes, sorted by key."""
+    (length,) = struct.unpack("<Q", stream.read(8))
+    if length > size - 8:
+        raise Damaged(
+            f"its header claims {length:,} bytes, more than the file holds; it may have been cut short"
+        )
+    if length > MANIFEST_BYTES:
+        raise Damaged(f"its header takes {length:,} bytes, past the limit of {MANIFEST_BYTES >> 20} MiB")
+    stream.seek(0)
+    try:
+        tensors = safetensors.deserialize(stream.read())
+    except safetensors.SafetensorError as error:
+        raise Damaged(f"its header is broken, or claims other data than the file holds ({error})") from None
+    arrays = {}
+    for key, tensor in sorted(tensors, key=lambda item: item[0]):
+        if tensor["dtype"] not in _SAFETENSORS_DTYPES:
+            raise Damaged(
+                f"{key!r} has the packed dtype {tensor['dtype']}, which NumPy lacks", "Save it wider."
+            )
+        try:
+            arrays[key] = np.frombuffer(tensor["data"], _SAFETENSORS_DTYPES[tensor["dtype"]]).reshape(
+                tensor["shape"]
+            )
+        except (ValueError, OverflowError):
+            raise Damaged(f"its header gives {key!r} the impossible shape {tensor['shape']}") from None
+    return arrays
 
 
 def _pickled(cause: str) -> Damaged:

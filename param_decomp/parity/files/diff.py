@@ -18,18 +18,17 @@ from ..errors import UnusableError
 from ..noise.baseline import Baseline, verdict
 from ..reports.report import LeafReport, Report
 from ..settings import suggestion
-from .arrays import Contents, read_arrays, with_dtypes
+from .arrays import ArrayFile, read_arrays, with_dtypes
 from .drift import input_drift
-from .dtypes import as_dtype
-from .entries import Entry
-from .pin_format import Record
-from .summaries import Summary
+from .entries import PinEntry, as_dtype
+from .pin_format import PinRecord
+from .summaries import InputSummary
 
 _VOID = "--void-dtype {}"
 
 
 @dataclasses.dataclass(frozen=True)
-class Rules:
+class DiffOptions:
     """The options of `parity diff`."""
 
     keys: tuple[str, ...] = ()
@@ -40,37 +39,37 @@ class Rules:
     void_dtypes: tuple[str, ...] = ()
 
 
-def diff_files(actual: Path, expected: Path, rules: Rules) -> Report:
+def diff_files(actual: Path, expected: Path, options: DiffOptions) -> Report:
     """Missing and extra keys fail, as do different shapes and, unless allowed, dtypes."""
     a, b = read_arrays(actual), read_arrays(expected)
     notes = []
     if (a.record is None) != (b.record is None) and not a.arrays.keys() & b.arrays.keys():
         a, b = _as_golden(a), _as_golden(b)
         notes.append("only the pin's outputs were compared, under the keys that np.savez would give them")
-    keys = _chosen(list({**b.arrays, **b.entries, **a.arrays, **a.entries}), rules.keys)
+    keys = _chosen(list({**b.arrays, **b.entries, **a.arrays, **a.entries}), options.keys)
     found, wanted = (
         with_dtypes(
-            {key: side.arrays[key] for key in keys if key in side.arrays}, rules.void_dtypes, file, _VOID
+            {key: side.arrays[key] for key in keys if key in side.arrays}, options.void_dtypes, file, _VOID
         )
         for side, file in ((a, actual), (b, expected))
     )
     reports = []
     for key in keys:
-        if any(isinstance(side.entries[key].value, Summary) for side in (a, b) if key in side.entries):
+        if any(isinstance(side.entries[key].value, InputSummary) for side in (a, b) if key in side.entries):
             reports.append(_by_summary(key, a.entries.get(key), b.entries.get(key)))
             found.pop(key, None)
             wanted.pop(key, None)
-        elif rules.any_dtype and key in found and key in wanted and _can_widen(found[key], wanted[key]):
-            reports.append(_across_dtypes(key, found.pop(key), wanted.pop(key), rules))
-    if b.record is not None and rules.rtol is None and rules.atol is None:
+        elif options.any_dtype and key in found and key in wanted and _can_widen(found[key], wanted[key]):
+            reports.append(_across_dtypes(key, found.pop(key), wanted.pop(key), options))
+    if b.record is not None and options.rtol is None and options.atol is None:
         outputs = {id(entry) for entry in b.record.outputs}
         measured = [key for key in wanted if key in found and id(b.entries[key]) in outputs]
         if measured:
             pairs = {b.entries[key].path: (key, found.pop(key), wanted.pop(key)) for key in measured}
-            reports.append(_by_pin(pairs, b.record, rules))
+            reports.append(_by_pin(pairs, b.record, options))
             notes.append("outputs were judged by the tolerance of the second file, a pin")
     sides = _leaves(found), _leaves(wanted)
-    reports.append(compare_leaves(*sides, rtol=rules.rtol, atol=rules.atol, allow_nan=rules.allow_nan))
+    reports.append(compare_leaves(*sides, rtol=options.rtol, atol=options.atol, allow_nan=options.allow_nan))
     return Report(
         tuple(leaf for report in reports for leaf in report.leaves),
         (*(note for report in reports for note in report.notes), *notes),
@@ -78,7 +77,7 @@ def diff_files(actual: Path, expected: Path, rules: Rules) -> Report:
     )
 
 
-def _as_golden(contents: Contents) -> Contents:
+def _as_golden(contents: ArrayFile) -> ArrayFile:
     """A pin's outputs alone, with `output['loss']` as "loss" and `output[1]` as "arr_1"."""
     if contents.record is None:
         return contents
@@ -88,7 +87,7 @@ def _as_golden(contents: Contents) -> Contents:
             first, *rest = entry.path[1:] or (0,)
             renamed[".".join(map(str, (first if isinstance(first, str) else f"arr_{first}", *rest)))] = key
     arrays = {new: contents.arrays[old] for new, old in renamed.items()}
-    return Contents(arrays, contents.record, {new: contents.entries[old] for new, old in renamed.items()})
+    return ArrayFile(arrays, contents.record, {new: contents.entries[old] for new, old in renamed.items()})
 
 
 def _chosen(keys: list[str], patterns: tuple[str, ...]) -> list[str]:
@@ -115,7 +114,7 @@ def _leaves(arrays: Mapping[str, np.ndarray], path: tuple[str, ...] = ()) -> Lea
     return leaves
 
 
-def _by_summary(key: str, actual: Entry | None, expected: Entry | None) -> Report:
+def _by_summary(key: str, actual: PinEntry | None, expected: PinEntry | None) -> Report:
     if actual is None or expected is None:
         side = "first" if actual is None else "second"
         return Report(
@@ -134,12 +133,12 @@ def _by_summary(key: str, actual: Entry | None, expected: Entry | None) -> Repor
 
 
 def _by_pin(
-    pairs: Mapping[TreePath, tuple[str, np.ndarray, np.ndarray]], record: Record, rules: Rules
+    pairs: Mapping[TreePath, tuple[str, np.ndarray, np.ndarray]], record: PinRecord, options: DiffOptions
 ) -> Report:
     found = {path: Leaf(key, actual) for path, (key, actual, _) in pairs.items()}
     wanted = {path: Leaf(key, expected) for path, (key, _, expected) in pairs.items()}
-    options = dataclasses.replace(record.options, allow_nan=rules.allow_nan or record.options.allow_nan)
-    return verdict(found, Baseline(wanted, record.noise), options)
+    pinned = dataclasses.replace(record.options, allow_nan=options.allow_nan or record.options.allow_nan)
+    return verdict(found, Baseline(wanted, record.noise), pinned)
 
 
 def _can_widen(actual: np.ndarray, expected: np.ndarray) -> bool:
@@ -147,12 +146,12 @@ def _can_widen(actual: np.ndarray, expected: np.ndarray) -> bool:
     return are_numbers and dtype_name(actual.dtype) != dtype_name(expected.dtype)
 
 
-def _across_dtypes(key: str, actual: np.ndarray, expected: np.ndarray, rules: Rules) -> Report:
+def _across_dtypes(key: str, actual: np.ndarray, expected: np.ndarray, options: DiffOptions) -> Report:
     dtypes = [side.dtype.newbyteorder("=") for side in (actual, expected)]
     inexact = [dtype for dtype in dtypes if is_inexact(dtype)]
     if inexact:
         coarsest = max(inexact, key=lambda dtype: float(jnp.finfo(dtype).eps))
-        rtol, atol = tolerance_for(coarsest, rules.rtol, rules.atol)
+        rtol, atol = tolerance_for(coarsest, options.rtol, options.atol)
         wide = np.result_type(np.float64, *(dtype for dtype in dtypes if dtype.kind == "c" or is_long(dtype)))
     else:
         # No dtype holds both int64 and uint64. Wrapping around keeps equality unless a sign differs.
@@ -160,4 +159,4 @@ def _across_dtypes(key: str, actual: np.ndarray, expected: np.ndarray, rules: Ru
         signs_differ = actual.shape == expected.shape and np.any((actual < 0) != (expected < 0))
         wide = np.dtype(np.float64 if signs_differ else np.int64)
     found, wanted = (_leaves({key: side.astype(wide)}) for side in (actual, expected))
-    return compare_leaves(found, wanted, rtol=rtol, atol=atol, allow_nan=rules.allow_nan)
+    return compare_leaves(found, wanted, rtol=rtol, atol=atol, allow_nan=options.allow_nan)

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from ..errors import PinError
-from .limits import Damaged
+from ..errors import Damaged, PinError
 
 _LFS_POINTER = b"version https://git-lfs"
 _DRAFT = ".parity-draft"

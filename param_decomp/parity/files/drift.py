@@ -12,10 +12,9 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaf
 from ..noise.levels import LeafNoise, Levels
 from ..reports.report import LeafReport, Report
-from .dtypes import numeric_dtype
-from .entries import Entry, words
-from .pin_format import Record
-from .summaries import PROJECTIONS, Summary, digest, summarise
+from .entries import PinEntry, numeric_dtype, words
+from .pin_format import PinRecord
+from .summaries import PROJECTIONS, InputSummary, digest, summarise
 
 # The limits on one element and on a leaf's norm, in unit roundoffs. Between jax 0.10 with FMA and 0.12
 # without, normal draws moved by 81 and 4, and a 256 x 256 orthogonal initialiser by 428 and 22.
@@ -28,7 +27,7 @@ _SUMMARY_FLOOR = 1e-12
 _SAMPLE = 1 << 14
 
 
-def input_drift(new: tuple[Entry, ...], stored: tuple[Entry, ...]) -> Report | None:
+def input_drift(new: tuple[PinEntry, ...], stored: tuple[PinEntry, ...]) -> Report | None:
     """A report on the arrays in both whose bits differ; None if there are none."""
     values = {entry.path: entry for entry in new if entry.is_array}
     leaves = []
@@ -38,14 +37,14 @@ def input_drift(new: tuple[Entry, ...], stored: tuple[Entry, ...]) -> Report | N
             continue
         if _digest(now) == _digest(entry):
             continue
-        if isinstance(entry.value, Summary) or isinstance(now.value, Summary):
+        if isinstance(entry.value, InputSummary) or isinstance(now.value, InputSummary):
             leaves.append(_against_summary(now, entry))
         else:
             leaves.append(_against_values(entry, words(now.value), words(entry.value)))
     return Report(tuple(leaves)) if leaves else None
 
 
-def allowing_for(drift: Report, record: Record) -> Record:
+def allowing_for(drift: Report, record: PinRecord) -> PinRecord:
     """The record for outputs that are computed from the drifted inputs, and not from the recorded ones.
 
     The drift is an error that no operation made, so it is added to each output's relative noise.
@@ -68,8 +67,8 @@ def allowing_for(drift: Report, record: Record) -> Record:
     return dataclasses.replace(record, noise=noise)
 
 
-def _digest(entry: Entry) -> str:
-    return entry.value.digest if isinstance(entry.value, Summary) else digest(words(entry.value))
+def _digest(entry: PinEntry) -> str:
+    return entry.value.digest if isinstance(entry.value, InputSummary) else digest(words(entry.value))
 
 
 def _limits(dtype: np.dtype) -> tuple[float, float]:
@@ -79,7 +78,7 @@ def _limits(dtype: np.dtype) -> tuple[float, float]:
     return element * float(precision.eps) / 2, norm * float(precision.eps) / 2
 
 
-def _against_values(entry: Entry, new: np.ndarray, stored: np.ndarray) -> LeafReport:
+def _against_values(entry: PinEntry, new: np.ndarray, stored: np.ndarray) -> LeafReport:
     rtol = atol = 0.0
     if is_inexact(stored.dtype):
         rtol, norm_limit = _limits(stored.dtype)
@@ -97,9 +96,9 @@ def _against_values(entry: Entry, new: np.ndarray, stored: np.ndarray) -> LeafRe
     return max(leaf, whole, key=lambda report: report.used)
 
 
-def _against_summary(new: Entry, stored: Entry) -> LeafReport:
+def _against_summary(new: PinEntry, stored: PinEntry) -> LeafReport:
     now, then = (
-        e.value if isinstance(e.value, Summary) else summarise(words(e.value)) for e in (new, stored)
+        e.value if isinstance(e.value, InputSummary) else summarise(words(e.value)) for e in (new, stored)
     )
     dtype = numeric_dtype(stored.dtype)
     if dtype is None or not (is_inexact(dtype) and now.projections and then.projections):
@@ -113,7 +112,7 @@ def _against_summary(new: Entry, stored: Entry) -> LeafReport:
     return _judge_norm(stored, math.prod(stored.shape), relative, max(_limits(dtype)[1], _SUMMARY_FLOOR))
 
 
-def _judge_norm(entry: Entry, size: int, relative: float, limit: float) -> LeafReport:
+def _judge_norm(entry: PinEntry, size: int, relative: float, limit: float) -> LeafReport:
     if relative <= limit:
         return LeafReport(entry.path, entry.name, "pass", relative / limit, size)
     finding = f"moved by {relative:.3g} of its norm, where rounding explains {limit:.3g}"

@@ -7,27 +7,31 @@ import os
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
+from numpy.lib import format as npy_format
 
 from ..comparison.host import Keys, Unreadable, to_host
 from ..comparison.pairs import dtype_name
 from ..comparison.trees import Leaf, Leaves, Path, is_array, open_node
 from ..errors import PinError
-from .dtypes import as_dtype, is_storable
-from .limits import NESTING
 from .summaries import summarise
 
-Kind = Literal["jax", "numpy", "numpy scalar", "python", "dtype", "named", "opaque", "list", "dict"]
+EntryKind = Literal["jax", "numpy", "numpy scalar", "python", "dtype", "named", "opaque", "list", "dict"]
 ARRAY_KINDS = ("jax", "numpy", "numpy scalar")
+# The most keys on a leaf's path. An optimiser's state around a deep model needs about 12.
+NESTING = 100
+_JNP_TYPE = type(jnp.float32)
 _PLAIN: tuple[type, ...] = (bool, int, float, complex, bytes)
 _IMMUTABLE = (jax.sharding.Mesh, jax.sharding.Sharding, jax.sharding.PartitionSpec, os.PathLike, range, slice)
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class PinEntry:
     """One node. By `kind`, `value` is:
 
-    - an array: its host array, `Keys` or `Summary`; `same_as` is an earlier path that held the same object
+    - an array: its host array, `Keys` or `InputSummary`; `same_as` is an earlier path to the same object
     - "python" or "dtype": the value itself
     - "named" (a function, class or enum member) or "opaque" (any other object): what to call it
     - "list" or "dict": None, and the children follow
@@ -35,7 +39,7 @@ class Entry:
 
     path: Path
     name: str
-    kind: Kind
+    kind: EntryKind
     value: Any = None
     dtype: str = ""
     shape: tuple[int, ...] = ()
@@ -66,11 +70,11 @@ class Named:
         return self.name
 
 
-def input_entries(args: tuple[Any, ...], *, store: bool = True) -> tuple[Entry, ...]:
+def input_entries(args: tuple[Any, ...], *, store: bool = True) -> tuple[PinEntry, ...]:
     """Every container and leaf of the arguments, parents first. Unless `store`, arrays are summarised."""
     __tracebackhide__ = True
-    entries: list[Entry] = []
-    seen: dict[int, tuple[Any, Entry]] = {}
+    entries: list[PinEntry] = []
+    seen: dict[int, tuple[Any, PinEntry]] = {}
 
     def visit(node: Any, path: Path, name: str) -> None:
         __tracebackhide__ = True
@@ -79,14 +83,14 @@ def input_entries(args: tuple[Any, ...], *, store: bool = True) -> tuple[Entry, 
             keys = [key for key, _, _ in opened.children]
             is_list = keys == list(range(len(keys))) and not hasattr(node, "keys")
             is_list &= bool(keys) or isinstance(node, list | tuple)
-            entries.append(Entry(path, name, "list" if is_list else "dict"))
+            entries.append(PinEntry(path, name, "list" if is_list else "dict"))
             for key, spelling, child in opened.children:
                 visit(child, (*path, key), name + spelling)
         elif not is_array(node):
             entry = _plain_entry(path, name, node)
             # A pin is committed and shared, so it holds no path of the machine that wrote it.
             is_private = isinstance(entry.value, str) and len(entry.value) > 1 and os.path.isabs(entry.value)
-            entries.append(Entry(path, name, "opaque", "absolute path") if is_private else entry)
+            entries.append(PinEntry(path, name, "opaque", "absolute path") if is_private else entry)
         elif id(node) in seen:
             first = seen[id(node)][1]
             entries.append(dataclasses.replace(first, path=path, name=name, same_as=first.path))
@@ -102,7 +106,7 @@ def input_entries(args: tuple[Any, ...], *, store: bool = True) -> tuple[Entry, 
     return tuple(entries)
 
 
-def output_entries(leaves: Leaves) -> tuple[Entry, ...]:
+def output_entries(leaves: Leaves) -> tuple[PinEntry, ...]:
     """The leaves that a reference returned, mutated or differentiated to."""
     __tracebackhide__ = True
     entries = []
@@ -121,7 +125,7 @@ def output_entries(leaves: Leaves) -> tuple[Entry, ...]:
     return tuple(entries)
 
 
-def as_leaves(entries: tuple[Entry, ...]) -> Leaves:
+def as_leaves(entries: tuple[PinEntry, ...]) -> Leaves:
     """The entries that are not containers, as the comparison takes them."""
     leaves: Leaves = {}
     for entry in entries:
@@ -160,30 +164,64 @@ def is_stateless(value: object) -> bool:
     return is_array(value) or _plain_entry((), "", value).kind != "opaque" or isinstance(value, _IMMUTABLE)
 
 
-def _array_entry(path: Path, name: str, array: Any) -> Entry:
+def extended(name: str) -> np.dtype | None:
+    """The dtype of this name among those of ml_dtypes, which `.npy` cannot name."""
+    kind = getattr(ml_dtypes, name, None)
+    return np.dtype(kind) if isinstance(kind, type) and issubclass(kind, np.generic) else None
+
+
+def numeric_dtype(name: str) -> np.dtype | None:
+    """The boolean, integer, float or complex dtype of this name."""
+    dtype = extended(name)
+    return as_dtype(np.sctypeDict.get(name)) if dtype is None else dtype
+
+
+def as_dtype(value: object) -> np.dtype | None:
+    """The numeric dtype that `np.float32`, `jnp.bfloat16` or a dtype itself means; else None."""
+    if isinstance(value, type) and (issubclass(value, np.generic) or type(value) is _JNP_TYPE):
+        try:
+            value = np.dtype(value)
+        except TypeError:  # An abstract type, such as np.floating.
+            return None
+    if isinstance(value, np.dtype) and (value.kind in "biufc" or extended(value.name) is not None):
+        return value
+    return None
+
+
+def _is_storable(dtype: np.dtype) -> bool:
+    """Whether an array of this dtype comes back from a pin as it went in."""
+    if dtype.hasobject or extended(dtype.name) is not None:
+        return not dtype.hasobject
+    try:
+        return bool(npy_format.descr_to_dtype(npy_format.dtype_to_descr(dtype)) == dtype)
+    except (TypeError, ValueError):
+        return False
+
+
+def _array_entry(path: Path, name: str, array: Any) -> PinEntry:
     __tracebackhide__ = True
     host = _on_host(name, array)
     dtype = words(host).dtype
-    if not is_storable(dtype):
+    if not _is_storable(dtype):
         raise PinError(f"{name} has the dtype {dtype}, which a pin cannot store. Use arrays of plain dtypes.")
     is_jax = isinstance(array, jax.Array)
-    kind: Kind = "jax" if is_jax else "numpy scalar" if isinstance(array, np.generic) else "numpy"
-    return Entry(path, name, kind, host, *identity_of(host), weak=is_jax and jax.typeof(array).weak_type)
+    kind: EntryKind = "jax" if is_jax else "numpy scalar" if isinstance(array, np.generic) else "numpy"
+    return PinEntry(path, name, kind, host, *identity_of(host), weak=is_jax and jax.typeof(array).weak_type)
 
 
-def _plain_entry(path: Path, name: str, value: Any) -> Entry:
+def _plain_entry(path: Path, name: str, value: Any) -> PinEntry:
     if value is None:
-        return Entry(path, name, "python")
+        return PinEntry(path, name, "python")
     if isinstance(value, str):
-        return Entry(path, name, "python", str.__str__(value))
+        return PinEntry(path, name, "python", str.__str__(value))
     for plain in _PLAIN:
         if isinstance(value, plain):
-            return Entry(path, name, "python", plain(value))
+            return PinEntry(path, name, "python", plain(value))
     if (dtype := as_dtype(value)) is not None:
-        return Entry(path, name, "dtype", dtype)
+        return PinEntry(path, name, "dtype", dtype)
     if (called := name_of(value)) is not None:
-        return Entry(path, name, "named", called)
-    return Entry(path, name, "opaque", type(value).__name__)
+        return PinEntry(path, name, "named", called)
+    return PinEntry(path, name, "opaque", type(value).__name__)
 
 
 def _on_host(name: str, value: Any) -> Any:

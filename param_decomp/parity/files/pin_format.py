@@ -1,38 +1,65 @@
-"""Pin format 1: a `Record` as the bytes of one `.npz` file, and back. docs/pins.md specifies it."""
+"""Pin format 1: a `PinRecord` as the bytes of one `.npz` file, and back. docs/pins.md specifies it.
 
+The `_Stored` classes are the manifest's schema, in the order in which it is written. A field whose default
+is `UNSET` is optional and is written only when it is set, so adding one changes no existing pin's bytes.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import io
 import json
+import math
+import sys
 import zipfile
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 import numpy as np
+from msgspec import UNSET, Meta, Struct, UnsetType
 
+from ..comparison.host import Keys
 from ..comparison.tolerances import Options
-from ..errors import PinError
+from ..errors import Damaged, PinError
 from ..noise.baseline import Baseline
-from ..noise.levels import Noise
-from .archive import MAGICS, member, member_array, pack, unpacking, verify_seal
-from .dtypes import extended
-from .entries import Entry, as_leaves
-from .limits import MANIFEST_BYTES, Damaged
-from .manifest import entry_from_json, entry_to_json, field
-from .npy import encode_npy
-from .summaries import Summary
+from ..noise.levels import LeafNoise, Levels, Noise, Standing
+from .disk import reading
+from .entries import (
+    ARRAY_KINDS,
+    NESTING,
+    EntryKind,
+    PinEntry,
+    as_leaves,
+    extended,
+    identity_of,
+    numeric_dtype,
+    words,
+)
+from .npz import ZIP_MAGICS, encode_npy, member, member_array, pack, unpacking, verify_seal
+from .summaries import InputSummary
 
 FORMAT = 1
 MANIFEST = "parity-pin.json"
+# A leaf takes about 200 bytes, so this is room for 300,000 of them.
+MANIFEST_BYTES = 64 << 20
+
+T = TypeVar("T")
+# Puts an array in the archive, and returns the name of its member.
+_Store = Callable[[np.ndarray], str]
+# Takes the names of a member and of its dtype, and returns the array.
+_Fetch = Callable[[str, str], np.ndarray]
+_SPELLED: dict[str, Callable[[str], Any]] = {"float": float, "complex": complex, "bytes": bytes.fromhex}
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class PinRecord:
     """All that a pin's file holds. `from_elsewhere` says that the outputs came from `expected=`."""
 
-    inputs: tuple[Entry, ...]
-    outputs: tuple[Entry, ...]
+    inputs: tuple[PinEntry, ...]
+    outputs: tuple[PinEntry, ...]
     noise: Noise | None
     notes: tuple[str, ...]
     options: Options
@@ -48,10 +75,88 @@ class Record:
     @functools.cached_property
     def has_inputs(self) -> bool:
         """Whether the inputs' values are stored, and not only their summaries."""
-        return not any(isinstance(entry.value, Summary) for entry in self.inputs)
+        return not any(isinstance(entry.value, InputSummary) for entry in self.inputs)
 
 
-def encode(record: Record) -> bytes:
+_StoredPath = Annotated[tuple[str | int, ...], Meta(min_length=1, max_length=NESTING)]
+_StoredShape = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=64)]  # NumPy's most axes.
+_StoredTolerance = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+# Measured limits lie well inside this range. A far larger one would let any candidate pass.
+_StoredSigmas = Annotated[float, Meta(ge=1, le=100)]
+
+
+class _StoredEntry(Struct):
+    path: _StoredPath
+    name: str
+    kind: EntryKind
+    value: bool | int | float | str | dict[str, str] | UnsetType | None = UNSET
+    dtype: str | UnsetType = UNSET
+    shape: _StoredShape | UnsetType = UNSET
+    weak: bool | UnsetType = UNSET
+    same_as: _StoredPath | UnsetType = UNSET
+    summary: InputSummary | UnsetType = UNSET
+    member: str | UnsetType = UNSET
+
+
+class _StoredLevels(Struct):
+    array: str  # A key of `_StoredNoise.arrays`.
+    base: Annotated[int, Meta(ge=-(2**14), le=2**14)]  # In quarter octaves, past the range of float64.
+
+
+class _StoredLeafNoise(Struct):
+    path: tuple[str | int, ...]
+    sigma: _StoredLevels | None
+    noisy: int
+    rms_limit: _StoredSigmas
+    relative: float
+    standing: Standing
+    reach: _StoredLevels | None
+    decisions: tuple[str, ...]
+
+
+class _StoredAbout(Struct):
+    format: Literal[1]
+    element_limit: _StoredSigmas
+    leaves: list[_StoredLeafNoise]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+class _StoredArray(Struct):
+    member: str
+    dtype: str
+
+
+class _StoredNoise(Struct):
+    about: _StoredAbout
+    arrays: dict[str, _StoredArray]
+
+
+class _StoredOptions(Struct):
+    grad: bool
+    rtol: _StoredTolerance | None
+    atol: _StoredTolerance | None
+    allow_nan: bool
+
+
+class _StoredFormat(Struct):
+    """All that the manifests of every format have in common."""
+
+    format: Annotated[int, Meta(ge=1)]
+
+
+class _StoredManifest(_StoredFormat):
+    machine: dict[str, str]
+    x64: bool
+    options: _StoredOptions
+    from_elsewhere: bool
+    notes: tuple[str, ...]
+    inputs: list[_StoredEntry]
+    outputs: list[_StoredEntry]
+    noise: _StoredNoise | None
+
+
+def encode(record: PinRecord) -> bytes:
     """The file's content. The same record gives the same bytes."""
     members: dict[str, bytes] = {}
     names: dict[bytes, str] = {}
@@ -65,22 +170,19 @@ def encode(record: Record) -> bytes:
         return name
 
     options = record.options
-    manifest: dict[str, Any] = {
-        "format": FORMAT,
-        "machine": dict(sorted(record.machine.items())),
-        "x64": record.x64,
-        "options": {key: getattr(options, key) for key in ("grad", "rtol", "atol", "allow_nan")},
-        "from_elsewhere": record.from_elsewhere,
-        "notes": record.notes,
-        "inputs": [entry_to_json(entry, store) for entry in record.inputs],
-        "outputs": [entry_to_json(entry, store) for entry in record.outputs],
-        "noise": None,
-    }
-    if record.noise is not None:
-        about, arrays = record.noise.pack()
-        stored = {key: {"member": store(array), "dtype": array.dtype.name} for key, array in arrays.items()}
-        manifest["noise"] = {"about": about, "arrays": stored}
-    text = json.dumps(manifest, allow_nan=False, separators=(",", ":")).encode()
+    manifest = _StoredManifest(
+        format=FORMAT,
+        machine=dict(sorted(record.machine.items())),
+        x64=record.x64,
+        options=_StoredOptions(options.grad, options.rtol, options.atol, options.allow_nan),
+        from_elsewhere=record.from_elsewhere,
+        notes=record.notes,
+        inputs=[_stored_entry(entry, store) for entry in record.inputs],
+        outputs=[_stored_entry(entry, store) for entry in record.outputs],
+        noise=None if record.noise is None else _stored_noise(record.noise, store),
+    )
+    # msgspec's own encoder spells floats and non-ASCII text otherwise, which would change a pin's bytes.
+    text = json.dumps(manifest, default=_set_fields, allow_nan=False, separators=(",", ":")).encode()
     if len(text) > MANIFEST_BYTES:
         raise PinError(
             f"The manifest would take {len(text):,} bytes, past the limit of {MANIFEST_BYTES >> 20} MiB. "
@@ -89,9 +191,9 @@ def encode(record: Record) -> bytes:
     return pack({MANIFEST: text} | members)
 
 
-def decode(content: bytes) -> Record:
+def decode(content: bytes) -> PinRecord:
     """The record in a file's content, with read-only arrays. Raises `Damaged`."""
-    if not content.startswith(MAGICS):
+    if not content.startswith(ZIP_MAGICS):
         raise Damaged("it is not a pin, which is a zip archive")
     with unpacking(io.BytesIO(content), len(content)) as archive:
         manifest = _read_manifest(archive)
@@ -108,27 +210,35 @@ def decode(content: bytes) -> Record:
             array.flags.writeable = False
             return array
 
-        inputs, outputs = (
-            tuple(entry_from_json(fields, fetch) for fields in field(manifest, side, list))
-            for side in ("inputs", "outputs")
-        )
-        noise = None
-        if manifest.get("noise", {}) is not None:
-            packed = field(manifest, "noise", dict)
-            arrays = {
-                key: fetch(field(stored, "member", str), field(stored, "dtype", str))
-                for key, stored in field(packed, "arrays", dict).items()
-            }
-            noise = _noise(field(packed, "about", dict), arrays)
+        inputs = tuple(_entry(stored, fetch) for stored in manifest.inputs)
+        outputs = tuple(_entry(stored, fetch) for stored in manifest.outputs)
+        noise = None if manifest.noise is None else _noise(manifest.noise, fetch)
     _require_trees(inputs, outputs)
-    notes, machine = field(manifest, "notes", list), field(manifest, "machine", dict)
-    if not all(isinstance(text, str) for text in (*notes, *machine.values())):
-        raise Damaged("its manifest lacks a valid 'notes' or 'machine'")
-    flags = field(manifest, "from_elsewhere", bool), field(manifest, "x64", bool)
-    return Record(inputs, outputs, noise, tuple(notes), _options(manifest), *flags, machine)
+    options = Options(**_set_fields(manifest.options))
+    return PinRecord(
+        inputs,
+        outputs,
+        noise,
+        manifest.notes,
+        options,
+        manifest.from_elsewhere,
+        manifest.x64,
+        manifest.machine,
+    )
 
 
-def _read_manifest(archive: zipfile.ZipFile) -> Any:
+def read_pin(file: Path, remedy: str = "Restore it from version control.") -> PinRecord:
+    """The record in a pin's file, for one use."""
+    __tracebackhide__ = True
+    with reading(file, remedy) as (stream, _):
+        return decode(stream.read())
+
+
+def _set_fields(stored: Struct) -> dict[str, Any]:
+    return {key: value for key, value in msgspec.structs.asdict(stored).items() if value is not UNSET}
+
+
+def _read_manifest(archive: zipfile.ZipFile) -> _StoredManifest:
     if MANIFEST not in archive.namelist():
         raise Damaged(
             "it has no manifest, so it is not a pin",
@@ -144,35 +254,136 @@ def _read_manifest(archive: zipfile.ZipFile) -> Any:
         raise Damaged("its manifest is nested too deeply") from None
     except ValueError:
         raise Damaged("its manifest is not JSON") from None
-    version = field(manifest, "format", int)
+    version = _validated(manifest, _StoredFormat).format
     if version > FORMAT:
         raise Damaged(
             f"it has pin format {version}, which is newer than the format {FORMAT} that this version reads",
             "Upgrade param-decomp-parity.",
         )
-    if version < 1:
-        raise Damaged("its manifest lacks a valid 'format'")
-    return manifest
+    return _validated(manifest, _StoredManifest)
 
 
-def _noise(about: dict[str, Any], arrays: dict[str, np.ndarray]) -> Noise:
+def _validated(manifest: object, kind: type[T]) -> T:
     try:
-        return Noise.unpack(about, arrays)
-    except ValueError as error:
-        raise Damaged(f"its noise is malformed ({error})") from None
+        return msgspec.convert(manifest, kind)
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:  # JSON can spell a lone surrogate.
+        raise Damaged(f"its manifest is not valid ({error})") from None
 
 
-def _options(manifest: Any) -> Options:
-    given = field(manifest, "options", dict)
-    try:
-        return Options(
-            field(given, "grad", bool), given["rtol"], given["atol"], field(given, "allow_nan", bool)
+def _stored_entry(entry: PinEntry, store: _Store) -> _StoredEntry:
+    stored = _StoredEntry(entry.path, entry.name, entry.kind)
+    if entry.is_array:
+        stored.dtype, stored.shape = entry.dtype, entry.shape
+        stored.weak, stored.same_as = entry.weak or UNSET, entry.same_as or UNSET
+        if isinstance(entry.value, InputSummary):
+            stored.summary = entry.value
+        else:
+            stored.member = store(words(entry.value))
+    elif entry.kind not in ("list", "dict"):
+        stored.value = _spelled(entry.value)
+    return stored
+
+
+def _entry(stored: _StoredEntry, fetch: _Fetch) -> PinEntry:
+    path, name, kind = stored.path, stored.name, stored.kind
+    if kind in ("list", "dict"):
+        return PinEntry(path, name, kind)
+    if kind not in ARRAY_KINDS:
+        return PinEntry(path, name, kind, _unspelled(stored))
+    if stored.dtype is UNSET or stored.shape is UNSET:
+        raise Damaged(f"its manifest gives the array {name} no 'dtype' or no 'shape'")
+    same_as = None if stored.same_as is UNSET else stored.same_as
+    entry = PinEntry(path, name, kind, None, stored.dtype, stored.shape, stored.weak is True, same_as)
+    if stored.summary is not UNSET:
+        return dataclasses.replace(entry, value=stored.summary)
+    if stored.member is UNSET:
+        raise Damaged(f"its manifest gives the array {name} neither a 'member' nor a 'summary'")
+    array = fetch(stored.member, entry.dtype)
+    is_keys = entry.dtype.startswith("key<") and array.dtype == np.uint32 and array.ndim > 0
+    value = Keys(array, entry.dtype[4:-1]) if is_keys else array
+    if identity_of(value) != (entry.dtype, entry.shape):
+        raise Damaged(f"{name} is not the {entry.signature} that its manifest promises")
+    return dataclasses.replace(entry, value=value)
+
+
+def _spelled(value: Any) -> Any:
+    """JSON has no complex number, bytes, NaN or infinity, so those are spelled out under their type."""
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
+        return {type(value).__name__: repr(value)}
+    return value
+
+
+def _unspelled(stored: _StoredEntry) -> Any:
+    match stored.kind, stored.value:
+        case "named" | "opaque", str(called):
+            return called
+        case "dtype", str(name) if (dtype := numeric_dtype(name)) is not None:
+            return dtype
+        case "python", dict(spelled):
+            with contextlib.suppress(KeyError, ValueError):
+                ((spelling, text),) = spelled.items()
+                return _SPELLED[spelling](text)
+        case "python", value if value is not UNSET:
+            return value
+    raise Damaged(f"its manifest gives {stored.name} no valid 'value'")
+
+
+def _stored_noise(noise: Noise, store: _Store) -> _StoredNoise:
+    arrays: dict[str, _StoredArray] = {}
+
+    def stored_levels(name: str, levels: Levels | None) -> _StoredLevels | None:
+        if levels is None:
+            return None
+        arrays[name] = _StoredArray(store(levels.codes), levels.codes.dtype.name)
+        return _StoredLevels(name, levels.base)
+
+    leaves = [
+        _StoredLeafNoise(
+            path=path,
+            sigma=stored_levels(f"sigma{number}", leaf.sigma),
+            noisy=leaf.noisy,
+            rms_limit=leaf.rms_limit,
+            relative=leaf.relative,
+            standing=leaf.standing,
+            reach=stored_levels(f"reach{number}", leaf.reach),
+            decisions=leaf.decisions,
         )
-    except (KeyError, ValueError, OverflowError):
-        raise Damaged("its manifest lacks a valid 'rtol' or 'atol'") from None
+        for number, (path, leaf) in enumerate(sorted(noise.leaves.items(), key=lambda item: repr(item[0])))
+    ]
+    return _StoredNoise(_StoredAbout(1, noise.element_limit, leaves, noise.notes, noise.warnings), arrays)
 
 
-def _require_trees(inputs: tuple[Entry, ...], outputs: tuple[Entry, ...]) -> None:
+def _noise(stored: _StoredNoise, fetch: _Fetch) -> Noise:
+    arrays = {name: fetch(array.member, array.dtype) for name, array in stored.arrays.items()}
+
+    def levels(named: _StoredLevels | None) -> Levels | None:
+        if named is None:
+            return None
+        if named.array not in arrays or arrays[named.array].dtype not in (np.uint8, np.uint16):
+            raise Damaged(f"its noise has no array {named.array!r} of uint8 or uint16")
+        return Levels(arrays[named.array], named.base)
+
+    about = stored.about
+    leaves = {
+        leaf.path: LeafNoise(
+            sigma=levels(leaf.sigma),
+            noisy=leaf.noisy,
+            rms_limit=leaf.rms_limit,
+            relative=leaf.relative,
+            standing=leaf.standing,
+            reach=levels(leaf.reach),
+            decisions=leaf.decisions,
+        )
+        for leaf in about.leaves
+    }
+    return Noise(leaves, about.element_limit, about.notes, about.warnings)
+
+
+def _require_trees(inputs: tuple[PinEntry, ...], outputs: tuple[PinEntry, ...]) -> None:
     """Inputs must form one tree, parents first, and outputs must be distinct leaves with values."""
     if not inputs or (inputs[0].path, inputs[0].kind) != (("args",), "list"):
         raise Damaged("its manifest lists no arguments")
@@ -184,6 +395,8 @@ def _require_trees(inputs: tuple[Entry, ...], outputs: tuple[Entry, ...]) -> Non
         if not is_placed or first is None or (first.kind, first.signature) != (entry.kind, entry.signature):
             raise Damaged(f"its manifest gives {entry.name} no valid place among the inputs")
         seen[entry.path] = entry
-    are_leaves = all(e.kind not in ("list", "dict") and not isinstance(e.value, Summary) for e in outputs)
+    are_leaves = all(
+        e.kind not in ("list", "dict") and not isinstance(e.value, InputSummary) for e in outputs
+    )
     if not are_leaves or len({entry.path for entry in outputs}) < len(outputs):
         raise Damaged("its manifest lists invalid outputs")

@@ -1,9 +1,11 @@
 """What a pin keeps of an input under `store_inputs=False`: enough to tell rounding from a change."""
 
-import dataclasses
 import hashlib
+import sys
 from collections.abc import Iterator
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
 from ..comparison.blocks import widened
@@ -12,12 +14,14 @@ from ..comparison.tolerances import is_inexact
 # The distance between two sets of this many random projections is within a factor of 0.3 to 1.9 of the
 # distance between the arrays, but for once in a million (chi-squared).
 PROJECTIONS = 16
+# The weights depend on the length of a row, so it is a part of the pin format.
 _ROW = 1024
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 256  # 2 MiB of float64.
+
+_Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 
 
-@dataclasses.dataclass(frozen=True)
-class Summary:
+class InputSummary(msgspec.Struct, frozen=True):
     """`digest` covers every bit and `special` the places of NaN and infinities.
 
     The finite values, divided by `peak`, have the norm `norm` and the projections `projections`.
@@ -25,10 +29,14 @@ class Summary:
     """
 
     digest: str
-    special: str = ""
-    peak: float = 0.0
-    norm: float = 0.0
-    projections: tuple[float, ...] = ()
+    special: str
+    peak: _Finite
+    norm: _Finite
+    projections: tuple[_Finite, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.projections) not in (0, PROJECTIONS):
+            raise ValueError(f"Expected {PROJECTIONS} projections, or none")
 
 
 def digest(array: np.ndarray) -> str:
@@ -36,10 +44,10 @@ def digest(array: np.ndarray) -> str:
     return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
 
 
-def summarise(array: np.ndarray) -> Summary:
+def summarise(array: np.ndarray) -> InputSummary:
     """The summary of an array, made in pieces so that a large one needs little memory."""
     if not is_inexact(array.dtype):
-        return Summary(digest(array))
+        return InputSummary(digest(array), "", 0.0, 0.0, ())
     peak = max((float(np.abs(p[np.isfinite(p)]).max(initial=0)) for p in _pieces(array)), default=0.0)
     special, squares, projections = hashlib.sha256(), 0.0, np.zeros(PROJECTIONS)
     columns, row = _weights(0, _ROW), 0
@@ -56,7 +64,7 @@ def summarise(array: np.ndarray) -> Summary:
             projections += (rows @ columns * _weights(_ROW + row, len(rows))).sum(axis=0)
             squares += float(scaled @ scaled)
         row += len(rows)
-    return Summary(digest(array), special.hexdigest(), peak, squares**0.5, tuple(projections.tolist()))
+    return InputSummary(digest(array), special.hexdigest(), peak, squares**0.5, tuple(projections.tolist()))
 
 
 def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:

@@ -11,7 +11,6 @@ from ..comparison.trees import Path
 
 # Steps of a quarter octave are within 9% of the value, which is less than the sampling error.
 _STEPS = 4
-_FORMAT = 1
 
 Standing = Literal["healthy", "swamped", "vanishing"]
 """Noise hides a swamped leaf's value. A vanishing leaf is zero, or unchanged, in exact arithmetic."""
@@ -76,63 +75,3 @@ class Noise:
         size = "exact" if leaf.sigma is None else f"{leaf.relative:.1e} of its size"
         flags = [leaf.standing] * (leaf.standing != "healthy") + ["fragile"] * (leaf.reach is not None)
         return ", ".join([size, *flags])
-
-    def pack(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Plain JSON, and the arrays that it names."""
-        arrays: dict[str, np.ndarray] = {}
-
-        def levels(name: str, value: Levels | None) -> dict[str, Any] | None:
-            if value is None:
-                return None
-            arrays[name] = value.codes
-            return {"array": name, "base": value.base}
-
-        leaves = [
-            {
-                "path": list(path),
-                "sigma": levels(f"sigma{number}", leaf.sigma),
-                "noisy": leaf.noisy,
-                "rms_limit": leaf.rms_limit,
-                "relative": leaf.relative,
-                "standing": leaf.standing,
-                "reach": levels(f"reach{number}", leaf.reach),
-                "decisions": list(leaf.decisions),
-            }
-            for number, (path, leaf) in enumerate(sorted(self.leaves.items(), key=lambda item: repr(item[0])))
-        ]
-        meta = {"format": _FORMAT, "element_limit": self.element_limit, "leaves": leaves}
-        return meta | {"notes": list(self.notes), "warnings": list(self.warnings)}, arrays
-
-    @classmethod
-    def unpack(cls, meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Noise":
-        """The inverse of `pack`. Raises ValueError if the record is malformed."""
-
-        def levels(entry: Mapping[str, Any] | None) -> Levels | None:
-            if entry is None:
-                return None
-            codes, base = arrays[entry["array"]], int(entry["base"])
-            if codes.dtype not in (np.uint8, np.uint16) or abs(base) > 2**14:
-                raise ValueError("its levels are out of range")
-            return Levels(codes, base)
-
-        def leaf(entry: Mapping[str, Any]) -> LeafNoise:
-            if entry["standing"] not in ("healthy", "swamped", "vanishing"):
-                raise ValueError(f"{entry['standing']!r} is no standing")
-            sizes = int(entry["noisy"]), _limit(entry["rms_limit"]), float(entry["relative"])
-            flips = levels(entry["reach"]), tuple(map(str, entry["decisions"]))
-            return LeafNoise(levels(entry["sigma"]), *sizes, entry["standing"], *flips)
-
-        try:
-            if meta["format"] != _FORMAT:
-                raise ValueError(f"its format is {meta['format']!r}, and this version reads {_FORMAT}")
-            leaves = {tuple(entry["path"]): leaf(entry) for entry in meta["leaves"]}
-            texts = (tuple(map(str, meta[key])) for key in ("notes", "warnings"))
-            return cls(leaves, _limit(meta["element_limit"]), *texts)
-        except (KeyError, TypeError, OverflowError) as error:
-            raise ValueError(f"it lacks a part, or has one of the wrong type ({error!r})") from None
-
-
-def _limit(value: Any) -> float:
-    if not 1 <= float(value) <= 100:
-        raise ValueError(f"a limit of {value!r} sigmas is out of range")
-    return float(value)

@@ -9,13 +9,13 @@ import numpy as np
 from ..comparison.host import Keys
 from ..comparison.trees import Path, is_array, rebuild
 from ..errors import PinError
-from ..files.entries import Entry, identity_of
+from ..files.entries import PinEntry, identity_of
 from ..programs.calls import argument_leaves
 
 _LISTED = 10
 
 
-def structure_changes(args: tuple[Any, ...], stored: tuple[Entry, ...]) -> list[str]:
+def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> list[str]:
     """A line for each array that the generator has added, dropped, reshaped or retyped."""
     arrays = {path: leaf for path, leaf in argument_leaves(args).items() if is_array(leaf.value)}
     changes = []
@@ -33,7 +33,7 @@ def abridged(changes: list[str]) -> list[str]:
     return changes if rest <= 1 else [*changes[:_LISTED], f"and {rest} more"]
 
 
-def restored(args: tuple[Any, ...], stored: tuple[Entry, ...]) -> tuple[Any, ...]:
+def restored(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
     """`args` with the stored values in its arrays, each of the kind, sharding and weak type that it had."""
     entries = {entry.path: entry for entry in stored if entry.is_array}
     made: dict[tuple[int, Path], tuple[Any, Any]] = {}
@@ -50,7 +50,7 @@ def restored(args: tuple[Any, ...], stored: tuple[Entry, ...]) -> tuple[Any, ...
     return tuple(rebuild(args, replace))
 
 
-def nested(stored: tuple[Entry, ...]) -> tuple[Any, ...]:
+def nested(stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
     """The arguments as nested dicts and lists, with an `Unstored` wherever the file has no value."""
     __tracebackhide__ = True
     nodes: dict[Path, Any] = {}
@@ -67,7 +67,7 @@ def nested(stored: tuple[Entry, ...]) -> tuple[Any, ...]:
 class Unstored:
     """Stands for an argument that a file cannot hold. It can be ignored or replaced, but not used."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: PinEntry) -> None:
         self._entry = entry
 
     def __repr__(self) -> str:
@@ -114,7 +114,7 @@ def _like(like: Any, value: np.ndarray | Keys) -> Any:
     return copy
 
 
-def _from_file(entry: Entry) -> Any:
+def _from_file(entry: PinEntry) -> Any:
     __tracebackhide__ = True
     if entry.kind in ("list", "dict"):
         return [] if entry.kind == "list" else {}

@@ -1,22 +1,29 @@
-"""`@pin`, which makes a function a generator, and the `.check` that it gains."""
+"""`@pin`, which makes a function a generator: the names of its pins, and the `.check` that it gains."""
 
 import dataclasses
+import enum
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
+
 from ..errors import PinError
+from ..files.entries import as_dtype
 from ..reports.report import Report
 from ..settings import suggestion
-from .case import Case as Case
-from .check import check
-from .names import file_stem, label
-from .pin import Pin
-from .registry import register
+from .case import Case
+from .pin import Pin, check
 
 _RESERVED = ("rtol", "atol")
+# File systems allow 255 bytes, of which ".npz" takes four.
+_LONGEST = 251
+# A module's pins are listed under this name in the module itself. The list therefore holds a generator
+# whose name a later one has taken, and is gone when the module is.
+_REGISTRY = "__parity_pins__"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -140,5 +147,54 @@ def _generator(function: Any, values: Mapping[str, Mapping[str, Any]]) -> Genera
             f"The generator {called} must take exactly the parameters of its @pin ({error}). "
             "It cannot take pytest fixtures or self, since `parity regen` calls it outside any test."
         ) from None
-    register(inner.__globals__, pins.values())
+    _register(inner.__globals__, pins.values())
     return Generator(f"{module.stem}/{called}", {key: list(values[key]) for key in values}, pins)
+
+
+def label(value: object) -> str:
+    """How a parameter's value is written in a name. `"float32"` and `jnp.float32` are written alike."""
+    __tracebackhide__ = True
+    if isinstance(value, enum.Enum):
+        return value.name
+    if (dtype := as_dtype(value)) is not None:
+        return dtype.name
+    if isinstance(value, tuple | list):
+        return "_".join(label(part) for part in value)
+    if value is None or isinstance(value, str | int | float | np.number | np.bool_):
+        return str(value)
+    raise PinError(
+        f"A {type(value).__name__} cannot be a pin's parameter, since it has no stable name. "
+        "Use strings, numbers, dtypes, enum members or tuples of them, and let the generator look it up."
+    )
+
+
+def file_stem(generator: str, labels: Iterable[str]) -> str:
+    """One file's name on any system. Separators are escaped, so it cannot lead out of its folder."""
+    __tracebackhide__ = True
+    if not generator.isidentifier():
+        raise PinError(f"{generator!r} cannot name a pin. Put @pin on a function made with `def`.")
+    stem = "-".join([generator, *(re.sub(r"[^A-Za-z0-9_.+-]", _escaped, text) for text in labels)])
+    if len(stem.encode()) > _LONGEST:
+        raise PinError(f"The pin {stem[:60]}... has too long a name for a file. Shorten its parameters.")
+    return stem
+
+
+def _escaped(character: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in character[0].encode(errors="surrogatepass"))
+
+
+def _register(namespace: dict[str, Any], pins: Iterable[Pin]) -> None:
+    """Add pins to a module's list, and mark those that would share a file."""
+    spec = namespace.get("__spec__")
+    if _REGISTRY not in namespace or namespace[_REGISTRY][0] is not spec:  # Reloading keeps all but the spec.
+        namespace[_REGISTRY] = spec, {}
+    known: dict[str, Pin] = namespace[_REGISTRY][1]
+    for pin in pins:
+        first = known.setdefault(pin.name.casefold(), pin)
+        if first is not pin:
+            first.rival, pin.rival = pin.line, first.line
+
+
+def registered(namespace: Mapping[str, Any]) -> list[Pin]:
+    """A module's pins, in the order of their definition."""
+    return list(namespace[_REGISTRY][1].values()) if _REGISTRY in namespace else []

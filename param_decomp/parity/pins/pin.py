@@ -1,23 +1,88 @@
-"""One pin: a generator at one value of its parameters, and the file beside its module."""
+"""Opening a pin, through its generator or frozen, and holding a candidate to it.
 
+An opened pin is kept for later checks, for as long as its file's bytes and its generator's surroundings
+stay the same.
+"""
+
+import collections
 import dataclasses
 import inspect
+import math
+import os
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from ..checks.judge import judge
+from ..comparison.tolerances import Options
 from ..errors import PinError
-from ..files.disk import regen_command, shown
+from ..files.disk import reading, regen_command, shown
 from ..files.drift import allowing_for, input_drift
 from ..files.entries import input_entries, is_stateless
-from ..files.pin_format import Record
+from ..files.pin_format import PinRecord, decode
+from ..noise.baseline import Baseline
+from ..processes.machine import describe, differences
 from ..programs.calls import argument_leaves
-from .arguments import abridged, restored, structure_changes
-from .cache import remember
-from .case import Case, is_x64_on, needs_x64, x64_as, x64_error
-from .check import OpenPin
+from ..reports.ledger import conclude
+from ..reports.report import Report
+from ..settings import project_root
+from .arguments import abridged, nested, restored, structure_changes
+from .case import Case, is_wide, is_x64_on, needs_x64, x64_as, x64_error
+
+# What is kept besides the latest pin. Each xdist worker has its own, and already costs about as much.
+_BUDGET_BYTES = 256 << 20
+# The key under which a pin is remembered when it was opened without a generator.
+_FROZEN = ("frozen",)
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenPin:
+    """A pin ready to run, under `x64_as(record.x64)`. `args` are shared, so call on copies of them.
+
+    A frozen pin has no `reference`.
+    """
+
+    name: str
+    reference: Callable[..., Any] | None
+    args: tuple[Any, ...]
+    options: Options
+    record: PinRecord
+
+    @property
+    def baseline(self) -> Baseline:
+        """The pinned outputs and their noise."""
+        return self.record.baseline
+
+
+def check(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol: float | None) -> Report:
+    """Raise `Mismatch` or `Inconclusive` unless the candidate gives the pinned outputs."""
+    __tracebackhide__ = True
+    if not callable(candidate):
+        raise TypeError(
+            f"check takes a function, which it runs on the pin's inputs, not a {type(candidate).__name__}. "
+            "Write .check(forward), and not .check(forward(params, x))."
+        )
+    options = pin.options
+    if rtol is not None:
+        options = dataclasses.replace(options, rtol=rtol)
+    if atol is not None:
+        options = dataclasses.replace(options, atol=atol)
+    with x64_as(pin.record.x64):
+        report = judge(candidate, pin.args, pin.baseline, options, pin.reference, pinned=True)
+        if not report.ok:
+            report = report.with_notes(machine_note(pin.record))
+    return conclude(report, pin.name)
+
+
+def machine_note(record: PinRecord) -> str:
+    """How this machine differs from the one that wrote the pin."""
+    changes = differences(record.machine, describe())
+    if not changes:
+        return "the pin was recorded with the same versions, CPU, flags and settings as here"
+    return "\n".join(["the pin was recorded under other conditions, which excuses no difference:", *changes])
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,7 +112,7 @@ class Pin:
         """The reference, the stored inputs in the generator's structure, and the pinned outputs."""
         __tracebackhide__ = True
         self._require_unique()
-        remembered = remember(self._existing_file(), self.damage_remedy)
+        remembered = _remember(self._existing_file(), self.damage_remedy)
         key = self, *_surroundings(self.function)
         if remembered.key is not None and _are_the_same(key, remembered.key):
             opened: OpenPin = remembered.made
@@ -81,7 +146,7 @@ class Pin:
             pass  # Reading it will name the cause.
         return self.file
 
-    def _opened(self, record: Record) -> OpenPin:
+    def _opened(self, record: PinRecord) -> OpenPin:
         __tracebackhide__ = True
         if is_x64_on() and not record.x64:
             raise x64_error(self.name, record.x64)
@@ -136,3 +201,97 @@ def _surroundings(function: Callable[..., Any]) -> list[object]:
 
 def _are_the_same(one: tuple[object, ...], other: tuple[object, ...]) -> bool:
     return len(one) == len(other) and all(a is b for a, b in zip(one, other, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """A pin's file, which is all that is needed to check it."""
+
+    _file: Path
+
+    def check(
+        self, candidate: Callable[..., Any], /, *, rtol: float | None = None, atol: float | None = None
+    ) -> Report:
+        """Run the candidate on the stored inputs, as nested dicts and lists, and raise unless it agrees."""
+        __tracebackhide__ = True
+        remembered = _remember(self._file, "Restore it from version control.")
+        record = remembered.record
+        is_x64 = is_x64_on() or (
+            record.x64 and any(entry.kind == "jax" and is_wide(entry.dtype) for entry in record.inputs)
+        )
+        if is_x64 != record.x64:
+            raise x64_error(shown(self._file), record.x64)
+        if remembered.key is not _FROZEN:
+            remembered.made, remembered.key = self._opened(record), _FROZEN
+        return check(remembered.made, candidate, rtol, atol)
+
+    def _opened(self, record: PinRecord) -> OpenPin:
+        __tracebackhide__ = True
+        if not record.has_inputs:
+            raise PinError(
+                f"{shown(self._file)} was written with store_inputs=False, so it has no inputs to run on. "
+                "Keep a generator that makes them, and give it the old outputs: expected=, from parity.load."
+            )
+        with x64_as(record.x64):
+            args = nested(record.inputs)
+        return OpenPin(f"{self._file.parent.name}/{self._file.stem}", None, args, record.options, record)
+
+
+def frozen(path: str | os.PathLike[str]) -> Frozen:
+    """A pin that is checked from its file alone, once the code that made it is gone.
+
+    A relative path starts at the working folder or, if the file is not there, at the project's root.
+    """
+    file = Path(path).absolute()
+    from_root = project_root(Path.cwd()) / path
+    return Frozen(from_root if not os.path.exists(file) and os.path.exists(from_root) else file)
+
+
+@dataclasses.dataclass
+class _Remembered:
+    """A file's content and record. `made` was built from them, and holds as long as `key` does."""
+
+    content: bytes
+    record: PinRecord
+    size: int
+    key: Any = None
+    made: Any = None
+
+
+class _Memory:
+    """The most recently used files, within a budget."""
+
+    def __init__(self) -> None:
+        self.files: collections.OrderedDict[Path, _Remembered] = collections.OrderedDict()
+        self.size = 0
+        self.lock = threading.Lock()
+
+    def keep(self, file: Path, remembered: _Remembered) -> None:
+        with self.lock:
+            old = self.files.pop(file, None)
+            self.size -= old.size if old else 0
+            while self.size > _BUDGET_BYTES:
+                self.size -= self.files.popitem(last=False)[1].size
+            self.files[file] = remembered
+            self.size += remembered.size
+
+
+_memory = _Memory()
+
+
+def _remember(file: Path, remedy: str) -> _Remembered:
+    """The file as it is now. Its bytes are read each time, since a size and a timestamp can miss a change."""
+    __tracebackhide__ = True
+    with reading(file, remedy) as (stream, _):
+        content = stream.read()
+        remembered = _memory.files.get(file)
+        if remembered is None or remembered.content != content:
+            record = decode(content)
+            remembered = _Remembered(content, record, 2 * len(content) + _argument_bytes(record))
+    _memory.keep(file, remembered)
+    return remembered
+
+
+def _argument_bytes(record: PinRecord) -> int:
+    """An estimate at four bytes an element, which also counts inputs that the file only summarises."""
+    return sum(4 * math.prod(entry.shape) for entry in record.inputs if entry.is_array)

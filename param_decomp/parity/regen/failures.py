@@ -3,14 +3,13 @@
 import importlib.util
 import itertools
 import re
-import tomllib
 import traceback
 from pathlib import Path
 
 import pytest
 
 from ..errors import UnusableError
-from .pyproject import read_pyproject
+from ..settings import pyproject
 
 _FRAMEWORK = str(Path(__file__).parents[1])
 _JAX_FOOTER = "-" * 20  # Starts the note in which JAX says that it hid its own frames.
@@ -65,8 +64,8 @@ def _absent_package(error: BaseException) -> str | None:
 
 def _extras(root: Path, package: str) -> list[str]:
     """The extras and dependency groups that ask for a package which the project does not always need."""
+    tables = pyproject(root)
     try:
-        tables = tomllib.loads(read_pyproject(root))
         project = tables.get("project", {})
         groups = tables.get("dependency-groups", {}) | project.get("optional-dependencies", {})
         required = [project.get("name", ""), *project.get("dependencies", [])]
@@ -74,7 +73,7 @@ def _extras(root: Path, package: str) -> list[str]:
         if wanted in map(_distribution, required):
             return []
         return [name for name, needs in groups.items() if wanted in map(_distribution, needs)]
-    except (OSError, ValueError, TypeError, AttributeError):
+    except (TypeError, AttributeError):  # Tables of the wrong shape declare no extra, so excuse nothing.
         return []
 
 

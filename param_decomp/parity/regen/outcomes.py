@@ -12,19 +12,16 @@ import jax
 
 from ..errors import Inconclusive, PinError, UnusableError
 from ..files.disk import shown, write_atomically
-from ..pins.cache import read_pin
+from ..files.pin_format import read_pin
 from ..pins.case import Case, needs_x64, x64_as
 from ..pins.pin import Pin
 from ..reports.ledger import muted
-from .collection import USER_ERRORS
-from .content import expected_values, record_case
-from .discovery import Found
+from .content import DISAGREES, expected_values, record_case, staleness
+from .discovery import USER_ERRORS, Discovery
 from .failures import excuse, explanation
-from .orphans import Unclaimed, unclaimed
-from .patterns import is_named, is_selected, module_of
-from .staleness import DISAGREES, standing
+from .selection import Unclaimed, is_named, module_of, select
 
-Status = Literal[
+PinStatus = Literal[
     "current",
     "written",
     "replaced",
@@ -43,7 +40,7 @@ Status = Literal[
 
 
 @dataclasses.dataclass(frozen=True)
-class Mode:
+class RegenOptions:
     """The options of `parity regen`."""
 
     accept: bool = False
@@ -53,33 +50,34 @@ class Mode:
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class PinOutcome:
     """What became of one pin, or of a module that could not be imported."""
 
     name: str
-    status: Status
+    status: PinStatus
     headline: str = ""
     details: tuple[str, ...] = ()
 
 
-def regenerate_all(found: Found, patterns: Sequence[str], mode: Mode, root: Path) -> Iterator[Pin | Outcome]:
+def regenerate_all(
+    found: Discovery, patterns: Sequence[str], mode: RegenOptions, root: Path
+) -> Iterator[Pin | PinOutcome]:
     """Each outcome as it is reached, and before it the pin, for whoever shows progress."""
-    strays = [stray for stray in unclaimed(found) if is_selected(stray.name, stray.file, patterns)]
-    pins = found.select(patterns, others=strays)
+    selection = select(found, patterns)
     if mode.accept:
-        _require_unambiguous([pin for pin in pins if is_named(pin.name, patterns)])
-    for file, error in found.errors_for(patterns).items():
+        _require_unambiguous([pin for pin in selection.pins if is_named(pin.name, patterns)])
+    for file, error in selection.errors.items():
         yield _not_finished(
             shown(file), error, root, "it could not be imported, so none of its generators ran"
         )
-    for pin in pins:
+    for pin in selection.pins:
         yield pin
         yield regenerate(pin, mode, root)
-    for stray in strays:
+    for stray in selection.unclaimed:
         yield _settle(stray, mode, is_blocked=bool(found.errors))
 
 
-def regenerate(pin: Pin, mode: Mode, root: Path) -> Outcome:
+def regenerate(pin: Pin, mode: RegenOptions, root: Path) -> PinOutcome:
     """Check one pin, and write it if `mode` allows. Whatever its generator does, the others go on."""
     try:
         with muted(), _configuration_restored():
@@ -87,39 +85,41 @@ def regenerate(pin: Pin, mode: Mode, root: Path) -> Outcome:
             with x64_as(needs_x64(case.args)):
                 return _regenerate(pin, case, expected_values(case), mode)
     except Inconclusive as error:
-        return Outcome(
+        return PinOutcome(
             pin.name, "refused", "the reference cannot be trusted; nothing was written", (str(error),)
         )
-    except USER_ERRORS as error:
+    except USER_ERRORS as error:  # The generator and its reference are the user's code.
         return _not_finished(pin.name, error, root, f"nothing was written for {_place(pin)}")
 
 
-def _regenerate(pin: Pin, case: Case, expected: Any, mode: Mode) -> Outcome:
-    def write(status: Status, details: tuple[str, ...] = ()) -> Outcome:
-        recording = record_case(case, expected)
-        write_atomically(pin.file, recording.content)
-        details = (*details, *(f"warning: {warning}" for warning in recording.warnings))
-        if not recording.rerun.ok:
+def _regenerate(pin: Pin, case: Case, expected: Any, mode: RegenOptions) -> PinOutcome:
+    def write(status: PinStatus, details: tuple[str, ...] = ()) -> PinOutcome:
+        new = record_case(case, expected)
+        write_atomically(pin.file, new.content)
+        details = (*details, *(f"warning: {warning}" for warning in new.warnings))
+        if not new.rerun.ok:
             headline = f"{DISAGREES}, which were written to {shown(pin.file)}"
-            return Outcome(pin.name, "disagrees", headline, (*details, str(recording.rerun)))
-        return Outcome(pin.name, status, f"{shown(pin.file)}, {_size(recording.content)}", details)
+            return PinOutcome(pin.name, "disagrees", headline, (*details, str(new.rerun)))
+        return PinOutcome(pin.name, status, f"{shown(pin.file)}, {_size(new.content)}", details)
 
     if not os.path.lexists(pin.file):
         return (
-            Outcome(pin.name, "missing", f"there is no {shown(pin.file)}") if mode.check else write("written")
+            PinOutcome(pin.name, "missing", f"there is no {shown(pin.file)}")
+            if mode.check
+            else write("written")
         )
     try:
         record = read_pin(pin.file, pin.damage_remedy)
     except PinError as error:
         if mode.accept:
             return write("replaced", ("the old file could not be read, so nothing was compared",))
-        return Outcome(pin.name, "damaged", details=(str(error),))
-    judged = standing(case, expected, record)
+        return PinOutcome(pin.name, "damaged", details=(str(error),))
+    judged = staleness(case, expected, record)
     if judged.status == "current":
-        return write("rewritten") if mode.force else Outcome(pin.name, "current")
+        return write("rewritten") if mode.force else PinOutcome(pin.name, "current")
     if mode.accept and judged.status != "disagrees":
         return write("replaced", (judged.headline, *judged.findings))
-    return Outcome(pin.name, judged.status, judged.headline, judged.findings)
+    return PinOutcome(pin.name, judged.status, judged.headline, judged.findings)
 
 
 def _require_unambiguous(pins: list[Pin]) -> None:
@@ -132,34 +132,34 @@ def _require_unambiguous(pins: list[Pin]) -> None:
             )
 
 
-def _not_finished(name: str, error: BaseException, root: Path, headline: str) -> Outcome:
+def _not_finished(name: str, error: BaseException, root: Path, headline: str) -> PinOutcome:
     if (reason := excuse(error, root)) is not None:
-        return Outcome(name, "not run", reason)
-    return Outcome(name, "failed", headline, (explanation(error),))
+        return PinOutcome(name, "not run", reason)
+    return PinOutcome(name, "failed", headline, (explanation(error),))
 
 
-def _settle(stray: Unclaimed, mode: Mode, is_blocked: bool) -> Outcome:
+def _settle(stray: Unclaimed, mode: RegenOptions, is_blocked: bool) -> PinOutcome:
     place = shown(stray.file)
     if not stray.is_orphan:
-        return Outcome(
+        return PinOutcome(
             stray.name, "not run", f"{place} has a module, but nothing that was searched imports it"
         )
     if stray.reader is not None:  # With its code gone, it could never be written again.
-        return Outcome(stray.name, "orphan", f"{place} is kept, since {shown(stray.reader)} names it")
+        return PinOutcome(stray.name, "orphan", f"{place} is kept, since {shown(stray.reader)} names it")
     if not mode.prune:
-        return Outcome(stray.name, "orphan", f"no generator claims {place}")
+        return PinOutcome(stray.name, "orphan", f"no generator claims {place}")
     if is_blocked:
-        return Outcome(
+        return PinOutcome(
             stray.name, "orphan", f"{place} was kept, since a module that did not import may claim it"
         )
     try:
         stray.file.unlink(missing_ok=True)
     except OSError as error:
-        return Outcome(stray.name, "failed", f"cannot remove {place}: {error.strerror}")
+        return PinOutcome(stray.name, "failed", f"cannot remove {place}: {error.strerror}")
     for folder in stray.file.parents[:2]:
         with contextlib.suppress(OSError):  # Only an empty folder goes.
             folder.rmdir()
-    return Outcome(stray.name, "pruned", place)
+    return PinOutcome(stray.name, "pruned", place)
 
 
 @contextlib.contextmanager

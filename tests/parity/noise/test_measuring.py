@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 from param_decomp import parity
-from param_decomp.parity.noise.levels import Levels, Noise
+from param_decomp.parity.noise.levels import Levels
 
 
 def normal(*shape, seed=0):
@@ -88,18 +88,16 @@ def test_an_off_by_one_in_a_count_fails():
     assert judged(lambda m: m.sum().astype(int) - 1, lambda m: m.sum().astype(int), mask).verdict == "fail"
 
 
-def test_measuring_is_deterministic_and_survives_packing():
-    packs = [parity.measure(lambda x: jnp.exp(x).sum(0), normal(9, 5)).noise.pack() for _ in range(2)]
-    packs.append(Noise.unpack(*packs[0]).pack())
-    assert packs[0][0] == packs[1][0] == packs[2][0]
-    assert len({pack[1]["sigma0"].tobytes() for pack in packs}) == 1
-    assert packs[0][1]["sigma0"].nbytes == 5
-
-
-@pytest.mark.parametrize("damage", [{"format": 2}, {"element_limit": np.inf}, {"leaves": [{}]}])
-def test_a_malformed_noise_record_is_refused(damage):
-    with pytest.raises(ValueError):
-        Noise.unpack(Noise({}, 10.0).pack()[0] | damage, {})
+def test_measuring_is_deterministic_and_takes_a_byte_for_each_element():
+    noises = [parity.measure(lambda x: jnp.exp(x).sum(0), normal(9, 5)).noise for _ in range(2)]
+    one, other = (noise.leaves["output",] for noise in noises)
+    assert (one.rms_limit, one.relative, one.sigma.base) == (
+        other.rms_limit,
+        other.relative,
+        other.sigma.base,
+    )
+    assert one.sigma.codes.tobytes() == other.sigma.codes.tobytes()
+    assert one.sigma.codes.nbytes == 5
 
 
 @pytest.mark.parametrize("sizes", [[0, 1e-9, 3.0, np.inf], [1e-300, 1e300]])

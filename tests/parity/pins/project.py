@@ -17,8 +17,8 @@ from click.testing import CliRunner
 
 from param_decomp import parity
 from param_decomp.parity.cli.main import main
-from param_decomp.parity.pins.registry import registered
-from param_decomp.parity.regen.outcomes import Mode, regenerate
+from param_decomp.parity.pins.generator import registered
+from param_decomp.parity.regen.outcomes import RegenOptions, regenerate
 
 REPOSITORY = Path(__file__).parents[3]
 HEADER = "import jax, jax.numpy as jnp, numpy as np, pytest\nfrom param_decomp import parity\n"
@@ -109,7 +109,7 @@ class Bench:
 
     def regen(self, **mode):
         """The outcome for the first pin of the latest generator, after regenerating all of them."""
-        outcomes = [regenerate(pin, Mode(**mode), self.root) for pin in registered(self.namespace)]
+        outcomes = [regenerate(pin, RegenOptions(**mode), self.root) for pin in registered(self.namespace)]
         return outcomes[0]
 
     def write(self, function, **parameters):

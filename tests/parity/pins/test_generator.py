@@ -10,7 +10,7 @@ import pytest
 
 from param_decomp import parity
 from param_decomp.parity.files.pin_format import decode, encode
-from param_decomp.parity.pins.names import file_stem
+from param_decomp.parity.pins.generator import file_stem
 
 X = np.linspace(0.5, 2, 200, dtype="float32")
 double = lambda x: x * 2
@@ -251,7 +251,7 @@ class TestParameters:
             bench.define(lambda n: None, **parameters)
 
     def test_no_value_leads_out_of_the_folder(self, bench):
-        kinds = enum.Enum("Kind", ["MLP"])
+        kinds = enum.Enum("EntryKind", ["MLP"])
         values = ["../../up", "/etc/x", "a\\b", "C:", "é\0", (2, 3), kinds.MLP, None, 1e-5]
         bench.write(lambda value: parity.Case(double, X, rtol=0, atol=0), value=values)
         assert {file.parent for file in bench.root.rglob("*.npz")} == {bench.file.parent}

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-
-from .project import text_of
+from tests.parity.pins.project import text_of
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 double = lambda x: x * 2
@@ -161,7 +160,7 @@ def test_a_fragile_decision_is_warned_of(bench):
     bench.define(lambda: parity.Case(lambda x: jnp.where(jnp.exp(x[0] * 3) > jnp.exp(x[1]), x, -x), tied))
     outcome = bench.regen()
     assert outcome.status == "written"
-    assert "warning:" in text_of(outcome) and "test_staleness.py" in text_of(outcome)
+    assert "warning:" in text_of(outcome) and "test_content.py" in text_of(outcome)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """The pin file: what goes in comes out, and a bad file is refused with its cause."""
 
+import dataclasses
 import getpass
 import io
 import json
 import socket
 import zipfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +20,20 @@ from param_decomp import parity
 from param_decomp.parity.comparison.host import Keys, to_host
 from param_decomp.parity.comparison.tolerances import Options
 from param_decomp.parity.comparison.trees import flatten, is_array, rebuild
+from param_decomp.parity.errors import Damaged
 from param_decomp.parity.files import pin_format
-from param_decomp.parity.files.archive import pack
 from param_decomp.parity.files.entries import input_entries, output_entries
-from param_decomp.parity.files.limits import Damaged
-from param_decomp.parity.files.pin_format import MANIFEST, Record, decode, encode
+from param_decomp.parity.files.npz import pack
+from param_decomp.parity.files.pin_format import MANIFEST, PinRecord, decode, encode
+from param_decomp.parity.noise.levels import LeafNoise, Levels, Noise
 from param_decomp.parity.pins.arguments import nested, restored
 from param_decomp.parity.programs.calls import output_leaves
+from tests.parity.pins.project import REPOSITORY
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 double = lambda x: x * 2
+NOISE = Noise({("output",): LeafNoise(Levels.of(X * 1e-7), X.size, 4.0, 1e-7)}, 10.0)
+SUMMARY = {"digest": "", "special": "", "peak": 1.0, "norm": 1.0, "projections": [1.0]}
 
 NARROW = ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint2"]
 ON_DEVICE = [
@@ -76,7 +82,7 @@ def bits(leaves):
 
 def record_of(tree):
     inputs, outputs = input_entries((tree,)), output_entries(output_leaves(tree))
-    return Record(inputs, outputs, None, (), Options(), False, False, {})
+    return PinRecord(inputs, outputs, None, (), Options(), False, False, {})
 
 
 @given(TREES)
@@ -159,19 +165,42 @@ def test_a_bad_file_gives_the_cause_and_the_remedy(bench, pin, spoil, message):
     [
         (lambda m: b"[" * 1_000_000, "nested too deeply"),
         (lambda m: b"\xff{", "not JSON"),
-        (lambda m: m["inputs"][1].update(path=["args"] + [0] * 100), "limit of 100 levels"),
+        (lambda m: m["inputs"][1].update(path=["args"] + [0] * 100), r"length <= 100 .*inputs\[1\].path"),
         (lambda m: m["inputs"][1].update(path=["args", 0, 0]), "no valid place"),
         (lambda m: m["inputs"][1].update(shape=[7]), r"not the float32\[7\]"),
         (lambda m: m["inputs"][1].update(member="../x"), "is missing"),
         (lambda m: m["outputs"].append(m["outputs"][0]), "invalid outputs"),
-        (lambda m: m["options"].update(rtol=float("inf")), "valid 'rtol'"),
-        (lambda m: m.pop("noise"), "valid 'noise'"),
-        (lambda m: m.update(noise={"about": {}, "arrays": {}}), "noise is malformed"),
+        (lambda m: m["options"].update(rtol=float("inf")), "Expected `float` <= .*options.rtol"),
+        (lambda m: m.pop("noise"), "missing required field `noise`"),
+        (lambda m: m.update(format=0), ">= 1 .*format"),
+        (lambda m: m["inputs"][1].update(kind="\ud800"), "not valid"),
+        (lambda m: m["inputs"][1].pop("shape"), "no 'shape'"),
+        (lambda m: m["inputs"][1].pop("member"), "neither a 'member'"),
+        (lambda m: m["inputs"][1].update(kind="python"), "no valid 'value'"),
+        (lambda m: m["inputs"][1].update(kind="python", value={"float": "x"}), "no valid 'value'"),
+        (lambda m: m["inputs"][1].update(summary=SUMMARY), "16 projections"),
+        (lambda m: m["inputs"][1].update(summary=SUMMARY | {"norm": float("nan")}), "summary.norm"),
+        (lambda m: m["noise"]["about"].update(format=2), "noise.about.format"),
+        (lambda m: m["noise"]["about"].update(element_limit=float("inf")), "<= 100.*element_limit"),
+        (lambda m: m["noise"]["about"].update(leaves=[{}]), r"field `path` .*leaves\[0\]"),
+        (lambda m: m["noise"].update(arrays={}), "no array 'sigma0'"),
     ],
 )
 def test_a_manifest_that_is_wrong_under_a_right_checksum_is_refused(edit, message):
     with pytest.raises(Damaged, match=message):
-        decode(edited(encode(record_of(X)), edit))
+        decode(edited(encode(dataclasses.replace(record_of(X), noise=NOISE)), edit))
+
+
+def test_every_committed_pin_encodes_again_to_its_own_bytes():
+    files = [*REPOSITORY.glob("fixtures/pins/*/*.npz"), *Path(__file__).parent.glob("*.npz")]
+    assert len(files) > 2
+    for file in files:
+        assert encode(decode(file.read_bytes())) == file.read_bytes(), file
+
+
+def test_a_field_that_this_version_does_not_know_is_ignored():
+    content = encode(record_of(X))
+    assert encode(decode(edited(content, lambda m: m["outputs"][0].update(later="1.npy")))) == content
 
 
 def test_what_could_not_be_read_back_is_not_written(monkeypatch):

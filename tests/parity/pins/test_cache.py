@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.pins import cache as remembering
+from param_decomp.parity.pins import pin as pin_module
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 SIZE = 6
@@ -21,7 +21,7 @@ def test_a_warm_check_runs_no_generator_and_decodes_nothing(bench, monkeypatch):
     pin = bench.write(lambda: calls.append(1) or parity.Case(double, X, **exact))
     pin.check(double)
     calls.clear()
-    monkeypatch.setattr(remembering, "decode", None)
+    monkeypatch.setattr(pin_module, "decode", None)
     assert pin.check(double).ok
     assert not calls
 
@@ -80,8 +80,8 @@ def test_patching_a_variable_that_the_generator_reads_is_seen(bench):
 
 
 def test_memory_is_bounded_but_the_latest_pin_is_always_kept(bench, monkeypatch):
-    monkeypatch.setattr(remembering, "_BUDGET_BYTES", 1)
+    monkeypatch.setattr(pin_module, "_BUDGET_BYTES", 1)
     pin = bench.write(lambda n: parity.Case(double, X[:n], **exact), n=[1, 2, 3])
     for n in (1, 2, 3):
         pin.check(double, n=n)
-    assert [file.name for file in remembering._memory.files] == ["case-3.npz"]
+    assert [file.name for file in pin_module._memory.files] == ["case-3.npz"]

@@ -47,7 +47,7 @@ def test_python_values_and_dtypes_come_back_from_the_file(bench):
     [
         (jnp.tanh, lambda f: f(X), "tanh"),
         (object(), lambda config: config.eps, "object"),
-        (enum.Enum("Mode", ["FAST"]).FAST, lambda mode: mode == "fast", "Mode.FAST"),
+        (enum.Enum("RegenOptions", ["FAST"]).FAST, lambda mode: mode == "fast", "RegenOptions.FAST"),
         ("/home/someone/weights", open, "absolute path"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .project import generator
+from tests.parity.pins.project import generator
 
 MODEL = "def forward(x):\n    return x * 2\n"
 TEST = "\ndef test_it():\n    logits.check(lambda x: x + x)\n"
@@ -78,7 +78,6 @@ def test_pytests_settings_and_conftest_apply_and_its_reports_are_left_alone(proj
     assert not any((project.root / name).exists() for name in ("report.xml", "run.log", ".pytest_cache"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "file, settings",
     [
@@ -87,18 +86,25 @@ def test_pytests_settings_and_conftest_apply_and_its_reports_are_left_alone(proj
         ("setup.cfg", "[tool:pytest]\npythonpath = 'my lib'\ntestpaths = checks\n"),
     ],
 )
-def test_a_pyproject_with_a_byte_order_mark_and_crlf_reads_the_same(project, encoding, file, settings):
+def test_a_pyproject_with_crlf_reads_the_same(project, file, settings):
     project.write(file, settings)
     pyproject = project.root / "pyproject.toml"
-    pyproject.write_text(
-        pyproject.read_text() + "[dependency-groups]\nbig = ['absent']\n", encoding, newline="\r\n"
-    )
+    pyproject.write_text(pyproject.read_text() + "[dependency-groups]\nbig = ['absent']\n", newline="\r\n")
     project.write("my lib/model.py", MODEL)
     project.write("conftest.py", "import model\nmodel.is_ready = True")
     project.module("checks/test_a.py", "from model import is_ready\n", generator("a"))
     project.module("checks/test_b.py", "import absent\n", generator("b"))
     project.module("other/test_c.py", generator("c"))
     assert "1 not run, 1 missing." in project.parity("regen", "--check").text
+
+
+@pytest.mark.parametrize("command", ["regen", "audit", "check"])
+@pytest.mark.parametrize("encoding, cause", [("utf-8-sig", "byte order mark"), ("utf-16", "UTF-16")])
+def test_a_pyproject_that_pytest_refuses_is_named_with_its_remedy(project, command, encoding, cause):
+    (project.root / "pyproject.toml").write_text("[tool.parity]\n", encoding)
+    project.module("test_a.py", generator("a"))
+    ran = project.parity(command)
+    assert ran.status == 2 and cause in ran.text and "Save it as UTF-8" in ran.text
 
 
 def test_a_generator_in_a_module_that_a_test_imports_is_found(project):

@@ -12,8 +12,7 @@ import pytest
 
 from param_decomp import parity
 from param_decomp.parity.files import disk as files
-
-from .project import text_of
+from tests.parity.pins.project import text_of
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 

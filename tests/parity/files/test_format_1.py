@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.files.contents import describe_pin
-from param_decomp.parity.pins.cache import read_pin
+from param_decomp.parity.files.description import describe_pin
+from param_decomp.parity.files.pin_format import read_pin
 
 STORED = Path(__file__).with_name("format_1.npz")
 SUMMARISED = Path(__file__).with_name("format_1_summarised.npz")

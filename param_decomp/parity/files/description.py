@@ -7,12 +7,12 @@ import numpy as np
 
 from ..comparison.blocks import blocks, widened
 from ..comparison.tolerances import is_inexact
-from .entries import Entry, identity_of, words
-from .pin_format import FORMAT, Record
-from .summaries import Summary, digest
+from .entries import PinEntry, identity_of, words
+from .pin_format import FORMAT, PinRecord
+from .summaries import InputSummary, digest
 
 
-def describe_pin(record: Record) -> str:
+def describe_pin(record: PinRecord) -> str:
     """The leaves, the noise and the provenance. Nothing depends on where the file lies."""
     options = [
         f"{key}={value}" for key, value in dataclasses.asdict(record.options).items() if _is_set(value)
@@ -55,12 +55,12 @@ def _is_set(option: object) -> bool:
     return option is not None and option is not False
 
 
-def _described(entry: Entry) -> str:
+def _described(entry: PinEntry) -> str:
     if entry.kind in ("named", "opaque"):
         return f"<{entry.value}, not stored>"
     if not entry.is_array:
         return repr(entry.value)
-    if isinstance(entry.value, Summary):
+    if isinstance(entry.value, InputSummary):
         return f"{entry.signature}  #{entry.value.digest[:8]}"
     return f"{entry.signature}  {_values(words(entry.value))}"
 

@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 from param_decomp import parity
-from param_decomp.parity.files import archive
+from param_decomp.parity.files import npz
 
 X = np.arange(6, dtype="float32").reshape(2, 3) / 7
 KINDS = {
@@ -89,6 +89,34 @@ def test_safetensors_keep_float64_bfloat16_and_float8(file):
     assert parity.compare(parity.load(file), {"w": eighths}).ok
 
 
+@pytest.mark.parametrize("space", [" ", "\n\t"])
+def test_a_safetensors_header_may_start_with_white_space_as_the_library_allows(file, space):
+    header = space + json.dumps({"x": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}})
+    file.write_bytes(struct.pack("<Q", len(header)) + header.encode() + X.tobytes())
+    np.testing.assert_array_equal(safetensors.numpy.load_file(file)["x"], X)
+    np.testing.assert_array_equal(parity.load(file)["x"], X)
+
+
+@pytest.mark.parametrize("note", [b"", b"v2", b"a note that is longer than the start of an array"])
+def test_a_member_that_is_not_an_array_gives_its_bytes_as_in_numpy(file, note):
+    file.write_bytes(zipped({"x.npy": saved(np.save, X), "note.txt": note}))
+    loaded = parity.load(file)
+    with np.load(file) as theirs:
+        assert list(loaded) == list(theirs)
+        assert loaded["note.txt"].item() == theirs["note.txt"] == note
+    np.testing.assert_array_equal(loaded["x"], X)
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+@pytest.mark.parametrize(
+    "array", [np.ones((300, 300), ml_dtypes.float8_e5m2, order="F"), np.ones(2, [("π", "f4")])]
+)
+def test_a_npy_file_keeps_float8_e5m2_and_field_names_outside_latin_1(file, array):
+    file.write_bytes(saved(np.save, array))
+    loaded = parity.load(file)["arr_0"]
+    assert (loaded.dtype, loaded.strides, loaded.tobytes()) == (array.dtype, array.strides, array.tobytes())
+
+
 def test_void_names_the_cause_and_the_option_that_gives_the_dtype(file):
     arrays = {"w": X.astype(ml_dtypes.bfloat16), "q": X.astype(ml_dtypes.float8_e4m3fn)}
     file.write_bytes(saved(np.savez, **arrays))
@@ -137,6 +165,9 @@ BAD = {
     "a pickle": (pickle.dumps(Explosive()), "it is a pickle"),
     "torch.save": (zipped({"archive/data.pkl": pickle.dumps(Explosive())}), "PyTorch checkpoint"),
     "text": (b"1.0,2.0\n", "not a .npy, .npz or .safetensors file"),
+    "spaced text": (b"1.0, 2.0 3.0\n", "not a .npy, .npz or .safetensors file"),
+    "a huge claim of float8": (HUGE.replace(b"<f8", b"<f1"), "10,000,000,000 bytes, but 8 follow"),
+    "a cut header": (saved(np.save, X)[:40], "cut short"),
     "a huge claim": (HUGE, "80,000,000,000 bytes, but 8 follow"),
     "a huge claim in a zip": (zipped({"x.npy": HUGE}, zipfile.ZIP_DEFLATED), "but 8 follow"),
     "two arrays in one npy": (saved(np.save, X) * 2, "more was appended"),
@@ -173,7 +204,7 @@ def test_a_bad_file_is_refused_with_its_cause_and_without_allocating_its_claim(f
 def test_an_archive_that_unpacks_past_the_limit_is_refused(file, monkeypatch):
     file.write_bytes(saved(np.savez_compressed, x=np.zeros(1 << 20)))
     assert parity.load(file)["x"].size == 1 << 20
-    monkeypatch.setattr(archive, "UNPACKED_BYTES", 1 << 20)
+    monkeypatch.setattr(npz, "UNPACKED_BYTES", 1 << 20)
     with pytest.raises(parity.PinError, match="unpacks to 8,388,736 bytes"):
         parity.load(file)
 

@@ -1,0 +1,3 @@
+from tests.parity.pins.conftest import bench, project
+
+__all__ = ["bench", "project"]
