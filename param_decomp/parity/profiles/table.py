@@ -3,18 +3,49 @@
 import dataclasses
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
 
 from ..errors import UnusableError
 from ..processes import machine
-from ..settings import Settings, suggestion
+from ..settings import Settings, checked, suggestion
 
 NATIVE = "native"
 ALL = "all"
 
 _VERSION = r"\d+(\.\d+)*((a|b|rc|\.post|\.dev)\d+)*"
+
+# No argument or variable of a process can hold a NUL character.
+_Text = Annotated[str, Meta(pattern=r"\A[^\0]+\Z")]
+_VariableName = Annotated[str, Meta(pattern=r"\A[A-Za-z_]\w*\Z")]
+_VariableValue = Annotated[str, Meta(pattern=r"\A[^\0]*\Z")] | int | bool
+# JAX takes "gpu" for cuda and rocm together, and fails on a machine that has only one.
+_PlatformName = Annotated[str, Meta(pattern=r"\A(?!gpu\Z)[^\0]+\Z")]
+_JaxVersion = Annotated[str, Meta(pattern=rf"\A{_VERSION}\Z")]
+_Seconds = Annotated[float, Meta(gt=0)]
+
+
+class _ProfileRow(msgspec.Struct):
+    """One table of `[tool.parity.profiles]`, as the user may write it."""
+
+    description: Annotated[_Text, Meta(description="a string")] = ""
+    env: Annotated[
+        dict[_VariableName, _VariableValue],
+        Meta(description='a table of variables, such as { XLA_FLAGS = "..." }'),
+    ] = msgspec.field(default_factory=dict)
+    platform: Annotated[
+        _PlatformName | None, Meta(description='one JAX platform, such as "cuda", "rocm" or "tpu"')
+    ] = None
+    jax: Annotated[_JaxVersion | None, Meta(description='a version, such as "0.8.0"')] = None
+    prefix: Annotated[_Text | tuple[_Text, ...], Meta(description="a list of words")] = ()
+    shell: Annotated[bool | None, Meta(description="true or false")] = None
+    python: Annotated[_Text | None, Meta(description="the name or path of an interpreter")] = None
+    directory: Annotated[_Text | None, Meta(description="a path")] = None
+    timeout: Annotated[_Seconds | None, Meta(description="a positive number of seconds")] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +66,7 @@ class Profile:
     defaults: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # The only architecture on which its settings mean something.
     needs: str | None = None
+    # The architecture that it runs under qemu.
     emulates: str | None = None
 
     @property
@@ -114,49 +146,20 @@ def of_jax(version: str) -> Profile:
     return Profile(f"jax=={version}", f"jax and jaxlib {version}", platform="cpu", jax=version)
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value) and "\0" not in value
-
-
-def _is_variables(value: object) -> bool:
-    return isinstance(value, dict) and all(
-        re.fullmatch(r"[A-Za-z_]\w*", name) and isinstance(item, str | int) and "\0" not in str(item)
-        for name, item in value.items()
-    )
-
-
-_FIELDS: dict[str, tuple[Callable[[Any], object], str]] = {
-    "description": (_is_text, "a string"),
-    "env": (_is_variables, 'a table of variables, such as { XLA_FLAGS = "..." }'),
-    # JAX takes "gpu" for cuda and rocm together, and fails on a machine that has only one.
-    "platform": (lambda v: _is_text(v) and v != "gpu", 'one JAX platform, such as "cuda", "rocm" or "tpu"'),
-    "jax": (lambda v: isinstance(v, str) and re.fullmatch(_VERSION, v), 'a version, such as "0.8.0"'),
-    "prefix": (lambda v: _is_text(v) or (isinstance(v, list) and all(map(_is_text, v))), "a list of words"),
-    "shell": (lambda value: isinstance(value, bool), "true or false"),
-    "python": (_is_text, "the name or path of an interpreter"),
-    "directory": (_is_text, "a path"),
-    "timeout": (lambda value: type(value) in (int, float) and value > 0, "a positive number of seconds"),
-}
-
-
-def _parse(name: str, row: object, where: str) -> Profile:
-    if not isinstance(row, dict):
-        raise UnusableError(f"{where} must be a table, not {row!r}.")
-    for key, value in row.items():
-        if key not in _FIELDS:
-            raise UnusableError(f"{where} has an unknown setting {key!r}. {suggestion(key, list(_FIELDS))}")
-        accepts, expected = _FIELDS[key]
-        if not accepts(value):
-            raise UnusableError(f"{where}: {key} must be {expected}, not {value!r}.")
-    if "jax" in row and "python" in row:
+def _parse(name: str, table: object, where: str) -> Profile:
+    row = checked(table, _ProfileRow, where)
+    if row.jax and row.python:
         raise UnusableError(f"{where} sets both jax and python, each of which chooses the interpreter.")
-    prefix = row.get("prefix", ())
     try:
-        prefix = tuple(shlex.split(prefix) if isinstance(prefix, str) else prefix)
+        prefix = tuple(shlex.split(row.prefix)) if isinstance(row.prefix, str) else row.prefix
     except ValueError as error:
         raise UnusableError(f"{where}: prefix cannot be split into words ({error}). Give a list.") from None
-    if not prefix and (stray := {"shell", "directory"} & row.keys()):
-        raise UnusableError(f"{where}: {min(stray)} has a meaning only beside prefix.")
-    env = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in row.get("env", {}).items()}
-    shell = bool(prefix) and Path(prefix[0]).name == "ssh"
-    return Profile(name, **{"shell": shell, **row, "env": env, "prefix": prefix})
+    if not prefix and (row.directory or row.shell is not None):
+        key = "directory" if row.directory else "shell"
+        raise UnusableError(f"{where}: {key} has a meaning only beside prefix.")
+    env = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in row.env.items()}
+    is_ssh = bool(prefix) and Path(prefix[0]).name == "ssh"
+    shell = is_ssh if row.shell is None else row.shell
+    fields = msgspec.structs.asdict(row)
+    fields.update(env=env, prefix=prefix, shell=shell)
+    return Profile(name, **fields)

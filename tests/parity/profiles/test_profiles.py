@@ -53,6 +53,12 @@ def test_an_unknown_name_is_refused(project, name, message):
         ("a = { jax = '0.8.0', python = 'python3' }", "both jax and python"),
         ("a = { platform = 'gpu' }", 'one JAX platform, such as "cuda"'),
         ("a = { timeout = 0 }", "positive number"),
+        ("a = { timeout = true }", "positive number"),
+        ("a = { shell = false }", "shell has a meaning only beside prefix"),
+        ("a = { jax = '../0.8' }", "jax must be a version"),
+        ("a = { python = '' }", "python must be the name or path"),
+        ('a = { env = { A = "\\u0000" } }', "env must be a table of variables"),
+        ("a = { emulates = 'arm64' }", "unknown setting 'emulates'"),
     ],
 )
 def test_a_bad_row_is_refused(project, row, message):

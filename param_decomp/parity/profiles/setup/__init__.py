@@ -1,1 +1,1 @@
-"""Building the environments of emulated and `jax==` profiles."""
+"""The environments of emulated and `jax==` profiles, which uv and apt build."""

@@ -4,22 +4,29 @@ A build counts only once its stamp exists, and the stamp is written last. It lis
 they were, so that a build which no longer mirrors them is known to be out of date.
 """
 
+import dataclasses
 import hashlib
-import json
 import os
 import shutil
 import sys
 from pathlib import Path
 
 import filelock
+import msgspec
 import platformdirs
 
 from ...errors import UnusableError
 from ..table import Profile, of_jax
-from . import emulation, inventory, other_jax
+from . import emulation, mirror, other_jax
 from .tools import Say
 
 _STAMP = "complete.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stamp:
+    packages: list[str]
+    departures: list[str]
 
 
 def folder_of(profile: Profile) -> Path:
@@ -45,7 +52,7 @@ def problem(profile: Profile) -> str | None:
     if stamp is None or not python_of(profile).exists():
         state = "Its set-up did not finish." if folder_of(profile).exists() else "It is not set up."
         return f"{state} {remedy}"
-    if changed := sorted({line.split()[0] for line in set(stamp["packages"]) ^ set(inventory.summary())}):
+    if changed := sorted({line.split()[0] for line in set(stamp.packages) ^ set(_inventory())}):
         listed = ", ".join(changed[:3]) + ", ..." * (len(changed) > 3)
         return f"Your packages have changed since it was set up ({listed}). {remedy}"
     return None
@@ -53,7 +60,8 @@ def problem(profile: Profile) -> str | None:
 
 def departures(profile: Profile) -> list[str]:
     """How a finished build differs from the user's own environment."""
-    return (_read_stamp(profile) or {}).get("departures", [])
+    stamp = _read_stamp(profile)
+    return stamp.departures if stamp else []
 
 
 def set_up(profile: Profile, say: Say) -> None:
@@ -79,7 +87,7 @@ def set_up(profile: Profile, say: Say) -> None:
 
 
 def _build(profile: Profile, folder: Path, say: Say) -> None:
-    packages = inventory.summary()
+    packages = _inventory()
     (folder / _STAMP).unlink(missing_ok=True)
     if folder.exists():
         shutil.rmtree(folder)
@@ -89,20 +97,29 @@ def _build(profile: Profile, folder: Path, say: Say) -> None:
             notes = emulation.build(profile.emulates, folder, say)
         else:
             notes = other_jax.build(str(profile.jax), folder, say)
-    except BaseException:
+    except BaseException:  # Whatever stopped it, Ctrl-C included, half a build is only wasted space.
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    draft = folder / f"{_STAMP}.draft"
-    draft.write_text(json.dumps({"packages": packages, "departures": notes}))
-    os.replace(draft, folder / _STAMP)
+    (folder / _STAMP).write_bytes(msgspec.json.encode(_Stamp(packages, notes)))
 
 
-def _read_stamp(profile: Profile) -> dict[str, list[str]] | None:
+def _read_stamp(profile: Profile) -> _Stamp | None:
+    """None if the stamp is missing, or was cut short."""
     try:
-        stamp = json.loads((folder_of(profile) / _STAMP).read_bytes())
-        return {"packages": list(stamp["packages"]), "departures": list(stamp["departures"])}
-    except (OSError, ValueError, KeyError, TypeError):
+        return msgspec.json.decode((folder_of(profile) / _STAMP).read_bytes(), type=_Stamp)
+    except (OSError, msgspec.DecodeError):
         return None
+
+
+def _inventory() -> list[str]:
+    """One line for Python and for each of the user's packages, which changes when that does."""
+    lines = [f"python {mirror.dotted(mirror.OWN_PYTHON)}"]
+    for name, package in sorted(mirror.packages().items()):
+        # A project is reinstalled many times under one version, so its files count too.
+        content = [item for item in package.files.items() if ".dist-info/" not in item[0]]
+        digest = hashlib.sha256(repr(sorted(content)).encode()).hexdigest()[:12] if package.is_direct else ""
+        lines.append(f"{name} {package.version} {digest}".strip())
+    return lines
 
 
 def _cache() -> Path:

@@ -1,22 +1,26 @@
-"""Building an emulated machine: qemu-user, the distribution's Python for another CPU, and wheels to match."""
+"""An emulated machine: qemu-user, a Python for another CPU, and wheels to match.
+
+qemu, the Python and its C libraries are Debian's or Ubuntu's packages, unpacked into a folder without root.
+"""
 
 import contextlib
 import dataclasses
 import os
+import platform
 import re
 import shlex
 import shutil
 import sys
 import tempfile
+import urllib.parse
 from pathlib import Path
 
 from ...errors import UnusableError
 from ...processes import machine
-from . import debian, installer, interpreters, inventory, tools
-from . import mirror as mirroring
-from .installer import Target
-from .inventory import OWN_PYTHON, Version, dotted
-from .tools import Say
+from ...processes.child import tail
+from . import mirror
+from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, WheelTarget, dotted
+from .tools import Say, run, uv
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,80 +41,72 @@ _ARCHITECTURES = {
         "Features: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc asimddp\n"
         "CPU implementer: 0x41\nCPU architecture: 8\nCPU variant: 0x4\nCPU part: 0xd0c\nCPU revision: 1",
     ),
-    # The first with AVX2 and FMA.
+    # The first of Intel's cores with AVX2 and FMA.
     "x86-64": _Architecture("amd64", "x86_64", "Haswell", "apicid: {index}"),
 }
-_OLDEST_PYTHON = (3, 11)
-# Every run imports these, so the host compiles whatever of them the user's environment has not.
+# Every run imports these, so the host makes their bytecode beforehand.
 _IMPORTED = ("jax", "jaxlib", "numpy", "_pytest")
+# The system's hooks would clean or refresh the system's own caches.
+_APT_HOOKS = ("Pre-Invoke", "Post-Invoke", "Post-Invoke-Success", "Post-Invoke-Stats")
 
 
 def build(name: str, folder: Path, say: Say) -> list[str]:
     """Make `folder`/env, whose `python` runs under qemu. Returns how it departs from the user's."""
-    if not debian.family() or machine.architecture() not in _ARCHITECTURES:
+    guest = _ARCHITECTURES[name]
+    if not _family() or machine.architecture() not in _ARCHITECTURES:
         raise UnusableError(
             f"{name} can be set up only on Debian and Ubuntu. Here, add a profile whose prefix is "
-            f"`docker run --platform linux/{_ARCHITECTURES[name].debian}` or `ssh` to such a machine, or run "
+            f"`docker run --platform linux/{guest.debian}` or `ssh` to such a machine, or run "
             "`parity check --json` on one and use `parity merge`. docs/portability.md shows each."
         )
-    guest, tool = _ARCHITECTURES[name], installer.choose(inventory.packages())
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         say(f"Fetching Python for {name}")
-        python, interpreter, notes = _unpack_system(guest, folder, Path(scratch, "guest"), say)
+        python, interpreter = _unpack_python(guest, folder, Path(scratch, "guest"))
         say("Fetching qemu")
         _unpack_qemu(guest, folder / "qemu", Path(scratch, "host"))
     _describe_cores(guest, folder / "root")
     _write_launcher(guest, interpreter, folder)
-    site = folder / "env" / "lib" / f"python{dotted(python)}" / "site-packages"
-    try:
-        notes += mirroring.mirror(site, Target(python, guest.uname), tool, say)
-    except UnusableError as error:
-        raise UnusableError("\n".join([str(error), *notes])) from None
+    site = mirror.site_of(folder / "env", python)
+    notes = mirror.fill(site, WheelTarget(python, guest.uname), say)
     if python == OWN_PYTHON:
         say("Compiling bytecode")
-        sources = [
-            interpreter.parents[1] / "lib" / interpreter.name,
-            *(site / p for p in _IMPORTED),
-        ]
+        sources = [interpreter.parents[1] / "lib" / interpreter.name, *(site / name for name in _IMPORTED)]
         with contextlib.suppress(UnusableError):  # Packages ship files that are not meant to compile.
-            tools.run(sys.executable, "-m", "compileall", "-qq", "-j0", "-x", r"/tests?/", *sources)
+            run(sys.executable, "-m", "compileall", "-qq", "-j0", "-x", r"/tests?/", *sources)
     say("Starting JAX under qemu")
     try:
-        tools.run(folder / "env" / "bin" / "python", "-c", "import jax, pytest", seconds=900)
+        run(folder / "env" / "bin" / "python", "-c", "import jax, pytest")
     except UnusableError as error:
         raise UnusableError(f"JAX does not start on the emulated machine: {error}") from None
-    return notes + mirroring.changes(site)
+    return notes + mirror.changes(site)
 
 
-def _unpack_system(
-    guest: _Architecture, folder: Path, state: Path, say: Say
-) -> tuple[Version, Path, list[str]]:
-    """Unpack the C libraries and a Python: the user's version if it can be had, or else apt's."""
-    apt, root = debian.private_apt(state, guest.debian, foreign=True), folder / "root"
-    last_words, python, notes = apt.update(), OWN_PYTHON, []
-    default = re.match(r"(\d+)\.(\d+)", apt.version("python3") or "")
-    if not default:
-        raise UnusableError(f"apt's sources have no Python for {guest.debian}.\n{last_words}")
+def _unpack_python(guest: _Architecture, folder: Path, state: Path) -> tuple[PythonVersion, Path]:
+    """Unpack the C libraries and a Python: the user's version from apt or uv, or else apt's own version."""
+    apt, root = _private_apt(state, guest.debian, foreign=True), folder / "root"
+    last_words, python = apt.update(), OWN_PYTHON
     if not apt.version(f"python{dotted(python)}"):
+        default = re.match(r"(\d+)\.(\d+)", apt.version("python3") or "")
+        if not default:
+            raise UnusableError(f"apt's sources have no Python for {guest.debian}.\n{last_words}")
+        request = f"cpython-{dotted(python)}-linux-{guest.uname}-gnu"
         try:
-            interpreter = interpreters.fetched(Target(python, guest.uname), folder / "python", say)
+            uv("python", "install", "--no-bin", "--install-dir", folder / "python", request)
         except UnusableError as error:
             python = (int(default[1]), int(default[2]))
-            notes.append(
-                f"apt has no Python {dotted(OWN_PYTHON)}, so its {dotted(python)} stands in. {error}"
-            )
+            if python < OLDEST_PYTHON:
+                raise UnusableError(
+                    f"The emulated machine needs Python {dotted(OLDEST_PYTHON)} or newer. apt has only "
+                    f"{dotted(python)}, and uv cannot fetch {request}: {error}"
+                ) from None
         else:
             _unpack_root(apt, ["libstdc++6", "zlib1g"], root)
-            return python, interpreter, notes
-    if python < _OLDEST_PYTHON:
-        raise UnusableError(
-            f"The emulated machine needs Python {dotted(_OLDEST_PYTHON)} or newer. {notes[0]}"
-        )
+            return python, next(folder.glob(f"python/*/bin/python{dotted(python)}"))
     _unpack_root(apt, [f"python{dotted(python)}", "libstdc++6"], root)
-    return python, root / "usr" / "bin" / f"python{dotted(python)}", notes
+    return python, root / "usr" / "bin" / f"python{dotted(python)}"
 
 
-def _unpack_root(apt: debian.Apt, packages: list[str], root: Path) -> None:
+def _unpack_root(apt: "_Apt", packages: list[str], root: Path) -> None:
     apt.unpack(packages, root)
     for name in ("lib", "lib64"):
         # Newer releases keep everything under /usr, and leave these links to a package that we do without.
@@ -128,7 +124,7 @@ def _unpack_qemu(guest: _Architecture, destination: Path, state: Path) -> None:
     if installed := shutil.which(f"qemu-{guest.uname}-static"):
         shutil.copy(installed, destination)
         return
-    apt = debian.private_apt(state, _ARCHITECTURES[machine.architecture()].debian, foreign=False)
+    apt = _private_apt(state, _ARCHITECTURES[machine.architecture()].debian, foreign=False)
     last_words = apt.update()
     if not apt.version("qemu-user-static") and not apt.version("qemu-user"):
         raise UnusableError(f"apt's sources have no qemu-user-static.\n{last_words}")
@@ -140,7 +136,7 @@ def _unpack_qemu(guest: _Architecture, destination: Path, state: Path) -> None:
 
 
 def _describe_cores(guest: _Architecture, root: Path) -> None:
-    """jaxlib picks kernels by /proc/cpuinfo, and 0.12 crashes on the host's, which qemu 7 would show it."""
+    """Write the guest's /proc/cpuinfo. qemu 7 would show it the host's, on which jaxlib 0.12 crashes."""
     cores = (f"processor: {i}\n{guest.core.format(index=i)}\n\n" for i in range(os.cpu_count() or 1))
     (root / "proc").mkdir(exist_ok=True)
     (root / "proc" / "cpuinfo").write_text("".join(cores).replace(": ", "\t: "))
@@ -164,3 +160,94 @@ def _write_launcher(guest: _Architecture, interpreter: Path, folder: Path) -> No
         "utf-8",
     )
     launcher.chmod(0o755)
+
+
+def _family() -> str | None:
+    """Whether this system is a kind of "ubuntu" or of "debian"; None if it is neither."""
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        return None
+    kin = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()
+    has_tools = shutil.which("apt-get") and shutil.which("dpkg-deb")
+    return next((name for name in ("ubuntu", "debian") if name in kin and has_tools), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Apt:
+    """apt with the system's sources, and a state of its own in which nothing is installed."""
+
+    state: Path
+
+    def version(self, package: str) -> str | None:
+        """The version of a package that apt would fetch, if any."""
+        policy = self._run("apt-cache", "policy", package)
+        found = re.search(rf"^{re.escape(package)}(:\w+)?:\n.*\n *Candidate: (\d\S*)", policy, re.M)
+        return found[2] if found else None
+
+    def unpack(self, packages: list[str], root: Path) -> None:
+        """Unpack some packages, and all that they depend on, under `root`."""
+        self._run("apt-get", "install", "--download-only", "--yes", "--no-install-recommends", *packages)
+        for archive in sorted((self.state / "cache" / "archives").glob("*.deb")):
+            run("dpkg-deb", "--extract", archive, root)
+            archive.unlink()
+
+    def update(self) -> str:
+        """Fetch the lists of packages. Returns apt's last words, which explain any list that is missing."""
+        try:
+            return tail(self._run("apt-get", "update"), 8)
+        except UnusableError as error:
+            # apt fails if any one source lacks this architecture, though the others may have all we need.
+            return str(error)
+
+    def _run(self, program: str, *arguments: str) -> str:
+        return run(program, "-c", self.state / "apt.conf", *arguments, env={"LC_ALL": "C"})
+
+
+def _private_apt(state: Path, architecture: str, *, foreign: bool) -> _Apt:
+    """An `_Apt` for one of Debian's architectures, such as "arm64", that writes only under `state`."""
+    for folder in ("lists/partial", "cache/archives/partial"):
+        (state / folder).mkdir(parents=True)
+    (state / "status").touch()
+    options = {
+        "Dir::State": state,
+        "Dir::State::status": state / "status",
+        "Dir::State::lists": state / "lists",
+        "Dir::Cache": state / "cache",
+        "Dir::Cache::archives": state / "cache" / "archives",
+        "Dir::Cache::pkgcache": "pkgcache.bin",
+        "Dir::Log": state,
+        "APT::Architecture": architecture,
+        "APT::Architectures::": architecture,
+        "Acquire::Languages": "none",
+        "Debug::NoLocking": "true",
+    }
+    if foreign and _family() == "ubuntu":
+        (state / "sources.list").write_text(_ubuntu_sources(architecture))
+        options |= {"Dir::Etc::SourceList": state / "sources.list", "Dir::Etc::SourceParts": state / "none"}
+    cleared = ["APT::Architectures", "Acquire::Languages", *(f"APT::Update::{hook}" for hook in _APT_HOOKS)]
+    lines = [*(f"#clear {key};" for key in cleared), *(f'{key} "{value}";' for key, value in options.items())]
+    (state / "apt.conf").write_text("\n".join(lines) + "\n")
+    return _Apt(state)
+
+
+def _twin_archive(address: str, architecture: str) -> str:
+    """Ubuntu keeps x86 and Arm apart: the address of the archive for `architecture` beside a given one."""
+    parts = urllib.parse.urlsplit(address.rstrip("/"))
+    path = re.sub(r"/ubuntu(-ports)?$", "/ubuntu" if architecture == "amd64" else "/ubuntu-ports", parts.path)
+    # The main servers differ in their first label too; a mirror serves both from one host.
+    label = "archive." if architecture == "amd64" else "ports."
+    host = re.sub(r"^(.*\.)?(archive|security|ports)\.(?=ubuntu\.)", label, parts.netloc)
+    return parts._replace(netloc=host, path=path).geturl()
+
+
+def _ubuntu_sources(architecture: str) -> str:
+    form = "$(REPO_URI) $(RELEASE) $(COMPONENT)"
+    listing = run("apt-get", "indextargets", "--no-release-info", "--format", form, "Identifier: Packages")
+    lines = set()
+    for address, suite, component in re.findall(r"^(\S+) (\S+) (main|universe)$", listing, re.M):
+        if address.startswith("mirror+file:"):
+            address = Path(address.removeprefix("mirror+file:").rstrip("/")).read_text().split()[0]
+        if re.fullmatch(r"/(.*/)?ubuntu(-ports)?/?", urllib.parse.urlsplit(address).path):
+            lines.add(f"deb {_twin_archive(address, architecture)} {suite} {component}\n")
+    return "".join(sorted(lines))

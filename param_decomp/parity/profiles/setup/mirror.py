@@ -1,102 +1,158 @@
-"""Giving another Python environment the user's packages.
+"""The user's packages, and their mirror in another Python environment.
 
 Whatever can run there as it is gets linked from the user's own files. That carries over private packages,
 and the editable install of their project. Compiled packages are fetched for the target, at the same versions.
 """
 
+import csv
+import dataclasses
 import filecmp
+import importlib.metadata
 import importlib.util
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from site import getsitepackages, getusersitepackages
 
 from ...errors import UnusableError
-from . import inventory
-from .installer import Installer, Target
-from .inventory import Package
-from .tools import Say
+from .tools import Say, uv
+
+# Major and minor, which is all that a wheel depends on.
+PythonVersion = tuple[int, int]
+OWN_PYTHON: PythonVersion = sys.version_info[:2]
+# This package's `requires-python`.
+OLDEST_PYTHON = (3, 11)
 
 # These fit one jaxlib and one accelerator, and a build runs on the CPU.
 _PLUGINS = re.compile(r"jax-.*-(plugin|pjrt)|jax-metal|libtpu.*")
 # Gigabytes that an emulated machine could never use.
 _GPU_LIBRARIES = re.compile(r"nvidia-.*|cuda-.*|triton")
-_ESSENTIAL = ("jaxlib", "numpy", "scipy", "ml-dtypes", "psutil")
+# The compiled packages without which no check can run.
+_ESSENTIAL = ("jaxlib", "numpy", "scipy", "ml-dtypes", "msgspec", "psutil")
+# jaxlib's wheels need glibc 2.27, and every supported Debian and Ubuntu has at least this.
+_LINUX = "manylinux_2_28"
 
 
-def mirror(
-    site: Path, target: Target, installer: Installer, say: Say, without: Collection[str] = ()
-) -> list[str]:
-    """Fill the site-packages folder `site`. Returns a note for each package that had to be left out."""
-    same = target == Target(inventory.OWN_PYTHON)
+@dataclasses.dataclass(frozen=True)
+class Package:
+    """An installed distribution. `files` maps each path under `home` to its hash, and may be empty."""
+
+    name: str
+    version: str
+    home: Path
+    files: dict[str, str]
+    # It holds no compiled code, so the same files serve any Python on any CPU.
+    is_pure: bool
+    # It came from a folder, a repository or a URL, so its name on an index may be a stranger's.
+    is_direct: bool
+    requires: frozenset[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class WheelTarget:
+    """What wheels must run on. `cpu` is as `uname -m` prints it, or None for this machine's."""
+
+    python: PythonVersion
+    cpu: str | None = None
+
+
+def dotted(version: PythonVersion) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def site_of(env: Path, python: PythonVersion) -> Path:
+    """The site-packages folder of a virtual environment."""
+    return env / "lib" / f"python{dotted(python)}" / "site-packages"
+
+
+def site_folders() -> list[Path]:
+    """The folders in which the user's packages are installed, in the order in which Python searches."""
+    known = {*getsitepackages(), getusersitepackages()}
+    return [Path(entry) for entry in dict.fromkeys(sys.path) if entry in known]
+
+
+def packages(folders: Iterable[Path] | None = None) -> dict[str, Package]:
+    """The packages in some folders, by default the user's, by normalised name."""
+    found: dict[str, Package] = {}
+    for folder in site_folders() if folders is None else folders:
+        for distribution in importlib.metadata.distributions(path=[str(folder)]):
+            if package := _read(distribution, folder):
+                found.setdefault(package.name, package)
+    return found
+
+
+def fill(site: Path, target: WheelTarget, say: Say, without: Collection[str] = ()) -> list[str]:
+    """Give the folder `site` the user's packages. Returns a note for each that had to be left out."""
     wanted = [
         package
-        for name, package in inventory.packages().items()
-        if not (
-            name in without or _PLUGINS.fullmatch(name) or (target.cpu and _GPU_LIBRARIES.fullmatch(name))
-        )
+        for name, package in packages().items()
+        if name not in without and not _PLUGINS.fullmatch(name)
+        if not (target.cpu and _GPU_LIBRARIES.fullmatch(name))
     ]
-    linked = [package for package in wanted if package.files and (package.is_pure or same)]
-    others = [package for package in wanted if not (package.files and (package.is_pure or same))]
-    say(f"Copying {len(linked)} of your packages")
+    linked = [p for p in wanted if p.files and (p.is_pure or target == WheelTarget(OWN_PYTHON))]
+    compiled = [package for package in wanted if package not in linked]
+    missing = [package for package in compiled if package.is_direct]
     site.mkdir(parents=True, exist_ok=True)
+    # Fetching comes before linking, so that it cannot write through a link into the user's own files.
+    if public := [package for package in compiled if not package.is_direct]:
+        say(f"Fetching {len(public)} compiled packages")
+        missing += _fetch_available(public, site, target)
+    say(f"Copying {len(linked)} of your packages")
     for package in linked:
         for path in package.files:
             _link(package.home / path, site / path)
     _copy_loose_paths(site)
-    missing = [package for package in others if package.is_direct]
-    if fetched := [package for package in others if not package.is_direct]:
-        say(f"Fetching {len(fetched)} compiled packages")
-        # These come first and alone, so that an index out of reach is one error and not one per package.
-        essential = [package for package in fetched if package.name in _ESSENTIAL]
-        try:
-            _fetch([_exact(package) for package in essential], site, target, installer)
-        except UnusableError as error:
-            raise UnusableError(f"Cannot fetch {', '.join(map(_exact, essential))}: {error}") from None
-        missing += _fetch_each([p for p in fetched if p not in essential], site, target, installer)
-    if target.python == inventory.OWN_PYTHON:
+    if target.python == OWN_PYTHON:
         _adopt_bytecode(wanted, site)
-    return [f"{package.name} is left out, since no wheel of it fits" for package in missing]
+    notes = [f"{package.name} is left out, since no wheel of it fits" for package in missing]
+    if target.python != OWN_PYTHON:
+        notes.append(f"Python {dotted(target.python)} stands in for your {dotted(OWN_PYTHON)}")
+    return notes
 
 
-def changes(site: Path) -> list[str]:
+def changes(site: Path, without: Collection[str] = ()) -> list[str]:
     """A note for each package that `site` has at another version than the user."""
-    theirs = inventory.packages()
+    theirs = packages()
     return [
         f"{name} {package.version} stands in for your {theirs[name].version}"
-        for name, package in sorted(inventory.packages([site]).items())
-        if name in theirs and theirs[name].version != package.version
+        for name, package in sorted(packages([site]).items())
+        if name in theirs and name not in without and theirs[name].version != package.version
     ]
 
 
-def _fetch_each(packages: list[Package], site: Path, target: Target, installer: Installer) -> list[Package]:
-    """Fetch what can be had, halving the list to find what cannot. Returns the latter."""
-    attempts = [[_exact(package) for package in packages]]
-    if len(packages) == 1:
-        attempts.append([packages[0].name])
-    for requirements in attempts:
+def fetch(requirements: list[str], site: Path, target: WheelTarget, *options: str) -> None:
+    """Unpack the wheels of exactly these requirements into a folder."""
+    fitting = ["--only-binary=:all:", f"--python-version={dotted(target.python)}"]
+    if target.cpu:
+        fitting.append(f"--python-platform={target.cpu}-{_LINUX}")
+    place = ["--python", sys.executable, "--target", str(site)]
+    uv("pip", "install", "--no-deps", *place, *fitting, *options, *requirements)
+
+
+def _fetch_available(wanted: list[Package], site: Path, target: WheelTarget) -> list[Package]:
+    """Fetch each package at the user's version, or else at another. Returns those that have no wheel."""
+
+    def can_fetch(*requirements: str) -> bool:
         try:
-            _fetch(requirements, site, target, installer)
+            fetch(list(requirements), site, target)
         except UnusableError:
-            continue
+            return False
+        return True
+
+    # These come first and alone, so that an index out of reach is one error and not a note per package.
+    if essential := [_exact(package) for package in wanted if package.name in _ESSENTIAL]:
+        try:
+            fetch(essential, site, target)
+        except UnusableError as error:
+            what = f"{', '.join(essential)} for Python {dotted(target.python)}"
+            raise UnusableError(f"Cannot fetch {what}: {error}") from None
+    rest = [package for package in wanted if package.name not in _ESSENTIAL]
+    if not rest or can_fetch(*map(_exact, rest)):
         return []
-    if len(packages) == 1:
-        return packages
-    half = len(packages) // 2
-    return [
-        p for part in (packages[:half], packages[half:]) for p in _fetch_each(part, site, target, installer)
-    ]
-
-
-def _fetch(requirements: list[str], site: Path, target: Target, installer: Installer) -> None:
-    if requirements:
-        # pip will not add to a folder that two packages share.
-        with tempfile.TemporaryDirectory(dir=site.parent) as staging:
-            installer.fetch(requirements, Path(staging), target)
-            for file in Path(staging).rglob("*"):
-                _link(file, site / file.relative_to(staging))
+    return [package for package in rest if not (can_fetch(_exact(package)) or can_fetch(package.name))]
 
 
 def _exact(package: Package) -> str:
@@ -110,13 +166,13 @@ def _link(source: Path, destination: Path) -> None:
         destination.parent.mkdir(parents=True, exist_ok=True)
         try:
             os.link(source.resolve(), destination)
-        except OSError:
+        except OSError:  # The cache is on another disk.
             shutil.copy2(source, destination)
 
 
-def _adopt_bytecode(packages: list[Package], site: Path) -> None:
+def _adopt_bytecode(wanted: list[Package], site: Path) -> None:
     """Bytecode is the same on every CPU, and takes an emulated one many times as long to make."""
-    for source, copy in ((p.home / f, site / f) for p in packages for f in p.files if f.endswith(".py")):
+    for source, copy in ((p.home / f, site / f) for p in wanted for f in p.files if f.endswith(".py")):
         compiled = Path(importlib.util.cache_from_source(str(source)))
         if compiled.is_file() and copy.is_file() and filecmp.cmp(source, copy):
             # Bytecode is valid only beside a source file of the right date.
@@ -129,9 +185,44 @@ def _copy_loose_paths(site: Path) -> None:
     """Carry over folders added by `setup.py develop`, `conda develop` or by hand, which no package lists."""
     lines = [
         folder / line
-        for folder in inventory.site_folders()
+        for folder in site_folders()
         for file in sorted(folder.glob("*.pth"))
         for line in file.read_text("utf-8-sig", errors="replace").splitlines()
         if line.strip() and not line.startswith(("#", "import ", "import\t"))
     ]
     (site / "parity-mirror.pth").write_text("".join(f"{line}\n" for line in lines), "utf-8")
+
+
+def _read(distribution: importlib.metadata.Distribution, home: Path) -> Package | None:
+    """None for the folder that an interrupted install or uninstall leaves behind."""
+    try:
+        metadata = distribution.metadata
+    except FileNotFoundError:
+        return None
+    if not metadata or "Name" not in metadata or "Version" not in metadata:
+        return None
+    rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
+    files = {row[0]: row[1] for row in rows if len(row) > 1 and not row[0].startswith(("..", "/"))}
+    tags = re.findall(r"^Tag: *(\S+)", distribution.read_text("WHEEL") or "", re.M)
+    needs = [
+        line for line in metadata.get_all("Requires-Dist") or () if not re.search(r"\bextra\b *==", line)
+    ]
+    return Package(
+        name=_normalised(metadata["Name"]),
+        version=metadata["Version"],
+        home=home,
+        files={path: digest for path, digest in files.items() if not path.endswith(".pyc")},
+        is_pure=all(tag.endswith("-any") for tag in tags) and not any(path.endswith(".so") for path in files),
+        is_direct=_is_direct(distribution),
+        requires=frozenset(_normalised(re.split(r"[^\w.-]", line)[0]) for line in needs),
+    )
+
+
+def _is_direct(distribution: importlib.metadata.Distribution) -> bool:
+    # conda records the folder in which it built a package that anyone can fetch by name.
+    from_conda = (distribution.read_text("INSTALLER") or "").strip() == "conda"
+    return distribution.read_text("direct_url.json") is not None and not from_conda
+
+
+def _normalised(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()

@@ -1,63 +1,74 @@
-"""Building the environment of a `jax==VERSION` profile."""
+"""The environment of a `jax==VERSION` profile: the user's packages around another jax."""
 
+import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import UnusableError
-from . import installer, interpreters, inventory, tools
-from . import mirror as mirroring
-from .installer import Installer, Target
-from .inventory import OWN_PYTHON, Version, dotted
-from .tools import Say
+from . import mirror
+from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, WheelTarget, dotted
+from .tools import Say, uv
 
-_OLDEST_MINOR = 11
 # JAX drops one Python a year, so a release needs at most a few versions more than any user has.
 _NEWER_MINORS = 3
 
 
 def build(version: str, folder: Path, say: Say) -> list[str]:
-    """Make `folder`/env: the user's packages around another jax. Returns how it departs from theirs."""
-    packages = inventory.packages()
-    tool, pinned = installer.choose(packages), [f"jax=={version}", f"jaxlib=={version}"]
+    """Make `folder`/env. Returns how it departs from the user's environment."""
+    env, pinned = folder / "env", [f"jax=={version}", f"jaxlib=={version}"]
     say(f"Looking for a Python that jax {version} supports")
-    python, interpreter = _choose_python(pinned, tool, folder, say)
-    tools.run(interpreter, "-m", "venv", "--without-pip", folder / "env")
-    site = folder / "env" / "lib" / f"python{dotted(python)}" / "site-packages"
-    notes = mirroring.mirror(site, Target(python), tool, say, without=("jax", "jaxlib"))
+    python = _create_environment(env, pinned)
+    site = mirror.site_of(env, python)
+    notes = mirror.fill(site, WheelTarget(python), say, without=("jax", "jaxlib"))
     say(f"Installing jax {version}, and versions of your other packages that accept it")
-    present = inventory.packages([site])
-    movable = [n for n in inventory.dependents("jax", packages) if n in present and not packages[n].is_direct]
+    theirs, present = mirror.packages(), mirror.packages([site])
+    movable = [name for name in _dependents("jax", theirs) if name in present and not theirs[name].is_direct]
     try:
-        tool.install([*pinned, *sorted(movable)], folder / "env" / "bin" / "python")
+        # uv keeps each installed package that fits, and replaces the others.
+        uv("pip", "install", "--python", env / "bin" / "python", *pinned, *sorted(movable))
     except UnusableError as error:
         raise UnusableError(f"Cannot install jax {version} beside your other packages: {error}") from None
-    return notes + [note for note in mirroring.changes(site) if not note.startswith(("jax ", "jaxlib "))]
+    return notes + mirror.changes(site, without=("jax", "jaxlib"))
 
 
-def _choose_python(pinned: list[str], tool: Installer, folder: Path, say: Say) -> tuple[Version, Path]:
-    """The user's own Python if it will do, or else another that is here, or else one that can be fetched."""
-    suitable, refusals = [], []
-    for python in _nearest_versions():
-        try:
-            tool.fetch(pinned, folder / "trial", Target(python), "--dry-run")
-        except UnusableError as error:
-            refusals.append(error)
-            continue
-        if interpreter := Path(sys.executable) if python == OWN_PYTHON else interpreters.installed(python):
-            return python, interpreter
-        suitable.append(python)
-    if not suitable:
-        raise UnusableError(f"Cannot find {' and '.join(pinned)} for any Python: {refusals[0]}")
+def _create_environment(env: Path, pinned: list[str]) -> PythonVersion:
+    """Make an empty environment with a Python that has wheels of `pinned`, the user's if possible."""
+    refusal = _refusal(pinned, OWN_PYTHON, env.parent)
+    if refusal is None:
+        uv("venv", "--no-project", "--python", sys.executable, env)
+        return OWN_PYTHON
+    others = [(3, minor) for minor in range(OLDEST_PYTHON[1], OWN_PYTHON[1] + _NEWER_MINORS + 1)]
+    fitting = [python for python in others if _refusal(pinned, python, env.parent) is None]
+    if not fitting:
+        raise UnusableError(f"Cannot find {' and '.join(pinned)} for any Python: {refusal}")
+    first, last = fitting[0], fitting[-1]
+    advice = (
+        f"{pinned[0]} needs Python {' or '.join(map(dotted, fitting))}, and yours is {dotted(OWN_PYTHON)}. "
+        f"Put one on PATH, set UV_PYTHON to its path, or run `uv python install {dotted(first)}`."
+    )
+    request = os.environ.get("UV_PYTHON") or f"cpython>={dotted(first)},<3.{last[1] + 1}"
     try:
-        return suitable[0], interpreters.fetched(Target(suitable[0]), folder / "python", say)
+        uv("venv", "--no-project", "--python", request, env)
     except UnusableError as error:
-        raise UnusableError(
-            f"{pinned[0]} needs python{dotted(suitable[0])}, which is not on PATH. {error}"
-        ) from None
+        raise UnusableError(f"{advice}\n{error}") from None
+    for python in fitting:
+        if mirror.site_of(env, python).is_dir():
+            return python
+    raise UnusableError(f"{advice}\nThe Python that uv finds for {request!r} is none of those.")
 
 
-def _nearest_versions() -> Iterator[Version]:
-    major, minor = OWN_PYTHON
-    yield from ((major, other) for other in range(minor, minor + _NEWER_MINORS + 1))
-    yield from ((major, other) for other in range(minor - 1, _OLDEST_MINOR - 1, -1))
+def _refusal(pinned: list[str], python: PythonVersion, folder: Path) -> str | None:
+    """Why the index has no wheels of `pinned` for a Python; None if it has them."""
+    try:
+        mirror.fetch(pinned, folder / "trial", WheelTarget(python), "--dry-run")
+    except UnusableError as error:
+        return str(error)
+    return None
+
+
+def _dependents(name: str, among: dict[str, mirror.Package]) -> set[str]:
+    """The packages that need `name`, directly or through others."""
+    reached = {name}
+    while more := {other for other, package in among.items() if package.requires & reached} - reached:
+        reached |= more
+    return reached - {name}

@@ -1,10 +1,10 @@
-"""Running the programs that a set-up needs (apt, pip, uv) under supervision."""
+"""Running the programs that a set-up needs, uv and apt, under supervision."""
 
 import os
-import shutil
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+
+from uv import find_uv_bin
 
 from ...errors import UnusableError
 from ...processes.child import Child
@@ -16,28 +16,27 @@ Say = Callable[[str], None]
 _SECONDS = 3600.0
 
 
-def run(
-    *command: str | Path,
-    env: Mapping[str, str] | None = None,
-    cwd: Path | None = None,
-    seconds: float = _SECONDS,
-) -> str:
+def run(*command: str | Path, env: Mapping[str, str] | None = None) -> str:
     """Run a program to its end and return what it printed. A failure is an `UnusableError`."""
     name = Path(command[0]).name
     try:
-        child = Child([str(word) for word in command], {**os.environ, **(env or {})}, cwd)
+        child = Child([str(word) for word in command], {**os.environ, **(env or {})})
     except OSError as error:
         raise UnusableError(f"Cannot start {command[0]}: {error.strerror}.") from None
     with child:
-        for _ in child.follow(seconds):
+        for _ in child.follow(_SECONDS):
             pass
         if child.status is None:
-            raise UnusableError(f"{name} did not finish in {seconds:g} s.")
+            raise UnusableError(f"{name} did not finish in {_SECONDS:g} s.")
         if child.status:
             raise UnusableError(f"{name} {child.death()}")
         return child.output()
 
 
-def find(name: str) -> str | None:
-    """A program on PATH, or beside this interpreter, whose environment need not be activated."""
-    return shutil.which(name) or shutil.which(name, path=str(Path(sys.executable).parent))
+def uv(*arguments: str | Path) -> None:
+    """Run the uv that is installed with this package. It reads the user's own uv configuration."""
+    try:
+        program = find_uv_bin()
+    except FileNotFoundError:
+        raise UnusableError("The uv package has lost its program. Install uv again.") from None
+    run(program, "--quiet", *arguments)
