@@ -39,10 +39,10 @@ def identity(item: pytest.Item) -> list[str]:
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
     # The one hook that runs before pytest captures stdin and stdout.
-    pluginmanager.register(_Host(), NAME)
+    pluginmanager.register(_HostPlugin(), NAME)
 
 
-class _Host:
+class _HostPlugin:
     def __init__(self) -> None:
         self.link = Link()
         self.orders = self.link.receive()
