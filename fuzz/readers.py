@@ -195,6 +195,8 @@ def main() -> int:
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     signal.signal(signal.SIGPROF, _too_slow)
     warnings.simplefilter("error")
+    # A mutated manifest may list an argument among the outputs. That is a valid pin, and rightly warned of.
+    warnings.filterwarnings("ignore", "JAX cannot follow an update in place")
     counts: collections.Counter[str] = collections.Counter()
     places: set[str] = set()
     end, slowest = time.process_time() + options.seconds, 0.0
