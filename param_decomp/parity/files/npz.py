@@ -65,7 +65,8 @@ def read_npy(stream: IO[bytes], size: int) -> np.ndarray:
     start = stream.read(_PREAMBLE_BYTES + _HEADER_BYTES)
     if e5m2 := _E5M2.match(start):
         as_integers = start[: e5m2.start(1)] + b"|u1" + start[e5m2.end(1) :] + stream.read()
-        return read_npy(io.BytesIO(as_integers), size).view(np.dtype(ml_dtypes.float8_e5m2))
+        floats: np.ndarray = read_npy(io.BytesIO(as_integers), size).view(ml_dtypes.float8_e5m2)
+        return floats
     stream.seek(0)
     try:
         with warnings.catch_warnings(action="ignore"):  # NumPy warns of a header that Python 2 wrote.
