@@ -1,100 +1,40 @@
-"""The pytest plugin: gathers every check's report, and prints the checks closest to their limit.
+"""The pytest plugin: opens a ledger of checks for each test, and prints those closest to their limit.
 
-pytest loads this module into every suite of the environment. So it imports only pytest and the standard
-library, and changes nothing in a project that does not use the framework.
+pytest loads this module into every suite of the environment. So it imports the framework only in a project
+that uses it, changes nothing in any other, and never imports JAX or NumPy.
 """
 
 import contextlib
 import dataclasses
-import inspect
 import json
-import math
 import os
 import re
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-# The checks that one line of a test made under one name with one verdict, as plain JSON.
-Check = dict[str, Any]
+if TYPE_CHECKING:
+    from param_decomp.parity.reports.ledger import Ledger
+    from param_decomp.parity.reports.record import Check
 
-# Enough to show where the margin is thin without burying pytest's own summary.
-_SHOWN = 5
 _IMPORT = re.compile(rb"param_decomp(\.parity|\s+import\s.*parity)")
 _PINS = ("pins/*/*.npz", "test*/pins/*/*.npz", "test*/*/pins/*/*.npz")
+_LEDGER: "pytest.StashKey[Ledger]" = pytest.StashKey()
 
 
-@dataclasses.dataclass
-class Gathering:
-    """The checks of a running test. Repeats fold into one, since a property test makes hundreds."""
-
-    file: str = ""
-    function: str = ""
-    checks: dict[tuple[object, ...], Check] = dataclasses.field(default_factory=dict)
-
-    def add(self, check: Check) -> None:
-        check = {**check, "line": self._line()}
-        key = (check["name"], check["line"], check["verdict"])
-        if earlier := self.checks.get(key):
-            # Of failures the last is kept, which is the one that Hypothesis has shrunk.
-            kept = max(earlier, check, key=_share) if check["verdict"] == "pass" else check
-            dtypes = sorted({*earlier["dtypes"], *check["dtypes"]})
-            check = {**kept, "count": earlier["count"] + check["count"], "dtypes": dtypes}
-        self.checks[key] = check
-
-    def drain(self) -> list[Check]:
-        checks, self.checks = self.checks, {}
-        return list(checks.values())
-
-    def _line(self) -> int | None:
-        """The line of the test function that is running, or else of whatever else in its file is."""
-        frame, line = inspect.currentframe(), None
-        while frame:
-            if frame.f_globals.get("__file__") == self.file:
-                if frame.f_code.co_name == self.function:
-                    return frame.f_lineno
-                line = line or frame.f_lineno
-            frame = frame.f_back
-        return line
-
-
-# A stack, because a test may run pytest itself.
-_gatherings: list[Gathering] = []
-
-
-def record(report: Any) -> None:
-    """Note a `Report` against the running test, if there is one."""
-    if _gatherings:
-        full = report.to_json()
-        brief = {key: full[key] for key in ("name", "verdict", "used", "dtypes")}
-        absorb([{**brief, "count": 1, "report": None if full["verdict"] == "pass" else full}])
-
-
-def absorb(checks: Iterable[Check]) -> None:
-    """Note checks against the running test, such as those that its child processes made."""
-    if _gatherings:
-        for check in checks:
-            _gatherings[-1].add(check)
-
-
-@contextlib.contextmanager
-def gathering(file: str = "", function: str = "") -> Iterator[Gathering]:
-    """A context in which checks are noted."""
-    _gatherings.append(Gathering(file, function))
-    try:
-        yield _gatherings[-1]
-    finally:
-        _gatherings.pop()
-
-
-def checks_of(report: pytest.TestReport) -> list[Check]:
+def checks_of(report: pytest.TestReport) -> list["Check"]:
     """The checks of one phase of a test. Unless the test failed, it expected any that did not pass."""
+    if not (written := getattr(report, "parity_checks", None)):
+        return []
+    from param_decomp.parity.reports.codec import typed
+    from param_decomp.parity.reports.record import Check
+
     return [
-        {**check, "test": report.nodeid, "expected": check["verdict"] != "pass" and not report.failed}
-        for check in json.loads(getattr(report, "parity_checks", "[]"))
+        dataclasses.replace(check, test=report.nodeid, expected=check.verdict != "pass" and not report.failed)
+        for check in typed(list[Check], json.loads(written))
     ]
 
 
@@ -106,7 +46,7 @@ def pytest_load_initial_conftests() -> None:
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
-    """The same for a project whose only sign of us is in a test file."""
+    """The same for a project whose only sign of the framework is an import in a test file."""
     if isinstance(collector, pytest.Module):
         with contextlib.suppress(OSError):
             if _IMPORT.search(collector.path.read_bytes()):
@@ -115,18 +55,22 @@ def pytest_collectstart(collector: pytest.Collector) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "parity_devices(n): run this test in a process that has n CPU devices")
-    config.pluginmanager.register(_Summary())
+    config.pluginmanager.register(_ClosingSummary())
 
 
 def pytest_collection_finish() -> None:
-    """The last chance, for a project that gave no sign before it imported us."""
-    if "param_decomp.parity" in sys.modules:
+    """Set up a project that showed no sign of the framework until collection imported it."""
+    if _is_in_use():
         _give_a_worker_its_defaults()
 
 
 @pytest.hookimpl(wrapper=True, specname="pytest_runtest_protocol")
-def pytest_runtest_protocol_gathering(item: pytest.Item) -> Generator[None, object, object]:
-    with gathering(str(item.path), getattr(item, "originalname", item.name)):
+def pytest_runtest_protocol_with_ledger(item: pytest.Item) -> Generator[None, object, object]:
+    if not _is_in_use():
+        return (yield)
+    from param_decomp.parity.reports import ledger
+
+    with ledger.opened(str(item.path), getattr(item, "originalname", item.name)) as item.stash[_LEDGER]:
         return (yield)
 
 
@@ -140,37 +84,35 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if _gatherings and (checks := _gatherings[-1].drain()):
+    if _LEDGER in item.stash and (checks := item.stash[_LEDGER].drain()):
+        from param_decomp.parity.reports.codec import plain
+
         # A string on the report crosses xdist's channel, outlives a crash and stays out of JUnit XML.
-        vars(report)["parity_checks"] = json.dumps(checks)
+        vars(report)["parity_checks"] = json.dumps(plain(checks))
     return report
 
 
-class _Summary:
+class _ClosingSummary:
     def __init__(self) -> None:
         self.checks: list[Check] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.checks += [{**check, "report": None} for check in checks_of(report) if not check["expected"]]
+        self.checks += [dataclasses.replace(c, report=None) for c in checks_of(report) if not c.expected]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not self.checks:
-            return
-        total = sum(check["count"] for check in self.checks)
-        title = f"parity: {total} check{'s' * (total != 1)}, closest to their limit first"
-        terminalreporter.section(title, sep="-")
-        ranked = sorted(self.checks, key=lambda c: (c["verdict"] == "pass", -_share(c), c["test"]))
-        for check in ranked[:_SHOWN]:
-            share = f"{_share(check):.1%}" if check["verdict"] == "pass" else check["verdict"]
-            what = check["name"] or (f"line {check['line']}" if check["line"] else "")
-            line = f"{share:>12}  {check['test']}  {what}".rstrip()
-            terminalreporter.line("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+        if self.checks:
+            from param_decomp.parity.views import summary
+
+            terminalreporter.section(summary.title(self.checks), sep="-")
+            for line in summary.lines(self.checks):
+                terminalreporter.line(line)
 
 
-def _share(check: Check) -> float:
-    return math.inf if check["used"] is None else float(check["used"])
+def _is_in_use() -> bool:
+    """Whether the project, or `_prepare` on its behalf, has imported the framework."""
+    return "param_decomp.parity" in sys.modules
 
 
 def _prepare() -> None:

@@ -2,10 +2,13 @@
 
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.parity.profiles.miniature import CHECKS
+
+ROOT = Path(__file__).parents[1]
 
 SUITE = """
 import pytest
@@ -49,7 +52,7 @@ def run(pytester, monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
     # pytester puts the working folder on PYTHONPATH, which would hide what the plugin does.
     return lambda *arguments: pytester.run(
-        "env", "PYTHONPATH=", sys.executable, "-Pm", "pytest", "-q", "-p", "xdist", *arguments
+        "env", f"PYTHONPATH={ROOT}", sys.executable, "-Pm", "pytest", "-q", "-p", "xdist", *arguments
     )
 
 
@@ -84,6 +87,41 @@ def test_a_failure_comes_first_and_a_crashed_worker_loses_no_earlier_check(pytes
     pytester.makepyfile(checks=CHECKS, test_it=source)
     result = run("-p", "parity", "-n1", "--max-worker-restart=0")
     result.stdout.fnmatch_lines(["*parity: 2 checks*", "* fail  *test_fails*", "*90.0%*"], consecutive=True)
+
+
+def test_every_weakened_check_is_listed_with_its_reason_however_far_from_its_limit(pytester, run):
+    source = """
+        from checks import check
+        def test_it():
+            check(0.9, "close", weakened=("no \\x1b[2Jtrace",))
+            for n in range(4): check(0.5, f"sound {n}")
+            check(0.0, "far", weakened=("no \\x1b[2Jtrace",))
+    """
+    pytester.makepyfile(checks=CHECKS, test_it=source)
+    result = run("-p", "parity")
+    result.stdout.fnmatch_lines(
+        [
+            "*90.0%*close  (weakened)",
+            *["*50.0%*sound ?"] * 4,
+            "weakened: no \\x1b[[]2Jtrace",
+            "*90.0%  test_it.py::test_it  close",
+            "* 0.0%  test_it.py::test_it  far",
+        ],
+        consecutive=True,
+    )
+
+
+def test_a_check_whose_module_is_first_imported_by_the_test_counts_and_needs_no_jax(pytester, run):
+    source = """
+        import sys
+        def test_it():
+            from checks import check
+            check(0.5)
+            assert not {"jax", "numpy"} & sys.modules.keys()
+    """
+    pytester.makepyprojecttoml("[tool.parity]")
+    pytester.makepyfile(checks=CHECKS, test_it=source)
+    run("-p", "parity").stdout.fnmatch_lines(["*parity: 1 check,*", "1 passed*"])
 
 
 def test_a_suite_that_does_not_use_us_sees_no_change(pytester, run):

@@ -1,19 +1,14 @@
 """`parity check`: run the parity tests under each profile, and print the matrix."""
 
-import sys
-import time
 from pathlib import Path
 
 import click
 
-from ..errors import UnusableError
-from ..profiles import survey as surveying
+from ..profiles import survey
 from ..profiles.table import NATIVE
-from ..reports.record import Run
 from ..settings import byte_order_advice, settings
-from ..views.terminal import printable
-from . import progress
-from . import results as reporting
+from ..views import progress
+from . import outputs
 
 
 @click.command()
@@ -24,7 +19,7 @@ from . import results as reporting
     metavar="NAME",
     help="Run under this profile, or under `all` that are ready. May be repeated. [default: native]",
 )
-@reporting.file_options
+@outputs.file_options
 @click.option(
     "--timeout",
     type=click.FloatRange(min=0, min_open=True),
@@ -49,33 +44,14 @@ def command(
 
     Unless PYTEST_ARGS name tests, it runs those of the `tests` setting, or else whatever pytest collects.
     """
-
-    def output(name: str, text: str) -> None:
-        if verbose:
-            click.echo(printable(f"pytest under {name}:\n{text}"))
-        elif len(choices) > 1 and not sys.stderr.isatty():
-            # A CI log has no progress line, and an emulated profile takes minutes.
-            click.echo(f"{name} has finished, {time.monotonic() - start:.0f} s into the run", err=True)
-
-    project, start = settings(), time.monotonic()
-    choices = surveying.choose(names or [NATIVE], project)
-    runs = _unbuildable(choices)
+    project = settings()
+    choices = survey.choose(names or [NATIVE], project)
+    output = progress.output_printer(verbose, len(choices) > 1)
+    runs = survey.build_named(choices, progress.set_up)
     with progress.working() as show:
-        plan = surveying.Plan(project, arguments, timeout, jobs, show, output)
+        plan = survey.Plan(project, arguments, timeout, jobs, show, output)
         ready = [choice for choice in choices if choice.profile.name not in runs]
-        runs |= {run.profile: run for run in surveying.survey(ready, plan)}
+        runs |= {run.profile: run for run in survey.run_all(ready, plan)}
     if any(run.status == "unusable" for run in runs.values()) and (advice := byte_order_advice(project.root)):
         click.echo(advice, err=True)
-    reporting.finish([runs[choice.profile.name] for choice in choices], json_file, html_file)
-
-
-def _unbuildable(choices: list[surveying.Choice]) -> dict[str, Run]:
-    """Build the environment of each jax version that was asked for by name. Returns those that failed."""
-    failed = {}
-    for choice in choices:
-        if choice.named and choice.profile.jax:
-            try:
-                progress.set_up(choice.profile)
-            except UnusableError as error:
-                failed[choice.profile.name] = Run(choice.profile.name, "unusable", str(error))
-    return failed
+    outputs.finish([runs[choice.profile.name] for choice in choices], json_file, html_file)

@@ -1,21 +1,12 @@
 """`parity profiles`: list the profiles, build one, or run any command under some."""
 
-import subprocess
-from collections.abc import Sequence
-
 import click
 
-from ..errors import UnusableError
-from ..profiles import launch as launching
-from ..profiles import survey as surveying
+from ..profiles import survey
 from ..profiles import table as profiles
-from ..profiles.setup import builds
-from ..reports.record import Run
-from ..settings import Settings, settings
-from . import progress
-from . import results as reporting
-
-_MODULES = {"parity": "param_decomp.parity", "pytest": "pytest"}
+from ..profiles.command import run_command
+from ..settings import settings
+from ..views import progress, results
 
 
 @click.command()
@@ -47,42 +38,19 @@ def command(built: tuple[str, ...], names: tuple[str, ...], words: tuple[str, ..
     for profile in [profiles.resolve(name, project) for name in built]:
         if profile.is_built:
             progress.set_up(profile)
-            click.echo(f"{profile.name} is set up in {builds.folder_of(profile)}", err=True)
-    choices = surveying.choose(names or built or [profiles.ALL], project)
+            progress.print_folder(profile)
+    choices = survey.choose(names or built or [profiles.ALL], project)
     with progress.working() as show:
-        runs = surveying.survey(choices, surveying.Plan(project, progress=show))
+        runs = survey.run_all(choices, survey.Plan(project, progress=show))
     status = 0
     for choice, run in zip(choices, runs, strict=True):
-        reporting.print_run(run, _state(choice.profile, run))
+        results.print_readiness(run, choice.profile.description)
         if run.status == "passed" and words:
-            status = max(status, _run(choice.profile, words, project))
+            if ended := run_command(choice.profile, words, project.root):
+                results.print_failed_command(choice.profile.name, ended)
+                status = max(status, 2 if ended == 2 else 1)
         elif run.status == "unusable" and (names or built):
             status = 2
     if words and not any(run.status == "passed" for run in runs):
         status = 2
     raise click.exceptions.Exit(status)
-
-
-def _state(profile: profiles.Profile, run: Run) -> str:
-    state = "ready" if run.status == "passed" else "cannot run"
-    return f"{state} ({profile.description})" if profile.description else state
-
-
-def _run(profile: profiles.Profile, words: Sequence[str], project: Settings) -> int:
-    """Run a command in the foreground. Returns 0 or 2 if it does, and 1 for any other status."""
-    launch, (program, *arguments) = launching.launch(profile, project.root), words
-    if program in _MODULES:
-        words = launch.module(_MODULES[program], *arguments)
-    elif program in ("python", "python3"):
-        words = [launch.python, *arguments]
-    elif profile.is_built:
-        raise UnusableError(
-            f"{program} would not use the Python of {profile.name}. Start with parity, pytest or python."
-        )
-    try:
-        status = subprocess.run(launch.wrapped(words), env=launch.environment.whole()).returncode
-    except OSError as error:
-        raise UnusableError(f"Cannot start {program}: {error.strerror}.") from None
-    if status:
-        click.secho(f"{profile.name}: the command exited with status {status}", fg="red", bold=True)
-    return status if status in (0, 2) else 1

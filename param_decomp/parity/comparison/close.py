@@ -62,15 +62,14 @@ def compare_leaves(
         return Report(tuple(reports), notes)
     names = ", ".join(name or "value" for name in faint)
     caution = f"{names} lies wholly under atol, so even a wrong sign would pass; give a smaller atol"
-    # Leaves that are equal did not need the tolerance, so they are worth a note only.
-    blind = set(faint)
-    if any(leaf.used > 0 and leaf.name in blind for leaf in reports):
+    # Leaves that are equal did not need the tolerance, so they get a note and no warning.
+    if not {leaf.name for leaf in reports if leaf.used > 0}.isdisjoint(faint):
         return Report(tuple(reports), notes, (caution,))
     return Report(tuple(reports), (*notes, caution))
 
 
 def all_nan_notes(expected: Leaves) -> tuple[str, ...]:
-    """`allow_nan` lets a leaf pass that holds no number at all, which should not go unsaid."""
+    """A note for each leaf that is all NaN, since `allow_nan` lets it pass with nothing checked."""
     notes = []
     for name, value in expected.values():
         with contextlib.suppress(Unreadable):

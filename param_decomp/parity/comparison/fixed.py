@@ -35,6 +35,7 @@ def judge_fixed(
     sizes: collections.Counter[np.dtype] = collections.Counter()
 
     def flush(dtype: np.dtype) -> None:
+        """Judge the small leaves of one dtype as one array. Only a leaf that fails is looked at alone."""
         sizes[dtype] = 0
         batch, tolerance = batches.pop(dtype), tolerance_for(dtype, rtol, atol)
         starts = np.cumsum([0, *(pair.expected.size for pair in batch[:-1])])
@@ -92,6 +93,7 @@ def judge_pair(pair: Pair, tolerance: Tolerance, allow_nan: bool) -> LeafReport:
 
 
 def _is_faint(pair: Pair, atol: float) -> bool:
+    """Whether both sides lie wholly under `atol`, without being all zero."""
     if not atol:
         return False
     peak = 0.0
@@ -103,7 +105,7 @@ def _is_faint(pair: Pair, atol: float) -> bool:
     return peak > 0
 
 
-class Tally(NamedTuple):
+class BlockTally(NamedTuple):
     """One block's result: the largest share of the tolerance, its flat index, and how many exceed 1."""
 
     used: float
@@ -111,22 +113,25 @@ class Tally(NamedTuple):
     bad: int
 
 
-def tally(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow_nan: bool) -> list[Tally]:
-    """A `Tally` for each block, in C order."""
+def tally(
+    actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow_nan: bool
+) -> list[BlockTally]:
+    """A `BlockTally` for each block, in C order."""
     if actual.flags.c_contiguous and expected.flags.c_contiguous:
         actual, expected = actual.reshape(-1), expected.reshape(-1)
     pieces = list(blocks(expected.shape))
 
-    def run(part: list[tuple[int, tuple[Any, ...]]]) -> list[Tally]:
+    def run(part: list[tuple[int, tuple[Any, ...]]]) -> list[BlockTally]:
         scratch = np.empty((2, min(BLOCK, expected.size)), _screening_dtype(expected.dtype))
         tallies = []
         with np.errstate(all="ignore"):
             for offset, index in part:
                 a, e = actual[index], expected[index]
                 found = _screen(a, e, tolerance, scratch) or _count(shares(a, e, tolerance, allow_nan))
-                tallies.append(Tally(found.used, offset + found.at, found.bad))
+                tallies.append(BlockTally(found.used, offset + found.at, found.bad))
         return tallies
 
+    # A thread is worth starting only for 16 blocks or more, which is a million elements.
     threads = min(_THREADS, os.cpu_count() or 1, len(pieces) // 16)
     if threads < 2:
         return run(pieces)
@@ -157,20 +162,21 @@ def shares_of(actual: np.ndarray, expected: np.ndarray, limit: np.ndarray, allow
         return share.astype(np.float64, copy=False)
 
 
-def _count(share: np.ndarray) -> Tally:
+def _count(share: np.ndarray) -> BlockTally:
     index = int(share.argmax())
-    return Tally(float(share[index]), index, int(np.count_nonzero(share > 1)))
+    return BlockTally(float(share[index]), index, int(np.count_nonzero(share > 1)))
 
 
 def _screening_dtype(dtype: np.dtype) -> type[np.floating]:
     return np.float32 if dtype.itemsize <= 4 else np.float64
 
 
-def _screen(a: np.ndarray, e: np.ndarray, tolerance: Tolerance, scratch: np.ndarray) -> Tally | None:
+def _screen(a: np.ndarray, e: np.ndarray, tolerance: Tolerance, scratch: np.ndarray) -> BlockTally | None:
     """A block's tally in few passes and no allocation; None where only `shares` can be trusted."""
     rtol, atol = tolerance
     if rtol == atol == 0:
-        return Tally(0.0, 0, 0) if (a == e).all() else None
+        return BlockTally(0.0, 0, 0) if (a == e).all() else None
+    # The error is divided by |e| + atol / rtol, and both constants must fit float32 with room to spare.
     in_range = 1e-30 < rtol < 1e30 and (atol == 0 or 1e-30 < atol / rtol < 1e30)
     if not in_range or e.dtype.kind == "c" or e.dtype.itemsize > 8:
         return None
@@ -184,8 +190,8 @@ def _screen(a: np.ndarray, e: np.ndarray, tolerance: Tolerance, scratch: np.ndar
     index = int(ratio.argmax())
     used = float(ratio[index]) / rtol
     if used < 1 - _DOUBT:
-        return Tally(used, index, 0)
+        return BlockTally(used, index, 0)
     bad = int(np.count_nonzero(ratio > rtol * (1 + _DOUBT)))
     if not math.isfinite(used) or np.count_nonzero(ratio > rtol * (1 - _DOUBT)) != bad or not bad:
         return None
-    return Tally(used, index, bad)
+    return BlockTally(used, index, bad)

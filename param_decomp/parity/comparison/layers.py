@@ -93,6 +93,7 @@ def _slices(array: Any, axis: int) -> list[Any]:
 
 
 def _leaf_misfit(first: Leaves, other: Leaves, index: int) -> str | None:
+    """How the leaves of layer `index` differ from those of layer 0, if they cannot be stacked."""
     for path, (name, _) in (first | other).items():
         if path not in first or path not in other:
             has, lacks = (0, index) if path in first else (index, 0)

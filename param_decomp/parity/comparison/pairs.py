@@ -16,7 +16,8 @@ from .tolerances import is_inexact
 from .trees import Leaves, Path, is_array
 
 _SCALARS = (bool, int, float, complex)
-# The kinds of Python scalar and array that meet: each its own, and an integer that a float holds exactly.
+# A Python scalar may take an array's dtype if both are of one kind (bool, integer, float or complex), or if
+# it is an integer and the array holds floats. Each entry is the scalar's kind and then the array's.
 _PROMOTIONS = ("bb", "ii", "ff", "cc", "if")
 
 

@@ -58,7 +58,7 @@ def _differences(actual: Any, expected: Any) -> list[str]:
 
 
 def _static_fields(node: Any) -> dict[str, Any]:
-    """Fields that are no children. Functions are left out: after a rewrite, `apply_fn` is meant to differ."""
+    """The fields that are not children. Functions are left out, since a rewrite is meant to change them."""
     opened = open_node(node)
     children = {key for key, _, _ in opened.children} if opened else set()
     if dataclasses.is_dataclass(node):

@@ -37,9 +37,9 @@ class Options:
 
 EXACT = Tolerance(0.0, 0.0)
 
-# float32 leaves room for a deep network's rounding, and float64 for the same at five more digits.
-# Half precision cannot afford that, and gets four units in the last place. One step of a narrower float
-# is 6% or more, so those are exact, as are all dtypes that are not listed.
+# float32's rtol leaves room for the rounding of a deep network, and float64's is five digits tighter. As much
+# room in half precision would pass anything, so those get four units in the last place. One step of a
+# narrower float is 6% or more, so those must be equal, as must all dtypes that are not listed.
 DEFAULTS = {
     "float16": Tolerance(4e-3, 4e-4),
     "bfloat16": Tolerance(3e-2, 3e-3),

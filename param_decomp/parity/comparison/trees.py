@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 Path = tuple[str | int, ...]
-"""A leaf's identity. Dict keys and attribute names are alike, so a path outlives the classes on it."""
+"""A leaf's identity. Dict keys and attribute names are alike, so a dict can be compared with a class."""
 
 
 class Leaf(NamedTuple):
@@ -50,7 +50,8 @@ def flatten(tree: Any, path: Path = (), name: str = "", containers: Leaves | Non
     return leaves
 
 
-# A recursive closure would be a reference cycle, and keep every array alive until the next collection.
+# Not nested in `flatten`: a recursive closure is a reference cycle, and would keep every array alive until
+# the garbage collector next runs.
 def _gather(node: Any, path: Path, name: str, leaves: Leaves, containers: Leaves | None) -> None:
     opened = open_node(node)
     if opened is None:

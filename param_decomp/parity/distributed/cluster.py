@@ -15,11 +15,15 @@ import cloudpickle
 
 from ..processes import environment, machine
 from ..processes.child import POLL_SECONDS, Child, Event, like_this_python
+from ..reports import ledger
+from ..reports.codec import typed
+from ..reports.record import Check
 from . import rank as rank_program
 
 T = TypeVar("T")
 
-# An exception may be only the echo of a peer's crash, which the system reports a moment later.
+# When one rank crashes, its peers raise connection errors before the system reports the death. Waiting this
+# long after an exception lets the crash, which is the cause, be the one that is reported.
 _GRACE_SECONDS = 0.25
 
 
@@ -32,7 +36,6 @@ def run_processes(fn: Callable[[], T], n: int, *, timeout: float) -> list[T]:
     """
     __tracebackhide__ = True
     _validate(fn, n, timeout)
-    plugin = sys.modules.get("pytest_parity")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="parity-")))
         job = rank_program.Job(
@@ -41,7 +44,6 @@ def run_processes(fn: Callable[[], T], n: int, *, timeout: float) -> list[T]:
             port=stack.enter_context(_free_port()),
             settings=machine.jax_settings() if "jax" in sys.modules else {},
             modules=rank_program.loaded_modules(),
-            gathers=plugin is not None,
         )
         (folder / rank_program.JOB).write_bytes(pickle.dumps(job))
         variables = environment.build({"JAX_PLATFORMS": "cpu"}).whole()
@@ -56,8 +58,8 @@ def run_processes(fn: Callable[[], T], n: int, *, timeout: float) -> list[T]:
             _supervise(ranks, endings, timeout)
         finally:
             _print_output(ranks)
-            if plugin:
-                plugin.absorb(check for _, ending in sorted(endings.items()) for check in ending["checks"])
+            for index in sorted(endings):
+                ledger.absorb(typed(list[Check], endings[index]["checks"]))
         for index, ending in endings.items():
             if ending["kind"] == "raised":
                 raise _exception(folder / str(index), f"Rank {index} of {n} raised:\n{ending['traceback']}")
@@ -144,7 +146,7 @@ def _exception(file: Path, note: str) -> BaseException:
     """A rank's own exception where it survives pickling, so that callers can catch it by its type."""
     try:
         error: BaseException = pickle.loads(file.read_bytes())
-    except Exception:
+    except Exception:  # Unpickling runs the constructor of the user's own exception.
         return RuntimeError(note)
     if isinstance(error, SystemExit):  # Raised here, it would end the caller, perhaps with status 0.
         return ChildProcessError(note)

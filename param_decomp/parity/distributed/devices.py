@@ -26,15 +26,15 @@ _Phase = Literal["setup", "call", "teardown"]
 
 
 @dataclasses.dataclass
-class _Host:
+class _HostProcess:
     child: Child
     scratch: str
-    # How much of its output, and of its stacks, has been passed on.
+    # How many characters of its output, and of its stack dumps, have been passed on.
     shown: int = 0
     relayed: int = 0
 
     def relay_stacks(self) -> None:
-        """At its time limit `parity check` asks every descendant for its stack, but reads only our stderr."""
+        """Copy the child's stack dumps to our stderr, where `parity check` looks for them at its limit."""
         news = stacks.requested_in(self.child.output())[self.relayed :]
         self.relayed += len(news)
         print(news, end="", file=sys.stderr, flush=True)
@@ -48,7 +48,7 @@ class _Hosts:
     """The living children, by file and count. A plugin, since any test may be the last of its file."""
 
     def __init__(self) -> None:
-        self.living: dict[tuple[Path, int], _Host] = {}
+        self.living: dict[tuple[Path, int], _HostProcess] = {}
 
     def keep_for(self, nextitem: pytest.Item | None) -> None:
         """End the children that the next test's file cannot use."""
@@ -114,7 +114,7 @@ def _run(item: pytest.Item, count: int) -> list[pytest.TestReport]:
         raise UnusableError(f"The process that ran this test on {count} devices {ending}")
 
 
-def _reports(item: pytest.Item, host: _Host, limit: float) -> list[pytest.TestReport] | None:
+def _reports(item: pytest.Item, host: _HostProcess, limit: float) -> list[pytest.TestReport] | None:
     """Have the child run a test. None if it died or ran out of time."""
     reports = []
     host.child.send({"test": device_host.identity(item)})
@@ -134,14 +134,14 @@ def _reports(item: pytest.Item, host: _Host, limit: float) -> list[pytest.TestRe
     return None
 
 
-def _start(item: pytest.Item, count: int) -> _Host:
+def _start(item: pytest.Item, count: int) -> _HostProcess:
     """The same pytest command once more, so that the project's own options hold in the child too."""
     invocation = item.config.invocation_params
     command = like_this_python("pytest", "-p", device_host.__name__, *map(str, invocation.args))
     child = Child(command, environment.with_devices(count).whole(), invocation.dir)
     scratch = tempfile.mkdtemp(prefix="parity-")
     child.send({"file": str(item.path), "devices": count, "scratch": scratch})
-    return _Host(child, scratch)
+    return _HostProcess(child, scratch)
 
 
 def _received(item: pytest.Item, event: Event) -> pytest.TestReport:

@@ -17,6 +17,8 @@ from typing import Any
 import cloudpickle
 
 from ..processes.child import Link
+from ..reports import ledger
+from ..reports.codec import plain
 
 JOB = "job"
 LOOPBACK = "127.0.0.1"
@@ -31,7 +33,6 @@ class Job:
     port: int
     settings: Mapping[str, object]
     modules: Mapping[str, str | None]
-    gathers: bool
 
 
 def loaded_modules() -> dict[str, str | None]:
@@ -93,7 +94,7 @@ def _call(job: Job, index: int) -> bytes:
     result = jax.block_until_ready(function())
     try:
         return bytes(cloudpickle.dumps(result))
-    except Exception as error:
+    except Exception as error:  # Pickling runs the user's own __reduce__, which may raise anything.
         raise TypeError(
             f"The result cannot be sent back: {error}\nReturn plain values and arrays. Gather an array that "
             "spans processes with jax.experimental.multihost_utils.process_allgather(x, tiled=True)."
@@ -102,22 +103,22 @@ def _call(job: Job, index: int) -> bytes:
 
 def _main(folder: Path, index: int) -> None:
     link, job = Link(), pickle.loads((folder / JOB).read_bytes())
-    with contextlib.ExitStack() as stack:
-        gathering = job.gathers and stack.enter_context(importlib.import_module("pytest_parity").gathering())
+    with ledger.opened() as checks:
         try:
-            kind, content, story = "returned", _call(job, index), ""
-        except BaseException as error:
-            kind, content, story = "raised", b"", _story(error)
+            kind, content, trace = "returned", _call(job, index), ""
+        except BaseException as error:  # Whatever the user's function raises goes to the parent.
+            kind, content, trace = "raised", b"", _users_traceback(error)
+            # Pickling runs the user's code too. If it fails, the parent still has the traceback.
             with contextlib.suppress(Exception):
                 content = cloudpickle.dumps(error)
     (folder / str(index)).write_bytes(content)
     sys.stdout.flush()
-    link.send(kind, traceback=story, checks=gathering.drain() if gathering else [])
-    # Exiting would take the coordinator or a peer from ranks that still work. The parent ends us all.
+    link.send(kind, traceback=trace, checks=plain(checks.drain()))
+    # Wait for the parent to end this process: other ranks may still need it as a peer or as the coordinator.
     link.receive()
 
 
-def _story(error: BaseException) -> str:
+def _users_traceback(error: BaseException) -> str:
     """The traceback from the first frame that is the user's."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename == __file__:

@@ -11,6 +11,7 @@ import pytest_parity
 
 from ..processes import environment, stacks
 from ..processes.child import Link
+from ..reports.codec import plain
 from ..settings import settings
 
 # The profile's name, for the one process that answers the parent. It is removed before xdist starts a worker.
@@ -58,7 +59,10 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 class _Losses:
-    """Stamps every report, even that of a `parity_devices` child, whose own departures are on purpose."""
+    """Writes on each test's report which of the profile's variables this process has lost.
+
+    That overwrites what a `parity_devices` child wrote, whose environment differs on purpose.
+    """
 
     def __init__(self, lost: list[str]) -> None:
         self.lost = lost
@@ -90,7 +94,7 @@ class _Reporter:
             "phase",
             test=report.nodeid,
             outcome=_outcome(report),
-            checks=pytest_parity.checks_of(report),
+            checks=plain(pytest_parity.checks_of(report)),
             lost=getattr(report, "parity_lost", []),
         )
         if report.failed:

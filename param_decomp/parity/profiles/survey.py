@@ -7,19 +7,17 @@ import threading
 from collections.abc import Callable, Sequence
 
 from ..errors import UnusableError
-from ..reports.record import Run
+from ..reports.record import ProfileRun
 from ..settings import Settings
-from . import launch as launching
-from . import preflight
-from . import pytest_run as running
-from . import table as profiles
+from . import preflight, pytest_run, table
+from .launch import launch
 from .setup import builds
 from .table import ALL, NATIVE, Profile
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
-    """A profile to run. `native` and any asked for by name must run; others may be passed over."""
+class ChosenProfile:
+    """A profile to run. One that was `named`, as `native` always is, must run; others may be passed over."""
 
     profile: Profile
     named: bool
@@ -38,23 +36,35 @@ class Plan:
     output: Callable[[str, str], None] = lambda name, text: None
 
 
-def choose(names: Sequence[str], settings: Settings) -> list[Choice]:
+def choose(names: Sequence[str], settings: Settings) -> list[ChosenProfile]:
     """The profiles that some names stand for, each once."""
-    chosen: dict[str, Choice] = {}
+    chosen: dict[str, ChosenProfile] = {}
     for name in names:
         if name == ALL:
-            rows = list(profiles.table(settings).values())
+            rows = list(table.table(settings).values())
             declared = {profile.jax for profile in rows}
             for profile in rows + [other for other in builds.cached_versions() if other.jax not in declared]:
-                chosen.setdefault(profile.name, Choice(profile, named=profile.name == NATIVE))
+                chosen.setdefault(profile.name, ChosenProfile(profile, named=profile.name == NATIVE))
         else:
-            chosen[name] = Choice(profiles.resolve(name, settings), named=True)
+            chosen[name] = ChosenProfile(table.resolve(name, settings), named=True)
     return list(chosen.values())
 
 
-def survey(choices: Sequence[Choice], plan: Plan) -> list[Run]:
+def build_named(choices: Sequence[ChosenProfile], set_up: Callable[[Profile], None]) -> dict[str, ProfileRun]:
+    """Build the environment of each jax version that was asked for by name. Returns those that failed."""
+    failed = {}
+    for choice in choices:
+        if choice.named and choice.profile.jax:
+            try:
+                set_up(choice.profile)
+            except UnusableError as error:
+                failed[choice.profile.name] = ProfileRun(choice.profile.name, "unusable", str(error))
+    return failed
+
+
+def run_all(choices: Sequence[ChosenProfile], plan: Plan) -> list[ProfileRun]:
     """Probe every profile, then run the tests under each that is ready. An interrupt ends every child."""
-    native = Choice(profiles.resolve(NATIVE, plan.settings), named=False)
+    native = ChosenProfile(table.resolve(NATIVE, plan.settings), named=False)
     probed = {NATIVE: native} | {choice.profile.name: choice for choice in choices}
     stop = threading.Event()
     with concurrent.futures.ThreadPoolExecutor(plan.jobs or _cores()) as pool:
@@ -73,14 +83,14 @@ def survey(choices: Sequence[Choice], plan: Plan) -> list[Run]:
     return [_compared(runs[choice.profile.name], baseline) for choice in choices]
 
 
-def _probe(choice: Choice, plan: Plan, stop: threading.Event) -> Run:
+def _probe(choice: ChosenProfile, plan: Plan, stop: threading.Event) -> ProfileRun:
     profile = choice.profile
-    launch = launching.launch(profile, plan.settings.root)
-    notes = [*launch.environment.notes, *(builds.departures(profile) if profile.is_built else ())]
-    run = Run(profile.name, "passed", "", launch.environment.variables, list(profile.prefix), notes)
+    how = launch(profile, plan.settings.root)
+    notes = [*how.environment.notes, *(builds.departures(profile) if profile.is_built else ())]
+    run = ProfileRun(profile.name, "passed", "", how.environment.variables, list(profile.prefix), notes)
     plan.progress(profile.name, "preflight")
     try:
-        findings = preflight.inspect(launch, _limit(profile, plan), stop)
+        findings = preflight.inspect(how, _limit(profile, plan), stop)
     except UnusableError as error:
         excused = isinstance(error, preflight.UnavailableError) and not choice.named
         return dataclasses.replace(run, status="not run" if excused else "unusable", problem=str(error))
@@ -89,10 +99,10 @@ def _probe(choice: Choice, plan: Plan, stop: threading.Event) -> Run:
     return dataclasses.replace(run, machine=findings.machine, canary=findings.canary)
 
 
-def _test(profile: Profile, probed: Run, plan: Plan, stop: threading.Event) -> Run:
+def _test(profile: Profile, probed: ProfileRun, plan: Plan, stop: threading.Event) -> ProfileRun:
     plan.progress(profile.name, "collecting")
-    run, output = running.run_tests(
-        launching.launch(profile, plan.settings.root),
+    run, output = pytest_run.run_tests(
+        launch(profile, plan.settings.root),
         probed,
         plan.arguments or (),
         _limit(profile, plan),
@@ -104,7 +114,7 @@ def _test(profile: Profile, probed: Run, plan: Plan, stop: threading.Event) -> R
     return run
 
 
-def _compared(run: Run, native: dict[str, str]) -> Run:
+def _compared(run: ProfileRun, native: dict[str, str]) -> ProfileRun:
     if run.profile == NATIVE or not run.canary or not native:
         return run
     return dataclasses.replace(

@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from .codec import plain
+
 
 @dataclasses.dataclass(frozen=True)
 class Place:
@@ -43,8 +45,8 @@ class Place:
         lines += [f"      {self.text}"] if self.text else []
         return lines + [f"      called from {caller}" for caller in self.callers]
 
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"file": self.short_file, "callers": list(self.callers)}
+    def abridged(self) -> "Place":
+        return dataclasses.replace(self, file=self.short_file)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -58,6 +60,7 @@ class Divergence:
     summary: str
     candidate: Place | None = None
     reference: Place | None = None
+    # The error over the noise at points from the parting to the output, each with its label.
     growth: tuple[tuple[str, float], ...] = ()
     hints: tuple[str, ...] = ()
 
@@ -75,19 +78,24 @@ class Divergence:
 
     @property
     def iteration(self) -> int | None:
-        # Where only the reference loops, the same operation's trip there tells the layer.
+        # An unrolled candidate has no iteration, but the same operation in the reference's loop may have one.
         places = (self.candidate, self.reference)
         numbers = (place.iteration for place in places if place and place.operation == self.operation)
         return next((number for number in numbers if number is not None), None)
 
+    def abridged(self) -> "Divergence":
+        """What a record keeps: files that mean something on another machine, and the hints in the summary."""
+        return dataclasses.replace(
+            self,
+            summary=" ".join([f"{self.summary}.", *(f"Hint: {hint}." for hint in self.hints)]),
+            candidate=self.candidate and self.candidate.abridged(),
+            reference=self.reference and self.reference.abridged(),
+            hints=(),
+        )
+
     def to_json(self) -> dict[str, Any]:
-        """Plain JSON values."""
-        return {
-            "summary": " ".join([f"{self.summary}.", *(f"Hint: {hint}." for hint in self.hints)]),
-            "candidate": self.candidate and self.candidate.to_json(),
-            "reference": self.reference and self.reference.to_json(),
-            "growth": [{"label": label, "ratio": min(ratio, 1e30)} for label, ratio in self.growth],
-        }
+        """The abridged divergence as plain JSON values."""
+        return dict(plain(self.abridged()))
 
     def __repr__(self) -> str:
         return f"<Divergence: {self}>"

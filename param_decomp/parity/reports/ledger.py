@@ -1,14 +1,52 @@
-"""The end of every check: tell the pytest plugin, and raise unless it passed."""
+"""The end of every check: its report goes into the open ledger, and anything but a pass is raised.
+
+Whoever wants to know of checks opens a ledger: the pytest plugin for each test, and each rank of
+`run_processes`. While none is open, nothing is kept.
+"""
 
 import contextlib
 import contextvars
 import dataclasses
-import sys
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterable, Iterator
 
 from ..errors import Inconclusive, Mismatch
-from .report import Report
+from .record import Check
+from .report import Report, Verdict
 
+
+class Ledger:
+    """The checks of one test function. Repeats fold into one, since a property test makes hundreds."""
+
+    def __init__(self, file: str, function: str) -> None:
+        self._file, self._function = file, function
+        self._checks: dict[tuple[str | None, int | None, Verdict], Check] = {}
+
+    def add(self, check: Check) -> None:
+        """Enter a check under the line that is running now."""
+        check = dataclasses.replace(check, line=self._line())
+        key = (check.name, check.line, check.verdict)
+        self._checks[key] = _folded(self._checks[key], check) if key in self._checks else check
+
+    def drain(self) -> list[Check]:
+        """The checks that were entered since the last call."""
+        checks, self._checks = self._checks, {}
+        return list(checks.values())
+
+    def _line(self) -> int | None:
+        """The line of the test function that is running, or else of whatever else in its file is."""
+        frame, line = inspect.currentframe(), None
+        while frame:
+            if frame.f_globals.get("__file__") == self._file:
+                if frame.f_code.co_name == self._function:
+                    return frame.f_lineno
+                line = line or frame.f_lineno
+            frame = frame.f_back
+        return line
+
+
+# A stack, because a test may run pytest itself. It is no context variable, which a test's threads would miss.
+_open: list[Ledger] = []
 _muted = contextvars.ContextVar("muted", default=False)
 
 
@@ -24,11 +62,38 @@ def conclude(report: Report, name: str | None = None) -> Report:
 
 
 def record(report: Report) -> Report:
-    """Hand the report to the plugin, where pytest has loaded it."""
-    plugin = sys.modules.get("pytest_parity")
-    if plugin is not None and not _muted.get():
-        plugin.record(report)
+    """Enter the report in the open ledger, if there is one, and return it."""
+    if _open and not _muted.get():
+        verdict = report.verdict
+        check = Check(
+            test="",
+            name=report.name,
+            line=None,
+            verdict=verdict,
+            used=report.used,
+            dtypes=report.dtypes,
+            report=None if verdict == "pass" else report.abridged(),
+            weakened=report.weakened,
+        )
+        absorb([check])
     return report
+
+
+def absorb(checks: Iterable[Check]) -> None:
+    """Enter checks in the open ledger, if there is one. They may have been made by another process."""
+    if _open:
+        for check in checks:
+            _open[-1].add(check)
+
+
+@contextlib.contextmanager
+def opened(file: str = "", function: str = "") -> Iterator[Ledger]:
+    """A context whose checks go into a new ledger, each under its line of `function` in `file`."""
+    _open.append(Ledger(file, function))
+    try:
+        yield _open[-1]
+    finally:
+        _open.pop()
 
 
 @contextlib.contextmanager
@@ -39,3 +104,14 @@ def muted() -> Iterator[None]:
         yield
     finally:
         _muted.reset(token)
+
+
+def _folded(earlier: Check, later: Check) -> Check:
+    # Of failures the last is kept, which is the one that Hypothesis has shrunk.
+    kept = earlier if later.verdict == "pass" and earlier.used >= later.used else later
+    return dataclasses.replace(
+        kept,
+        count=earlier.count + later.count,
+        dtypes=tuple(sorted({*earlier.dtypes, *later.dtypes})),
+        weakened=tuple(dict.fromkeys((*earlier.weakened, *later.weakened))),
+    )

@@ -2,94 +2,45 @@
 
 import dataclasses
 import json
-import math
-import types
-import typing
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal
+
+import msgspec
 
 from ..errors import UnusableError
+from .codec import plain, typed
+from .report import Report, Verdict
 
 FORMAT = 1
 
-T = TypeVar("T")
-Verdict = Literal["pass", "fail", "inconclusive"]
 Status = Literal["passed", "failed", "crashed", "timed out", "unusable", "not run"]
 
 _EXIT_STATUS = {"passed": 0, "not run": 0, "failed": 1, "crashed": 1, "timed out": 1, "unusable": 2}
 
 
 @dataclasses.dataclass(frozen=True)
-class ErrorMap:
-    rows: str
-    columns: str
-    cells: list[list[float | None]]
-
-
-@dataclasses.dataclass(frozen=True)
-class BadLeaf:
-    name: str
-    verdict: Verdict
-    used: float | None
-    error_map: ErrorMap | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    file: str | None = None
-    line: int | None = None
-    text: str | None = None
-    operation: str | None = None
-    iteration: int | None = None
-    scope: str | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Growth:
-    label: str
-    ratio: float | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Parting:
-    summary: str
-    candidate: Place | None = None
-    reference: Place | None = None
-    growth: list[Growth] = dataclasses.field(default_factory=list)
-
-
-@dataclasses.dataclass(frozen=True)
-class Details:
-    """`Report.to_json()` of a check that did not pass."""
-
-    text: str
-    leaves: list[BadLeaf] = dataclasses.field(default_factory=list)
-    divergence: Parting | None = None
-
-
-@dataclasses.dataclass(frozen=True)
 class Check:
-    """The worst of the `count` checks that one line of a test made. `used` is None where it is unbounded."""
+    """The worst of the `count` checks that one line of a test made."""
 
     test: str
     name: str | None
     line: int | None
     verdict: Verdict
-    used: float | None
+    used: float
     count: int = 1
-    dtypes: list[str] = dataclasses.field(default_factory=list)
-    # It did not pass, in a test that did: neither a margin nor evidence.
+    dtypes: tuple[str, ...] = ()
+    # It did not pass, in a test that did (`pytest.raises`, `xfail`), so it says nothing about the margin.
     expected: bool = False
-    report: Details | None = None
-
-    @property
-    def share(self) -> float:
-        return math.inf if self.used is None else self.used
+    # The abridged report, unless it is a pass.
+    report: Report | None = None
+    # The reasons of all `count` checks, and not only the worst one's.
+    weakened: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
-class Failure:
+class FailedTest:
     """A test that failed, for whatever reason. `unusable` marks a missing pin or a failed import."""
 
     test: str
@@ -98,8 +49,8 @@ class Failure:
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
-    """One profile's part. `moved` lists where its canary differs from native, if the two were compared."""
+class ProfileRun:
+    """One profile's part. `moved` names the canary programs whose bits differ from native's, if known."""
 
     profile: str
     status: Status
@@ -112,24 +63,32 @@ class Run:
     moved: list[str] | None = None
     tests: dict[str, int] = dataclasses.field(default_factory=dict)
     checks: list[Check] = dataclasses.field(default_factory=list)
-    failures: list[Failure] = dataclasses.field(default_factory=list)
+    failures: list[FailedTest] = dataclasses.field(default_factory=list)
 
 
-def exit_status(runs: Sequence[Run]) -> int:
+@dataclasses.dataclass(frozen=True)
+class _Document:
+    """A whole file."""
+
+    format: int
+    exit_status: int | None = None
+    profiles: Sequence[ProfileRun] = ()
+
+
+def exit_status(runs: Sequence[ProfileRun]) -> int:
     """0 if all agree, 1 if something differs or broke off, 2 if something was unusable or nothing ran."""
     if all(run.status == "not run" for run in runs):
         return 2
     return max(_EXIT_STATUS[run.status] for run in runs)
 
 
-def to_json(runs: Sequence[Run]) -> str:
-    profiles = [dataclasses.asdict(run) for run in runs]
-    return json.dumps({"format": FORMAT, "exit_status": exit_status(runs), "profiles": profiles}, indent=1)
+def to_json(runs: Sequence[ProfileRun]) -> str:
+    # msgspec's own writer refuses the lone surrogates by which Python spells a file name that is not UTF-8.
+    return json.dumps(plain(_Document(FORMAT, exit_status(runs), runs)), indent=1)
 
 
-def read(file: Path) -> list[Run]:
+def read(file: Path) -> list[ProfileRun]:
     """The runs in a file that `--json` wrote."""
-    remedy = "Write one with `parity check --json FILE`."
     try:
         content = json.loads(file.read_bytes())
         version = content.get("format") if isinstance(content, dict) else None
@@ -137,35 +96,30 @@ def read(file: Path) -> list[Run]:
             raise UnusableError(f"{file} was written by a newer release. Upgrade param-decomp-parity.")
         if version != FORMAT or not content.get("profiles"):
             raise ValueError("it has no format or no profiles")
-        return [typed(Run, run, "profiles") for run in typed(list[Any], content["profiles"], "profiles")]
+        return list(typed(_Document, content).profiles)
     except OSError as error:
         raise UnusableError(f"Cannot read {file}: {error.strerror}.") from None
-    except (ValueError, RecursionError, OverflowError) as error:
-        raise UnusableError(f"{file} is not a parity report: {error}. {remedy}") from None
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise UnusableError(
+            f"{file} is not a parity report: {error}. Write one with `parity check --json FILE`."
+        ) from None
 
 
-def typed(kind: type[T], value: Any, where: str) -> T:
-    """Plain JSON as an instance of one of the types above. Unknown keys are passed over."""
-    return typing.cast(T, _convert(kind, value, where))
+def merged(files: Sequence[Path]) -> list[ProfileRun]:
+    """The runs of several files, each named after its file and its profile."""
+    runs = [
+        dataclasses.replace(run, profile=f"{label}/{run.profile}" if label else run.profile)
+        for file, label in zip(files, _labels(files), strict=True)
+        for run in read(file)
+    ]
+    names = [run.profile for run in runs]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise UnusableError(f"Two columns would be named {repeated!r}. Give each file once, by its own name.")
+    return runs
 
 
-def _convert(kind: Any, value: Any, where: str) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else _convert(arguments[0], value, where)
-    if origin is list and isinstance(value, list):
-        return [_convert(arguments[0], item, where) for item in value]
-    if origin is dict and isinstance(value, dict):
-        return {key: _convert(arguments[1], item, where) for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        given = [field for field in dataclasses.fields(kind) if field.name in value]
-        try:
-            return kind(**{f.name: _convert(f.type, value[f.name], f"{where}.{f.name}") for f in given})
-        except TypeError:
-            raise ValueError(f"an entry of {where} is incomplete") from None
-    if kind is float and type(value) in (int, float):
-        # JSON has no infinity, so None stands for it.
-        return float(value) if math.isfinite(value) else None
-    if kind is Any or type(value) is kind or (origin is Literal and value in arguments):
-        return value
-    raise ValueError(f"{where} cannot be {str(value)[:40]!r}")
+def _labels(files: Sequence[Path]) -> list[str]:
+    """The parts in which the paths differ, so that both arm.json and arm/report.json give "arm"."""
+    paths = [[*Path(os.path.abspath(file)).parent.parts, file.stem] for file in files]
+    shared = set.intersection(*map(set, paths))
+    return ["/".join(part for part in parts if part not in shared) for parts in paths]

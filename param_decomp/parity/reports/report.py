@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from .codec import plain
 from .divergence import Divergence
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -56,6 +57,8 @@ class Report:
     divergence: Divergence | None = None
     # Sentences that say that a weaker rule than the measured one was used, and why.
     weakened: tuple[str, ...] = ()
+    # Set only by `abridged`, whose result has too few leaves to be put into words again.
+    text: str = ""
 
     @property
     def verdict(self) -> Verdict:
@@ -82,6 +85,11 @@ class Report:
         return sorted(bad, key=lambda leaf: (-_SEVERITY[leaf.verdict], -leaf.used))
 
     @property
+    def dtypes(self) -> tuple[str, ...]:
+        """The dtypes of the leaves that were compared."""
+        return tuple(sorted({leaf.dtype for leaf in self.leaves} - {""}))
+
+    @property
     def _is_vacuous(self) -> bool:
         return not any(leaf.size or leaf.verdict != "pass" for leaf in self.leaves)
 
@@ -89,27 +97,21 @@ class Report:
         """This report with more notes at its end."""
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
+    def abridged(self) -> "Report":
+        """What a record keeps: the text, and of the leaves only those that did not pass."""
+        return dataclasses.replace(
+            self,
+            leaves=tuple(
+                msgspec.structs.replace(leaf, name=leaf.name or "value") for leaf in self.bad_leaves
+            ),
+            divergence=self.divergence and self.divergence.abridged(),
+            text=str(self),
+        )
+
     def to_json(self) -> dict[str, Any]:
-        """Plain JSON values, in which an unbounded share is None."""
-        return {
-            "name": self.name,
-            "verdict": self.verdict,
-            "used": _bounded(self.used),
-            "text": str(self),
-            "dtypes": sorted({leaf.dtype for leaf in self.leaves} - {""}),
-            "leaves": [
-                {
-                    "name": leaf.name or "value",
-                    "verdict": leaf.verdict,
-                    "used": _bounded(leaf.used),
-                    "error_map": leaf.error_map
-                    and dataclasses.asdict(leaf.error_map)
-                    | {"cells": [list(row) for row in leaf.error_map.cells]},
-                }
-                for leaf in self.bad_leaves
-            ],
-            "divergence": self.divergence and self.divergence.to_json(),
-        }
+        """The abridged report and its verdict as plain JSON values, in which an unbounded share is None."""
+        verdict = {"verdict": self.verdict, "used": self.used, "dtypes": self.dtypes}
+        return {**plain(self.abridged()), **plain(verdict)}
 
     def __bool__(self) -> bool:
         # Otherwise `assert compare(a, b)` would always pass.
@@ -119,10 +121,12 @@ class Report:
         return f"<Report {self}>"
 
     def __str__(self) -> str:
+        if self.text:
+            return self.text
         lines = [f"{self.name}: {self._headline()}" if self.name else self._headline()]
         lines += _labelled("weakened", self.weakened)
         for leaf in self.bad_leaves:
-            first, *rest = leaf.findings
+            first, *rest = leaf.findings or (leaf.verdict,)
             lines += [f"  {leaf.name or 'value'}: {first}", *(f"      {finding}" for finding in rest)]
         if self.divergence is not None:
             lines += ["", str(self.divergence)]
@@ -148,7 +152,3 @@ def counted(number: int, one: str, many: str = "") -> str:
 
 def _labelled(label: str, texts: tuple[str, ...]) -> list[str]:
     return [f"{label}: {textwrap.indent(text, '  ').lstrip()}" for text in texts]
-
-
-def _bounded(share: float) -> float | None:
-    return float(share) if math.isfinite(share) else None

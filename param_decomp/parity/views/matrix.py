@@ -1,11 +1,14 @@
 """A record as a matrix of checks by profiles, in the words that the terminal and the page share."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
-from ..reports.record import Check, Run
+from ..reports.record import Check, ProfileRun
+from ..reports.report import Report, counted
 
 ABSENT = "-"
+WEAK = "weak"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,20 +19,34 @@ class Row:
     label: str
     cells: dict[str, Check]
 
+    @property
+    def file(self) -> str:
+        return self.test.partition("::")[0]
 
-def columns(runs: Sequence[Run]) -> list[Run]:
+    @property
+    def function(self) -> str:
+        """The test's name within its file."""
+        return self.test.partition("::")[2]
+
+    @property
+    def reports(self) -> dict[str, Report]:
+        """The report under each profile where the check did not pass, and was not expected to fail."""
+        return {name: c.report for name, c in self.cells.items() if c.report is not None and not c.expected}
+
+
+def columns(runs: Sequence[ProfileRun]) -> list[ProfileRun]:
     """The runs that got as far as their tests."""
     return [run for run in runs if run.checks or run.tests or run.status in ("crashed", "timed out")]
 
 
-def rows(runs: Sequence[Run]) -> list[Row]:
+def rows(runs: Sequence[ProfileRun]) -> list[Row]:
     """Every check but those that were only ever expected to fail, by file and line."""
     found: dict[tuple[str, int, str, str], dict[str, Check]] = {}
     for run in runs:
         for check in run.checks:
             key = (check.test.partition("::")[0], check.line or 0, check.test, check.name or "")
             cells = found.setdefault(key, {})
-            cells[run.profile] = max(cells.get(run.profile, check), check, key=_gravity)
+            cells[run.profile] = _worse(cells.get(run.profile, check), check)
     kept = {key: cells for key, cells in found.items() if not all(c.expected for c in cells.values())}
     lines: dict[tuple[str, str], int] = {}
     for _, _, test, name in kept:
@@ -40,8 +57,8 @@ def rows(runs: Sequence[Run]) -> list[Row]:
     ]
 
 
-def heading(run: Run) -> str:
-    """A column's title. The star marks a profile that is no evidence."""
+def heading(run: ProfileRun) -> str:
+    """A column's title. A star marks a profile with native's bits, whose passes prove nothing more."""
     return run.profile + "*" * (run.moved == [])
 
 
@@ -50,33 +67,50 @@ def cell(check: Check | None) -> str:
         return ABSENT
     if check.expected:
         return "xfail"
+    return f"{WEAK} {_result(check)}" if check.weakened else _result(check)
+
+
+def weakened(runs: Sequence[ProfileRun]) -> dict[str, list[str]]:
+    """Each reason for which a weaker rule was used, with the checks that it was used for."""
+    found: dict[str, list[str]] = {}
+    for row in rows(runs):
+        profiles: dict[str, list[str]] = {}
+        for name, check in row.cells.items():
+            for reason in () if check.expected else check.weakened:
+                profiles.setdefault(reason, []).append(name)
+        for reason, names in profiles.items():
+            found.setdefault(reason, []).append(f"{row.test} ({row.label}), under {', '.join(names)}")
+    return found
+
+
+def _result(check: Check) -> str:
     if check.verdict == "inconclusive":
         return "inconclusive"
-    return percent(check.share) if check.verdict == "pass" else f"FAIL {times(check.used)}".strip()
+    return percent(check.used) if check.verdict == "pass" else f"FAIL {times(check.used)}".strip()
 
 
 def percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
-def times(share: float | None) -> str:
+def times(share: float) -> str:
     """A multiple of the tolerance; "" if it is unbounded."""
-    if share is None:
+    if not math.isfinite(share):
         return ""
     return f"{share:,.0f}x" if 100 <= share < 1e6 else f"{share:.3g}x"
 
 
-def outcome(run: Run) -> str:
+def outcome(run: ProfileRun) -> str:
     """A profile's status, with what it counted and what it ran on."""
     made = sum(check.count for check in run.checks if not check.expected)
     expected = sum(check.count for check in run.checks if check.expected)
-    counts = [_counted(made, "check")] + [_counted(expected, "expected failure")] * bool(expected)
+    counts = [counted(made, "check")] + [counted(expected, "expected failure")] * bool(expected)
     tests = ", ".join(f"{count} {word}" for word, count in sorted(run.tests.items()))
     parts = [run.status, *([", ".join(counts), f"tests: {tests}"] if tests else [])]
     return "; ".join(parts)
 
 
-def platform(run: Run) -> str:
+def platform(run: ProfileRun) -> str:
     """What a profile ran on, and whether that made a difference; "" if it never started."""
     if not run.machine:
         return ""
@@ -89,17 +123,19 @@ def platform(run: Run) -> str:
     return text
 
 
-def conclusion(runs: Sequence[Run]) -> list[str]:
+def conclusion(runs: Sequence[ProfileRun]) -> list[str]:
     """The worst margin, and the verdict."""
     table, shown = rows(runs), columns(runs)
     cells = [(check, row, name) for row in table for name, check in row.cells.items() if not check.expected]
     lines = []
     if cells:
         check, row, name = max(cells, key=lambda entry: _gravity(entry[0]))
-        used = f"{percent(check.share)} of the tolerance" if check.verdict == "pass" else cell(check)
+        used = f"{percent(check.used)} of the tolerance" if check.verdict == "pass" else _result(check)
         lines.append(f"Worst margin: {used}, under {name}, in {row.test} ({row.label}).")
     if gaps := sum(len(row.cells) < len(shown) for row in table):
-        lines.append(f"{_counted(gaps, 'check')} did not run under every profile, shown as {ABSENT!r}.")
+        lines.append(f"{counted(gaps, 'check')} did not run under every profile, shown as {ABSENT!r}.")
+    if weak := sum(any(c.weakened and not c.expected for c in row.cells.values()) for row in table):
+        lines.append(f"{counted(weak, 'check')} used a weaker rule than the measured one, shown as {WEAK!r}.")
     bad = [f"{run.profile} ({run.status})" for run in runs if run.status not in ("passed", "not run")]
     good = [run.profile for run in runs if run.status == "passed" and run.moved != []]
     inert = [run.profile for run in runs if run.status == "passed" and run.moved == []]
@@ -108,8 +144,14 @@ def conclusion(runs: Sequence[Run]) -> list[str]:
     return lines + [f"{title}: {', '.join(names)}." for title, names in groups.items() if names]
 
 
+def _worse(one: Check, other: Check) -> Check:
+    """The graver of two checks that share a cell, with the reasons for which either was weakened."""
+    reasons = tuple(dict.fromkeys((*one.weakened, *other.weakened)))
+    return dataclasses.replace(max(one, other, key=_gravity), weakened=reasons)
+
+
 def _gravity(check: Check) -> tuple[bool, bool, bool, float]:
-    return not check.expected, check.verdict == "fail", check.verdict != "pass", check.share
+    return not check.expected, check.verdict == "fail", check.verdict != "pass", check.used
 
 
 def _label(name: str, line: int, cells: dict[str, Check], is_unique: bool) -> str:
@@ -120,7 +162,3 @@ def _label(name: str, line: int, cells: dict[str, Check], is_unique: bool) -> st
         f"worst of {count}" * (count > 1),
     ]
     return ", ".join(filter(None, parts)) or "check"
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

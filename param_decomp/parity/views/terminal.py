@@ -12,7 +12,7 @@ def printable(text: str) -> str:
 
 @contextlib.contextmanager
 def activity(first: str) -> Iterator[Callable[[str], None]]:
-    """A function that says what is being done now, on a terminal, in a line that leaves no trace."""
+    """Yields a function that sets a status line. The line shows only on a terminal, and is then erased."""
     if not (sys.stderr.isatty() and sys.stdout.isatty()):
         yield lambda text: None
         return

@@ -14,8 +14,8 @@ import psutil
 import pytest
 from jax.experimental import multihost_utils
 
-import pytest_parity
 from param_decomp import parity
+from param_decomp.parity.reports import ledger
 from tests.parity.profiles.miniature import clock_that_leaps
 
 PATIENT = 300
@@ -45,10 +45,10 @@ def test_ranks_form_one_cluster_on_loopback_and_report_their_checks(capsys):
         addresses = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == psutil.CONN_LISTEN}
         return rank, total, addresses, jax.config.jax_default_matmul_precision
 
-    with pytest_parity.gathering() as gathering, jax.default_matmul_precision("bfloat16"):
+    with ledger.opened() as checks, jax.default_matmul_precision("bfloat16"):
         results = parity.run_processes(closure, 2, timeout=PATIENT)
     assert results == [(rank, 30, {"127.0.0.1"}, "bfloat16") for rank in (0, 1)]
-    assert [(check["verdict"], check["count"]) for check in gathering.drain()] == [("pass", 2)]
+    assert [(check.verdict, check.count) for check in checks.drain()] == [("pass", 2)]
     assert "[rank 1] hello from 1" in capsys.readouterr().out
 
 

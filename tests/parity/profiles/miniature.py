@@ -1,4 +1,4 @@
-"""Miniature projects for the `parity` command. Their checks are stand-ins, so no child imports JAX."""
+"""Miniature projects for the `parity` command. Their checks are made by hand, so no child imports JAX."""
 
 import dataclasses
 import json
@@ -13,12 +13,14 @@ from click.testing import CliRunner
 from param_decomp.parity.cli.main import main
 
 CHECKS = """
-import types, pytest_parity
+from param_decomp.parity.reports.ledger import record
+from param_decomp.parity.reports.report import LeafReport, Report
 
-def check(used, name=None):
-    verdict = "pass" if used is not None and used <= 1 else "fail"
-    report = {"name": name, "verdict": verdict, "used": used, "dtypes": ["float32"], "text": "differs"}
-    pytest_parity.record(types.SimpleNamespace(to_json=lambda: report))
+def check(used, name=None, weakened=()):
+    used = float("inf") if used is None else used
+    verdict = "pass" if used <= 1 else "fail"
+    leaf = LeafReport((), "", verdict, used, 1, "float32", ("differs",))
+    record(Report((leaf,), name=name, weakened=weakened))
     assert verdict == "pass", "differs"
 """
 

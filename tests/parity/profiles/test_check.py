@@ -70,6 +70,28 @@ def test_only_checks_that_agree_in_tests_that_pass_are_a_pass(project, source, s
     assert result.exit_code == status and message in result.output
 
 
+def test_a_weakened_check_passes_and_is_marked_with_its_reason(project):
+    project.tests(
+        """
+        def test_it():
+            check(0.25, "logits", weakened=("it cannot be traced",) * (os.getenv("PJRT_NPROC") == "1"))
+        def test_planted():
+            with pytest.raises(AssertionError): check(50.0, weakened=("of no interest",))
+        """
+    )
+    result, runs = project.check("--profile", "native", "--profile", "one-thread")
+    lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
+    assert result.exit_code == 0 and "of no interest" not in result.output
+    assert lines[3:7] == [
+        "25.0% weak 25.0% test_it logits",
+        "",
+        "weakened: it cannot be traced",
+        "test_it.py::test_it (logits), under one-thread",
+    ]
+    assert "1 check used a weaker rule than the measured one, shown as 'weak'." in lines
+    assert [run["checks"][0]["weakened"] for run in runs.values()] == [[], ["it cannot be traced"]]
+
+
 def test_the_tests_setting_holds_unless_arguments_name_tests(project, monkeypatch):
     project.settings("tests = ['chosen']")
     project.tests("def test_a(): check(0.1, 'a')\ndef test_b(): check(0.1, 'b')", "chosen/test_chosen.py")

@@ -4,13 +4,14 @@ import contextlib
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 import click
 
 from ..profiles.setup import builds
 from ..profiles.table import Profile
-from ..views.terminal import activity
+from .terminal import activity, printable
 
 
 @contextlib.contextmanager
@@ -28,6 +29,24 @@ def working() -> Iterator[Callable[[str, str], None]]:
             stack.callback(signal.signal, signal.SIGTERM, earlier)
         announce = stack.enter_context(activity(""))
         yield show
+
+
+def output_printer(verbose: bool, is_one_of_several: bool) -> Callable[[str, str], None]:
+    """A function to call with a profile's name and pytest's output, once its tests have ended."""
+    start = time.monotonic()
+
+    def ended(name: str, output: str) -> None:
+        if verbose:
+            click.echo(printable(f"pytest under {name}:\n{output}"))
+        elif is_one_of_several and not sys.stderr.isatty():
+            # A CI log has no progress line, and an emulated profile takes minutes.
+            click.echo(f"{name} has finished, {time.monotonic() - start:.0f} s into the run", err=True)
+
+    return ended
+
+
+def print_folder(profile: Profile) -> None:
+    click.echo(f"{profile.name} is set up in {builds.folder_of(profile)}", err=True)
 
 
 def set_up(profile: Profile) -> None:

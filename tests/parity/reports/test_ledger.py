@@ -1,0 +1,49 @@
+"""The ledger of checks, with no pytest plugin in between."""
+
+import math
+import threading
+
+import pytest
+
+from param_decomp.parity import Inconclusive, Mismatch, Report
+from param_decomp.parity.reports import ledger
+from param_decomp.parity.reports.report import LeafReport
+
+
+def report(used, verdict="pass", dtype="float32", **fields):
+    return Report((LeafReport((), "", verdict, used, 1, dtype, ("differs",)),), **fields)
+
+
+def test_repeats_fold_into_the_worst_and_keep_every_dtype_and_reason():
+    with ledger.opened() as checks:
+        ledger.record(report(0.1, dtype="bfloat16", weakened=("no trace",)))
+        ledger.record(report(0.7))
+        ledger.record(report(0.2, weakened=("no trace", "in place")))
+    (check,) = checks.drain()
+    assert (check.used, check.count, check.dtypes) == (0.7, 3, ("bfloat16", "float32"))
+    assert check.weakened == ("no trace", "in place") and check.report is None
+    assert checks.drain() == []
+
+
+def test_of_repeated_failures_the_last_is_kept():
+    with ledger.opened() as checks:
+        ledger.record(report(math.inf, "fail"))
+        ledger.record(last := report(2.0, "fail"))
+    assert [(check.count, str(check.report)) for check in checks.drain()] == [(2, str(last))]
+
+
+@pytest.mark.parametrize("verdict, error", [("fail", Mismatch), ("inconclusive", Inconclusive)])
+def test_what_is_no_pass_is_entered_and_then_raised(verdict, error):
+    with ledger.opened() as checks, pytest.raises(error):
+        ledger.conclude(report(2.0, verdict), "logits")
+    assert [(check.name, check.verdict) for check in checks.drain()] == [("logits", verdict)]
+
+
+def test_only_the_innermost_ledger_is_written_from_any_thread_unless_muted():
+    with ledger.opened() as outer, ledger.opened() as inner:
+        thread = threading.Thread(target=ledger.record, args=[report(0.5)])
+        thread.start()
+        thread.join()
+        with ledger.muted():
+            ledger.record(report(0.9))
+    assert outer.drain() == [] and [check.used for check in inner.drain()] == [0.5]
