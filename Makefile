@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Each worker spends about ten seconds collecting, so more workers than cores only cost time.
+WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
@@ -14,13 +16,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 check: $(INSTALLED)
-	$(BIN)/parity check -- -n2
+	$(BIN)/parity check -- -n$(WORKERS) --dist worksteal
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n4 -m "not slow"
+	$(BIN)/pytest -n$(WORKERS) --dist loadgroup -m "not slow and not sweep"
 
 test-all: $(INSTALLED)
-	$(BIN)/pytest -n4
+	$(BIN)/pytest -n$(WORKERS) --dist loadgroup
+	$(BIN)/parity check --profile all
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -10,6 +10,19 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `--dist loadgroup`, one worker takes a whole file, so that what its tests share is made once.
+
+    That is their compiled programs, and the child process of `parity_devices`. Any other slow test goes
+    to whichever worker is free, so that no worker ends the run alone with a file of them.
+    """
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "xdist_group" not in marks and ("slow" not in marks or "parity_devices" in marks):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+
+
 @pytest.fixture
 def without_diagnosis(monkeypatch):
     """Failures keep their verdict, and skip the seconds that it takes to locate and explain them."""

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from fixtures import tiny
 from param_decomp import parity
@@ -46,6 +47,7 @@ def test_a_tie_broken_the_other_way_is_inconclusive_and_names_the_routers_line()
     assert report.verdict == "inconclusive" and "experts.py" in str(report), report
 
 
+@pytest.mark.slow
 def test_replayed_routes_still_give_the_router_its_gradient():
     _, routes = sampler(EXPERTS, X)
     args = EXPERTS, X[:32], routes[:32]

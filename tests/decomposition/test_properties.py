@@ -13,6 +13,8 @@ from param_decomp.decomposition.sites import Mask
 from . import witness
 from .strategies import any_sizes, cases, stackable_sizes
 
+pytestmark = pytest.mark.slow
+
 
 def examples(count):
     # Every example compiles, so shrinking a failure would take minutes.
@@ -20,13 +22,13 @@ def examples(count):
 
 
 def few_and_many(few, many):
-    return pytest.mark.parametrize("count", [few, pytest.param(many, marks=pytest.mark.slow)])
+    return pytest.mark.parametrize("count", [few, pytest.param(many, marks=pytest.mark.sweep)])
 
 
 four_forwards = jax.jit(forwards.four_forwards)
 
 
-@few_and_many(3, 12)
+@few_and_many(6, 12)
 @pytest.mark.parametrize(
     "layout, sizes",
     [(jax.jit(to_stacked), stackable_sizes), (lambda model: model, any_sizes)],
@@ -43,7 +45,6 @@ def test_all_four_forwards_match_the_numpy_witness_in_float64(layout, sizes, cou
     holds()
 
 
-@pytest.mark.slow
 @examples(4)
 @given(cases(stackable_sizes))
 def test_stacked_and_unstacked_agree_in_float32(case):

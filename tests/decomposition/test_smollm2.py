@@ -10,11 +10,6 @@ import pytest
 from param_decomp.parity.settings import settings
 
 
-@pytest.fixture
-def _compile_once_and_quickly():
-    """Overrides conftest.py's: at this size, optimising pays."""
-
-
 @pytest.mark.slow
 def test_smollm2_agrees_across_layouts_and_with_transformers_and_a_wrong_epsilon_is_located(
     pytestconfig, capsys, monkeypatch

@@ -3,10 +3,14 @@
 import pytest
 
 from fixtures import trajectory
-from fixtures.compiling import unoptimized
 
 
-@pytest.mark.parametrize("layout", trajectory.LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param("stacked", marks=[pytest.mark.slow, pytest.mark.xdist_group("stacked-step")]),
+        pytest.param("unstacked", marks=pytest.mark.xdist_group("unstacked-step")),
+    ],
+)
 def test_trajectory_matches(layout):
-    with unoptimized():
-        trajectory.three_steps.check(trajectory.rollout_of(layout))
+    trajectory.three_steps.check(trajectory.rollout_of(layout))

@@ -6,7 +6,6 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fixtures import trajectory
-from fixtures.compiling import unoptimized
 from param_decomp import parity
 from param_decomp.decomposition.training import step as step_module
 from param_decomp.decomposition.training.step import make_train_step
@@ -37,7 +36,14 @@ def data_parallel(layout, devices):
 
 
 @pytest.mark.parity_devices(4)
-@pytest.mark.parametrize("layout, devices", [("unstacked", 1), ("unstacked", 2), ("stacked", 4)])
+@pytest.mark.parametrize(
+    "layout, devices",
+    [
+        pytest.param("unstacked", 1, marks=pytest.mark.sweep),
+        pytest.param("unstacked", 2, marks=pytest.mark.sweep),
+        ("stacked", 4),
+    ],
+)
 def test_the_step_holds_the_pin_on_any_number_of_devices(layout, devices):
     step, place, rollout = data_parallel(layout, devices)
     trajectory.three_steps.check(rollout)
@@ -63,8 +69,7 @@ def test_a_batch_that_the_devices_cannot_share_is_refused():
 
 
 def check_in_this_rank():
-    with unoptimized():
-        report = trajectory.three_steps.check(data_parallel("unstacked", jax.device_count())[2])
+    report = trajectory.three_steps.check(data_parallel("unstacked", jax.device_count())[2])
     return jax.process_count(), report.verdict
 
 

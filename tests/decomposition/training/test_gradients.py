@@ -19,6 +19,8 @@ from param_decomp.decomposition.unstacked import Unstacked
 
 from .. import witness
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("float64-gradients")]
+
 SETTINGS = trajectory.SETTINGS
 # Half way through the schedule from 1.5 to 0.7.
 STEP, P = 2, 1.1
@@ -26,7 +28,7 @@ STEP, P = 2, 1.1
 NUDGE = 1e-6
 
 
-@pytest.fixture(params=[pytest.param(Stacked, marks=pytest.mark.slow), Unstacked])
+@pytest.fixture(params=[pytest.param(Stacked, marks=pytest.mark.sweep), Unstacked])
 def evaluate(request):
     """Gives the step's terms and gradients, the trained parts, and the witness as a function of them."""
     with jax.enable_x64():

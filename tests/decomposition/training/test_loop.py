@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from fixtures import tiny
+from fixtures import tiny, trajectory
 from param_decomp import parity
 from param_decomp.decomposition.training.figures import write_figure
 from param_decomp.decomposition.training.loop import SlowTier, train
@@ -22,24 +22,11 @@ from param_decomp.decomposition.unstacked import Unstacked
 
 from .. import witness
 
-CONFIG = dataclasses.replace(tiny.CONFIG, num_hidden_layers=1)
-# More components than the matrices have rank, so that V U can reach W.
-SIZES = {"layers.0.self_attn.o_proj": 20, "layers.0.mlp.up_proj": 20}
-MODEL = tiny.draw_model(np.random.default_rng(0), CONFIG, SIZES)
-STEP = make_train_step(Unstacked, Settings())
+pytestmark = pytest.mark.xdist_group("unstacked-step")
+
+STEP, inputs = trajectory.pinned_step("unstacked"), trajectory.unstacked_inputs
 # Only a guard against hangs.
 PATIENCE = 120
-
-
-@jax.jit
-def first_state():
-    return initial_state(MODEL, Settings(), length=6, key=jax.random.key(0))
-
-
-def inputs(steps):
-    rng = np.random.default_rng(1)
-    target, batches = tiny.on_device((MODEL.target, [tiny.draw_tokens(rng, (8, 6)) for _ in range(steps)]))
-    return target, first_state(), batches
 
 
 def loop(renderer, slow_every=3, on_first=True, steps_done=0, step=STEP):
@@ -63,8 +50,16 @@ def held_shut(render, capacity=64):
             release.set()
 
 
+@pytest.mark.slow
 def test_training_lowers_faithfulness_and_both_reconstructions():
-    _, history = train(STEP, *inputs(300))
+    config = dataclasses.replace(tiny.CONFIG, num_hidden_layers=1)
+    # More components than the matrices have rank, so that V U can reach W.
+    sizes = {"layers.0.self_attn.o_proj": 20, "layers.0.mlp.up_proj": 20}
+    model, rng = tiny.draw_model(np.random.default_rng(0), config, sizes), np.random.default_rng(1)
+    state = jax.jit(lambda: initial_state(model, Settings(), length=6, key=jax.random.key(0)))()
+    target, batches = tiny.on_device((model.target, [tiny.draw_tokens(rng, (8, 6)) for _ in range(300)]))
+
+    _, history = train(make_train_step(Unstacked, Settings()), target, state, batches)
     terms = np.array([metrics.terms for metrics in jax.device_get(history)])
     faithfulness, _, stochastic, adversarial = terms[-20:].mean(axis=0) / terms[:5].mean(axis=0)
     assert faithfulness < 0.05 and stochastic < 0.5 and adversarial < 0.5
@@ -170,12 +165,13 @@ def test_a_summary_survives_the_donation_of_its_state_and_describes_its_own_step
 
 def test_a_summary_holds_the_density_mean_and_histogram_of_the_importances():
     target, state, (tokens,) = inputs(1)
-    logits = witness.importance_logits(state.ci_fn, witness.forward(MODEL, tokens, {})[1])
+    _, site_inputs = witness.forward(Unstacked(target, state.components), tokens, {})
+    logits = witness.importance_logits(state.ci_fn, site_inputs)
     importances = {site: z.clip(0, 1).astype(np.float32) for site, z in logits.items()}
     expected = {
         "density": {site: (ci > 0).mean(axis=(0, 1), dtype=np.float32) for site, ci in importances.items()},
         "mean_importance": {site: ci.mean(axis=(0, 1)) for site, ci in importances.items()},
-        "histogram": np.histogram(list(importances.values()), BINS, (0, 1))[0].astype(np.int32),
+        "histogram": np.histogram(np.dstack(list(importances.values())), BINS, (0, 1))[0].astype(np.int32),
     }
     parity.assert_close(vars(summarize(Unstacked, target, state, tokens)), expected)
 

@@ -1,6 +1,7 @@
 """The trajectory pin catches faults that leave training looking healthy."""
 
 import dataclasses
+import functools
 
 import jax
 import pytest
@@ -20,13 +21,20 @@ def failing_leaves(step):
     return " ".join(leaf.name for leaf in caught.value.report.leaves if leaf.verdict == "fail")
 
 
+@jax.jit
+def step_with(weights, target, state, tokens):
+    """The weights are arguments, so that one compiled program serves every case."""
+    settings = dataclasses.replace(trajectory.SETTINGS, weights=weights)
+    return make_train_step(Unstacked, settings, donate=False)(target, state, tokens)
+
+
+@pytest.mark.xdist_group("step-with-weights")
 @pytest.mark.parametrize("term", Terms._fields)
 def test_a_loss_weight_off_by_one_percent_fails_in_the_trained_state(term):
     weights = trajectory.SETTINGS.weights
+    trajectory.three_steps.check(trajectory.rollout_of("unstacked", functools.partial(step_with, weights)))
     off = weights._replace(**{term: 1.01 * getattr(weights, term)})
-    failing = failing_leaves(
-        make_train_step(Unstacked, dataclasses.replace(trajectory.SETTINGS, weights=off))
-    )
+    failing = failing_leaves(functools.partial(step_with, off))
     assert "output[1][0].loss" in failing
     assert ("output[0].ci_fn" if term == "minimality" else "output[0].components") in failing
 
@@ -47,6 +55,7 @@ def test_a_stop_gradient_on_the_weight_delta_fails_though_the_first_losses_are_r
     assert "output[1][0].gradient_norms.components" in failing and "output[1][0].terms" not in failing
 
 
+@pytest.mark.xdist_group("unstacked-step")
 def test_one_skipped_source_update_fails():
     def step(target, state, tokens):
         sources = parity.fresh(state.sources)

@@ -13,20 +13,19 @@ from param_decomp.decomposition.training.step import make_train_step, updated
 from param_decomp.decomposition.unstacked import Unstacked
 
 SETTINGS = trajectory.SETTINGS
-# The unstacked step compiles sooner.
-both = pytest.mark.parametrize("layout", [pytest.param("stacked", marks=pytest.mark.slow), "unstacked"])
+INPUTS = {"stacked": trajectory.inputs, "unstacked": trajectory.unstacked_inputs}
+with_the_unstacked_step = pytest.mark.xdist_group("unstacked-step")
 
 
-def inputs(layout):
-    target, state, batches = trajectory.inputs()
-    return (
-        (target, state, batches) if layout == "stacked" else (*trajectory.unstacked(target, state), batches)
-    )
-
-
-@both
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param("stacked", marks=[pytest.mark.slow, pytest.mark.xdist_group("stacked-step")]),
+        pytest.param("unstacked", marks=with_the_unstacked_step),
+    ],
+)
 def test_the_step_donates_all_of_the_state_and_nothing_else(layout):
-    step, (target, state, batches) = trajectory.pinned_step(layout), inputs(layout)
+    step, (target, state, batches) = trajectory.pinned_step(layout), INPUTS[layout]()
     parity.assert_donates(step, target, state, batches[0], donated=(1,))
     after, _ = step(target, state, batches[0])
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
@@ -35,15 +34,16 @@ def test_the_step_donates_all_of_the_state_and_nothing_else(layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", trajectory.LAYOUTS)
+@pytest.mark.parametrize("layout", [pytest.param("stacked", marks=pytest.mark.sweep), "unstacked"])
 def test_donating_and_not_donating_agree(layout):
     keeping = make_train_step(trajectory.LAYOUTS[layout], SETTINGS, donate=False)
     trajectory.three_steps.check(trajectory.rollout_of(layout, keeping))
-    target, state, batches = inputs(layout)
+    target, state, batches = INPUTS[layout]()
     with pytest.raises(parity.DonationError):
         parity.assert_donates(keeping, target, state, batches[0], donated=(1,))
 
 
+@with_the_unstacked_step
 def test_two_states_built_from_the_same_key_are_bit_identical_and_independent():
     model = tiny.on_device(tiny.draw_model(np.random.default_rng(0), trajectory.CONFIG, trajectory.SIZES))
     _, _, batches = trajectory.inputs()
@@ -64,6 +64,7 @@ def test_two_states_built_from_the_same_key_are_bit_identical_and_independent():
         parity.rollout(step, lambda: dataclasses.replace(build(), components=shared.components), batches)
 
 
+@with_the_unstacked_step
 def test_the_first_update_is_clipped_adamw_for_the_parameters_and_clipped_ascent_for_the_sources():
     _, state, _ = jax.device_get(trajectory.inputs())
     spread = {
@@ -98,19 +99,22 @@ def test_the_first_update_is_clipped_adamw_for_the_parameters_and_clipped_ascent
     parity.assert_close(after.sources, {site: source.clip(0, 1) for site, source in climbed.items()})
 
 
+@with_the_unstacked_step
 def test_a_trained_state_converts_both_ways_without_loss():
-    target, state, batches = inputs("unstacked")
+    target, state, batches = trajectory.unstacked_inputs()
     state, _ = trajectory.pinned_step("unstacked")(target, state, batches[0])
     back = jax.jit(lambda state: convert_state(convert_state(state, stack_components), unstack_components))
     parity.assert_close(back(state), state, rtol=0, atol=0)
 
 
+@with_the_unstacked_step
 def test_tokens_of_another_length_than_the_sources_are_refused():
-    target, state, _ = inputs("unstacked")
+    target, state, _ = trajectory.unstacked_inputs()
     with pytest.raises(ValueError, match=r"built for tokens of shape \(B, 5\), not \(4, 1\)"):
         trajectory.pinned_step("unstacked")(target, state, np.zeros((4, 1), np.int32))
 
 
+@with_the_unstacked_step
 def test_a_model_with_no_sites_has_nothing_to_train():
     with pytest.raises(ValueError, match="no decomposed site"):
-        initial_state(Unstacked(inputs("unstacked")[0], {}), SETTINGS, 5, jax.random.key(0))
+        initial_state(Unstacked(trajectory.unstacked_inputs()[0], {}), SETTINGS, 5, jax.random.key(0))
