@@ -106,9 +106,12 @@ def test_the_tests_setting_holds_unless_arguments_name_tests(project, monkeypatc
     assert names("test_other.py::test_c") == ["c"]
 
 
-def test_settings_saved_with_a_byte_order_mark_read_like_clean_ones(project):
+def test_a_byte_order_mark_that_stops_pytest_is_named_and_crlf_alone_is_read(project):
     (project.root / "pyproject.toml").write_bytes(b'\xef\xbb\xbf[tool.parity]\r\ntests = ["chosen.py"]\r\n')
     project.tests("def test_it(): check(0.1)", "chosen.py")
+    result, _ = project.check()
+    assert result.exit_code == 2 and "starts with a byte order mark" in result.stderr
+    (project.root / "pyproject.toml").write_bytes(b'[tool.parity]\r\ntests = ["chosen.py"]\r\n')
     result, runs = project.check()
     assert result.exit_code == 0 and runs["native"]["checks"][0]["test"] == "chosen.py::test_it"
 
