@@ -16,8 +16,10 @@ import jax
 import numpy as np
 
 from param_decomp import parity
-from param_decomp.parity.programs.program import Op
-from param_decomp.parity.programs.trace import Traced, trace
+from param_decomp.parity.engine.rules.table import definition_of
+from param_decomp.parity.programs.calls import Call
+from param_decomp.parity.programs.program import Op, Program
+from param_decomp.parity.programs.trace import trace
 
 from .detection.programs import FAMILIES
 from .detection.scoring import inputs
@@ -33,7 +35,8 @@ def right_lines(program: Callable[..., Any], bug: str, args: Sequence[Any]) -> s
         if any(isinstance(part, ast.Constant) and part.value == bug for part in ast.walk(switch)):
             last = node.body[-1] if isinstance(node, ast.If) else node
             lines.update(range(node.lineno, (last.end_lineno or last.lineno) + 1))
-    ours, reference = [_forms(trace(functools.partial(program, v=v), args).unrolled()) for v in (bug, "")]
+    calls = (Call(functools.partial(program, v=v), tuple(args)) for v in (bug, ""))
+    ours, reference = [_forms(trace(call, definition_of).unrolled) for call in calls]
     theirs = itertools.chain(reference.values(), itertools.repeat(None))
     changed = (op for (op, form), other in zip(ours.items(), theirs, strict=False) if form != other)
     faulty = {*itertools.islice(changed, 1), *(op for op in ours if lines & {s.line for s in op.stack[:2]})}
@@ -42,7 +45,7 @@ def right_lines(program: Callable[..., Any], bug: str, args: Sequence[Any]) -> s
     return lines | {op.source.line for op in (*faulty, *itertools.islice(readers, 1)) if op.source}
 
 
-def _forms(traced: Traced) -> dict[Op, object]:
+def _forms(traced: Program) -> dict[Op, object]:
     """Each operation with what a bug could change in it: its kind, line, constants and operands."""
     constants = dict(zip(traced.block.inputs, traced.inputs, strict=True))
     ops = [op for op in traced.block.walk() if not op.bodies]

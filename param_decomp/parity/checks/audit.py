@@ -7,27 +7,26 @@ from ..comparison.trees import Leaf
 from ..diagnosis.audit import Audit, Outputs
 from ..errors import UnusableError
 from ..noise.baseline import Baseline, verdict
-from ..programs.calls import Arguments, Function
 from ..programs.trace import Untraceable
 from ..reports.report import Report
-from .measure import trace_like
+from .sides import Side
 
 
-def audit(reference: Function, args: Arguments, baseline: Baseline, options: Options) -> Audit:
+def audit(reference: Side, baseline: Baseline, options: Options) -> Audit:
     """Compile the reference with its faults. Iterating over the result plants them, line by line."""
     try:
-        traced = trace_like(reference, args, baseline.expected, options.grad)
+        program = reference.program(baseline.expected)
     except Untraceable as error:
         raise UnusableError(
             f"Faults cannot be planted, since JAX cannot trace the reference ({error})."
         ) from None
-    expected = {path: leaf for path, leaf in baseline.expected.items() if path in traced.names}
+    expected = {path: leaf for path, leaf in baseline.expected.items() if path in program.names}
 
     def judged(outputs: Outputs) -> Report:
         actual = {path: Leaf(leaf.name, outputs[path]) for path, leaf in expected.items()}
         return verdict(actual, dataclasses.replace(baseline, expected=expected), options)
 
-    planted = Audit(traced, catches=lambda outputs: judged(outputs).verdict == "fail")
+    planted = Audit(program, catches=lambda outputs: judged(outputs).verdict == "fail")
     if not (report := judged(planted.faultless)).ok:
         raise UnusableError(
             f"The reference does not pass even with no fault planted; run `parity regen`.\n{report}"

@@ -12,12 +12,12 @@ from ..diagnosis.budget import Budget, OverBudget
 from ..diagnosis.locate import diverge, unknown
 from ..diagnosis.truth import nearer_the_truth
 from ..noise.baseline import Baseline
-from ..programs.calls import Arguments, Function
-from ..programs.trace import Traced, Untraceable, first_line
+from ..programs.program import Program
+from ..programs.trace import Untraceable, first_line
 from ..reports.divergence import Divergence
 from ..reports.report import Report
 from ..settings import settings
-from .measure import trace_like
+from .sides import Side
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +25,10 @@ class Failure:
     """A report that is no pass, with all that went into it."""
 
     report: Report
-    candidate: Function
-    reference: Function
-    args: Arguments
+    candidate: Side
+    reference: Side
     actual: Leaves
     baseline: Baseline
-    grad: bool
 
     @property
     def paths(self) -> list[Path]:
@@ -51,7 +49,7 @@ def explained(failure: Failure) -> Report:
         path = failure.paths[0]
         pair = next(pairs({path: failure.actual[path]}, {path: failure.baseline.expected[path]}))
         if isinstance(pair, Pair) and is_inexact(pair.expected.dtype) and np.isfinite(report.used):
-            programs = (side if isinstance(side, Traced) else None for side in sides.values())
+            programs = (side if isinstance(side, Program) else None for side in sides.values())
             if sentence := nearer_the_truth(path, pair.actual, pair.expected, *programs):
                 report = report.with_notes(sentence)
     return report
@@ -63,22 +61,22 @@ def located(failure: Failure) -> Divergence:
     return _located(failure, _traces(failure), budget)
 
 
-def _traces(failure: Failure) -> dict[str, Traced | Untraceable]:
-    sides: dict[str, Traced | Untraceable] = {}
-    for side, fn in (("candidate", failure.candidate), ("reference", failure.reference)):
+def _traces(failure: Failure) -> dict[str, Program | Untraceable]:
+    sides: dict[str, Program | Untraceable] = {}
+    for role, side in (("candidate", failure.candidate), ("reference", failure.reference)):
         try:
-            sides[side] = trace_like(fn, failure.args, failure.baseline.expected, failure.grad)
+            sides[role] = side.program(failure.baseline.expected)
         except Untraceable as error:
-            sides[side] = error
+            sides[role] = error
     return sides
 
 
-def _located(failure: Failure, sides: dict[str, Traced | Untraceable], budget: Budget) -> Divergence:
+def _located(failure: Failure, sides: dict[str, Program | Untraceable], budget: Budget) -> Divergence:
     programs = []
     for side, traced in sides.items():
         if isinstance(traced, Untraceable):
             return unknown(f"JAX cannot trace the {side} ({traced})")
-        programs.append(traced.unrolled())
+        programs.append(traced.unrolled)
     try:
         return diverge(programs[0], programs[1], failure.paths, failure.baseline, budget)
     except OverBudget as error:

@@ -8,6 +8,7 @@ from ..reports.divergence import Divergence
 from ..reports.ledger import conclude
 from ..reports.report import Report
 from .judge import divergence, establish, judge
+from .sides import Side
 
 
 def assert_parity(
@@ -28,14 +29,16 @@ def assert_parity(
     __tracebackhide__ = True
     _require_functions(candidate, reference)
     options = Options(grad, rtol, atol, allow_nan)
-    return conclude(judge(candidate, args, establish(reference, args, options), options, reference))
+    ours, theirs = Side(candidate, args, options), Side(reference, args, options)
+    return conclude(judge(ours, establish(theirs, options), options, theirs))
 
 
 def locate(candidate: Function, reference: Function, *args: Any, grad: bool = False) -> Divergence | None:
     """None if the two functions differ by rounding at most, and else the line where they part."""
     __tracebackhide__ = True
     _require_functions(candidate, reference)
-    return divergence(candidate, reference, args, Options(grad, allow_nan=True))
+    options = Options(grad, allow_nan=True)
+    return divergence(Side(candidate, args, options), Side(reference, args, options), options)
 
 
 def _require_functions(candidate: object, reference: object) -> None:

@@ -11,19 +11,20 @@ from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Leaves
 from ..diagnosis.locate import unknown
 from ..noise.baseline import Baseline, verdict
-from ..programs.calls import Arguments, Function, argument_leaves, observe, output_leaves
+from ..programs.calls import argument_leaves, output_leaves
 from ..programs.trace import Untraceable
 from ..reports.divergence import Divergence
 from ..reports.report import Report
 from .explanation import Failure, explained, located
-from .measure import borrowed_noise, kept, reference_noise, require_repeatable
+from .measure import borrowed_noise, reference_noise, require_repeatable
+from .sides import Side, kept
 
 
-def establish(reference: Function, args: Arguments, options: Options, expected: Any = None) -> Baseline:
+def establish(reference: Side, options: Options, expected: Any = None) -> Baseline:
     """Run and measure a reference. With `expected`, those are the outputs, and it only lends its noise."""
     __tracebackhide__ = True
     if expected is None:
-        leaves = kept(observe(reference, args, grad=options.grad))
+        leaves = kept(reference.run())
     elif options.grad:
         raise ValueError("grad=True cannot go with expected=: put the gradients among the expected outputs.")
     else:
@@ -32,30 +33,29 @@ def establish(reference: Function, args: Arguments, options: Options, expected: 
         return Baseline(leaves, None)
     try:
         if expected is None:
-            return Baseline(leaves, reference_noise(reference, args, leaves, options.grad))
+            return Baseline(leaves, reference_noise(reference, leaves))
         leaves = _canonical(leaves, like=None)
-        noise = borrowed_noise(reference, args, leaves, options.grad)
+        noise = borrowed_noise(reference, leaves)
     except Untraceable as error:
         if expected is None:
-            require_repeatable(reference, args, leaves, options.grad)
+            require_repeatable(reference, leaves)
         return Baseline(leaves, None, (f"the reference cannot be traced ({error})",))
     return Baseline(
         leaves, noise, ("the outputs were made elsewhere; the noise was measured on the JAX side",)
     )
 
 
-def agrees(candidate: Function, args: Arguments, baseline: Baseline, options: Options) -> Report:
+def agrees(candidate: Side, baseline: Baseline, options: Options) -> Report:
     """Run a candidate and judge it, with no diagnosis."""
     __tracebackhide__ = True
-    return _judged(candidate, args, baseline, options)[0]
+    return _judged(candidate, baseline, options)[0]
 
 
 def judge(
-    candidate: Function,
-    args: Arguments,
+    candidate: Side,
     baseline: Baseline,
     options: Options,
-    reference: Function | None = None,
+    reference: Side | None = None,
     *,
     pinned: bool = False,
 ) -> Report:
@@ -64,50 +64,50 @@ def judge(
     A `pinned` baseline was made earlier, so the reference may have changed since.
     """
     __tracebackhide__ = True
-    report, actual, baseline = _judged(candidate, args, baseline, options)
+    report, actual, baseline = _judged(candidate, baseline, options)
     for caution in report.warnings:
         warnings.warn(caution, stacklevel=3)
     if report.verdict != "fail" or reference is None:
         return report
-    if pinned and not _still_holds(reference, args, baseline, options):
+    if pinned and not _still_holds(reference, baseline, options):
         return report.with_notes(
             "the reference has changed too: it does not give these outputs, so no old program is left to "
             "compare with, and the line cannot be found. Look for a change in code that both sides share"
         )
-    return explained(Failure(report, candidate, reference, args, actual, baseline, options.grad))
+    return explained(Failure(report, candidate, reference, actual, baseline))
 
 
-def divergence(
-    candidate: Function, reference: Function, args: Arguments, options: Options
-) -> Divergence | None:
+def divergence(candidate: Side, reference: Side, options: Options) -> Divergence | None:
     """None if the two agree, and else where they part."""
     __tracebackhide__ = True
-    report, actual, baseline = _judged(candidate, args, establish(reference, args, options), options)
+    report, actual, baseline = _judged(candidate, establish(reference, options), options)
     if report.ok:
         return None
     if report.used <= 1:
         return unknown(f"rounding noise swamps {report.bad_leaves[0].name}, so they may not part at all")
-    return located(Failure(report, candidate, reference, args, actual, baseline, options.grad))
+    return located(Failure(report, candidate, reference, actual, baseline))
 
 
-def _still_holds(reference: Function, args: Arguments, baseline: Baseline, options: Options) -> bool:
+def _still_holds(reference: Side, baseline: Baseline, options: Options) -> bool:
     try:
-        report = _judged(reference, args, baseline, dataclasses.replace(options, allow_nan=True))[0]
-    except Exception:  # A reference that no longer runs must not hide the mismatch.
+        report = _judged(reference, baseline, dataclasses.replace(options, allow_nan=True))[0]
+    except (
+        Exception
+    ):  # The reference is the user's code. If it no longer runs, that must not hide the mismatch.
         return False
     return report.verdict != "fail" or not report.bad_leaves
 
 
-def _judged(
-    candidate: Function, args: Arguments, baseline: Baseline, options: Options
-) -> tuple[Report, Leaves, Baseline]:
+def _judged(candidate: Side, baseline: Baseline, options: Options) -> tuple[Report, Leaves, Baseline]:
     __tracebackhide__ = True
-    actual, expected = observe(candidate, args, grad=options.grad), baseline.expected
+    actual, expected = candidate.run(), baseline.expected
     if not options.grad:
         expected = {path: leaf for path, leaf in expected.items() if path[0] != "grad"}
     if mutated := {path for path in actual.keys() ^ expected.keys() if path[0] == "args"}:
         # What one side mutated and the other left alone is compared with its first value.
-        unchanged = {path: leaf for path, leaf in argument_leaves(args).items() if path in mutated}
+        unchanged = {
+            path: leaf for path, leaf in argument_leaves(candidate.call.args).items() if path in mutated
+        }
         actual, expected = unchanged | actual, unchanged | expected
     narrowed = _canonical(expected, like=actual)
     actual = _canonical(actual, like=expected)
@@ -119,7 +119,7 @@ def _judged(
         notes, noise = (), None
     elif noise is None:
         try:
-            noise = borrowed_noise(candidate, args, narrowed, options.grad)
+            noise = borrowed_noise(candidate, narrowed)
             notes = (
                 *notes,
                 "the noise was measured on the JAX side, the candidate, at the reference's precision",

@@ -4,23 +4,27 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import msgspec
 import numpy as np
 
 from ..comparison.close import compare_leaves
-from ..comparison.host import Keys, Unreadable, to_host
-from ..comparison.tolerances import is_inexact
+from ..comparison.host import to_host
+from ..comparison.tolerances import Options, is_inexact
 from ..comparison.trees import Leaf, Leaves, Path
-from ..engine.interpreter import Interpreter
-from ..engine.step import unit_roundoff
-from ..errors import Inconclusive, Mismatch
+from ..engine.arithmetic import PLAIN
+from ..engine.rules.widths import unit_roundoff
+from ..engine.stepwise import run_stepwise
+from ..errors import Inconclusive
 from ..noise.baseline import Baseline, judge_leaves
 from ..noise.estimate import estimate
 from ..noise.levels import Levels, Noise
 from ..noise.samples import Sampler
-from ..programs.calls import Arguments, Function, observe
-from ..programs.trace import Traced, Untraceable, first_line, trace
+from ..programs.calls import Function
+from ..programs.program import Program
+from ..programs.trace import Untraceable, first_line
 from ..reports.report import LeafReport, Report
+from .sides import Side, kept
 
 
 def measure(reference: Function, *args: Any) -> Baseline:
@@ -30,9 +34,10 @@ def measure(reference: Function, *args: Any) -> Baseline:
     trace it.
     """
     __tracebackhide__ = True
-    expected = kept(observe(reference, args))
+    side = Side(reference, args, Options())
+    expected = kept(side.run())
     try:
-        return Baseline(expected, reference_noise(reference, args, expected, grad=False))
+        return Baseline(expected, reference_noise(side, expected))
     except Untraceable as error:
         raise TypeError(
             f"measure needs a function that JAX can trace, and this one gave {error}. Measure the JAX "
@@ -40,42 +45,25 @@ def measure(reference: Function, *args: Any) -> Baseline:
         ) from None
 
 
-def kept(leaves: Leaves) -> Leaves:
-    """Host copies, which no later donation or mutation can touch."""
-    __tracebackhide__ = True
-    copies, faults = {}, []
-    for path, (name, value) in leaves.items():
-        try:
-            host = to_host(value)
-        except Unreadable as error:
-            faults.append(LeafReport.broken(path, name, f"the reference's leaf {error}"))
-            continue
-        if isinstance(host, Keys):
-            host = Keys(host.data.copy(), host.impl)
-        copies[path] = Leaf(name, host.copy() if isinstance(host, np.ndarray) else host)
-    if faults:
-        raise Mismatch(Report(tuple(faults)))
-    return copies
-
-
-def reference_noise(reference: Function, args: Arguments, expected: Leaves, grad: bool) -> Noise:
+def reference_noise(reference: Side, expected: Leaves) -> Noise:
     """The noise of a reference that gave `expected`. Raises `Untraceable`, or `Inconclusive` to refuse."""
     __tracebackhide__ = True
-    traced = trace_like(reference, args, expected, grad)
-    for path, var in zip(traced.names, traced.block.outputs, strict=True):
+    program = reference.program(expected)
+    for path, var in zip(program.names, program.block.outputs, strict=True):
         value = expected[path].value if path in expected else None
         if isinstance(value, np.ndarray) and (value.shape, value.dtype) != (var.shape, var.dtype):
             raise Untraceable(f"{var.dtype}{list(var.shape)} under JAX for {value.dtype}{list(value.shape)}")
-    noise, clean = _estimate(traced, math.inf)
+    noise, clean = _estimate(program, math.inf)
     if _disagreement(clean, expected, noise).verdict != "fail":
         return _with_drift(noise, clean, expected)
     # That run was compiled as a whole and held half precision wider. This one is as plain as can be.
-    with traced.context():
-        plain = dict(zip(traced.names, Interpreter().run(traced.block, traced.inputs), strict=True))
+    plain = {
+        path: output.value for path, output in zip(program.names, run_stepwise(program, PLAIN), strict=True)
+    }
     report = _disagreement(plain, expected, noise)
     if report.verdict != "fail":
         return _with_drift(noise, clean, expected)
-    require_repeatable(reference, args, expected, grad)
+    require_repeatable(reference, expected)
     raise _refusal(
         report,
         "it disagrees with its own operations, evaluated one by one (shown as actual). Either the compiler "
@@ -84,28 +72,28 @@ def reference_noise(reference: Function, args: Arguments, expected: Leaves, grad
     )
 
 
-def borrowed_noise(jax_side: Function, args: Arguments, expected: Leaves, grad: bool) -> Noise:
+def borrowed_noise(jax_side: Side, expected: Leaves) -> Noise:
     """The noise of a JAX function that stands in for the maker of `expected`. Raises `Untraceable`.
 
     No rounding counts as coarser than the expected leaf's own dtype, so a cast down cannot widen the
     tolerance that is there to catch it.
     """
-    traced = trace(jax_side, args, grad=grad)
+    program = jax_side.program(expected)
     units: dict[float, list[Path]] = {}
-    for path, var in zip(traced.names, traced.block.outputs, strict=True):
+    for path, var in zip(program.names, program.block.outputs, strict=True):
         dtype = getattr(expected[path].value, "dtype", var.dtype) if path in expected else var.dtype
         units.setdefault(unit_roundoff(dtype) if is_inexact(dtype) else 0.0, []).append(path)
     exact = units.pop(0.0, [])
     units.setdefault(min(units, default=unit_roundoff(np.float32)), []).extend(exact)
-    parts = [(_estimate(traced, unit)[0], paths) for unit, paths in sorted(units.items())]
+    parts = [(_estimate(program, unit)[0], paths) for unit, paths in sorted(units.items())]
     leaves = {path: noise.leaves[path] for noise, paths in parts for path in paths}
     return dataclasses.replace(parts[0][0], leaves=leaves)
 
 
-def require_repeatable(reference: Function, args: Arguments, expected: Leaves, grad: bool) -> None:
+def require_repeatable(reference: Side, expected: Leaves) -> None:
     """Refuse a reference whose second call disagrees with its first."""
     __tracebackhide__ = True
-    report = compare_leaves(observe(reference, args, grad=grad), expected, allow_nan=True)
+    report = compare_leaves(reference.run(), expected, allow_nan=True)
     if report.bad_leaves:
         raise _refusal(
             report,
@@ -114,16 +102,10 @@ def require_repeatable(reference: Function, args: Arguments, expected: Leaves, g
         )
 
 
-def trace_like(fn: Function, args: Arguments, expected: Leaves, grad: bool) -> Traced:
-    """Plain operators on NumPy arguments keep 64 bits whatever JAX's setting, and so must their trace."""
-    values = [leaf.value for leaf in expected.values() if isinstance(leaf.value, np.ndarray)]
-    return trace(fn, args, grad=grad, x64=any(value.dtype in (np.float64, np.complex128) for value in values))
-
-
-def _estimate(traced: Traced, coarsest: float) -> tuple[Noise, dict[Path, np.ndarray]]:
+def _estimate(program: Program, coarsest: float) -> tuple[Noise, dict[Path, np.ndarray]]:
     try:
-        return estimate(Sampler(traced, coarsest))
-    except Exception as error:  # An operation may refuse to be batched, each kind with an error of its own.
+        return estimate(Sampler(program, coarsest))
+    except jax.errors.JaxRuntimeError as error:  # A callback or a custom call has refused the noisy values.
         raise Untraceable(f"{first_line(error)}, when run with noise") from error
 
 

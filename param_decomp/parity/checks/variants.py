@@ -13,10 +13,10 @@ from ..comparison.tolerances import Options
 from ..comparison.trees import Leaves, Path, flatten, is_array, open_node, rebuild
 from ..errors import Inconclusive
 from ..noise.baseline import Baseline
-from ..programs.calls import Function, observe
+from ..programs.calls import Function
 from ..reports.ledger import conclude
 from .judge import establish, judge
-from .measure import kept
+from .sides import Side, kept
 
 Arrays = list[Any]
 OnArrays = Callable[[Arrays], Arrays]
@@ -46,13 +46,14 @@ def assert_variants(
     if not callable(fn):
         raise TypeError(f"assert_variants takes a function, not {type(fn).__name__}.")
     options, doubts = Options(grad, rtol, atol, allow_nan), []
+    given = Side(fn, args, options)
     try:
-        baseline = establish(fn, args, options)
+        baseline = establish(given, options)
     except Inconclusive as refusal:
         # A function that differs from its own trace is what this check looks for: go on to name the variant.
-        baseline = Baseline(kept(observe(fn, args, grad=grad)), None)
+        baseline = Baseline(kept(given.run()), None)
         doubts.append(refusal.report)
-    reference = None if doubts else fn
+    reference = None if doubts else given
     variants = {
         "jitted": _transformed(fn, jax.jit),
         "eager": _eager(fn),
@@ -61,7 +62,7 @@ def assert_variants(
     }
     for name, variant in variants.items():
         try:
-            report = judge(variant, args, baseline, options, reference)
+            report = judge(Side(variant, args, options), baseline, options, reference)
         except Exception as error:
             error.add_note(f"This came from the {name} variant. The function runs as given.")
             raise

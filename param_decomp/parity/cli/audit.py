@@ -65,13 +65,14 @@ def command(names: tuple[str, ...]) -> None:
 
 def _audited(pin: "Pin", announce: Callable[[str], None]) -> list["LineAudit"]:
     from ..checks.audit import audit
+    from ..checks.sides import Side
     from ..pins.case import x64_as
 
     announce(f"Compiling {pin.name} with its faults")
     opened = pin.open()
     assert opened.reference is not None  # Only a frozen pin has none.
     with x64_as(opened.record.x64):
-        planted = audit(opened.reference, opened.args, opened.baseline, opened.options)
+        planted = audit(Side(opened.reference, opened.args, opened.options), opened.baseline, opened.options)
         lines = []
         for line in planted:
             lines.append(line)

@@ -5,15 +5,15 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from ..comparison.host import Keys, to_host
 from ..comparison.trees import Path
-from ..engine.compiled import compiled
+from ..engine.arithmetic import Arithmetic
+from ..engine.compiled import CompiledRun
+from ..engine.faults import Fault, Faults, Form
+from ..programs.program import Program
 from ..programs.source import Source
-from ..programs.trace import Traced
-from .faults import Fault, FaultyInterpreter, Form, Switches, possible_faults
 
 _SIZES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 _FIXED_SIZES = {Form.ROUNDED: 2.0**-8, Form.DROPPED: 1.0}
@@ -37,21 +37,14 @@ class LineAudit:
 class Audit:
     """A program compiled once with every fault. `catches` says whether some outputs fail the check."""
 
-    def __init__(self, traced: Traced, catches: Callable[[Outputs], bool]) -> None:
-        self._traced, self._catches = traced, catches
-        faults = possible_faults(traced.block)
-        self._numbers = {fault: number for number, fault in enumerate(faults)}
+    def __init__(self, program: Program, catches: Callable[[Outputs], bool]) -> None:
+        self._paths, self._catches = list(program.names), catches
+        self._faults = Faults(program.block)
         self.lines: dict[Source, list[Fault]] = collections.defaultdict(list)
-        for fault in faults:
+        for fault in self._faults.numbers:
             assert fault.op.source is not None
             self.lines[fault.op.source].append(fault)
-        largest = max((var.size for op in traced.block.walk() for var in op.outputs), default=0)
-        self._run = compiled(
-            lambda inputs, switches: FaultyInterpreter(faults, switches).run(traced.block, inputs),
-            hasty=largest < 1 << 16,
-        )
-        with traced.context():
-            self._inputs = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in traced.inputs]
+        self._run = CompiledRun(program, Arithmetic(faults=self._faults))
         self.faultless = self._outputs(None, 0.0)
 
     def __iter__(self) -> Iterator[LineAudit]:
@@ -59,10 +52,8 @@ class Audit:
             yield LineAudit(source, self._smallest(self.lines[source]), self._idle(self.lines[source]))
 
     def _outputs(self, fault: Fault | None, size: float) -> Outputs:
-        switches = Switches.of(len(self._numbers), self._numbers[fault] if fault else None, size)
-        with self._traced.context():
-            results = self._run(self._inputs, switches)
-        return dict(zip(self._traced.names, map(to_host, results), strict=True))
+        results = self._run(self._faults.switches(fault, size))
+        return dict(zip(self._paths, map(to_host, results), strict=True))
 
     def _smallest(self, faults: Sequence[Fault]) -> str | None:
         best, found = np.inf, None

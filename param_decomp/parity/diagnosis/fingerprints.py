@@ -4,17 +4,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ..comparison.tolerances import is_inexact
-from ..engine.step import unit_roundoff
+from ..engine.masks import LEAST_FILL, fills
+from ..engine.rules.widths import unit_roundoff
 
 _BINS = 32
 # Sorting every slice of the weights would cost more than all else. They are exact, so a checksum does.
 _CHECKSUM_ABOVE = 1 << 18
-# A mask's fill is at least this many times any other element.
-_MASK = 2.0**20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,9 +68,11 @@ def length(vector: np.ndarray) -> float:
     return math.hypot(*vector.tolist())
 
 
-def fingerprint(value: np.ndarray, twins: Sequence[np.ndarray], gain: float) -> Fingerprint:
-    """`twins` are the same value from runs with `gain` times the rounding noise; none if it is exact."""
-    if value.size > _CHECKSUM_ABOVE and not twins:
+def fingerprint(
+    value: np.ndarray, dtype: Any, twins: Sequence[np.ndarray], gain: float, is_copied: bool
+) -> Fingerprint:
+    """`twins` are the same value from runs with `gain` times the noise. `dtype` is its precision."""
+    if value.size > _CHECKSUM_ABOVE and is_copied:
         return _checksum(value)
     flat, specials = _finite(value)
     if not flat.size:
@@ -89,13 +91,13 @@ def fingerprint(value: np.ndarray, twins: Sequence[np.ndarray], gain: float) -> 
         moved = np.abs(other - flat)
         peak = max(peak, float(moved.max()) / gain)
         squares += 2 * float(np.square(moved / scale).mean(dtype=np.float64)) / len(twins) / gain**2
-    if twins:
+    if len(twins):
         # Neighbouring bins hold like values, so they pool their few samples.
         pooled = np.convolve(np.pad(sigma, 2, "edge"), np.full(5, 1 / 5), "valid")
         sigma = np.sqrt(2 * np.maximum(pooled, sigma) / len(twins)) * scale / gain
     if is_inexact(value.dtype):
         # A constant that is rounded another way moves every element alike, by up to a roundoff.
-        unit = unit_roundoff(value.dtype)
+        unit = unit_roundoff(dtype)
         sigma = np.hypot(sigma, unit * np.add.reduceat(np.abs(ordered), starts, dtype=np.float64))
         peak = max(peak, unit * scale)
         squares += (unit * norm / scale) ** 2 / flat.size
@@ -107,18 +109,15 @@ def masks_as_infinite(value: np.ndarray) -> np.ndarray:
     """A mask's fill, such as -1e9, would drown all else in a sum. It stands for minus infinity."""
     if value.dtype.kind not in "fV" or not is_inexact(value.dtype) or value.size < 2:
         return value
-    least = float(value.min())
-    if not -math.inf < least < -_MASK:
+    if not -math.inf < float(value.min()) <= -LEAST_FILL:
         return value
-    masked = value <= least / 2
-    is_mask = float(np.abs(value[~masked]).max(initial=0)) < -least / _MASK
-    return np.where(masked, value.dtype.type(-math.inf), value) if is_mask and not masked.all() else value
+    return np.where(fills(np.abs(value).astype(float)) & (value < 0), value.dtype.type(-math.inf), value)
 
 
-def signs(count: int, start: int = 0) -> np.ndarray:
+def signs(count: int) -> np.ndarray:
     """Fixed random signs."""
     table = _sign_table()
-    return table[start : start + count] if start + count <= table.size else np.resize(table[start:], count)
+    return table[:count] if count <= table.size else np.resize(table, count)
 
 
 @functools.cache
@@ -141,6 +140,8 @@ def _finite(value: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
 
 
 def _checksum(value: np.ndarray) -> Fingerprint:
+    # One run may hold in float32 what the other holds in half precision.
+    value = value.astype(np.float32) if is_inexact(value.dtype) and value.itemsize < 4 else value
     words = value.reshape(-1).view(f"u{min(value.itemsize, 4)}")
     sample = words[:: words.size // 4093 + 1]
     order = np.array([float(sample @ signs(sample.size).astype(np.float64))])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..programs.program import Op
 from ..programs.source import Source
-from .trail import Node, Recording
+from .trail import Node, Trail
 
 
 class Iteration(NamedTuple):
@@ -19,16 +19,16 @@ class Iteration(NamedTuple):
     total: int
 
 
-def iterations(recording: Recording) -> dict[Node, Iteration]:
+def iterations(trail: Trail) -> dict[Node, Iteration]:
     """The outermost scan or while loop around each value, or else the outermost Python loop."""
     counts: dict[Op, int] = {}
-    for node in recording.nodes:
+    for node in trail.nodes:
         if node.trips:
             loop, number = node.trips[0]
             # A while loop's last test belongs to a trip that never runs.
             counts[loop] = max(counts.get(loop, 0), number + (loop.name == "scan"))
     unrolled: dict[tuple[Source, bool], list[Op]] = collections.defaultdict(list)
-    for op in dict.fromkeys(node.op for node in recording.nodes if node.op and not node.trips):
+    for op in dict.fromkeys(node.op for node in trail.nodes if node.op and not node.trips):
         if header := next(filter(None, map(_loop_around, reversed(op.stack))), None):
             unrolled[header, op.is_backward].append(op)
     trips: dict[Op, Iteration] = {}
@@ -36,7 +36,7 @@ def iterations(recording: Recording) -> dict[Node, Iteration]:
         trips |= _python_trips(header, ops[::-1] if backward else ops)
 
     found: dict[Node, Iteration] = {}
-    for node in recording.nodes:
+    for node in trail.nodes:
         if node.trips:
             loop, number = node.trips[0]
             found[node] = Iteration(loop.source, number, counts[loop])

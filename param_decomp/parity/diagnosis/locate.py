@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path as File
 
 from ..comparison.trees import Leaf, Path
-from ..engine.step import FLOAT32, ROUNDING, roundoff_of
+from ..engine.arithmetic import PLAIN, noisy
+from ..engine.rules.rule import ROUNDING
+from ..engine.rules.table import rule_of
+from ..engine.rules.widths import FLOAT32, roundoff_of
 from ..noise.baseline import Baseline, judge_leaves
+from ..programs.program import Op, Program
 from ..programs.source import Source
-from ..programs.trace import Traced
 from ..reports.divergence import Divergence, Place
 from .budget import Budget
 from .fingerprints import relative_error
@@ -17,7 +20,7 @@ from .iterations import Iteration, iterations
 from .matches import Matcher, sigmas
 from .search import Parting, find
 from .stops import misplaced_stop
-from .trail import Node, record
+from .trail import Node, trail_of
 
 _ROUNDINGS = {"bfloat16": 2.0**-8, "float16 or TF32": 2.0**-11}
 
@@ -28,13 +31,13 @@ def unknown(reason: str) -> Divergence:
 
 
 def diverge(
-    candidate: Traced, reference: Traced, failing: Sequence[Path], baseline: Baseline, budget: Budget
+    candidate: Program, reference: Program, failing: Sequence[Path], baseline: Baseline, budget: Budget
 ) -> Divergence:
     """Where the `failing` outputs go wrong. Raises `OverBudget`."""
     failing = [path for path in failing if path in candidate.names and path in reference.names]
     if not failing:
         return unknown("the failing leaves are not arrays that both sides compute")
-    ours = record(candidate, budget, noisy=False)
+    ours = trail_of(candidate, PLAIN, budget)
     if baseline.noise is not None:
         plain = {path: Leaf("", ours.values[path]) for path in failing}
         expected = {path: baseline.expected[path] for path in failing}
@@ -43,7 +46,7 @@ def diverge(
                 "run one operation at a time, the candidate agrees. Either the compiler miscompiled it, "
                 "or it depends on hidden state; try it without jit"
             )
-    theirs = record(reference, budget, noisy=True)
+    theirs = trail_of(reference, noisy(reference.block), budget)
     matcher = Matcher(ours, theirs)
     outputs = [ours.outputs[path] for path in failing], [theirs.outputs[path] for path in failing]
     parting = find(*outputs, ours, matcher, budget)
@@ -96,16 +99,20 @@ def _summary(parting: Parting) -> str:
 
 def _hints(parting: Parting) -> list[str]:
     op, theirs = parting.candidate.op, parting.counterpart or parting.reference
-    if op is None or parting.permuted or (theirs.op and roundoff_of(theirs.op, math.inf) > FLOAT32):
+    if op is None or parting.permuted or (theirs.op and _roundoff(theirs.op) > FLOAT32):
         return []
-    unit, error = roundoff_of(op, math.inf), _error(parting)
+    unit, error = _roundoff(op), _error(parting)
     for name, size in _ROUNDINGS.items():
         if unit == size:
             return [f"the error is {name}-sized: the candidate rounds to it here, and the reference does not"]
         # Rounding one or both operands of a product, in a kernel that shows no cast.
-        if op.name in ("dot_general", "conv_general_dilated") and 0.5 < error / (ROUNDING * size) < 2.5:
+        if rule_of(op).on_matrix_unit and 0.5 < error / (ROUNDING * size) < 2.5:
             return [f"the error is {name}-sized; look for a lower precision or a cast"]
     return []
+
+
+def _roundoff(op: Op) -> float:
+    return 2.0 ** -(op.params["mantissa_bits"] + 1) if op.name == "reduce_precision" else roundoff_of(op)
 
 
 def _growth(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration]) -> list[tuple[str, float]]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..noise.estimate import rms
 from .fingerprints import in_sigmas, relative_error
-from .trail import Node, Recording
+from .trail import Node, Trail
 
 # Values match within this many sigmas of the fingerprint's noise.
 MATCH = 3.0
@@ -35,7 +35,7 @@ class _Family:
 class Matcher:
     """Matches in both directions. The noise is always the reference's."""
 
-    def __init__(self, candidate: Recording, reference: Recording) -> None:
+    def __init__(self, candidate: Trail, reference: Trail) -> None:
         self._candidates, self._references = _families(candidate), _families(reference)
         self._is_candidate = set(candidate.nodes)
         self.matches = functools.cache(self._matches)
@@ -92,8 +92,8 @@ def _by_element(candidate: Node, reference: Node) -> float | None:
     return max(rms(off) / mark.mean_noise if mark.mean_noise else 0.0, peak if peak > _OUTLIER else 0.0)
 
 
-def _families(recording: Recording) -> dict[tuple[int, ...], _Family]:
+def _families(trail: Trail) -> dict[tuple[int, ...], _Family]:
     groups = collections.defaultdict(list)
-    for node in recording.nodes:
+    for node in trail.nodes:
         groups[node.print.family].append(node)
     return {family: _Family(nodes) for family, nodes in groups.items()}

@@ -10,15 +10,15 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..comparison.tolerances import is_inexact
+from ..engine.rules.table import rule_of
 from .budget import Budget
 from .matches import MATCH, Matcher, sigmas
-from .trail import Node, Recording
+from .trail import Node, Trail
 
 # A value within this relative error of one of the reference's is the same quantity, gone wrong.
 _NEAR = 0.02
 # A near miss must stand this far out of the noise, which is estimated from few samples.
 _CLEAR = 5.0
-_COMMUTATIVE = frozenset(("add", "add_any", "mul", "max", "min"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Parting:
 
 
 def find(
-    ours: Sequence[Node], theirs: Sequence[Node], candidate: Recording, matcher: Matcher, budget: Budget
+    ours: Sequence[Node], theirs: Sequence[Node], candidate: Trail, matcher: Matcher, budget: Budget
 ) -> Parting | None:
     """`ours` and `theirs` are the two runs' values of the failing outputs. None if the fault is too faint."""
 
@@ -121,7 +121,7 @@ def _operand_pairs(ours: Node, theirs: Node) -> list[tuple[Node, Node]] | None:
     """For two like operations, the pairs of operands that differ."""
     if ours.op is None or ours.name != theirs.name or len(ours.parents) != len(theirs.parents):
         return None
-    orders = [theirs.parents, theirs.parents[::-1]][: 1 + (ours.name in _COMMUTATIVE)]
+    orders = [theirs.parents, theirs.parents[::-1]][: 1 + rule_of(ours.op).commutes]
     options = [
         [(a, b) for a, b in zip(ours.parents, order, strict=True) if sigmas(a, b) > MATCH] for order in orders
     ]
@@ -147,7 +147,7 @@ def _is_sound(node: Node, matcher: Matcher) -> bool:
 def _picks_another(steps: list[tuple[Node, Node]], matcher: Matcher) -> bool:
     """Whether the steps end at another argument, or part of an array, which only the wrong reader uses."""
     pairs = _operand_pairs(*steps[-1])
-    if pairs is None or any(ours.op and is_inexact(ours.dtype) for ours, _ in pairs):
+    if pairs is None or any(ours.op and is_inexact(ours.var.dtype) for ours, _ in pairs):
         return False
     is_sound = functools.partial(_is_sound, matcher=matcher)
     path = [node for node, _ in steps if is_sound(node)]
@@ -187,7 +187,7 @@ def _expression(node: Node) -> object:
     return source, source and source.offset, node.name, node.op and node.op.is_backward
 
 
-def _harmless(candidate: Recording, wrong: list[Node], unmatched: Callable[[Node], bool]) -> set[object]:
+def _harmless(candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], bool]) -> set[object]:
     """Expressions whose values matched nothing and yet rejoined the reference, as in an earlier layer."""
     on_walk = set(wrong)
     rejoined = [node for node in candidate.nodes if node.op and not unmatched(node)]

@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
+from ..engine.facts import maxima
 from .matches import Matcher
 from .search import Parting
-from .trail import Node, Recording
-
-# How many operations after its maximum a softmax or a logsumexp stops the shift's gradient.
-_SHIFT_DEPTH = 4
+from .trail import Node, Trail
 
 
 class Stop(NamedTuple):
@@ -15,9 +13,7 @@ class Stop(NamedTuple):
     places: tuple[Node, Node]  # The candidate's, and the reference's.
 
 
-def misplaced_stop(
-    parting: Parting, candidate: Recording, reference: Recording, matcher: Matcher
-) -> Stop | None:
+def misplaced_stop(parting: Parting, candidate: Trail, reference: Trail, matcher: Matcher) -> Stop | None:
     """The stop that explains a parting in the backward pass, if one does."""
     node = parting.candidate
     if node.op is None or parting.permuted:
@@ -37,13 +33,9 @@ def misplaced_stop(
     return None
 
 
-def _lone_stops(recording: Recording, matcher: Matcher) -> list[Node]:
+def _lone_stops(trail: Trail, matcher: Matcher) -> list[Node]:
     """Stops of values that the other side has too, and never stops."""
-    stops = [node for node in recording.nodes if node.name == "stop_gradient" and not _is_shift(node)]
+    shifts = maxima(trail.program.block)
+    stops = [node for node in trail.nodes if node.name == "stop_gradient" and node.var not in shifts]
     matches = {stop: matcher.matches(stop) for stop in stops}
     return [stop for stop in stops if matches[stop] and all(m.name != "stop_gradient" for m in matches[stop])]
-
-
-def _is_shift(node: Node, depth: int = _SHIFT_DEPTH) -> bool:
-    """A maximum that is subtracted for safety has no gradient to stop."""
-    return node.name == "reduce_max" or (depth > 0 and any(_is_shift(p, depth - 1) for p in node.parents))

@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from ..comparison.blocks import widened
-from ..comparison.host import to_host
 from ..comparison.trees import Path
 from ..noise.estimate import rms
-from ..programs.trace import Traced
+from ..noise.wide import in_float64
+from ..programs.program import Program
 
 
 def nearer_the_truth(
-    path: Path, actual: np.ndarray, expected: np.ndarray, candidate: Traced | None, reference: Traced | None
+    path: Path, actual: np.ndarray, expected: np.ndarray, candidate: Program | None, reference: Program | None
 ) -> str | None:
     """A sentence on one leaf; None where neither program can run in float64."""
-    ours, theirs = (_exact(traced, path, expected.shape) for traced in (candidate, reference))
+    ours, theirs = (_exact(program, path, expected.shape) for program in (candidate, reference))
     truth, program = (theirs, reference) if theirs is not None else (ours, candidate)
     if truth is None or program is None:
         return None
@@ -43,9 +43,9 @@ def nearer_the_truth(
     return f"{sentence}: {verdict}. They differ in float64 too, so they compute different things"
 
 
-def _exact(traced: Traced | None, path: Path, shape: tuple[int, ...]) -> Any:
-    outputs = traced.in_float64() if traced and path in traced.names else None
-    return to_host(outputs[path]) if outputs and outputs[path].shape == shape else None
+def _exact(program: Program | None, path: Path, shape: tuple[int, ...]) -> Any:
+    outputs = in_float64(program) if program and path in program.names else None
+    return outputs[path] if outputs and outputs[path].shape == shape else None
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> float:

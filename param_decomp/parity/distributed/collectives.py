@@ -1,7 +1,7 @@
 """`assert_collectives_agree`: finding deadlocks and crossed collectives without running anything."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,14 +10,14 @@ from jax.stages import Traced
 
 from ..comparison.trees import Path, flatten, is_array, rebuild
 from ..errors import CollectiveError
+from ..programs.calls import Function
+from ..programs.jaxprs import from_jaxpr
 from .hlo import compiled_schedule
 from .schedules import Schedule, agree, side_by_side
 from .variation import Analysis, analyse
 
-Program = Callable[..., Any]
 
-
-def assert_collectives_agree(programs: Program | Sequence[Program], *args: Any, grad: bool = True) -> None:
+def assert_collectives_agree(programs: Function | Sequence[Function], *args: Any, grad: bool = True) -> None:
     """Check that all devices issue the same collectives in the same order, or raise `CollectiveError`.
 
     `programs` is one function, or a list with one per rank. They are traced, and a list is compiled too, but
@@ -43,7 +43,7 @@ def assert_collectives_agree(programs: Program | Sequence[Program], *args: Any, 
         raise CollectiveError(f"{error}\n{advice}") from None
 
 
-def _backward(functions: Sequence[Program], args: tuple[Any, ...], wrt: Sequence[int]) -> dict[int, Traced]:
+def _backward(functions: Sequence[Function], args: tuple[Any, ...], wrt: Sequence[int]) -> dict[int, Traced]:
     """The programs that have a backward pass for the arguments at the positions `wrt`, by rank."""
     ranks = {}
     for number, fn in enumerate(functions):
@@ -53,7 +53,7 @@ def _backward(functions: Sequence[Program], args: tuple[Any, ...], wrt: Sequence
     return ranks
 
 
-def _trace(fn: Program, args: tuple[Any, ...], wrt: Sequence[int] = ()) -> Traced:
+def _trace(fn: Function, args: tuple[Any, ...], wrt: Sequence[int] = ()) -> Traced:
     __tracebackhide__ = True
     arrays: dict[Path, Any] = {}
     rebuild(args, lambda path, leaf: arrays.setdefault(path, leaf) if _is_input(leaf) else leaf)
@@ -94,7 +94,9 @@ def _is_inexact(value: Any) -> bool:
 
 def _check(ranks: dict[int, Traced], count: int, when: str) -> None:
     __tracebackhide__ = True
-    analyses = {number: analyse(traced.jaxpr) for number, traced in ranks.items()}
+    analyses = {
+        number: analyse(from_jaxpr(traced.jaxpr, keep_dead=True)[0]) for number, traced in ranks.items()
+    }
     for number, analysis in analyses.items():
         if analysis.faults:
             whose = f" in rank {number}'s program" if count > 1 else ""

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -12,7 +11,6 @@ import sys
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 
@@ -62,11 +60,9 @@ class _ParentsModules:
 def _join(job: Job, index: int) -> None:
     import jax
 
-    # gloo listens at whatever address the host's name has, and JAX has no setting for that.
-    bindings: Any = importlib.import_module("jaxlib._jax")
-    bindings.make_gloo_tcp_collectives = functools.partial(
-        bindings.make_gloo_tcp_collectives, hostname=LOOPBACK
-    )
+    from ..programs.jax_internals import bind_gloo_to
+
+    bind_gloo_to(LOOPBACK)
     for name, value in {**job.settings, "jax_cpu_collectives_implementation": "gloo"}.items():
         jax.config.update(name, value)
     address = f"{LOOPBACK}:{job.port}"

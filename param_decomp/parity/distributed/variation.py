@@ -1,4 +1,4 @@
-"""Following through a jaxpr which values can differ by device, and so which collectives can.
+"""Following through a program which values can differ by device, and so which collectives can.
 
 Under `check_vma=True` JAX's types say much the same. But `pmap` and `check_vma=False` have no such types,
 and a value that is merely cast to varying is still equal everywhere.
@@ -6,23 +6,34 @@ and a value that is merely cast to varying is still equal everywhere.
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
-from ..programs.jax_internals import called, manual_axes, opened, scan_counts, sub_programs
-from ..programs.source import source_of
-from .primitives import is_collective, is_levelling, issued_by, label, named_axes
-from .schedules import Schedule, agree, choice, loop, over, rows, side_by_side
+from ..programs.program import Block, Op, Var
+from .schedules import Collective, Schedule, agree, choice, loop, over, rows, side_by_side
 
+# These name an axis but send nothing, as do the casts whose names end in "_cast".
+_LOCAL = ("axis_index", "pcast", "pvary")
+_LEVELLING = ("all_gather", "pbroadcast", "pmax", "pmin", "psum")
+_OPTIONS = (
+    "all_gather_dimension",
+    "axis_index_groups",
+    "concat_axis",
+    "perm",
+    "scatter_dimension",
+    "source",
+    "split_axis",
+)
 # What comes from the host, or from a mutable array, can be anything.
 _UNKNOWABLE = ("freeze", "get", "io_callback", "swap")
 _FILLING = ("broadcast_in_dim", "empty", "empty2")
 
 
 @dataclasses.dataclass(frozen=True)
-class Spread:
+class Variation:
     """How a value can differ among devices.
 
     It can differ along the mesh `axes`. `repeats` has each (dimension, axis) along which a `shard_map` has
@@ -35,16 +46,16 @@ class Spread:
     repeats: frozenset[tuple[int, str]] = frozenset()
     filler: bool = False
 
-    def __or__(self, other: "Spread") -> "Spread":
+    def __or__(self, other: "Variation") -> "Variation":
         if self.filler or other.filler:
             return other.along(self.axes) if self.filler else self.along(other.axes)
-        return Spread(self.axes | other.axes, self.repeats & other.repeats)
+        return Variation(self.axes | other.axes, self.repeats & other.repeats)
 
-    def along(self, axes: Iterable[str]) -> "Spread":
+    def along(self, axes: Iterable[str]) -> "Variation":
         return dataclasses.replace(self, axes=self.axes.union(axes))
 
 
-Result = tuple[list[Spread], Schedule]
+Result = tuple[list[Variation], Schedule]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,111 +69,93 @@ class Analysis:
 
 @dataclasses.dataclass(frozen=True)
 class _Scope:
-    """Where the walk is. `faults` and `meshes` are shared by the whole walk."""
+    """Where the walk is: inside the `manual` mesh axes. The other fields are shared by the whole walk."""
 
-    faults: dict[int, str]
-    meshes: list[Any]
-    callers: tuple[Any, ...] = ()
+    known: dict[Var, Variation]
+    faults: dict[Op, str]
     manual: frozenset[str] = frozenset()
 
-    def place(self) -> str | None:
-        source = source_of(self.callers[-1], self.callers[:-1])
-        return str(source) if source else None
 
-
-def analyse(jaxpr: Any) -> Analysis:
+def analyse(block: Block) -> Analysis:
     """Analyse a whole program, whose arguments are global arrays."""
-    scope = _Scope({}, [])
-    _, schedule = _walk(jaxpr, [Spread()] * len(opened(jaxpr)[0].invars), scope)
-    is_abstract = any(isinstance(mesh, jax.sharding.AbstractMesh) for mesh in scope.meshes)
+    scope = _Scope({}, {})
+    _, schedule = _walk(block, [Variation()] * len(block.inputs), scope)
+    is_abstract = any(isinstance(op.params.get("mesh"), jax.sharding.AbstractMesh) for op in block.walk())
     return Analysis(schedule, tuple(dict.fromkeys(scope.faults.values())), is_abstract)
 
 
-def _walk(program: Any, inputs: Sequence[Spread], scope: _Scope) -> Result:
-    jaxpr = opened(program)[0]
-    known = {id(var): spread for var, spread in zip(jaxpr.invars, inputs, strict=True)}
+def _walk(block: Block, inputs: Sequence[Variation], scope: _Scope) -> Result:
+    def read(variables: Iterable[Var]) -> list[Variation]:
+        return [scope.known.get(var, Variation()) for var in variables]
 
-    def read(variables: Iterable[Any]) -> list[Spread]:
-        return [known.get(id(var), Spread()) for var in variables]
-
+    scope.known.update(zip(block.inputs, inputs, strict=True))
     schedule: list[Any] = []
-    for eqn in jaxpr.eqns:
-        rule = _RULES.get(eqn.primitive.name, _other)
-        outputs, issued = rule(
-            eqn, read(eqn.invars), dataclasses.replace(scope, callers=(*scope.callers, eqn))
-        )
-        known.update(zip(map(id, eqn.outvars), outputs, strict=True))
+    for op in block.ops:
+        outputs, issued = _WALKS.get(op.name, _other)(op, read(op.inputs), scope)
+        scope.known.update(zip(op.outputs, outputs, strict=True))
         schedule += issued
-    return read(jaxpr.outvars), tuple(schedule)
+    return read(block.outputs), tuple(schedule)
 
 
-def _other(eqn: Any, inputs: list[Spread], scope: _Scope) -> Result:
-    name, axes = eqn.primitive.name, named_axes(eqn)
-    if call := called(eqn):
-        program, taken = call
-        operands = inputs[taken] if isinstance(taken, slice) else [inputs[i] for i in taken]
-        return _walk(program, operands, scope)
-    mixed = Spread(frozenset().union(*(spread.axes for spread in inputs)))
-    if programs := sub_programs(eqn):
+def _other(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
+    axes, count = _named_axes(op), len(op.outputs)
+    mixed = Variation(frozenset().union(*(variation.axes for variation in inputs)))
+    if op.hidden:
         # We do not know how this operation calls its programs, so any input can reach any of theirs.
-        results = [_walk(program, [mixed] * len(program.invars), scope) for program in programs]
-        mixed = mixed.along(axis for outputs, _ in results for spread in outputs for axis in spread.axes)
-        return [mixed] * len(eqn.outvars), tuple(item for _, schedule in results for item in schedule)
-    if is_collective(eqn):
-        if not is_levelling(eqn):
+        results = [_walk(block, [mixed] * len(block.inputs), scope) for block in op.hidden]
+        mixed = mixed.along(
+            axis for outputs, _ in results for variation in outputs for axis in variation.axes
+        )
+        return [mixed] * count, tuple(item for _, schedule in results for item in schedule)
+    if _is_collective(op):
+        if not _is_levelling(op):
             mixed = mixed.along(axes)
-        elif eqn.params.get("axis_index_groups") is None:
-            mixed = Spread(mixed.axes.difference(axes))
-        return [mixed] * len(eqn.outvars), issued_by(eqn, scope.place())
-    if name in _FILLING and all(
-        s.filler or hasattr(v, "val") for s, v in zip(inputs, eqn.invars, strict=True)
-    ):
-        return [Spread(mixed.axes, filler=True)], ()
-    added = axes if name == "axis_index" else scope.manual if name in _UNKNOWABLE else ()
-    return [mixed.along(added)] * len(eqn.outvars), ()
+        elif op.params.get("axis_index_groups") is None:
+            mixed = Variation(mixed.axes.difference(axes))
+        return [mixed] * count, _issued_by(op)
+    are_constants = (s.filler or var.literal is not None for s, var in zip(inputs, op.inputs, strict=True))
+    if op.name in _FILLING and all(are_constants):
+        return [Variation(mixed.axes, filler=True)], ()
+    added = axes if op.name == "axis_index" else scope.manual if op.name in _UNKNOWABLE else ()
+    return [mixed.along(added)] * count, ()
 
 
-def _shard_map(eqn: Any, inputs: list[Spread], scope: _Scope) -> Result:
-    manual = frozenset(map(label, manual_axes(eqn.params)))
-    scope.meshes.append(eqn.params["mesh"])
+def _shard_map(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
+    manual = frozenset(map(_label, op.params["axis_names"]))
 
     def cuts(spec: Any) -> set[tuple[int, str]]:
         entries = (entry if isinstance(entry, tuple) else (entry,) for entry in spec)
-        named = {(index, label(axis)) for index, entry in enumerate(entries) for axis in entry}
+        named = {(index, _label(axis)) for index, entry in enumerate(entries) for axis in entry}
         return {(index, axis) for index, axis in named if axis in manual}
 
     shards = [
-        Spread(spread.axes.union(axis for _, axis in cuts(spec) - spread.repeats))
-        for spread, spec in zip(inputs, eqn.params["in_specs"], strict=True)
+        Variation(variation.axes.union(axis for _, axis in cuts(spec) - variation.repeats))
+        for variation, spec in zip(inputs, op.params["in_specs"], strict=True)
     ]
-    outputs, schedule = _walk(
-        eqn.params["jaxpr"], shards, dataclasses.replace(scope, manual=scope.manual | manual)
-    )
+    outputs, schedule = _walk(op.bodies[0], shards, dataclasses.replace(scope, manual=scope.manual | manual))
     # With check_vma=False, an output that is declared replicated need not be, and goes on differing.
     return [
-        Spread(
-            spread.axes.difference(axis for _, axis in cuts(spec)),
-            frozenset(cut for cut in cuts(spec) if cut[1] not in spread.axes),
+        Variation(
+            variation.axes.difference(axis for _, axis in cuts(spec)),
+            frozenset(cut for cut in cuts(spec) if cut[1] not in variation.axes),
         )
-        for spread, spec in zip(outputs, eqn.params["out_specs"], strict=True)
+        for variation, spec in zip(outputs, op.params["out_specs"], strict=True)
     ], schedule
 
 
-def _pmap(eqn: Any, inputs: list[Spread], scope: _Scope) -> Result:
+def _pmap(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
     """`pmap` where it is not built on `shard_map`."""
-    axis = label(eqn.params["axis_name"])
+    axis = _label(op.params["axis_name"])
     shards = [
-        s if at is None else s.along([axis]) for s, at in zip(inputs, eqn.params["in_axes"], strict=True)
+        s if at is None else s.along([axis]) for s, at in zip(inputs, op.params["in_axes"], strict=True)
     ]
-    outputs, schedule = _walk(
-        eqn.params["call_jaxpr"], shards, dataclasses.replace(scope, manual=scope.manual | {axis})
-    )
-    return [Spread(spread.axes - {axis}) for spread in outputs], schedule
+    outputs, schedule = _walk(op.hidden[0], shards, dataclasses.replace(scope, manual=scope.manual | {axis}))
+    return [Variation(variation.axes - {axis}) for variation in outputs], schedule
 
 
-def _cond(eqn: Any, inputs: list[Spread], scope: _Scope) -> Result:
+def _cond(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
     axes = inputs[0].axes
-    outputs, schedules = zip(*(_walk(b, inputs[1:], scope) for b in eqn.params["branches"]), strict=True)
+    outputs, schedules = zip(*(_walk(branch, [], scope) for branch in op.bodies), strict=True)
     # Devices that meet in a collective along other axes alone have taken the same branch.
     first, *others = (over(schedule, axes) for schedule in schedules)
     for index, other in enumerate(others, 1):
@@ -170,52 +163,87 @@ def _cond(eqn: Any, inputs: list[Spread], scope: _Scope) -> Result:
             titles = (
                 ("branch 0", f"branch {index}") if others[1:] else ("branch 0 (false)", "branch 1 (true)")
             )
-            scope.faults[id(eqn)] = (
+            scope.faults[op] = (
                 f"The branches differ, and the predicate can differ along {_listed(axes)}:\n"
-                f"  {scope.place() or 'a cond'}\n{side_by_side(titles, first, other)}\n"
+                f"  {_place(op) or 'a cond'}\n{side_by_side(titles, first, other)}\n"
                 "Move the collectives out of the branches, or have the devices agree on the predicate "
                 "first, with jax.lax.pmax or psum."
             )
             break
-    joined = [functools.reduce(Spread.__or__, each).along(axes) for each in zip(*outputs, strict=True)]
+    joined = [functools.reduce(Variation.__or__, each).along(axes) for each in zip(*outputs, strict=True)]
     return joined, choice(schedules)
 
 
-def _while(eqn: Any, inputs: list[Spread], scope: _Scope) -> Result:
-    tested, fixed = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
-    carry = inputs[fixed:]
+def _while(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
+    carry = inputs
     while True:
-        (predicate,), in_test = _walk(eqn.params["cond_jaxpr"], inputs[:tested] + carry, scope)
-        outputs, in_body = _walk(eqn.params["body_jaxpr"], inputs[tested:fixed] + carry, scope)
+        (predicate,), in_test = _walk(op.bodies[0], carry, scope)
+        outputs, in_body = _walk(op.bodies[1], carry, scope)
         before, carry = carry, [old | new for old, new in zip(carry, outputs, strict=True)]
         if carry == before:
             break
     if exposed := over(in_test + in_body, predicate.axes):
         first = next(row for row in rows(exposed) if row.axes)
-        scope.faults[id(eqn)] = (
+        scope.faults[op] = (
             f"A loop holds a collective, and its predicate can differ along {_listed(predicate.axes)}:\n"
-            f"  {scope.place() or 'a while_loop'}\nA device that goes round once more waits alone in "
+            f"  {_place(op) or 'a while_loop'}\nA device that goes round once more waits alone in "
             f"{first.text}\n  {first.place or 'in the loop'}\n"
             "Have the devices agree on the predicate, with jax.lax.pmax or psum."
         )
-    return [spread.along(predicate.axes) for spread in carry], in_test + loop(in_body + in_test, None)
+    return [variation.along(predicate.axes) for variation in carry], in_test + loop(in_body + in_test, None)
 
 
-def _scan(eqn: Any, inputs: list[Spread], scope: _Scope) -> Result:
-    fixed, carried = scan_counts(eqn)
-    carry = inputs[fixed : fixed + carried]
+def _scan(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
+    carried = op.carried
+    carry = inputs[:carried]
     while True:
-        outputs, body = _walk(eqn.params["jaxpr"], inputs[:fixed] + carry + inputs[fixed + carried :], scope)
+        outputs, body = _walk(op.bodies[0], carry + inputs[carried:], scope)
         before, carry = carry, [old | new for old, new in zip(carry, outputs[:carried], strict=True)]
         if carry == before:
-            return carry + outputs[carried:], loop(body, eqn.params["length"])
+            return carry + outputs[carried:], loop(body, op.params["length"])
+
+
+def _named_axes(op: Op) -> tuple[str, ...]:
+    """The mesh axes that an operation names. Axes given by number belong to the array."""
+    axes = op.params.get("axis_name", op.params.get("axes"))
+    axes = axes if isinstance(axes, tuple | list | frozenset) else (axes,)
+    return tuple(_label(axis) for axis in axes if axis is not None and not isinstance(axis, numbers.Integral))
+
+
+def _label(axis: object) -> str:
+    return axis if isinstance(axis, str) else repr(axis)
+
+
+def _is_collective(op: Op) -> bool:
+    """An unknown primitive that names an axis counts, so that a new collective is never passed over."""
+    name = op.name
+    return bool(_named_axes(op)) and name not in _LOCAL and not name.endswith("_cast")
+
+
+def _is_levelling(op: Op) -> bool:
+    """Whether all devices in a group hold the same value after this collective."""
+    return bool(op.name.removeprefix("unreduced_").startswith(_LEVELLING))
+
+
+def _issued_by(op: Op) -> Schedule:
+    """One collective for each operand, since JAX versions differ on whether a tree takes one operation."""
+    kind, axes = op.name.removesuffix("_invariant"), _named_axes(op)
+    options = "".join(f" {key}={op.params[key]}" for key in _OPTIONS if op.params.get(key) is not None)
+    # A reduction is the same whatever the order of its axes; a gather or an exchange is not.
+    names = ",".join(sorted(axes) if kind in ("pmax", "pmin", "psum") else axes)
+    types = (f"{var.dtype}[{','.join(map(str, var.shape))}]" for var in op.inputs)
+    return tuple(Collective(f"{kind} over {names}: {t}{options}", _place(op), frozenset(axes)) for t in types)
+
+
+def _place(op: Op) -> str | None:
+    return str(op.source) if op.source else None
 
 
 def _listed(axes: frozenset[str]) -> str:
     return f"mesh {'axes' if len(axes) > 1 else 'axis'} {', '.join(map(repr, sorted(axes)))}"
 
 
-_RULES: dict[str, Callable[[Any, list[Spread], _Scope], Result]] = {
+_WALKS: dict[str, Callable[[Op, list[Variation], _Scope], Result]] = {
     "cond": _cond,
     "scan": _scan,
     "shard_map": _shard_map,

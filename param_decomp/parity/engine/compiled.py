@@ -1,44 +1,166 @@
-"""Compiling the framework's own programs, which run a few times only and must not share a miscompile."""
+"""The runner that compiles a whole program once, to run it many times. A scan stays a scan."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
+from ..comparison.tolerances import is_inexact
 from ..programs.jax_internals import known_options
+from ..programs.program import Block, Op, Program, Var
+from .arithmetic import Arithmetic
+from .interpreter import Interpreter, branch_for_platform, own_settings
+from .lanes import clean
 
-# jaxlib 0.10.2 miscompiles some batched reductions in its YNN fusions. A program that is meant to
-# catch that in the reference cannot use them.
+# jaxlib 0.10.2 miscompiles some batched reductions in its YNN fusions. A run that is meant to catch that
+# in the reference cannot use them.
 _DISTRUSTFUL = (("xla_cpu_experimental_ynn_fusion_type", ""),)
 # These halve the time to compile, and cost little when the program runs.
 _BRISK = (("xla_cpu_use_fusion_emitters", False), ("xla_llvm_disable_expensive_passes", True))
 _CAREFUL = (("xla_backend_optimization_level", 1),)
-# Unoptimised code compiles so quickly that splitting it over threads costs more than it saves.
+# Unoptimised code compiles in a quarter of the time and runs at half the speed or less.
 _HASTY = (("xla_backend_optimization_level", 0), ("xla_cpu_parallel_codegen_split_count", 1))
+# Optimising takes about as long for each operation as unoptimised code loses on this many elements.
+_HASTY_ELEMENTS = 3e4
+# A while loop's trips are not known, and are guessed at this many when its cost is estimated.
+_LIKELY_TRIPS = 100
+# A lane may outlast lane 0 in a while loop by this many trips, which shows what one more trip does.
+_EXTRA_TRIPS = 2
+# Each compiled program holds megabytes of code. A check uses up to four, and its neighbour often the same.
+_KEPT_PROGRAMS = 16
+
+_recent: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
 
 
-def compiled(fn: Callable[..., Any], *, hasty: bool) -> Callable[..., Any]:
-    """`jax.jit(fn)`. `hasty` compiles sooner to slower code, which pays where the arrays are small."""
+class CompiledRun:
+    """A program in some arithmetic, ready to be called with the arithmetic's controls."""
+
+    def __init__(self, program: Program, arithmetic: Arithmetic) -> None:
+        self._function = compiled(program.block, arithmetic)
+        self._x64 = program.x64 or arithmetic.bits == 64
+        with own_settings(program.x64):
+            self.inputs = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in program.inputs]
+
+    def __call__(self, controls: Any = None, inputs: Sequence[Any] | None = None) -> list[Any]:
+        """The outputs. Under noise each has a leading axis of lanes."""
+        with own_settings(self._x64):
+            return list(jax.block_until_ready(self._function(list(inputs or self.inputs), controls)))
+
+
+def compiled(block: Block, arithmetic: Arithmetic, lanes: Sequence[bool] = ()) -> Callable[..., Any]:
+    """A jitted function of the inputs and the controls. `lanes` says which inputs have an axis of lanes."""
+    noise = arithmetic.noise
+    key = block.signature, arithmetic.bits, noise and noise.coarsest, arithmetic.faults, tuple(lanes)
+    if key not in _recent:
+
+        def staged(inputs: list[Any], controls: Any) -> list[Any]:
+            return _Staging(arithmetic, controls).run(block, inputs)
+
+        axes = [0 if has_lanes else None for has_lanes in lanes] or None
+        operations = sum(not op.bodies for op in block.walk())
+        # Tracing one lane first and batching that is faster than tracing under vmap.
+        function = jax.vmap(jax.jit(staged), (axes, 0)) if noise else staged
+        _recent[key] = jitted(function, sum(_elements(block)) / max(operations, 1))
+        if len(_recent) > _KEPT_PROGRAMS:
+            _recent.popitem(last=False)
+    _recent.move_to_end(key)
+    return _recent[key]
+
+
+def jitted(function: Callable[..., Any], elements: float) -> Callable[..., Any]:
+    """`jax.jit`, for programs that run a few times only. `elements` is an operation's mean work."""
     if jax.default_backend() != "cpu":
-        return jax.jit(fn)
-    return jax.jit(
-        fn, compiler_options=known_options(*_DISTRUSTFUL, *_BRISK, *(_HASTY if hasty else _CAREFUL))
-    )
+        return jax.jit(function)
+    effort = _HASTY if elements < _HASTY_ELEMENTS else _CAREFUL
+    return jax.jit(function, compiler_options=known_options(*_DISTRUSTFUL, *_BRISK, *effort))
 
 
-@contextlib.contextmanager
-def own_settings(x64: bool) -> Iterator[None]:
-    """A suite may run under JAX's strict modes. They are for the user's code, and ours would trip them."""
-    with (
-        jax.enable_x64(x64),
-        jax.disable_jit(False),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.debug_key_reuse(False),
-        jax.check_tracer_leaks(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.transfer_guard("allow"),
-    ):
-        yield
+def _elements(block: Block) -> Iterator[float]:
+    for op in block.ops:
+        trips = {"scan": op.params.get("length", 1), "while": _LIKELY_TRIPS}.get(op.name, 1)
+        yield sum(var.size for var in op.outputs) + trips * sum(sum(_elements(body)) for body in op.bodies)
+
+
+class _Staging:
+    """A `Runner` whose values are tracers, and whose control flow is JAX's."""
+
+    def __init__(self, arithmetic: Arithmetic, controls: Any) -> None:
+        self.arithmetic, self.controls = arithmetic, controls
+        self.interpreter = Interpreter[Any](self)
+
+    def run(self, block: Block, inputs: Sequence[Any]) -> list[Any]:
+        return [self.arithmetic.held(output) for output in self.interpreter.run(block, inputs)]
+
+    def literal(self, var: Var) -> Any:
+        # A Python scalar would take its dtype from the x64 setting, which may not be that of the trace.
+        return np.asarray(var.literal, var.dtype)
+
+    def operation(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        edit = self.arithmetic.edit(op)
+        return self.arithmetic.apply(op, edit, operands, edit and self.arithmetic.dial(op, self.controls))
+
+    def control(self, op: Op, operands: list[Any], interpreter: Interpreter[Any]) -> Sequence[Any]:
+        methods = {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
+        with op.primitive.context():
+            return methods[op.name](op, operands)
+
+    def _scan(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = self.run(op.bodies[0], [*carry, *xs])
+            return results[: op.carried], results[op.carried :]
+
+        start = [self.arithmetic.held(operand) for operand in operands[: op.carried]]
+        if noise := self.arithmetic.noise:
+            # A carry that only gains its lanes inside the body would have vmap go over the body twice.
+            start = [
+                jnp.where(self.controls.seed > 0, x, x)
+                if var in noise.facts.noisy and is_inexact(var.dtype)
+                else x
+                for x, var in zip(start, op.bodies[0].inputs, strict=False)
+            ]
+        carry, ys = lax.scan(body, start, operands[op.carried :], **op.params)
+        return [*carry, *ys]
+
+    def _while(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        test, body = op.bodies
+
+        def goes_on(state: tuple[Any, Any, list[Any]]) -> Any:
+            active, trips = jnp.any(state[0]), state[1]
+            if not self.arithmetic.noise:
+                return active
+            return active & (clean(active) | (trips < clean(trips) + _EXTRA_TRIPS))
+
+        def trip(state: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
+            active, trips, carry = state
+            results = self.run(body, carry)
+            if np.ndim(active):  # A vmapped loop has a predicate for each row, and finished rows stand still.
+                results = [
+                    lax.select(lax.broadcast_in_dim(active, new.shape, range(active.ndim)), new, old)
+                    for new, old in zip(results, carry, strict=True)
+                ]
+            return self.run(test, results)[0], trips + 1, results
+
+        start = [self.arithmetic.held(operand) for operand in operands]
+        return lax.while_loop(goes_on, trip, (self.run(test, start)[0], np.int32(0), start))[2]
+
+    def _cond(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        if branch := branch_for_platform(op):
+            return self.run(branch, [])
+        return list(lax.switch(operands[0], [functools.partial(self.run, each, []) for each in op.bodies]))
+
+    def _shard_map(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        """Outputs of the body beyond those that have a spec come out with a leading axis of shards."""
+        specs, count = op.params["out_specs"], len(op.params["out_specs"])
+        across = jax.sharding.PartitionSpec(tuple(sorted(op.params["axis_names"])))
+
+        def body(*shards: Any) -> tuple[Any, ...]:
+            results = list(map(jnp.asarray, self.run(op.bodies[0], shards)))
+            return (*results[:count], *(result[None] for result in results[count:]))
+
+        options = {**op.params, "out_specs": (*specs, *[across] * (len(op.outputs) - count))}
+        return list(jax.shard_map(body, **options)(*operands))

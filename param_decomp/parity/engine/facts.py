@@ -1,103 +1,130 @@
 """What is known of each value before the program runs."""
 
-import dataclasses
+import collections
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ..comparison.tolerances import is_inexact
 from ..programs.program import Block, Op, Var
+from .rules.rule import Kind, OperandFacts, OpFacts
+from .rules.table import rule_of
+from .rules.widths import FLOAT32, roundoff_of
 
-# A constant with more significant bits than this was rounded when it was written: 0.1 was, 0.375 was not.
+# A constant with more significant bits than half of float32's 24 was rounded when it was written: 0.1 was,
+# and 0.375 was not.
 _MEANT_BITS = 12
+_ERRS = (Kind.ROUNDING, Kind.UNKNOWN)
 
 
-@dataclasses.dataclass
 class Facts:
-    """Sets of variables."""
+    """Properties of values, followed through a program. No rounding counts as coarser than `coarsest`."""
 
-    noisy: set[Var] = dataclasses.field(default_factory=set)  # Downstream of any noise.
-    coarse: set[Var] = dataclasses.field(default_factory=set)  # Downstream of a rounding below float32.
-    fractional: set[Var] = dataclasses.field(default_factory=set)  # Not worth testing for whole numbers.
-    from_bits: set[Var] = dataclasses.field(default_factory=set)  # Made by a bitcast, as random draws are.
-    decimals: set[Var] = dataclasses.field(default_factory=set)  # Constants that no float holds, such as 0.1.
+    def __init__(self, block: Block, kinds: Mapping[Op, Kind], coarsest: float) -> None:
+        self._kinds, self._coarsest = kinds, coarsest
+        self.noisy: set[Var] = set()  # Downstream of any rounding.
+        self.coarse: set[Var] = set()  # Downstream of a rounding below float32.
+        self._fractional: set[Var] = set()  # Not worth testing for whole numbers.
+        self._from_bits: set[Var] = set()
+        self._decimals: set[Var] = set()
+        self._readers: dict[Var, list[Op]] = collections.defaultdict(list)
+        self._visit(block)
+        for op in block.walk():
+            for var in op.inputs:
+                self._readers[var].append(op)
 
-    readers: dict[Var, list[Op]] = dataclasses.field(default_factory=dict)
+    def of(self, op: Op) -> OpFacts:
+        """What the operation's rule may know."""
+        factors = self._factors_of(op.outputs[0])
+        is_gate = bool(factors) and all(var.literal is None for var in factors)
+        return OpFacts(tuple(map(self._of_operand, op.inputs)), bool(factors), is_gate)
 
-    def factors_of(self, var: Var) -> list[Var]:
-        """What a value is multiplied by, if that is all that is done with it."""
-        readers = self.readers.get(var, [])
+    def _of_operand(self, var: Var) -> OperandFacts:
+        is_real = is_inexact(var.dtype) and var.dtype.kind != "c"
+        return OperandFacts(
+            is_noisy=var in self.noisy,
+            may_be_whole=self._may_be_whole(var) if is_real else not is_inexact(var.dtype),
+            is_literal=var.literal is not None,
+            is_decimal=var in self._decimals,
+            is_power_of_two=is_real and var.literal is not None and abs(math.frexp(var.literal)[0]) == 0.5,
+            is_from_bits=var in self._from_bits,
+        )
+
+    def _factors_of(self, var: Var) -> list[Var]:
+        """What a value is multiplied or divided by, if that is all that is done with it."""
+        readers = self._readers[var]
         if any(op.name not in ("mul", "div") or (op.name == "div" and op.inputs[1] is var) for op in readers):
             return []
         return [other for op in readers for other in op.inputs if other is not var]
 
-    def may_be_whole(self, var: Var) -> bool:
-        if var.literal is not None:
-            value = np.asarray(var.literal).astype(complex).real
-            return bool(value == np.floor(value))
-        return var not in self.fractional
+    def _may_be_whole(self, var: Var) -> bool:
+        if var.literal is None:
+            return var not in self._fractional
+        value = np.asarray(var.literal).astype(complex).real
+        return bool(value == np.floor(value))
 
-
-def analyse(
-    block: Block,
-    is_noisy: Callable[[Op], bool],
-    is_coarse: Callable[[Op], bool],
-    is_irrational: Callable[[Op], bool],
-) -> Facts:
-    """Follow these properties of operations through a program."""
-    facts = Facts()
-
-    def flow(sources: Sequence[Var], targets: Sequence[Var]) -> None:
-        for known in (facts.noisy, facts.coarse):
-            known.update(target for source, target in zip(sources, targets, strict=False) if source in known)
-
-    def visit_control(op: Op) -> None:
-        count = -1
-        while count != (count := len(facts.noisy) + len(facts.coarse)):
-            for body in op.bodies:
-                flow(op.inputs, body.inputs)
-                flow(op.bodies[-1].outputs[: op.carried], body.inputs)
-                visit(body)
-        for body in op.bodies[-1:] if op.name == "while" else op.bodies:
-            flow(body.outputs, op.outputs)
-        flow(op.inputs[: op.carried], op.outputs)
-
-    def visit(block: Block) -> None:
+    def _visit(self, block: Block) -> None:
         for op in block.ops:
             if op.bodies:
-                visit_control(op)
+                self._visit_control(op)
                 continue
-            if is_noisy(op) or not facts.noisy.isdisjoint(op.inputs):
-                facts.noisy.update(op.outputs)
+            errs = self._kinds[op] in _ERRS
             floats = [var for var in op.inputs if is_inexact(var.dtype)]
-            if is_coarse(op) or not facts.coarse.isdisjoint(floats):
-                facts.coarse.update(op.outputs)
-            wholes = [facts.may_be_whole(var) for var in floats]
-            # Arithmetic needs all its operands whole. A selection or a rounding may be whole from any.
-            inherits = not all(wholes) and (is_noisy(op) or not any(wholes))
-            if is_irrational(op) or (inherits and op.name not in ("floor", "ceil", "round", "sign")):
-                facts.fractional.update(op.outputs)
-            if op.name == "bitcast_convert_type":
-                facts.from_bits.update(op.outputs)
-            facts.decimals.update(filter(_is_decimal, op.inputs))
-            if (
-                op.name in ("convert_element_type", "broadcast_in_dim", "neg")
-                and op.inputs[0] in facts.decimals
+            if errs or not self.noisy.isdisjoint(op.inputs):
+                self.noisy.update(op.outputs)
+            if (errs and min(roundoff_of(op), self._coarsest) > FLOAT32) or not self.coarse.isdisjoint(
+                floats
             ):
-                facts.decimals.update(op.outputs)
+                self.coarse.update(op.outputs)
+            gives_whole = rule_of(op).gives_whole
+            if gives_whole is None:
+                # Arithmetic needs all its operands whole. A selection may be whole from any one of them.
+                gives_whole = not floats or (all if errs else any)(map(self._may_be_whole, floats))
+            if not gives_whole:
+                self._fractional.update(op.outputs)
+            if op.name == "bitcast_convert_type":
+                self._from_bits.update(op.outputs)
+            self._decimals.update(filter(_is_decimal, op.inputs))
+            if len(op.inputs) == 1 and op.inputs[0] in self._decimals and _only_moves(op):
+                self._decimals.update(op.outputs)
 
-    visit(block)
+    def _visit_control(self, op: Op) -> None:
+        """A loop's results feed its next trip, so its bodies are visited until nothing more is learnt."""
+        count = -1
+        while count != (count := len(self.noisy) + len(self.coarse)):
+            for body in op.bodies:
+                self._flow(op.inputs, body.inputs)
+                self._flow(op.bodies[-1].outputs[: op.carried], body.inputs)
+                self._visit(body)
+        for body in op.bodies[-1:] if op.name == "while" else op.bodies:
+            self._flow(body.outputs, op.outputs)
+        self._flow(op.inputs[: op.carried], op.outputs)
+
+    def _flow(self, sources: Sequence[Var], targets: Sequence[Var]) -> None:
+        for known in (self.noisy, self.coarse):
+            known.update(target for source, target in zip(sources, targets, strict=False) if source in known)
+
+
+def maxima(block: Block) -> set[Var]:
+    """Each maximum, and the values that only move or select it.
+
+    Softmax subtracts one to stay in range. That is meant to change nothing, and to have no gradient.
+    """
+    found: set[Var] = set()
     for op in block.walk():
-        for var in op.inputs:
-            facts.readers.setdefault(var, []).append(op)
-    return facts
+        if op.name == "reduce_max" or (_only_moves(op) and not found.isdisjoint(op.inputs)):
+            found.update(op.outputs)
+    return found
+
+
+def _only_moves(op: Op) -> bool:
+    return not op.bodies and (rule_of(op).kind is Kind.EXACT or op.name == "convert_element_type")
 
 
 def _is_decimal(var: Var) -> bool:
     if var.literal is None or var.dtype not in (np.float32, np.float64):
         return False
     value = float(var.literal)
-    return math.isfinite(value) and not (
-        value.is_integer() or (math.frexp(value)[0] * 2**_MEANT_BITS).is_integer()
-    )
+    is_meant = value.is_integer() or (math.frexp(value)[0] * 2**_MEANT_BITS).is_integer()
+    return math.isfinite(value) and not is_meant

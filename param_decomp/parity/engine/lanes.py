@@ -12,13 +12,39 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 
+class Mode:
+    """How a lane makes a decision."""
+
+    OWN = 0  # By itself.
+    REPLAY = 1  # As lane 0 does.
+    FOLLOW = 2  # By itself, except where the lane before it would have decided otherwise than lane 0.
+
+
 class Lane(NamedTuple):
     """What one lane does. Outside the `vmap`, each field has a leading axis of lanes."""
 
     seed: Any  # uint32
     fine_gain: Any  # Multiplies the noise of float32 and float64 operations.
     coarse_gain: Any  # Multiplies the noise of narrower ones.
-    follows: Any  # bool[decisions]: where to take over the flips of the lane before this one.
+    modes: Any  # int8[decisions]: a `Mode` for each.
+    heard: Any = None  # bool[operations]: which of them make noise, if not all do.
+
+
+class Dial(NamedTuple):
+    """What one lane does at one operation."""
+
+    seed: Any
+    salt: Any  # uint32, which makes this operation's noise independent of any other's.
+    fine_gain: Any
+    coarse_gain: Any
+    mode: Any
+
+
+def seeds(first: int, count: int) -> np.ndarray:
+    """Odd seeds for the lanes from number `first` on, from the first round of SplitMix64."""
+    bits = np.arange(first + 1, first + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    return np.asarray(bits >> np.uint64(32) | np.uint64(1), np.uint32)
 
 
 @custom_vmap

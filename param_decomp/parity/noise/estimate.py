@@ -13,13 +13,15 @@ from ..comparison.blocks import widened
 from ..comparison.host import to_host
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
-from ..engine.step import unit_roundoff
-from ..engine.table import Kind, describe_unknown
+from ..engine.masks import SAMPLE, fills
+from ..engine.rules.rule import Kind
+from ..engine.rules.widths import unit_roundoff
 from ..programs.program import Op
 from ..reports.report import counted
 from . import limits
 from .levels import LeafNoise, Levels, Noise
 from .samples import SAMPLES, Sampler, Spread
+from .wide import in_float64
 
 # An element is swamped when its tolerance is this share of the leaf's values. Half precision cannot
 # help a tolerance of several percent, so it is given more room.
@@ -36,12 +38,12 @@ _MOST_LINES = 4
 
 def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
     """The program's noise, and its outputs as the interpreter computes them without any."""
-    traced = sampler.traced
-    spreads = dict(zip(traced.names, sampler.spreads(), strict=True))
-    decisions = sampler.model.of_kind(Kind.DECISION)
+    program = sampler.program
+    spreads = dict(zip(program.names, sampler.spreads(), strict=True))
+    decisions = list(sampler.model.decisions)
     reaches = sampler.reaches(decisions) if decisions else [None] * len(spreads)
     leaves, hidden = {}, {}
-    for (path, spread), var, reach in zip(spreads.items(), traced.block.outputs, reaches, strict=True):
+    for (path, spread), var, reach in zip(spreads.items(), program.block.outputs, reaches, strict=True):
         leaves[path], hidden[path] = _leaf(spread, var.dtype, reach, len(spreads))
     _excuse_vanishing(sampler, leaves, spreads)
     _blame(sampler, leaves, decisions)
@@ -49,7 +51,7 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
     notes = list(dict.fromkeys(map(_unknown, sampler.model.of_kind(Kind.UNKNOWN))))
     warnings = []
     for path, leaf in leaves.items():
-        name = traced.names[path]
+        name = program.names[path]
         if leaf.standing == "vanishing":
             notes.append(f"{name} is unchecked but for gross errors: it only moves by rounding noise")
         elif leaf.standing == "swamped":
@@ -57,7 +59,7 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
         elif hidden[path]:
             notes.append(f"{name} has {counted(hidden[path], 'element')} unchecked, under too much noise")
     for line in dict.fromkeys(line for leaf in leaves.values() for line in leaf.decisions):
-        reached = [traced.names[path] for path, leaf in leaves.items() if line in leaf.decisions]
+        reached = [program.names[path] for path, leaf in leaves.items() if line in leaf.decisions]
         others = f" and {counted(len(reached) - 1, 'other leaf', 'other leaves')}" * (len(reached) > 1)
         warnings.append(
             f"a fragile decision reaches {reached[0]}{others}: {line}. Another machine may flip it; "
@@ -121,11 +123,9 @@ def _bulk(sizes: np.ndarray, sigma: np.ndarray) -> tuple[float, float, float]:
     usable = np.flatnonzero((sigma > 0) & np.isfinite(sigma))
     if not usable.size:
         return 0.0, 0.0, 0.0
-    sample = np.append(usable[:: usable.size // 16381 + 1], usable[sizes[usable].argmax()])
-    values, first, counts = np.unique(sizes[sample], return_index=True, return_counts=True)
-    real = values < np.where(counts > 2, 2.0**8, 2.0**24 * max(1.0, float(np.median(values))))
-    if not real.any():
-        return float(np.median(values)), float(values[-1]), 0.0
+    sample = np.append(usable[:: usable.size // SAMPLE + 1], usable[sizes[usable].argmax()])
+    values, first = np.unique(sizes[sample], return_index=True)
+    real = ~fills(values)
     return (
         float(np.median(values[real])),
         float(values[real][-1]),
@@ -141,15 +141,15 @@ def _excuse_vanishing(sampler: Sampler, leaves: dict[Path, LeafNoise], spreads: 
     ]
     if not swamped or not any(healthy):
         return
-    exact = sampler.traced.in_float64()
+    exact = in_float64(sampler.program)
     for path in swamped:
         noise = rms(spreads[path].sigma)
         if exact is None:
             # Without a wider dtype to ask, a leaf vanishes if it is lost beside the healthy ones.
             vanishes = max(noise, rms(spreads[path].clean)) < 1e-6 * max(healthy)
         else:
-            value = to_host(exact[path])
-            starts = [x for x in sampler.traced.inputs if x.shape == value.shape and is_inexact(x.dtype)]
+            value = exact[path]
+            starts = [x for x in sampler.program.inputs if x.shape == value.shape and is_inexact(x.dtype)]
             changes = [value, *(value - to_host(start).astype(value.dtype) for start in starts)]
             vanishes = bool(np.isfinite(value).all()) and min(map(rms, changes)) < 0.01 * noise
         if vanishes:
@@ -198,4 +198,5 @@ def _place(op: Op) -> str:
 
 
 def _unknown(op: Op) -> str:
-    return describe_unknown(op, _place(op))
+    inside = ", and the program inside it was not followed" if op.hidden else ""
+    return f"an operation has no noise rule, so it was given a cautious default{inside}: {_place(op)}"

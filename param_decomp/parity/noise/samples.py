@@ -1,24 +1,22 @@
 """Running a program under noise, and reducing the runs to a spread and a reach for each output."""
 
-import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from ..comparison.blocks import blocks, widened
 from ..comparison.host import Keys, to_host
 from ..comparison.tolerances import is_inexact
-from ..engine.compiled import compiled
-from ..engine.lanes import Lane
-from ..engine.table import NoiseModel, NoisyInterpreter
-from ..programs.program import Block, Op, signature
-from ..programs.trace import Traced
+from ..engine.arithmetic import Arithmetic
+from ..engine.compiled import CompiledRun
+from ..engine.lanes import Lane, Mode, seeds
+from ..engine.noise_model import NoiseModel
+from ..programs.program import Op, Program
 
+# A standard deviation from this many samples is within 13%, and Student's t adds about half to the limits.
 SAMPLES = 32
 # Noise of under half a unit in the last place would be rounded away, so float32 and float64 noise is
 # magnified. Four is enough for that, and a response that saturates is then underrated at most fourfold,
@@ -29,10 +27,6 @@ _FLIP_GAINS = 8.0, 4.0
 # Lanes share one pass over the weights, but each has its own activations. Together they may take this
 # many bytes, or 60% of what the inputs take.
 _LANE_MEMORY = 1 << 27
-# Below this many elements for each operation, optimising takes longer than running slow code.
-_HASTY_ELEMENTS = 3e4
-
-_recent: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
 
 
 @dataclasses.dataclass
@@ -46,15 +40,13 @@ class Spread:
 
 
 class Sampler:
-    """A traced program, compiled once with its noise."""
+    """A program, compiled once with its noise."""
 
-    def __init__(self, traced: Traced, coarsest: float = math.inf) -> None:
-        self.traced = traced
-        self.model = NoiseModel(traced.block, coarsest)
+    def __init__(self, program: Program, coarsest: float = math.inf) -> None:
+        self.program = program
+        self.model = NoiseModel(program.block, coarsest)
         self.width = self._width()
-        self._run = _compile(traced, self.model)
-        with traced.context():
-            self._inputs = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in traced.inputs]
+        self._run = CompiledRun(program, Arithmetic(32, noise=self.model))
 
     def spreads(self) -> list[Spread]:
         """Each output's spread, with every decision replayed."""
@@ -65,7 +57,7 @@ class Sampler:
             sums = sums or [_Sums(np.array(lanes[0])) for lanes in outputs]
             for total, lanes in zip(sums, outputs, strict=True):
                 total.add(lanes[1:])
-        coarse = [var in self.model.facts.coarse for var in self.traced.block.outputs]
+        coarse = [var in self.model.facts.coarse for var in self.program.block.outputs]
         return [total.spread(flag) for total, flag in zip(sums, coarse, strict=True)]
 
     def reaches(self, decisions: Sequence[Op], trials: int = SAMPLES) -> list[np.ndarray | None]:
@@ -74,7 +66,7 @@ class Sampler:
         Odd lanes are noisy, and each is followed by a lane without noise that takes over its flips.
         """
         leads = (np.arange(self.width + 1) % 2).astype(np.float32)
-        found: list[np.ndarray | None] = [None] * len(self.traced.names)
+        found: list[np.ndarray | None] = [None] * len(self.program.names)
         for first in range(SAMPLES, SAMPLES + 2 * trials, self.width):
             outputs = self._lanes(first, leads * _FLIP_GAINS[0], leads * _FLIP_GAINS[1], decisions)
             for i, lanes in enumerate(outputs):
@@ -90,51 +82,21 @@ class Sampler:
     def _lanes(
         self, first: int, fine: np.ndarray, coarse: np.ndarray, flipped: Sequence[Op]
     ) -> list[np.ndarray]:
-        follows = np.zeros((self.width + 1, len(self.model.decisions)), bool)
-        follows[2::2, [self.model.decisions[op] for op in flipped]] = True
-        with self.traced.context():
-            outputs = self._run(self._inputs, Lane(seeds(first, self.width + 1), fine, coarse, follows))
+        modes = np.full((self.width + 1, len(self.model.decisions)), Mode.OWN, np.int8)
+        modes[2::2, [self.model.decisions[op] for op in flipped]] = Mode.FOLLOW
+        modes[fine > 0] = Mode.REPLAY
+        outputs = self._run(Lane(seeds(first, self.width + 1), fine, coarse, modes))
         return [host.data if isinstance(host := to_host(lanes), Keys) else host for lanes in outputs]
 
     def _width(self) -> int:
         """How many noisy lanes run at once."""
-        block = self.traced.block
+        block = self.program.block
         noisy = [var for op in block.walk() for var in op.outputs if var in self.model.facts.noisy]
         # Outputs are all held at the end, and a backward pass keeps a fair part of the forward's results.
         sizes = [var.size for var in noisy]
         each = 4 * (2 * max(sizes, default=0) + sum(sizes) // 32 + sum(var.size for var in block.outputs))
         memory = max(_LANE_MEMORY, 0.6 * sum(4 * var.size for var in block.inputs))
         return next((width for width in (32, 16, 8, 4) if width * each <= memory), 2)
-
-
-def seeds(first: int, count: int) -> np.ndarray:
-    """Odd seeds for the lanes from number `first` on, the same however the lanes are grouped."""
-    bits = np.arange(first + 1, first + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    return np.asarray(bits >> np.uint64(32) | np.uint64(1), np.uint32)
-
-
-def _compile(traced: Traced, model: NoiseModel) -> Callable[..., Any]:
-    block = traced.block
-    key: Hashable = signature(block), model.coarsest
-    try:
-        hash(key)
-    except TypeError:
-        key = block
-    if key not in _recent:
-        one = jax.jit(lambda inputs, lane: NoisyInterpreter(model, lane).run(block, inputs))
-        hasty = sum(_work(block)) < _HASTY_ELEMENTS * len(model.kinds)
-        _recent[key] = compiled(jax.vmap(one, in_axes=(None, 0)), hasty=hasty)
-        if len(_recent) > 8:
-            _recent.popitem(last=False)
-    return _recent[key]
-
-
-def _work(block: Block) -> Iterator[float]:
-    for op in block.ops:
-        # A while loop's trips are not known, so it counts as long.
-        trips = {"scan": op.params.get("length", 1), "while": 100}.get(op.name, 1)
-        yield sum(var.size for var in op.outputs) + trips * sum(sum(_work(body)) for body in op.bodies)
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from ..comparison.findings import MOST_ELEMENTS, how_many, map_blocks, map_eleme
 from ..comparison.fixed import judge_pair, shares_of
 from ..comparison.pairs import Pair, dtype_name
 from ..comparison.tolerances import EXACT
+from ..engine.masks import SAMPLE
 from ..reports.report import LeafReport
 from .levels import LeafNoise, Levels
 
@@ -141,7 +142,7 @@ def _extent(pair: Pair, sigma: Levels, threshold: float, allow_nan: bool) -> str
 def _only_near_zero(pair: Pair, sigma: Levels, limit: float) -> list[str]:
     """A rewrite such as exp(x) - 1 for expm1(x) is as good as the reference, but for its smallest results."""
     codes = sigma.codes.reshape(-1)
-    usual = sigma.table[int(np.median(codes[:: codes.size // 16381 + 1]))]
+    usual = sigma.table[int(np.median(codes[:: codes.size // SAMPLE + 1]))]
     sides = ((widened(pair.actual[i]), widened(pair.expected[i])) for _, i in blocks(pair.expected.shape))
     if not np.isfinite(usual) or any(shares_of(*two, usual, True).max() > limit / 2 for two in sides):
         return []

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 
 from ..checks.judge import judge
+from ..checks.sides import Side
 from ..comparison.tolerances import Options
 from ..errors import PinError
 from ..files.disk import reading, regen_command, shown
@@ -71,7 +72,8 @@ def check(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol:
     if atol is not None:
         options = dataclasses.replace(options, atol=atol)
     with x64_as(pin.record.x64):
-        report = judge(candidate, pin.args, pin.baseline, options, pin.reference, pinned=True)
+        reference = None if pin.reference is None else Side(pin.reference, pin.args, options)
+        report = judge(Side(candidate, pin.args, options), pin.baseline, options, reference, pinned=True)
         if not report.ok:
             report = report.with_notes(machine_note(pin.record))
     return conclude(report, pin.name)

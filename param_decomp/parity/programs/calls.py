@@ -1,5 +1,6 @@
 """Calling a user's function on fresh copies, and gathering its outputs, mutations and gradients."""
 
+import dataclasses
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,37 +16,45 @@ from ..settings import settings
 from .copies import fresh_named, guarding_uncopied
 
 Function = Callable[..., Any]
-Arguments = Sequence[Any]
 
 _ARRAY = object()
 
 
-def observe(fn: Function, args: Arguments, *, grad: bool = False) -> Leaves:
-    """Call `fn` as given on copies of `args`. Paths start with "output", "args" (mutated) or "grad"."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A function with its arguments. With `grad`, its gradients are among its results."""
+
+    fn: Function
+    args: tuple[Any, ...]
+    grad: bool = False
+
+
+def observe(call: Call) -> Leaves:
+    """Make the call on copies of its arguments. Paths start with "output", "args" (mutated) or "grad"."""
     __tracebackhide__ = True
-    copies = fresh_named(tuple(args), "args")
+    copies = fresh_named(call.args, "args")
     before = argument_leaves(copies)
     with guarding_uncopied(before), _precision():
-        outputs = fn(*copies)
-    leaves = output_leaves(outputs) | _mutations(argument_leaves(args), before, argument_leaves(copies))
-    if grad:
+        outputs = call.fn(*copies)
+    leaves = output_leaves(outputs) | _mutations(argument_leaves(call.args), before, argument_leaves(copies))
+    if call.grad:
         # The outputs above stay: a custom_vjp's forward rule need not be the function itself.
-        leaves |= {path: leaf for path, leaf in differentiate(fn, args).items() if path[0] == "grad"}
+        leaves |= {path: leaf for path, leaf in differentiate(call).items() if path[0] == "grad"}
     return leaves
 
 
-def differentiate(fn: Function, args: Arguments) -> Leaves:
-    """As `observe`, from one `jax.vjp` over every inexact array in `args`, with fixed cotangents."""
+def differentiate(call: Call) -> Leaves:
+    """As `observe`, from one `jax.vjp` over every inexact argument, with fixed cotangents."""
     __tracebackhide__ = True
     primals: dict[Path, Any] = {}
-    copies = fresh_named(tuple(args), "args")
+    copies = fresh_named(call.args, "args")
     rebuild(copies, lambda path, leaf: primals.setdefault(path, leaf) if _is_differentiable(leaf) else leaf)
     seen: Leaves = {}
     paths: list[Path] = []
 
     def forward(*values: Any) -> tuple[list[Any], list[Any]]:
         given = dict(zip(primals, values, strict=True))
-        leaves = observe(fn, rebuild(copies, lambda path, leaf: given.get(path, leaf)))
+        leaves = observe(dataclasses.replace(call, args=rebuild(copies, given.get), grad=False))
         paths.extend(path for path, leaf in leaves.items() if _takes_cotangent(path, leaf))
         # A tracer that is kept here would count as leaked.
         seen.update((path, Leaf(n, _ARRAY if is_array(v) else v)) for path, (n, v) in leaves.items())
@@ -63,14 +72,14 @@ def differentiate(fn: Function, args: Arguments) -> Leaves:
         raise ValueError(f"grad=True has nothing to differentiate: no {lacking} is a floating-point array.")
     with _precision(), jax.transfer_guard("allow"):
         gradients = pullback([_cotangent(path, out) for path, out in zip(paths, outputs, strict=True)])
-    values, names = iter(arrays), argument_leaves(args)
+    values, names = iter(arrays), argument_leaves(call.args)
     return {path: Leaf(n, next(values) if v is _ARRAY else v) for path, (n, v) in seen.items()} | {
         ("grad", *path): Leaf(f"gradient of {names['args', *path].name}", gradient)
         for path, gradient in zip(primals, gradients, strict=True)
     }
 
 
-def argument_leaves(args: Arguments) -> Leaves:
+def argument_leaves(args: Sequence[Any]) -> Leaves:
     """The arguments' leaves, under the paths that `observe` gives to mutated ones."""
     return flatten(tuple(args), ("args",), "args")
 

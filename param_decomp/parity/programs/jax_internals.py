@@ -1,19 +1,38 @@
-"""The one module that tells JAX versions apart. It looks at what an object has, never at a version number."""
+"""The one module that imports private JAX, or tells its versions apart.
 
+It asks what an object has, and never for a version number. tests/test_layout.py holds the others to this.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any
 
 import jax
+from jax._src.interpreters import pxla
+from jax.extend.core import Literal
 
-_CALLED = {
+# Where JAX and Equinox wait for an array and do nothing else, as (module, function).
+WAITS = frozenset(
+    {
+        ("jax._src.array", "_value"),
+        ("jax._src.array", "block_until_ready"),
+        ("jax._src.api", "block_until_ready"),
+        ("jax._src.api", "try_to_block"),
+        ("equinox._jit", "_call"),
+    }
+)
+# The primitives that only call a jaxpr, and the parameter that holds it.
+CALLS = {
     "jit": "jaxpr",
-    "pjit": "jaxpr",
     "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
     "composite": "jaxpr",
+    "xla_metadata_call": "jaxpr",
+    "call": "call_jaxpr",
     "closed_call": "call_jaxpr",
-    "core_call": "call_jaxpr",
     "eval_jaxpr": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
@@ -22,17 +41,43 @@ _CALLED = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class JaxPrimitive:
+    """One of JAX's primitives, under the settings of the equation that used it."""
+
+    primitive: Any
+    settings: Any = dataclasses.field(compare=False)
+    described: str  # The settings as text, since in some versions they cannot be compared.
+
+    @classmethod
+    def of(cls, eqn: Any) -> "JaxPrimitive":
+        return cls(eqn.primitive, eqn.ctx, repr(eqn.ctx))
+
+    def __call__(self, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+        prepared = self.primitive.get_bind_params(params)
+        functions, keywords = prepared if isinstance(prepared, tuple) else ((), prepared)
+        results = self.primitive.bind(*functions, *operands, **keywords)
+        return list(results) if self.primitive.multiple_results else [results]
+
+    def context(self) -> AbstractContextManager[Any]:
+        return self.settings.manager  # type: ignore[no-any-return]
+
+
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and the values of its constants, whether it came open or closed."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, Literal)
+
+
 def sub_programs(eqn: Any) -> list[Any]:
-    """Every jaxpr among an equation's parameters, opened."""
+    """Every jaxpr among an equation's parameters."""
 
     def within(value: Any) -> Iterator[Any]:
         if hasattr(value, "eqns"):
-            yield opened(value)[0]
+            yield value
         elif isinstance(value, tuple | list):
             for item in value:
                 yield from within(item)
@@ -40,17 +85,24 @@ def sub_programs(eqn: Any) -> list[Any]:
     return list(within(list(eqn.params.values())))
 
 
-def called(eqn: Any) -> tuple[Any, slice | list[int]] | None:
-    """For an equation that only calls a jaxpr: that jaxpr, and which operands it takes."""
-    name, params = eqn.primitive.name, eqn.params
-    if name in _CALLED and hasattr(params.get(_CALLED[name]), "eqns"):
-        return params[_CALLED[name]], slice(None)
+def called(eqn: Any) -> tuple[Any, Sequence[int]] | None:
+    """For an equation that only calls a jaxpr: that jaxpr, and which of the operands it takes."""
+    name, params, count = eqn.primitive.name, eqn.params, len(eqn.invars)
+    if name in CALLS and hasattr(params.get(CALLS[name]), "eqns"):
+        return params[CALLS[name]], range(count)
     if name == "custom_linear_solve":
         lengths = params["const_lengths"]
         start = lengths.matvec + lengths.vecmat
-        taken = [*range(start, start + lengths.solve), *range(sum(lengths), len(eqn.invars))]
-        return params["jaxprs"].solve, taken
+        return params["jaxprs"].solve, [*range(start, start + lengths.solve), *range(sum(lengths), count)]
+    if name == "cond" and _raises_for_equinox(params["branches"][-1]):
+        # This is `equinox.error_if`. The function has run without raising, so it took the other branch.
+        return params["branches"][0], range(1, count)
     return None
+
+
+def _raises_for_equinox(branch: Any) -> bool:
+    callbacks = (getattr(eqn.params.get("callback"), "callback_func", None) for eqn in branch.eqns)
+    return any(getattr(callback, "__module__", None) == "equinox._errors" for callback in callbacks)
 
 
 def scan_counts(eqn: Any) -> tuple[int, int]:
@@ -61,17 +113,79 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def manual_axes(params: Mapping[str, Any]) -> frozenset[Any]:
-    """The mesh axes that a shard_map makes manual."""
-    return frozenset(params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"])
+def shard_map_options(eqn: Any) -> dict[str, Any]:
+    """The keywords with which `jax.shard_map` makes this equation."""
+    params = eqn.params
+    manual = params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
+    specs = {key: tuple(params[key]) for key in ("in_specs", "out_specs")}
+    return {
+        "mesh": params["mesh"],
+        "axis_names": frozenset(manual),
+        "check_vma": params["check_vma"],
+        **specs,
+    }
 
 
-def bind(primitive: Any, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
-    """Apply a primitive with an equation's parameters."""
-    prepared = primitive.get_bind_params(params)
-    functions, keywords = prepared if isinstance(prepared, tuple) else ((), prepared)
-    results = primitive.bind(*functions, *operands, **keywords)
-    return list(results) if primitive.multiple_results else [results]
+def frames(eqn: Any) -> Iterator[tuple[CodeType, int, int]]:
+    """The code, line and instruction of each Python frame that made an equation, innermost first."""
+    if traceback := eqn.source_info.traceback:
+        for code, instruction in zip(*traceback.raw_frames(), strict=True):
+            yield code, traceback.code_addr2line(code, instruction), instruction
+
+
+def without_refs(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """The jaxpr with its `jax.Ref`s turned into values, and the present values of those it closes over.
+
+    Each of those adds an input and an output at the end.
+    """
+    if not _has_refs(jaxpr):
+        return jaxpr, []
+    pure, _, mutations = pxla._discharge_refs(jaxpr)
+    return pure, [ref[...] for ref in mutations.in_mut]
+
+
+def _has_refs(jaxpr: Any) -> bool:
+    return any(
+        any(hasattr(atom.aval, "inner_aval") for atom in eqn.invars)
+        or (eqn.primitive.name != "pallas_call" and any(map(_has_refs, sub_programs(eqn))))
+        for eqn in jaxpr.eqns
+    )
+
+
+def target_of(name: str, params: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+    """What an operation calls, and with which keywords: an FFI call's target, or else its primitive."""
+    if name != "ffi_call":
+        return name, params
+    # JAX wraps an array or a dict among the attributes, to make it hashable.
+    return params["target_name"], {key: getattr(x, "val", x) for key, x in params["attributes"]}
+
+
+def own_implementation(primitive: Any, params: Mapping[str, Any]) -> Callable[..., Any]:
+    """The JAX function that a library gave its primitive, for when it is called outside `jit`."""
+    return functools.partial(primitive.primitive.impl, **params)
+
+
+def sparse_implementation(name: str, params: Mapping[str, Any]) -> Callable[..., Any]:
+    """The dense operations that `jax.experimental.sparse` lowers one of its primitives to."""
+    module = importlib.import_module(f"jax.experimental.sparse.{name.partition('_')[0]}")
+    return functools.partial(getattr(module, f"_{name}_impl"), **params)
+
+
+def interpreted_kernel(params: Mapping[str, Any]) -> Callable[..., Any]:
+    """The loop over its grid that a `pallas_call` becomes in interpret mode."""
+    from jax._src.pallas.hlo_interpreter import pallas_call_hlo_interpret
+
+    return functools.partial(
+        pallas_call_hlo_interpret, **{k: v for k, v in params.items() if k != "interpret"}
+    )
+
+
+def bind_gloo_to(address: str) -> None:
+    """gloo listens at whatever address the host's name has, and JAX has no setting for that."""
+    bindings: Any = importlib.import_module("jaxlib._jax")
+    bindings.make_gloo_tcp_collectives = functools.partial(
+        bindings.make_gloo_tcp_collectives, hostname=address
+    )
 
 
 @functools.cache

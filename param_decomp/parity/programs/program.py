@@ -1,33 +1,38 @@
-"""A jaxpr in one form for every JAX version: calls inlined, dead code dropped, every variable unique."""
+"""Our own form of a computation. It is the same for every version of JAX, and holds no jaxpr."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import numpy as np
-from jax.extend.core import Literal
 
-from . import jax_internals as versions
-from .repeats import Rolled, rolled
-from .source import Source, stack_of
+from ..comparison.trees import Path
+from .source import Source
+
+
+class Primitive(Protocol):
+    """What carries out an operation. Equal primitives give equal results."""
+
+    def __call__(self, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]: ...
+
+    def context(self) -> AbstractContextManager[Any]:
+        """The settings under which the operation was traced, such as its mesh."""
 
 
 @dataclasses.dataclass(eq=False)
 class Var:
-    """One value of the program. `literal` is its value, if that is written into the program."""
+    """One value of a program. `literal` is the value itself, if that is written into the program.
 
-    aval: Any
+    `type` tells values apart beyond their dtype and shape, as by their sharding.
+    """
+
+    dtype: Any
+    shape: tuple[int, ...]
+    type: Hashable
     literal: Any = None
-
-    @property
-    def dtype(self) -> Any:
-        return getattr(self.aval, "dtype", None)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(getattr(self.aval, "shape", ()))
 
     @property
     def size(self) -> int:
@@ -38,27 +43,26 @@ class Var:
 class Op:
     """One operation. The `bodies` of control flow may read any variable of the blocks around them.
 
-    | name      | inputs            | bodies                                    |
-    | scan      | carry, then xs    | (carry, x) -> (carry, y)                  |
-    | while     | carry             | carry -> predicate, then carry -> carry   |
-    | cond      | index             | () -> outputs, for each branch            |
-    | shard_map | operands          | shards -> shards                          |
+    | name      | inputs         | bodies                                  | params                          |
+    | scan      | carry, then xs | (carry, x) -> (carry, y)                | length, reverse                 |
+    | while     | carry          | carry -> predicate, then carry -> carry |                                 |
+    | cond      | index          | () -> outputs, for each branch          | platforms, for each branch      |
+    | shard_map | operands       | shards -> shards                        | those of `jax.shard_map`        |
+
+    Any other operation has JAX's name and parameters. `hidden` are programs that it calls in some way of
+    its own, such as the combiner of a `lax.reduce`.
     """
 
-    eqn: Any
-    callers: tuple[Any, ...]
+    name: str
+    params: Mapping[str, Any]
     inputs: list[Var]
     outputs: list[Var]
+    primitive: Primitive
+    find_stack: Callable[[], list[Source]]
+    scope: str  # The `jax.named_scope`s and transformations around it.
     bodies: tuple["Block", ...] = ()
     carried: int = 0
-
-    @property
-    def name(self) -> str:
-        return str(self.eqn.primitive.name)
-
-    @property
-    def params(self) -> Mapping[str, Any]:
-        return self.eqn.params  # type: ignore[no-any-return]
+    hidden: tuple["Block", ...] = ()
 
     @functools.cached_property
     def reads(self) -> list[Var]:
@@ -68,22 +72,25 @@ class Op:
     @functools.cached_property
     def stack(self) -> list[Source]:
         """The user's lines that led here, innermost first."""
-        return stack_of(self.eqn, self.callers)
+        return self.find_stack()
 
     @property
     def source(self) -> Source | None:
         return self.stack[0] if self.stack else None
 
     @property
-    def scope(self) -> str:
-        """The `jax.named_scope`s and transformations around the operation."""
-        names = (str(eqn.source_info.name_stack) for eqn in (*self.callers, self.eqn))
-        return "/".join(name for name in names if name)
-
-    @property
     def is_backward(self) -> bool:
         """Whether the operation belongs to a backward pass."""
         return "transpose(" in self.scope
+
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Equal for operations that do the same to operands of the same types."""
+        types = tuple(var.type for var in self.inputs)
+        try:
+            return self.name, self.primitive, frozenset(self.params.items()), types
+        except TypeError:  # A parameter cannot be hashed, so the operation is like no other.
+            return self
 
 
 @dataclasses.dataclass(eq=False)
@@ -111,6 +118,36 @@ class Block:
             done[last[var]].append(var)
         return done
 
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Equal for blocks that compute the same function, so that one compilation can serve both."""
+        numbers: dict[Var, int] = {}
+
+        def variables(some: list[Var]) -> Hashable:
+            return tuple(
+                (var.type, numbers.setdefault(var, len(numbers)))
+                if var.literal is None or var in numbers
+                else (var.type, np.asarray(var.literal).tobytes())
+                for var in some
+            )
+
+        def whole(block: Block) -> Hashable:
+            numbers.update({var: len(numbers) + i for i, var in enumerate(block.inputs)})
+            inputs = variables(block.inputs)
+            ops = tuple(
+                (
+                    op.signature,
+                    op.carried,
+                    variables(op.inputs),
+                    *map(whole, op.bodies),
+                    variables(op.outputs),
+                )
+                for op in block.ops
+            )
+            return inputs, ops, variables(block.outputs)
+
+        return whole(self)
+
     def walk(self) -> Iterator[Op]:
         """Every operation in program order, those inside control flow too."""
         for op in self.ops:
@@ -119,101 +156,21 @@ class Block:
                 yield from body.walk()
 
 
-def from_jaxpr(jaxpr: Any, *, roll: bool = False) -> tuple[Block, list[Any]]:
-    """The block for a traced function, and its constants, which are inputs after the function's own.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A block with the values of its inputs, and the path and name of each output.
 
-    With `roll`, a chain of calls of one jitted function becomes a scan.
+    The first `arguments` inputs are the function's own, and the rest are constants that it closes over.
     """
-    constants: dict[int, tuple[Var, Any]] = {}
 
-    def block(jaxpr: Any, given: Sequence[Var], callers: tuple[Any, ...]) -> Block:
-        inputs = [Var(var.aval) for var in versions.opened(jaxpr)[0].invars[len(given) :]]
-        ops: list[Op] = []
-        outputs = inline(jaxpr, [*given, *inputs], callers, ops)
-        return Block(inputs, _needed(ops, outputs), outputs)
+    block: Block
+    inputs: list[Any]
+    arguments: int
+    names: dict[Path, str]
+    x64: bool
+    unroll: Callable[[], "Program"] | None = None
 
-    def inline(closed: Any, given: Sequence[Var], callers: tuple[Any, ...], ops: list[Op]) -> list[Var]:
-        jaxpr, values = versions.opened(closed)
-        names = dict(zip(jaxpr.invars, given, strict=True))
-        for var, value in zip(jaxpr.constvars, values, strict=True):
-            names[var] = constants.setdefault(id(value), (Var(var.aval), value))[0]
-
-        def read(atom: Any) -> Var:
-            return Var(atom.aval, atom.val) if isinstance(atom, Literal) else names[atom]
-
-        for eqn in rolled(jaxpr) if roll and not callers else jaxpr.eqns:
-            operands = [read(atom) for atom in eqn.invars]
-            if isinstance(eqn, Rolled):
-                results = inline(eqn.jaxpr, operands, callers, ops)
-            elif call := versions.called(eqn):
-                body, taken = call
-                taking = operands[taken] if isinstance(taken, slice) else [operands[i] for i in taken]
-                results = inline(body, taking, (*callers, eqn), ops)
-            else:
-                results = [Var(var.aval) for var in eqn.outvars]
-                ops.append(operation(eqn, callers, operands, results))
-            names.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
-
-    def operation(eqn: Any, callers: tuple[Any, ...], operands: list[Var], results: list[Var]) -> Op:
-        make = functools.partial(Op, eqn, callers, outputs=results)
-        inner, params = (*callers, eqn), eqn.params
-        match eqn.primitive.name:
-            case "scan":
-                fixed, carried = versions.scan_counts(eqn)
-                body = block(params["jaxpr"], operands[:fixed], inner)
-                return make(operands[fixed:], bodies=(body,), carried=carried)
-            case "while":
-                split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-                test = block(params["cond_jaxpr"], operands[:split], inner)
-                body = block(params["body_jaxpr"], operands[split:end], inner)
-                return make(operands[end:], bodies=(test, body), carried=len(results))
-            case "cond":
-                branches = tuple(block(branch, operands[1:], inner) for branch in params["branches"])
-                return make(operands[:1], bodies=branches)
-            case "shard_map":
-                return make(operands, bodies=(block(params["jaxpr"], [], inner),))
-        return make(operands)
-
-    top = block(jaxpr, [], ())
-    used = set(top.free)
-    kept = [(var, value) for var, value in constants.values() if var in used]
-    return Block([*top.inputs, *(var for var, _ in kept)], top.ops, top.outputs), [value for _, value in kept]
-
-
-def signature(block: Block) -> Hashable:
-    """Equal for blocks that compute the same function, so that one compilation can serve both."""
-    numbers: dict[Var, int] = {}
-
-    def var(each: Var) -> Hashable:
-        if each.literal is not None:
-            return each.aval, np.asarray(each.literal).tobytes()
-        return each.aval, numbers.setdefault(each, len(numbers))
-
-    def op(each: Op) -> Hashable:
-        params = [(k, v) for k, v in each.params.items() if not (each.bodies and _names_a_body(k))]
-        inputs, outputs = tuple(map(var, each.inputs)), tuple(map(var, each.outputs))
-        return each.name, tuple(params), repr(each.eqn.ctx), inputs, tuple(map(whole, each.bodies)), outputs
-
-    def whole(each: Block) -> Hashable:
-        return tuple(map(var, each.inputs)), tuple(map(op, each.ops)), tuple(map(var, each.outputs))
-
-    return whole(block)
-
-
-def _names_a_body(parameter: str) -> bool:
-    return parameter.endswith("jaxpr") or parameter in ("branches", "ft_in", "ft_out")
-
-
-def _needed(ops: list[Op], outputs: list[Var]) -> list[Op]:
-    live, kept = set(outputs), []
-    for op in reversed(ops):
-        if _writes_a_ref(op) or not live.isdisjoint(op.outputs):
-            live.update(op.reads)
-            kept.append(op)
-    return kept[::-1]
-
-
-def _writes_a_ref(op: Op) -> bool:
-    """Other effects (prints, logging callbacks) change no value, and are not repeated."""
-    return any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in op.eqn.effects)
+    @functools.cached_property
+    def unrolled(self) -> "Program":
+        """The same program with every call of a jitted function in its own place, as the user wrote it."""
+        return self.unroll() if self.unroll else self

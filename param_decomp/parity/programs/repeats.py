@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var
 
-from . import jax_internals as versions
+from . import jax_internals
 
-# jax.numpy's own functions are jitted too. They are shorter than this, and not worth a loop.
+# jax.numpy's own functions are jitted too. Most are shorter than this, and not worth a loop.
 _LEAST_EQUATIONS = 32
-# Operands that change from call to call are copied into a stack: batches may be, a model's weights not.
+# Operands that change from call to call are copied into a stack. This is 64 MiB of float32:
+# room for batches, and none for a model's weights.
 _MOST_STACKED = 1 << 24
 
 
@@ -30,13 +30,19 @@ class Rolled(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Run:
+class _Chain:
+    """Calls that feed each other, and the equations that must wait until all of them have run."""
+
     calls: list[Any]
     results: set[Any]  # Of the calls, and of whatever waits for them.
     waiting: list[Any] = dataclasses.field(default_factory=list)
 
     def feeds(self, eqn: Any) -> list[int]:
-        return [i for i, atom in enumerate(eqn.invars) if isinstance(atom, Var) and atom in self.results]
+        return [
+            i
+            for i, atom in enumerate(eqn.invars)
+            if not jax_internals.is_literal(atom) and atom in self.results
+        ]
 
     def goes_on_with(self, eqn: Any) -> bool:
         if _callee(eqn) is not _callee(self.calls[0]):
@@ -47,45 +53,43 @@ class _Run:
 
 
 def rolled(jaxpr: Any) -> Iterator[Any]:
-    """An open jaxpr's equations in an order that can run, with a `Rolled` for each run of calls."""
+    """An open jaxpr's equations in an order that can run, with a `Rolled` for each chain of calls."""
     atoms = (*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars))
-    if any(hasattr(atom.aval, "inner_aval") for atom in atoms):
-        return iter(list(jaxpr.eqns))  # With refs, the order matters beyond what the operands show.
-    return _scheduled(jaxpr.eqns, collections.Counter(atom for atom in atoms if isinstance(atom, Var)))
+    return _scheduled(jaxpr.eqns, collections.Counter(a for a in atoms if not jax_internals.is_literal(a)))
 
 
 def _scheduled(eqns: Sequence[Any], reads: collections.Counter[Any]) -> Iterator[Any]:
     counts = collections.Counter(id(callee) for callee in map(_callee, eqns) if callee is not None)
-    run: _Run | None = None
+    chain: _Chain | None = None
     for eqn in eqns:
-        if run and run.goes_on_with(eqn):
-            run.calls.append(eqn)
+        if chain and chain.goes_on_with(eqn):
+            chain.calls.append(eqn)
         elif counts[id(_callee(eqn))] > 1:
-            yield from _ended(run, reads)
-            run = _Run([eqn], set())
-        elif run and run.feeds(eqn):
-            run.waiting.append(eqn)
+            yield from _ended(chain, reads)
+            chain = _Chain([eqn], set())
+        elif chain and chain.feeds(eqn):
+            chain.waiting.append(eqn)
         else:
             yield eqn
             continue
-        run.results.update(eqn.outvars)
-    yield from _ended(run, reads)
+        chain.results.update(eqn.outvars)
+    yield from _ended(chain, reads)
 
 
-def _ended(run: _Run | None, reads: collections.Counter[Any]) -> list[Any]:
-    if run is None:
+def _ended(chain: _Chain | None, reads: collections.Counter[Any]) -> list[Any]:
+    if chain is None:
         return []
-    scan = _as_scan(run.calls, reads) if len(run.calls) > 1 else None
-    return [*([scan] if scan else run.calls), *run.waiting]
+    scan = _as_scan(chain.calls, reads) if len(chain.calls) > 1 else None
+    return [*([scan] if scan else chain.calls), *chain.waiting]
 
 
 def _callee(eqn: Any) -> Any:
-    call = versions.called(eqn) if eqn.primitive.name in ("jit", "pjit") else None
-    return call[0] if call and _length(versions.opened(call[0])[0]) >= _LEAST_EQUATIONS else None
+    call = jax_internals.called(eqn) if eqn.primitive.name == "jit" else None
+    return call[0] if call and _length(call[0]) >= _LEAST_EQUATIONS else None
 
 
 def _length(jaxpr: Any) -> int:
-    return sum(1 + sum(map(_length, versions.sub_programs(eqn))) for eqn in jaxpr.eqns)
+    return sum(1 + sum(map(_length, jax_internals.sub_programs(eqn))) for eqn in jaxpr.eqns)
 
 
 def _wiring(earlier: Any, later: Any) -> dict[int, int]:
@@ -95,7 +99,9 @@ def _wiring(earlier: Any, later: Any) -> dict[int, int]:
 
 
 def _as_scan(calls: Sequence[Any], reads: collections.Counter[Any]) -> Rolled | None:
+    """The calls as one scan, which carries what each passes to the next; None if that would copy too much."""
     first, wiring = calls[0], _wiring(*calls[:2])
+    primitive = jax_internals.JaxPrimitive.of(first)
     operands = list(zip(*(call.invars for call in calls), strict=True))
     results = list(zip(*(call.outvars for call in calls), strict=True))
     varied = [i for i, atoms in enumerate(operands) if i not in wiring and len(set(map(id, atoms))) > 1]
@@ -109,7 +115,7 @@ def _as_scan(calls: Sequence[Any], reads: collections.Counter[Any]) -> Rolled | 
     def scan(start: list[Any], columns: list[list[Any]]) -> tuple[list[Any], list[list[Any]]]:
         def body(carry: dict[int, Any], row: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
             given = dict(enumerate(start)) | carry | row
-            made = versions.bind(first.primitive, list(given.values()), first.params)
+            made = primitive(list(given.values()), first.params)
             return {i: made[k] for i, k in wiring.items()}, [made[k] for k in kept]
 
         rows = dict(zip(varied, map(jnp.stack, columns), strict=True))
@@ -119,7 +125,7 @@ def _as_scan(calls: Sequence[Any], reads: collections.Counter[Any]) -> Rolled | 
 
     given = first.invars, *(operands[i] for i in varied)
     start, *columns = ([atom.aval for atom in atoms] for atoms in given)
-    with first.ctx.manager:
+    with primitive.context():
         jaxpr = jax.make_jaxpr(scan)(start, columns)
     return Rolled(
         jaxpr,

@@ -8,6 +8,7 @@ import textwrap
 from typing import Any, Literal
 
 from ..checks.judge import agrees, establish
+from ..checks.sides import Side
 from ..comparison.trees import open_node
 from ..errors import Inconclusive
 from ..files.drift import allowing_for, input_drift
@@ -19,7 +20,6 @@ from ..pins.arguments import abridged, restored, structure_changes
 from ..pins.case import Case, is_x64_on, x64_as
 from ..pins.pin import machine_note
 from ..processes.machine import describe
-from ..programs.calls import observe
 from ..reports.report import Report
 
 DISAGREES = "the reference does not give the expected outputs"
@@ -49,12 +49,11 @@ def expected_values(case: Case) -> Any:
 def record_case(case: Case, expected: Any) -> NewPin:
     """Run and measure the reference. Raises `Inconclusive` for a pin that no candidate could pass."""
     inputs = input_entries(case.args, store=case.store_inputs)
-    baseline = establish(case.reference, case.args, case.options, expected)
+    reference = Side(case.reference, case.args, case.options)
+    baseline = establish(reference, case.options, expected)
     leaves, from_elsewhere = baseline.expected, expected is not None
     if from_elsewhere:  # Nothing made elsewhere says what a call does to its arguments.
-        leaves = leaves | {
-            p: leaf for p, leaf in observe(case.reference, case.args).items() if p[0] == "args"
-        }
+        leaves = leaves | {p: leaf for p, leaf in reference.run().items() if p[0] == "args"}
     outputs = output_entries(leaves)
     notes = tuple(baseline.notes)
     content = encode(
@@ -64,7 +63,7 @@ def record_case(case: Case, expected: Any) -> NewPin:
     )
     # Judging by the decoded file proves the very bytes that tests will read.
     record = decode(content)
-    rerun = agrees(case.reference, case.args, record.baseline, case.options)
+    rerun = agrees(reference, record.baseline, case.options)
     own = _expected_agrees(expected, case, record) if from_elsewhere else rerun
     if not own.ok:
         raise Inconclusive(own.with_notes("these are the pin's own outputs, so no candidate could pass it"))
@@ -85,7 +84,8 @@ def _expected_agrees(expected: Any, case: Case, record: PinRecord) -> Report:
     outputs = {path: leaf for path, leaf in record.baseline.expected.items() if path[0] == "output"}
     # With no noise at all, it would be measured on this constant function, which has none.
     baseline = Baseline(outputs, record.noise or Noise({}, 0.0))
-    return agrees(lambda: expected, (), baseline, dataclasses.replace(case.options, grad=False))
+    options = dataclasses.replace(case.options, grad=False)
+    return agrees(Side(lambda: expected, (), options), baseline, options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,7 +167,7 @@ def _on_old_inputs(
     try:
         with x64_as(record.x64):
             args = restored(case.args, record.inputs) if record.has_inputs else case.args
-            return agrees(case.reference, args, record.baseline, record.options)
+            return agrees(Side(case.reference, args, record.options), record.baseline, record.options)
     except Exception as error:  # The reference is the user's code, which need not accept its old inputs.
         if not anything_moved:
             raise

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..errors import DispatchError
 from ..programs.copies import fresh_named
+from ..programs.jax_internals import WAITS
 from ..programs.source import is_users
 from .buffers import listed, wait_for
 from .busy_device import Hold, hold, queue_is_full
@@ -27,14 +28,6 @@ _HOLD_SECONDS = (0.1, 0.25, 1.0)
 _TIMES_AN_UNHELD_CALL = 4
 # Python's own interval between thread switches; a watching thread could not look more often.
 _SAMPLE_SECONDS = 0.005
-# Where JAX and Equinox wait for an array and do nothing else. A call that stands there is not retried.
-_WAITS = {
-    ("jax._src.array", "_value"),
-    ("jax._src.array", "block_until_ready"),
-    ("jax._src.api", "block_until_ready"),
-    ("jax._src.api", "try_to_block"),
-    ("equinox._jit", "_call"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +145,7 @@ class _LineTimer:
 
 
 def _is_plain_wait(stack: CallStack) -> bool:
-    return bool(stack) and (stack[0].module, stack[0].function) in _WAITS
+    return bool(stack) and (stack[0].module, stack[0].function) in WAITS
 
 
 def _explain(fn: Callable[..., Any], stall: _Stall) -> str:

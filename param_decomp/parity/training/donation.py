@@ -10,8 +10,8 @@ import numpy as np
 
 from ..errors import DonationError
 from ..programs.copies import fresh_named
+from ..programs.donations import unmarked_reasons
 from .buffers import ArraySlot, addresses, is_deleted, is_on_device, listed, sharing, slots
-from .offers import unmarked_reasons
 from .user_code import require_function
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,18 +8,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from param_decomp.parity.engine.compiled import compiled
-from param_decomp.parity.engine.interpreter import TO_FLOAT64, Interpreter
+from param_decomp import parity
+from param_decomp.parity.engine.arithmetic import PLAIN, noisy, wide
+from param_decomp.parity.engine.compiled import CompiledRun, compiled, jitted
+from param_decomp.parity.engine.lanes import Lane, Mode, seeds
+from param_decomp.parity.engine.stepwise import run_stepwise
 from param_decomp.parity.programs.jax_internals import known_options
-from param_decomp.parity.programs.program import from_jaxpr, signature
+
+from .programs import program_of
 
 X = np.random.default_rng(0).standard_normal((3, 3)).astype(np.float32)
 TABLE = np.arange(3, dtype=np.float32)
 
 
-def program(fn, *args):
-    block, constants = from_jaxpr(jax.make_jaxpr(fn)(*args))
-    return block, [*args, *constants]
+def stepwise(program, arithmetic):
+    return [output.value for output in run_stepwise(program, arithmetic)]
+
+
+either_runner = pytest.mark.parametrize(
+    "run", [lambda *given: CompiledRun(*given)(), stepwise], ids=["compiled", "stepwise"]
+)
 
 
 def with_custom_vjp(f):
@@ -60,32 +70,60 @@ PROGRAMS = st.recursive(
 @settings(max_examples=25)
 @given(PROGRAMS)
 def test_without_noise_the_interpreter_equals_jax(fn):
-    block, inputs = program(fn, X)
-    (ours,) = compiled(lambda values: Interpreter().run(block, values), hasty=True)(inputs)
-    np.testing.assert_array_equal(ours, compiled(fn, hasty=True)(X))
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_array_equal(CompiledRun(program_of(fn, jnp.array(X)), PLAIN)()[0], jitted(fn, 0)(X))
 
 
-def test_a_vmapped_while_loop_lets_each_row_stop_on_its_own():
+def test_both_runners_make_the_same_noise():
+    def fn(x):
+        rows = lax.scan(lambda h, row: (jnp.tanh(h @ x) + row,) * 2, x[0], x)[1]
+        return lax.cond(x[0, 0] > 0, jnp.exp, jnp.sin, jnp.where(rows > 0, rows, rows / 3))
+
+    program = program_of(fn, jnp.array(X))
+    arithmetic, gains = noisy(program.block), np.float32([0, *[1e3] * 63])
+    lane = Lane(
+        seeds(0, 64), gains, gains, np.full((64, len(arithmetic.noise.decisions)), Mode.REPLAY, np.int8)
+    )
+    whole, stepped = (
+        CompiledRun(program, arithmetic)(lane)[0],
+        run_stepwise(program, arithmetic, lane)[0].lanes,
+    )
+    np.testing.assert_allclose(stepped[0], whole[0], rtol=1e-5)
+    # The noise is a hash of each value's bits, so a fused multiply-add changes the draws but not their size.
+    np.testing.assert_allclose(stepped.std(0), np.std(whole, 0), rtol=0.5)
+    assert stepped.std(0).min() > 1e-6
+
+
+@either_runner
+def test_a_vmapped_while_loop_lets_each_row_stop_on_its_own(run):
     fn = jax.vmap(lambda x: lax.while_loop(lambda y: y < 10, lambda y: y * 2, x))
-    block, inputs = program(fn, np.float32([1, 3, 20]))
-    assert Interpreter().run(block, inputs)[0].tolist() == [16, 12, 20]
+    assert run(program_of(fn, np.float32([1, 3, 20])), PLAIN)[0].tolist() == [16, 12, 20]
 
 
 def test_a_scan_stays_a_scan():
-    block, inputs = program(lambda x: lax.scan(lambda c, _: (jnp.sin(c), None), x, length=1000)[0], X)
-    assert [eqn.primitive.name for eqn in jax.make_jaxpr(Interpreter().run, 0)(block, inputs).eqns] == [
-        "scan"
-    ]
+    program = program_of(lambda x: lax.scan(lambda c, _: (jnp.sin(c), None), x, length=1000)[0], X)
+    assert str(compiled(program.block, PLAIN).trace(program.inputs, None).jaxpr).count("sin") == 1
 
 
-def test_widening_skips_every_rounding():
+def test_an_operation_is_compiled_once_however_often_it_occurs():
+    def chain(steps):
+        return program_of(
+            lambda x: functools.reduce(lambda h, i: jnp.cbrt(h) * (i + 1.5), range(steps), x), X
+        )
+
+    stepwise(chain(1), PLAIN)
+    with parity.max_compiles(0):
+        stepwise(chain(20), PLAIN)
+
+
+@either_runner
+def test_widening_skips_every_rounding_but_a_quantisers(run):
     def fn(x):
         halves = jnp.zeros(2, jnp.bfloat16).at[jnp.array([0, 0])].add(x.astype(jnp.bfloat16))
-        return halves[0] + lax.reduce_precision(x, 8, 7)[0]
+        return halves[0], lax.reduce_precision(x, 8, 7)[0], (x * 1.1).astype(jnp.float8_e4m3fn)[0]
 
-    block, inputs = program(fn, np.float32([1 + 2**-20, 2**-40]))
-    with jax.enable_x64(True):
-        assert float(Interpreter(TO_FLOAT64).run(block, inputs)[0]) == 2 + 2**-19 + 2**-40
+    outputs = run(program_of(fn, np.float32([1 + 2**-20, 2**-40])), wide(64))
+    assert list(map(float, outputs)) == [1 + 2**-20 + 2**-40, 1, 1.125]
 
 
 def test_prints_and_dead_code_are_dropped():
@@ -93,13 +131,13 @@ def test_prints_and_dead_code_are_dropped():
         jax.debug.print("{}", jnp.exp(x))
         return -x
 
-    assert [op.name for op in program(fn, X)[0].walk()] == ["neg"]
+    assert [op.name for op in program_of(fn, X).block.walk()] == ["neg"]
 
 
 @pytest.mark.parametrize("other", [lambda x: x * 3 + x, lambda x: x * 2 - x, lambda x: x * 2 + x.T])
 def test_signatures_tell_programs_apart(other):
-    same = [signature(program(lambda x: x * 2 + x, X)[0]) for _ in range(2)]
-    assert same[0] == same[1] != signature(program(other, X)[0])
+    same = [program_of(lambda x: x * 2 + x, jnp.array(X)).block.signature for _ in range(2)]
+    assert same[0] == same[1] != program_of(other, jnp.array(X)).block.signature
 
 
 def test_a_cached_library_function_is_charged_to_each_of_its_callers():
@@ -107,7 +145,7 @@ def test_a_cached_library_function_is_charged_to_each_of_its_callers():
         first = jax.nn.silu(x)
         return jax.nn.silu(first)
 
-    lines = [op.source.text for op in program(fn, X)[0].walk() if op.name == "logistic"]
+    lines = [op.source.text for op in program_of(fn, X).block.walk() if op.name == "logistic"]
     assert lines == ["first = jax.nn.silu(x)", "return jax.nn.silu(first)"]
 
 

@@ -6,6 +6,7 @@ from jax import lax
 
 from param_decomp import parity
 from param_decomp.parity.noise.levels import Levels
+from tests.parity.engine.programs import program_of
 
 
 def normal(*shape, seed=0):
@@ -106,10 +107,8 @@ def test_levels_keep_sizes_to_within_a_tenth(sizes):
 
 
 def test_a_deeper_scan_compiles_no_larger_a_program():
-    from param_decomp.parity.programs.trace import trace
-
     fn = lambda ws: lax.scan(lambda x, w: (jnp.tanh(x @ w), None), ws[0], ws)[0]
-    assert len({len(list(trace(fn, [normal(depth, 4, 4)]).block.walk())) for depth in (3, 30)}) == 1
+    assert len({len(list(program_of(fn, normal(depth, 4, 4)).block.walk())) for depth in (3, 30)}) == 1
 
 
 def test_measure_says_what_to_do_with_a_function_that_it_cannot_trace():

@@ -5,9 +5,8 @@ from typing import Any
 
 import jax
 
-from ..comparison.trees import Path, rebuild
-from ..programs.jax_internals import sub_programs
-from .buffers import is_on_device, slots
+from ..comparison.trees import Path, flatten, rebuild
+from .jax_internals import opened, sub_programs
 
 _UNMARKED = (
     "the step does not donate it; use jax.jit(donate_argnums=...), nnx.jit(donate_argnums=...) or "
@@ -19,16 +18,17 @@ _UNUSED = "the step does not use it, so jit drops it; remove it, or pass keep_un
 
 def unmarked_reasons(step: Callable[..., Any], args: tuple[Any, ...]) -> dict[Path, str]:
     """A reason for each array that is not offered. Empty if the step cannot be traced."""
-    arrays = {slot.path: slot.array for slot in slots(args, "") if is_on_device(slot.array)}
+    arrays: dict[Path, Any] = {}
+    rebuild(args, lambda path, leaf: arrays.setdefault(path, leaf) if isinstance(leaf, jax.Array) else leaf)
 
     def run(*values: Any) -> list[Any]:
         given = dict(zip(arrays, values, strict=True))
         result = step(*rebuild(args, lambda path, leaf: given.get(path, leaf)))
-        return [slot.array for slot in slots(result, "") if isinstance(slot.array, jax.Array)]
+        return [leaf.value for leaf in flatten(result).values() if isinstance(leaf.value, jax.Array)]
 
     try:
-        jaxpr = jax.make_jaxpr(run)(*arrays.values()).jaxpr
-    except Exception:  # The step has just run, so this is only code that tracing cannot follow.
+        jaxpr = opened(jax.make_jaxpr(run)(*arrays.values()))[0]
+    except Exception:  # The user's step has just run, so it is tracers that it refuses.
         return {}
     reasons = {path: _reason(jaxpr, var) for path, var in zip(arrays, jaxpr.invars, strict=True)}
     return {path: reason for path, reason in reasons.items() if reason}
@@ -48,7 +48,7 @@ def _jit_calls(jaxpr: Any, var: Any) -> list[tuple[bool, Any, Any]]:
         (eqn.params["donated_invars"][index], inner, inner.invars[index])
         for eqn in jaxpr.eqns
         if "donated_invars" in eqn.params
-        for inner in sub_programs(eqn)
+        for inner, _ in map(opened, sub_programs(eqn))
         for index, operand in enumerate(eqn.invars)
         if operand is var
     ]

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.engine.interpreter import Interpreter
-from param_decomp.parity.programs.trace import trace
+from param_decomp.parity.engine.arithmetic import PLAIN
+from param_decomp.parity.engine.compiled import CompiledRun
+from tests.parity.engine.programs import program_of
 
 X = np.random.default_rng(0).normal(size=(3, 5)).astype(np.float32)
 
@@ -78,18 +79,18 @@ def with_a_ref(x):
     ],
 )
 def test_a_chain_of_calls_becomes_a_scan_that_gives_the_same(fn, lengths):
-    traced = trace(fn, [jnp.array(X)])
+    traced = program_of(fn, jnp.array(X))
     if lengths is not None:
         assert [op.params["length"] for op in traced.block.ops if op.name == "scan"] == lengths
-    assert all(op.name != "scan" for op in traced.unrolled().block.ops)
-    parity.assert_close(Interpreter().run(traced.block, traced.inputs), jax.tree.leaves(fn(jnp.array(X))))
+    assert all(op.name != "scan" for op in traced.unrolled.block.ops)
+    parity.assert_close(CompiledRun(traced, PLAIN)(), jax.tree.leaves(fn(jnp.array(X))))
 
 
 def test_a_longer_rollout_compiles_no_more_steps():
     def sines(steps):
         advance = jax.jit(lambda state, batch: (plain(*state, batch)[:2], batch.sum()), donate_argnums=0)
         run = lambda x, batches: parity.rollout(advance, (x[0], x[1]), batches)
-        return sum(op.name == "sin" for op in trace(run, [X, [X[2]] * steps]).block.walk())
+        return sum(op.name == "sin" for op in program_of(run, X, [X[2]] * steps).block.walk())
 
     assert sines(2) == sines(20) == 11
 

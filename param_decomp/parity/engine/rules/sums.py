@@ -1,4 +1,4 @@
-"""Noise rules for operations that add many terms, in an order that the kernel chooses.
+"""Methods for operations that add many terms, in an order that the kernel chooses.
 
 Adding K terms t one by one to a total y has an error variance of (0.43 u)² (K (Σt²/6 + y²/3) + y²).
 Shaking each term by a relative amount gives the Σt² part, and shaking the total gives the rest. So no
@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..programs.program import Op
-from .lanes import clean
-from .step import FLOAT32, ROUNDING, Rule, Step, is_whole
+from ..lanes import clean
+from .rule import ROUNDING, Step, is_whole
+from .widths import FLOAT32
 
 # Kernels add in blocks and then add the blocks, so a run of roundings is at most about this long.
 _DOT_BLOCK = 512
@@ -25,31 +25,13 @@ _SUM_BLOCK = 64
 _LARGE = 1 << 16
 
 
-def run_length(op: Op) -> float:
-    """How many roundings follow one another in a product's or a reduction's sum."""
-    shapes, params = [var.shape for var in op.inputs], op.params
-    match op.name:
-        case "dot_general":
-            return _run_length(math.prod(shapes[0][i] for i in params["dimension_numbers"][0][0]), _DOT_BLOCK)
-        case "conv_general_dilated":
-            features = shapes[1][params["dimension_numbers"].rhs_spec[0]]
-            return _run_length(op.inputs[1].size // max(features, 1), _DOT_BLOCK)
-        case "ragged_dot_general":
-            return _run_length(shapes[0][-1], _DOT_BLOCK)
-        case "reduce_sum":
-            return _run_length(math.prod(shapes[0][axis] for axis in params["axes"]), _SUM_BLOCK)
-        case "reduce_window_sum":
-            return _run_length(math.prod(params["window_dimensions"]), _SUM_BLOCK)
-    return _run_length(max((max(shape, default=1) for shape in shapes), default=1), _SUM_BLOCK)
-
-
 def _run_length(terms: int, block: int) -> float:
+    """How many roundings follow one another in a sum of so many terms."""
     return max(min(terms, block), min(terms / block, math.sqrt(terms)))
 
 
-def _summed(step: Step, which: int, axes: Sequence[int], unit: float) -> Any:
+def _summed(step: Step, run: float, which: int, axes: Sequence[int], unit: float) -> Any:
     """The result, with operand `which` shaken along the summed `axes`, and then the total."""
-    run = run_length(step.op)
     inexact: Any = 1.0
     if step.may_be_whole:
         inexact = 1.0 - _is_exact(step.result, 1 / unit, *step.operands)
@@ -95,35 +77,55 @@ def _terms_are_alike(*operands: Any) -> Any:
     return lax.cond(constant, both, lambda: constant)
 
 
-def _product(step: Step) -> Sequence[Any]:
-    """A matrix product or a convolution, which accumulates half precision in float32 and rounds once."""
+def matrix_product(step: Step) -> Sequence[Any]:
+    contracted = step.op.params["dimension_numbers"][0]
+    return _product(step, math.prod(step.op.inputs[0].shape[axis] for axis in contracted[0]), contracted)
+
+
+def convolution(step: Step) -> Sequence[Any]:
+    kernel = step.op.inputs[1]
+    return _product(step, kernel.size // kernel.shape[step.op.params["dimension_numbers"].rhs_spec[0]])
+
+
+def ragged_product(step: Step) -> Sequence[Any]:
+    return _product(step, step.op.inputs[0].shape[-1])
+
+
+def _product(step: Step, terms: int, axes: Sequence[Sequence[int]] | None = None) -> Sequence[Any]:
+    """Sums of so many products, along `axes` of each operand. Half precision is added in float32."""
     op = step.op
     lhs, rhs = op.inputs[:2]
-    every = range(len(lhs.shape)), range(len(rhs.shape))
-    axes = op.params["dimension_numbers"][0] if op.name == "dot_general" else every
+    axes = axes or (range(len(lhs.shape)), range(len(rhs.shape)))
     if not all(jnp.issubdtype(var.dtype, jnp.inexact) for var in (lhs, rhs)):
         return [step.shake(step.result)]
     # The same shaken operand serves a whole row of results, so it should be the one with more rows:
     # the activations, whose errors then average out over a batch as the real ones do.
-    noisy = [var in step.facts.noisy for var in (lhs, rhs)]
+    noisy = [operand.is_noisy for operand in step.facts.operands[:2]]
     if noisy[0] != noisy[1]:
         which = noisy.index(True)
     else:
         which = int((rhs.size > lhs.size) == (noisy[0] or max(lhs.size, rhs.size) <= _LARGE))
-    total = _summed(step, which, axes[which], step.held_unit)
+    total = _summed(step, _run_length(terms, _DOT_BLOCK), which, axes[which], step.held_unit)
     if step.unit > FLOAT32:
         exact = total == lax.reduce_precision(total, 8, jnp.finfo(op.outputs[0].dtype).nmant)
         total = step.shake(total, size=jnp.where(exact, 0, total), stream=2)
     return [total]
 
 
-def _reduction(step: Step) -> Sequence[Any]:
-    if run_length(step.op) <= 1:
-        return [step.result]
-    return [_summed(step, 0, step.op.params.get("axes", range(step.operands[0].ndim)), step.unit)]
+def reduction(step: Step) -> Sequence[Any]:
+    axes = step.op.params["axes"]
+    return _reduced(step, math.prod(step.op.inputs[0].shape[axis] for axis in axes), axes)
 
 
-def _across_devices(step: Step) -> Sequence[Any]:
+def window(step: Step) -> Sequence[Any]:
+    return _reduced(step, math.prod(step.op.params["window_dimensions"]), range(step.operands[0].ndim))
+
+
+def _reduced(step: Step, terms: int, axes: Sequence[int]) -> Sequence[Any]:
+    return [_summed(step, _run_length(terms, _SUM_BLOCK), 0, axes, step.unit) if terms > 1 else step.result]
+
+
+def across_devices(step: Step) -> Sequence[Any]:
     names = step.op.params.get("axes", step.op.params.get("axis_name"))
     names = names if isinstance(names, tuple) else (names,)
     shape = step.op.inputs[0].shape
@@ -139,7 +141,7 @@ def _across_devices(step: Step) -> Sequence[Any]:
     return [shake(total, math.sqrt(terms / 3 + 1), 0) for total in totals]
 
 
-def _running_sum(step: Step) -> Sequence[Any]:
+def running_sum(step: Step) -> Sequence[Any]:
     """Each partial sum is rounded, and all later ones inherit the error, as in a plain loop."""
     totals, axis = step.result, step.op.params["axis"]
     inexact = 1.0 - _is_exact(totals, 1 / step.unit, *step.operands) if step.may_be_whole else 1.0
@@ -148,9 +150,8 @@ def _running_sum(step: Step) -> Sequence[Any]:
     return [step.shake(step.compute([terms])[0], inexact * 2 * ROUNDING)]
 
 
-def _multiplication(step: Step) -> Sequence[Any]:
+def multiplication(step: Step, which: int = 0) -> Sequence[Any]:
     """Each factor brings one relative rounding. Ones and zeros bring none."""
-    which = 2 if step.op.name == "scatter-mul" else 0
     operands = list(step.operands)
     factors = operands[which]
     size = jnp.where(jnp.abs(factors) == 1, 0, factors) if step.may_be_whole else None
@@ -158,13 +159,13 @@ def _multiplication(step: Step) -> Sequence[Any]:
     return step.compute(operands)
 
 
-def _running_logsumexp(step: Step) -> Sequence[Any]:
+def running_logsumexp(step: Step) -> Sequence[Any]:
     length = step.op.inputs[0].shape[step.op.params["axis"]]
     size = jnp.maximum(jnp.abs(step.result), 1)
     return [step.shake(step.result, 2 * ROUNDING * math.sqrt(_run_length(length, _SUM_BLOCK)), size=size)]
 
 
-def _scatter_add(step: Step) -> Sequence[Any]:
+def scatter_add(step: Step) -> Sequence[Any]:
     """Updates arrive one by one, and only the indices tell how many each element gets."""
     operand, indices, updates = step.operands
     inexact = 1.0 - _is_exact(step.result, 1 / step.unit, operand, updates) if step.may_be_whole else 1.0
@@ -177,22 +178,10 @@ def _scatter_add(step: Step) -> Sequence[Any]:
     return [step.shake(total, inexact * ROUNDING * jnp.sqrt(count / 3 + (count > 0)))]
 
 
-def _fourier(step: Step) -> Sequence[Any]:
+def fourier(step: Step) -> Sequence[Any]:
     """Each of the log N stages has a twiddle and a sum, whose errors spread over the whole transform."""
     signal, lengths = step.operands[0], step.op.params["fft_lengths"]
     roundoffs = 2 * ROUNDING * math.sqrt(math.log2(max(math.prod(lengths), 2)))
     axes = range(signal.ndim - len(lengths), signal.ndim)
     spectrum = step.compute([step.shake(signal, roundoffs, axes=axes, stream=1)])[0]
     return [step.shake(spectrum, roundoffs / 2)]
-
-
-SUMS: dict[str, Rule] = {
-    **dict.fromkeys(("dot_general", "conv_general_dilated", "ragged_dot_general"), _product),
-    **dict.fromkeys(("reduce_sum", "reduce_window_sum"), _reduction),
-    **dict.fromkeys(("psum", "psum2", "psum_invariant", "reduce_scatter"), _across_devices),
-    **dict.fromkeys(("reduce_prod", "cumprod", "scatter-mul"), _multiplication),
-    **dict.fromkeys(("scatter-add", "scatter-sub"), _scatter_add),
-    "cumsum": _running_sum,
-    "cumlogsumexp": _running_logsumexp,
-    "fft": _fourier,
-}

@@ -132,7 +132,7 @@ def test_a_spent_budget_says_which_to_raise_and_leaves_the_mismatch(setting, tmp
 
 
 def test_a_crash_while_locating_leaves_the_mismatch(monkeypatch):
-    monkeypatch.setattr("param_decomp.parity.diagnosis.locate.record", lambda *args, **options: 1 / 0)
+    monkeypatch.setattr("param_decomp.parity.diagnosis.locate.trail_of", lambda *args, **options: 1 / 0)
     with pytest.raises(parity.Mismatch, match="(?s)elements differ.*cannot be told.*ZeroDivisionError"):
         parity.assert_parity(jnp.cos, jnp.sin, X)
 

@@ -7,6 +7,7 @@ from jax import lax
 from param_decomp import parity
 from param_decomp.parity.checks.audit import audit
 from param_decomp.parity.checks.judge import establish
+from param_decomp.parity.checks.sides import Side
 from param_decomp.parity.comparison.tolerances import Options
 from param_decomp.parity.errors import UnusableError
 
@@ -28,8 +29,13 @@ def model(x, w, bias, mask, threshold):
     return jax.nn.log_softmax(x)
 
 
+def audit_of(fn, *args, pinned=None):
+    options = Options()
+    return audit(Side(fn, args, options), establish(Side(pinned or fn, args, options), options), options)
+
+
 def audited(*args):
-    planted = audit(model, args, establish(model, args, Options()), Options())
+    planted = audit_of(model, *args)
     with parity.max_compiles(0):
         return {line.source.text: line for line in planted}
 
@@ -51,16 +57,15 @@ def test_better_inputs_leave_no_line_blind_and_show_small_faults():
 
 
 def test_a_reference_that_already_fails_or_cannot_be_traced_is_not_audited():
-    baseline = establish(jnp.sin, [X], Options())
     with pytest.raises(UnusableError, match="no fault planted"):
-        audit(rare, [X], baseline, Options())
+        audit_of(rare, X, pinned=jnp.sin)
     with pytest.raises(UnusableError, match="cannot trace"):
-        audit(np.sin, [X], baseline, Options())
+        audit_of(np.sin, X, pinned=jnp.sin)
 
 
 def test_the_maximum_that_softmax_subtracts_is_not_taken_for_an_idle_term():
     def attend(x):
         return jax.nn.softmax(x).astype(jnp.bfloat16)
 
-    [line] = audit(attend, [X], establish(attend, [X], Options()), Options())
+    [line] = audit_of(attend, X)
     assert not line.is_blind

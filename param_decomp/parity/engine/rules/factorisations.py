@@ -1,13 +1,13 @@
-"""Noise rules for linear algebra. A stable routine gives the exact answer for a slightly different matrix."""
+"""Methods for linear algebra. A stable routine gives the exact answer for a slightly different matrix."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
-from .lanes import clean
-from .step import ROUNDING, Rule, Step
+from ..lanes import clean
+from .rule import ROUNDING, Step
 
 
 def _is_float(value: Any) -> bool:
@@ -18,7 +18,7 @@ def _order(step: Step) -> int:
     return max(step.op.inputs[0].shape[-2:])
 
 
-def _eliminated(step: Step) -> Sequence[Any]:
+def eliminated(step: Step) -> Sequence[Any]:
     """Elimination and substitution: each entry is a sum of up to n terms, so its error is relative."""
     roundoffs = ROUNDING * math.sqrt(_order(step) / 3 + 2)
     operands = [
@@ -35,17 +35,15 @@ def _typical(matrix: Any, axes: tuple[int, ...]) -> Any:
     return peak * jnp.sqrt(jnp.mean(scaled * scaled, axes, keepdims=True))
 
 
-def _rotated(step: Step) -> Sequence[Any]:
-    """Reflections and rotations mix entries: a column's in QR, and the whole matrix's in the others."""
-    name, matrix = step.op.name, step.operands[0]
+def rotated(
+    step: Step, mixed: tuple[int, ...] = (-2, -1), realign: Callable[[list[Any]], list[Any]] = list
+) -> Sequence[Any]:
+    """Reflections and rotations mix the entries along some axes: a column's in QR, and else the matrix's."""
+    matrix = step.operands[0]
     roundoffs = 2 * ROUNDING * math.sqrt(_order(step) + 4)
-    size = _typical(matrix, (-2,) if name in ("qr", "geqrf", "geqp3") else (-2, -1))
+    size = _typical(matrix, mixed)
     shaken = step.shake(matrix, roundoffs, size=size, axes=range(matrix.ndim), stream=1)
-    results = step.compute([shaken, *step.operands[1:]])
-    if name == "eigh":
-        results[0] = results[0] * _realignment(results[0])
-    elif name == "svd" and len(results) == 3:
-        results[1:] = _realigned_pair(*results[1:])
+    results = realign(step.compute([shaken, *step.operands[1:]]))
 
     def shake(value: Any, stream: int) -> Any:
         if value.ndim < matrix.ndim:
@@ -63,16 +61,15 @@ def _realignment(vectors: Any) -> Any:
     return jnp.where(overlap == 0, 1, jnp.sign(overlap))
 
 
-def _realigned_pair(left: Any, right: Any) -> tuple[Any, Any]:
+def eigenvectors(results: list[Any]) -> list[Any]:
+    return [results[0] * _realignment(results[0]), *results[1:]]
+
+
+def singular_vectors(results: list[Any]) -> list[Any]:
+    if len(results) == 1:
+        return results
+    values, left, right = results
     signs = _realignment(left)
     rank = min(left.shape[-1], right.shape[-2])
     rows = jnp.conj(jnp.swapaxes(signs[..., :rank], -1, -2))
-    return left * signs, right.at[..., :rank, :].multiply(rows)
-
-
-FACTORISATIONS: dict[str, Rule] = {
-    **dict.fromkeys("cholesky cholesky_update lu triangular_solve tridiagonal_solve".split(), _eliminated),
-    **dict.fromkeys(
-        "qr geqrf geqp3 householder_product ormqr eigh eig svd schur hessenberg tridiagonal".split(), _rotated
-    ),
-}
+    return [values, left * signs, right.at[..., :rank, :].multiply(rows)]

@@ -1,0 +1,64 @@
+"""One `Side` of a check: the only place where a user's function and arguments are called or traced.
+
+What lies below takes the leaves and the `Program` that come from here, and never the function itself.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..comparison.host import Keys, Unreadable, to_host
+from ..comparison.tolerances import Options
+from ..comparison.trees import Leaf, Leaves
+from ..engine.rules.table import definition_of
+from ..errors import Mismatch
+from ..programs.calls import Call, Function, observe
+from ..programs.program import Program
+from ..programs.trace import Untraceable, trace
+from ..reports.report import LeafReport, Report
+
+
+class Side:
+    """A candidate or a reference, with its arguments. It is traced once, and only if that is needed."""
+
+    def __init__(self, fn: Function, args: Sequence[Any], options: Options) -> None:
+        self.call = Call(fn, tuple(args), options.grad)
+        self._traces: dict[bool, Program | Untraceable] = {}
+
+    def run(self) -> Leaves:
+        """What a new call returns, mutates and differentiates to."""
+        __tracebackhide__ = True
+        return observe(self.call)
+
+    def program(self, expected: Leaves) -> Program:
+        """The traced function, for outputs like the `expected` ones. Raises `Untraceable`."""
+        # Plain operators on NumPy arguments keep 64 bits whatever JAX's setting, and so must their trace.
+        arrays = (leaf.value for leaf in expected.values() if isinstance(leaf.value, np.ndarray))
+        x64 = any(array.dtype in (np.float64, np.complex128) for array in arrays)
+        if x64 not in self._traces:
+            try:
+                self._traces[x64] = trace(self.call, definition_of, x64=x64)
+            except Untraceable as error:
+                self._traces[x64] = error
+        if isinstance(traced := self._traces[x64], Untraceable):
+            raise traced
+        return traced
+
+
+def kept(leaves: Leaves) -> Leaves:
+    """Host copies of a reference's leaves, which no later donation or mutation can touch."""
+    __tracebackhide__ = True
+    copies, faults = {}, []
+    for path, (name, value) in leaves.items():
+        try:
+            host = to_host(value)
+        except Unreadable as error:
+            faults.append(LeafReport.broken(path, name, f"the reference's leaf {error}"))
+            continue
+        if isinstance(host, Keys):
+            host = Keys(host.data.copy(), host.impl)
+        copies[path] = Leaf(name, host.copy() if isinstance(host, np.ndarray) else host)
+    if faults:
+        raise Mismatch(Report(tuple(faults)))
+    return copies

@@ -1,0 +1,85 @@
+"""An `Arithmetic`: how numbers behave in one run of a program. Both runners take one."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..programs.program import Block, Op
+from .faults import Faults
+from .noise_model import Compute, NoiseModel
+from .rules.rule import Kind
+from .rules.table import kind_of, rule_of
+from .rules.widths import TO_FLOAT32, TO_FLOAT64, Widths
+
+Edit = Callable[[Op, Compute, list[Any], Any], Sequence[Any]]
+"""What an arithmetic does to one operation: given how to compute it, its operands and a dial, its results.
+
+An edit is a hashable value that is fixed before the run. Its dial holds whatever changes between runs.
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """Floats are held at least `bits` wide, and operations may get noise or planted faults.
+
+    A run in it takes `controls`: a `Lane` for `noise`, `Switches` for `faults`, and else None.
+    """
+
+    bits: int = 0
+    noise: NoiseModel | None = None
+    faults: Faults | None = None
+
+    @property
+    def widths(self) -> Widths:
+        return {0: {}, 32: TO_FLOAT32, 64: TO_FLOAT64}[self.bits]
+
+    def held(self, value: Any) -> Any:
+        """A value in the dtype that this arithmetic holds it in."""
+        dtype = self.widths.get(getattr(value, "dtype", None))
+        return value if dtype is None else value.astype(dtype)
+
+    def edit(self, op: Op) -> Edit | None:
+        change = self.noise or self.faults
+        return change.edit(op) if change else None
+
+    def dial(self, op: Op, controls: Any) -> Any:
+        change = self.noise or self.faults
+        return change.dial(op, controls) if change else None
+
+    def apply(self, op: Op, edit: Edit | None, operands: Sequence[Any], dial: Any) -> Sequence[Any]:
+        """The results of an operation that is not control flow."""
+        compute, held = functools.partial(self._computed, op), [self.held(x) for x in operands]
+        with op.primitive.context():
+            return edit(op, compute, held, dial) if edit else compute(held)
+
+    def can_widen(self, op: Op) -> bool:
+        """False for an operation without a rule, which must run on the narrow floats it was traced for."""
+        return bool(op.bodies) or kind_of(op) is not Kind.UNKNOWN or not self.widens(op)
+
+    def widens(self, op: Op) -> bool:
+        widths = self.widths
+        return any(var.dtype in widths for var in (*op.inputs, *op.outputs))
+
+    def _computed(self, op: Op, operands: Sequence[Any]) -> list[Any]:
+        if not self.widens(op):
+            return op.primitive(operands, op.params)
+        return [self.held(result) for result in rule_of(op).widen(op, operands, self.widths)]
+
+
+PLAIN = Arithmetic()
+"""Each operation as JAX does it."""
+
+
+def wide(bits: int) -> Arithmetic:
+    """Nothing is rounded below float32 or float64, except by a quantiser."""
+    return Arithmetic(bits)
+
+
+def noisy(block: Block, coarsest: float = math.inf) -> Arithmetic:
+    """Each operation makes the random error that its rule gives it, but none coarser than `coarsest`.
+
+    Half precision is held in float32 and only its noise is coarse, since XLA may skip any of its roundings.
+    """
+    return Arithmetic(32, noise=NoiseModel(block, coarsest))

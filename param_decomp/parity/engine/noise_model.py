@@ -1,0 +1,76 @@
+"""The noise of one program: which method of which rule each operation gets, and with what facts."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.custom_batching import sequential_vmap
+
+from ..programs.program import Block, Op
+from .facts import Facts
+from .lanes import Dial, Lane, Mode
+from .rules.rule import Kind, OpFacts, Step
+from .rules.table import UNKNOWN, kind_of, rule_of
+from .rules.widths import roundoff_of
+
+Compute = Callable[[Sequence[Any]], list[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shake:
+    """What noise does to one operation. Operations with equal shakes and signatures share compiled code."""
+
+    kind: Kind
+    facts: OpFacts | None = None
+    unit: float = 0.0
+
+    def __call__(self, op: Op, compute: Compute, operands: list[Any], dial: Dial) -> Sequence[Any]:
+        rule = UNKNOWN if self.kind is Kind.UNKNOWN else rule_of(op)
+        if not rule.batches and operands:
+            compute = _lane_by_lane(compute)
+        if self.facts is None:
+            return compute(operands)
+        method = rule.decides if self.kind in (Kind.DECISION, Kind.QUANTISER) else rule.rounds
+        assert method is not None, f"The rule for {op.name} has no method for the kind {self.kind.name}."
+        return method(Step(op, rule, self.facts, self.unit, operands, compute, dial))
+
+
+class NoiseModel:
+    """A program's operations, sorted by kind. No rounding counts as coarser than `coarsest`."""
+
+    def __init__(self, block: Block, coarsest: float = math.inf) -> None:
+        self.coarsest = coarsest
+        self.kinds = {op: kind_of(op) for op in block.walk() if not op.bodies}
+        self.numbers = {op: number for number, op in enumerate(self.kinds)}
+        self.decisions = {op: i for i, op in enumerate(self.of_kind(Kind.DECISION, Kind.QUANTISER))}
+        self.facts = Facts(block, self.kinds, coarsest)
+
+    def of_kind(self, *kinds: Kind) -> list[Op]:
+        return [op for op, kind in self.kinds.items() if kind in kinds]
+
+    def edit(self, op: Op) -> Shake | None:
+        """None for an operation that runs as it is."""
+        kind = self.kinds[op]
+        if kind is Kind.EXACT or not all(var.size for var in (*op.inputs, *op.outputs)):
+            return None if rule_of(op).batches else Shake(Kind.EXACT)
+        return Shake(kind, self.facts.of(op), min(roundoff_of(op), self.coarsest))
+
+    def dial(self, op: Op, lane: Lane) -> Dial:
+        """One operation's settings, for one lane or for an axis of them."""
+        number, shape = self.numbers[op], np.shape(lane.seed)
+        salt = np.full(
+            shape, ((number + 1) * 0x9E3779B9 | 1) % 2**32, np.uint32
+        )  # The golden ratio, made odd.
+        mode = (
+            lane.modes[..., self.decisions[op]] if op in self.decisions else np.full(shape, Mode.OWN, np.int8)
+        )
+        gains = lane.fine_gain, lane.coarse_gain
+        if lane.heard is not None:
+            gains = gains[0] * lane.heard[..., number], gains[1] * lane.heard[..., number]
+        return Dial(lane.seed, salt, *gains, mode)
+
+
+def _lane_by_lane(compute: Compute) -> Compute:
+    return lambda operands: list(sequential_vmap(lambda *xs: compute(xs))(*operands))

@@ -1,0 +1,217 @@
+"""Methods for operations on single elements."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...comparison.tolerances import is_inexact
+from ..lanes import clean
+from ..masks import LEAST_FILL, is_fill
+from .rule import ROUNDING, Method, Step, is_whole
+from .widths import FLOAT32
+
+# Libraries promise one to three units in the last place for the elementary functions, and several
+# times that for the special ones, which they build from the elementary.
+ELEMENTARY = 1.5
+SPECIAL = 6.0
+# An operation without a rule is taken for a sum of some hundreds of terms: 0.43 √(256 / 3) roundoffs.
+_UNKNOWN = 4.0
+
+
+def _rounded(step: Step, value: Any, roundoffs: float = ROUNDING, size: Any = None) -> Any:
+    if step.op.outputs[0].dtype == np.float16 and step.unit > FLOAT32:
+        # float16 is subnormal below 6e-5, where the error stops shrinking with the value.
+        size = jnp.abs(value if size is None else size)
+        size = jnp.where(size > 0, jnp.maximum(size, np.float32(np.finfo(np.float16).tiny)), size)
+    return step.shake(value, roundoffs, size=size)
+
+
+def _unless_whole(step: Step, size: Any, *values: Any) -> Any:
+    """Whole numbers give an exact result while it fits the significand: masks and counts have no noise."""
+    if not step.may_be_whole:
+        return size
+    return _zero_where_whole(size, 1 / step.unit, step.result, *values)
+
+
+@jax.jit
+def _zero_where_whole(size: Any, largest: Any, result: Any, *values: Any) -> Any:
+    return jnp.where(is_whole(*values) & (jnp.abs(result) <= largest), 0, size)
+
+
+@jax.jit
+def _size_of_sum(total: Any, a: Any, b: Any) -> Any:
+    """Terms that cancel count at their own size, since a rewrite may scale them before it adds them."""
+    total, smaller = lax.abs(total), lax.min(lax.abs(a), lax.abs(b))
+    exact = (smaller == 0) | is_fill(total, smaller, total.dtype)
+    return lax.select(exact, lax.full_like(total, 0), lax.max(total, smaller))
+
+
+def _with_constants(method: Method) -> Method:
+    """A constant such as 0.999 is rounded once, and that one error enters every element on every trip.
+
+    So it builds up over a loop, where a rewrite that spells the constant as 1 - 0.001 has another.
+    """
+
+    def shaken(step: Step) -> Sequence[Any]:
+        if step.unit > FLOAT32:
+            return method(step)
+        alike = dataclasses.replace(step, dial=step.dial._replace(salt=np.array(1, np.uint32)))
+        pairs = zip(step.facts.operands, step.operands, strict=True)
+        operands = [alike.shake(x) if known.is_decimal else x for known, x in pairs]
+        return method(dataclasses.replace(step, operands=operands))
+
+    return shaken
+
+
+@_with_constants
+def add(step: Step) -> Sequence[Any]:
+    if step.facts.operands[0].is_from_bits:
+        return [step.result]  # A uniform draw: random bits in [1, 2), less one.
+    size = _size_of_sum(step.result, *step.operands)
+    inexact = _unless_whole(step, size, *step.operands)
+    if inexact is not size and step.facts.is_only_scaled:
+        # (q - zero) * scale may become q * scale - zero * scale. Only a mask's ones stay exact then.
+        a, b = map(jnp.abs, step.operands)
+        inexact = jnp.where((jnp.minimum(a, b) > 1) & (jnp.maximum(a, b) < LEAST_FILL), size, inexact)
+    return [_rounded(step, step.result, size=inexact)]
+
+
+@_with_constants
+def scale(step: Step) -> Sequence[Any]:
+    product, size = step.result, None
+    if jnp.iscomplexobj(product):
+        return [step.shake(product, 2 * ROUNDING)]  # Each part is two products and a sum.
+    factors = list(zip(step.facts.operands, step.operands, strict=True))[step.op.name == "div" :]
+    if any(known.is_power_of_two for known, _ in factors):
+        return [product]
+    for known, value in factors:
+        if known.may_be_whole and not known.is_literal:  # It may be a mask, whose ones round nothing.
+            size = jnp.where(jnp.abs(value) == 1, 0, product if size is None else size)
+    if step.may_be_whole:
+        size = _unless_whole(step, product if size is None else size, product, *step.operands)
+    return [_rounded(step, product, size=size)]
+
+
+def integer_power(step: Step) -> Sequence[Any]:
+    exponent = step.op.params.get("y", 2)
+    if exponent in (0, 1):
+        return [step.result]
+    # Repeated multiplication rounds once per factor, and a negative power once more.
+    roundings = (abs(exponent) - (exponent > 0)) * (4 if jnp.iscomplexobj(step.result) else 1)
+    size = _unless_whole(step, step.result, step.result, *step.operands)
+    return [_rounded(step, step.result, ROUNDING * math.sqrt(roundings), size)]
+
+
+def cast(step: Step) -> Sequence[Any]:
+    value = step.result
+    if step.unit <= FLOAT32:
+        return [
+            step.shake(value)
+            if step.facts.operands[0].is_noisy and is_inexact(step.op.inputs[0].dtype)
+            else value
+        ]
+    # XLA may skip this rounding when it fuses, so it is noise even on an exact operand.
+    exact = value == lax.reduce_precision(
+        value, jnp.finfo(value.dtype).nexp, jnp.finfo(step.op.outputs[0].dtype).nmant
+    )
+    return [_rounded(step, value, size=jnp.where(exact, 0, value))]
+
+
+def function(
+    step: Step,
+    roundoffs: float = ELEMENTARY,
+    *,
+    half_roundoffs: float = ROUNDING,
+    least: float = 0.0,
+    operands_round: bool = False,
+    is_exact_if_whole: bool = False,
+) -> Sequence[Any]:
+    """A function whose result is off by so many roundoffs, or by that many of `least` if it is smaller.
+
+    Half precision is computed in float32 and rounded, which leaves `half_roundoffs`. With `operands_round`,
+    the function first scales or squares its operands, which acts as an error in them.
+    """
+    operands, is_real = list(step.operands), not jnp.iscomplexobj(step.operands[0])
+    if operands_round:
+        operands = [step.shake(x, unit=step.held_unit, stream=2 + i) for i, x in enumerate(operands)]
+    if step.rule.domain and is_real:
+        # An operand that only noise has taken out of the domain is mirrored back into it.
+        low, high = step.rule.domain
+        mirrored = low + jnp.abs(operands[0] - low) if low else jnp.abs(operands[0])
+        mirrored = high - jnp.abs(high - mirrored) if math.isfinite(high) else mirrored
+        inside = (operands[0] >= low) & (operands[0] <= high)
+        operands[0] = jnp.where(clean(inside) & ~inside, mirrored, operands[0])
+    value = step.compute(operands)[0]
+    size = jnp.maximum(jnp.abs(value), least) if least else None
+    if is_exact_if_whole:
+        size = _unless_whole(step, value, value, *step.operands)
+    value = (
+        _rounded(step, value, half_roundoffs)
+        if step.unit > FLOAT32
+        else step.shake(value, roundoffs, size=size)
+    )
+    return [jnp.clip(value, *step.rule.bounds) if step.rule.bounds and is_real else value]
+
+
+def square_root(step: Step) -> Sequence[Any]:
+    return function(step, ROUNDING, is_exact_if_whole=True)
+
+
+@_with_constants
+def power(step: Step) -> Sequence[Any]:
+    return function(step, 2 * ELEMENTARY, is_exact_if_whole=True)
+
+
+def gate(step: Step, **options: Any) -> Sequence[Any]:
+    """Where a function gates a value, as in GELU and SiLU, it is as often written 1 + erf or 1 + tanh.
+
+    That form has an absolute error, of one rounding of the function's upper bound.
+    """
+    assert step.rule.bounds is not None
+    return function(step, least=step.facts.is_gate * ROUNDING / ELEMENTARY * step.rule.bounds[1], **options)
+
+
+def incomplete(step: Step, is_probability: bool = True) -> Sequence[Any]:
+    """The incomplete gamma and beta functions are exp(t), where terms as large as lgamma's cancel in t.
+
+    So the smaller tail has a relative error of that many roundoffs. Lanczos's lgamma shifts by about 8.
+    """
+    value = function(step, SPECIAL, operands_round=True)[0]
+    shapes = step.operands[:-1]
+    shifted = sum(shapes) + 8 * len(shapes)
+    tail = jnp.minimum(value, 1 - value) if is_probability else value
+    value = step.shake(value, 1.0, size=tail * shifted * jnp.log(shifted), unit=step.held_unit, stream=1)
+    return [jnp.clip(value, 0, 1) if is_probability else value]
+
+
+def narrowed_argument(step: Step) -> Sequence[Any]:
+    """A 64-bit argument that JAX rounds on entry, while NumPy code sees all of it."""
+    value = step.result
+    return [step.shake(value, size=None if jnp.iscomplexobj(value) else jnp.where(is_whole(value), 0, value))]
+
+
+def modulus(step: Step) -> Sequence[Any]:
+    return [step.shake(step.result, 2 * ROUNDING)]
+
+
+def cautious(step: Step) -> Sequence[Any]:
+    """For an operation without a rule. Its operands are shaken too, in case it cancels."""
+
+    def shake(value: Any, stream: int) -> Any:
+        if not is_inexact(getattr(value, "dtype", None)):
+            return value
+        value = step.shake(value, _UNKNOWN, unit=step.held_unit, axes=range(value.ndim), stream=stream)
+        return step.shake(value, stream=stream + 1) if step.unit > FLOAT32 and not stream else value
+
+    # Whole numbers may be indices or flags.
+    operands = [
+        jnp.where(x == jnp.round(x), x, shake(x, 2 + i)) if is_inexact(getattr(x, "dtype", None)) else x
+        for i, x in enumerate(step.operands)
+    ]
+    return [shake(result, 0) for result in step.compute(operands)]

@@ -1,0 +1,142 @@
+"""A `Rule`, which is one row of the table, and the `Step` on which its methods work."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...programs.program import Op
+from ..lanes import Dial, Mode, before, clean, shaken
+from .widths import FLOAT32, Widen, retyped
+
+# The relative error of rounding to nearest has a standard deviation of 0.43 unit roundoffs, averaged
+# over significands that follow Benford's law.
+ROUNDING = 0.43
+
+
+class Kind(enum.Enum):
+    """How an operation responds to rounding."""
+
+    EXACT = "moves, chooses or relabels values"
+    ROUNDING = "makes an error of its own"
+    DECISION = "jumps when its operand crosses a boundary"
+    QUANTISER = "is a decision that puts its operand on a coarse grid, on purpose"
+    UNKNOWN = "has no rule"
+
+
+Method = Callable[["Step"], Sequence[Any]]
+"""Gives an operation's results in one lane of a noisy run."""
+Interval = tuple[float, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """All that we know of one primitive. On integers alone, every operation is exact whatever its rule."""
+
+    # A function of the operation, where its dtypes or parameters decide.
+    kind: Kind | Callable[[Op], Kind]
+    # The method for when it is of the kind ROUNDING, and for when it is a DECISION or a QUANTISER.
+    rounds: Method | None = None
+    decides: Method | None = None
+    # Where its first operand and its result lie. Noise is kept inside both, so that it makes no NaN.
+    domain: Interval | None = None
+    bounds: Interval | None = None
+    # How it is computed on operands that are held in a wider dtype than it was traced for.
+    widen: Widen = retyped
+    # Gives a plain JAX function that it equals. That function is then traced in its place.
+    definition: Callable[[Op], Callable[..., Any] | None] | None = None
+    # Whether a device runs it on its matrix unit, which may round the operands and adds in float32.
+    on_matrix_unit: bool = False
+    # Whether its result is always whole (True) or next to never (False). None: whole if its operands are.
+    gives_whole: bool | None = None
+    # Whether `vmap` can batch it. If not, it runs lane by lane.
+    batches: bool = True
+    # Whether its operands may be swapped, and the operand that makes it do nothing.
+    commutes: bool = False
+    neutral: float | None = None
+
+
+class OperandFacts(NamedTuple):
+    """What is known of an operand before the program runs."""
+
+    is_noisy: bool  # Something upstream of it rounds.
+    may_be_whole: bool
+    is_literal: bool
+    is_decimal: bool  # A constant that no float holds exactly, such as 0.1.
+    is_power_of_two: bool
+    is_from_bits: bool  # Made by a bitcast, as a random draw is.
+
+
+class OpFacts(NamedTuple):
+    """All that a method may know of the program around its operation."""
+
+    operands: tuple[OperandFacts, ...]
+    is_only_scaled: bool  # Its result is only ever multiplied or divided by something.
+    is_gate: bool  # And that something is never a constant, as with the sigmoid in x * sigmoid(x).
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One operation in one lane of a noisy run.
+
+    A float that is narrower than float32 is held as float32, and only its noise is coarse. `unit` is the
+    unit roundoff of that noise, and `compute` gives the operation's results for any such operands.
+    """
+
+    op: Op
+    rule: Rule
+    facts: OpFacts
+    unit: float
+    operands: list[Any]
+    compute: Callable[[Sequence[Any]], list[Any]]
+    dial: Dial
+
+    @property
+    def held_unit(self) -> float:
+        """The unit roundoff of the dtype that the values are held in, which is also that of accumulators."""
+        return min(self.unit, FLOAT32)
+
+    @property
+    def may_be_whole(self) -> bool:
+        """Whether the operands could all be whole numbers."""
+        return all(operand.may_be_whole for operand in self.facts.operands)
+
+    @functools.cached_property
+    def result(self) -> Any:
+        """The first result, without this operation's noise."""
+        return self.compute(self.operands)[0]
+
+    def shake(
+        self,
+        value: Any,
+        roundoffs: Any = ROUNDING,
+        *,
+        size: Any = None,
+        unit: float | None = None,
+        axes: Sequence[int] = (),
+        stream: int = 0,
+    ) -> Any:
+        """`value` plus noise, whose standard deviation is so many unit roundoffs of `size` or of itself.
+
+        Equal elements get equal noise, unless they lie apart along one of `axes`. Two calls on one value
+        get independent noise if their `stream` differs.
+        """
+        unit = unit or self.unit
+        gain = self.dial.coarse_gain if unit > FLOAT32 else self.dial.fine_gain
+        salt = self.dial.salt + np.array(stream * 0x3C6EF372 % 2**32, np.uint32)  # Twice the golden ratio.
+        return shaken(value, size, roundoffs * np.float32(unit), gain, self.dial.seed, salt, tuple(axes))
+
+    def decide(self, own: Any) -> Any:
+        """The outcome of a decision that this lane, left to itself, would make as `own`."""
+        original, leaders = clean(own), before(own)
+        followed = jnp.where((self.dial.mode == Mode.FOLLOW) & (leaders != original), leaders, own)
+        return jnp.where(self.dial.mode == Mode.REPLAY, original, followed)
+
+
+def is_whole(*values: Any) -> Any:
+    """Where all the values are whole numbers."""
+    return functools.reduce(jnp.logical_and, (value == jnp.floor(value) for value in values))

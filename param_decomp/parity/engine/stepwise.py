@@ -1,0 +1,210 @@
+"""The runner that does one operation at a time, with loops unrolled, and shows each value to a watcher.
+
+Each kind of operation is compiled once for its shapes, however often it occurs and in whichever program.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..programs.program import Block, Op, Program, Var
+from .arithmetic import Arithmetic
+from .compiled import compiled, jitted
+from .interpreter import Interpreter, branch_for_platform, own_settings
+
+# A transformer and its gradients have about 300 kinds of operation, and each takes some 100 kB compiled.
+_KEPT_OPERATIONS = 2048
+
+_recent: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
+
+
+class Trip(NamedTuple):
+    """One trip of a scan or a while loop."""
+
+    loop: Op
+    number: int
+
+
+class Sighting(NamedTuple):
+    """A value as the watcher sees it. Inputs and constants have no `op`."""
+
+    op: Op | None
+    var: Var
+    trips: tuple[Trip, ...]
+    value: Any
+    twins: Sequence[Any]  # The same value in each noisy lane; none if noise has not moved it.
+    parents: list[Any]  # What the watcher returned for the values that this one was made from.
+
+
+class Watched(NamedTuple):
+    """A value of the run, on the host, and what the watcher returned for it."""
+
+    lanes: Any  # With a leading axis, of length 1 unless noise has moved the value.
+    mark: Any
+    rows: Sequence[Any] = ()  # For a scan's stacked output, the mark of the value that each row came from.
+
+    @property
+    def value(self) -> Any:
+        return self.lanes[0, ...]
+
+
+def run_stepwise(
+    program: Program,
+    arithmetic: Arithmetic,
+    controls: Any = None,
+    watch: Callable[[Sighting], Any] = lambda sighting: None,
+) -> list[Watched]:
+    """The program's outputs."""
+    runner = _Stepping(arithmetic, controls, watch)
+    with own_settings(program.x64 or arithmetic.bits == 64):
+        inputs = zip(program.inputs, program.block.inputs, strict=True)
+        given = [runner.seen(None, var, _on_host(x, var.dtype)[None], []) for x, var in inputs]
+        outputs = Interpreter(runner).run(program.block, given)
+        return [output._replace(lanes=arithmetic.held(output.lanes)) for output in outputs]
+
+
+def _on_host(value: Any, dtype: Any = None) -> Any:
+    """NumPy slices and stacks without compiling. Typed keys have no NumPy form, and stay with JAX."""
+    return (
+        np.asarray(value, dtype) if isinstance(getattr(value, "dtype", np.dtype(float)), np.dtype) else value
+    )
+
+
+class _Stepping:
+    """A `Runner` whose values are concrete, and whose control flow is Python's."""
+
+    def __init__(self, arithmetic: Arithmetic, controls: Any, watch: Callable[[Sighting], Any]) -> None:
+        self.arithmetic, self.controls, self.watch = arithmetic, controls, watch
+        self.trips: tuple[Trip, ...] = ()
+
+    def seen(self, op: Op | None, var: Var, lanes: Any, parents: Sequence[Any]) -> Watched:
+        if isinstance(lanes, np.ndarray) and all(np.array_equal(lane, lanes[0]) for lane in lanes[1:]):
+            lanes = lanes[:1]
+        return Watched(
+            lanes, self.watch(Sighting(op, var, self.trips, lanes[0, ...], lanes[1:], list(parents)))
+        )
+
+    def literal(self, var: Var) -> Watched:
+        return self.seen(None, var, np.asarray(var.literal, var.dtype)[None], [])
+
+    def operation(self, op: Op, operands: list[Watched]) -> Sequence[Watched]:
+        edit, lanes = self.arithmetic.edit(op), tuple(len(x.lanes) > 1 for x in operands)
+        is_batched = any(lanes) or bool(edit and self.arithmetic.noise)
+        key = op.signature, self.arithmetic.bits, edit, lanes
+        if key not in _recent:
+            apply = Arithmetic(self.arithmetic.bits).apply  # This holds on to nothing of the present program.
+            function: Callable[..., Any] = lambda values, dial: list(apply(op, edit, values, dial))
+            if is_batched:
+                function = jax.vmap(function, ([0 if has_lanes else None for has_lanes in lanes], 0))
+            _recent[key] = jitted(function, sum(var.size for var in op.outputs))
+            if len(_recent) > _KEPT_OPERATIONS:
+                _recent.popitem(last=False)
+        _recent.move_to_end(key)
+        results = _recent[key](_given(operands), edit and self.arithmetic.dial(op, self.controls))
+        marks = [operand.mark for operand in operands]
+        return [
+            self.seen(op, var, _on_host(result) if is_batched else _on_host(result)[None], marks)
+            for var, result in zip(op.outputs, results, strict=True)
+        ]
+
+    def control(
+        self, op: Op, operands: list[Watched], interpreter: Interpreter[Watched]
+    ) -> Sequence[Watched]:
+        if op.name == "cond":
+            index = int(np.clip(operands[0].value, 0, len(op.bodies) - 1))
+            return interpreter.run(branch_for_platform(op) or op.bodies[index], [])
+        if op.name == "shard_map":
+            return self._shard_map(op, [*operands, *map(interpreter.read, op.bodies[0].free)])
+        outside = self.trips
+
+        def trip(number: int, block: Block, inputs: Sequence[Watched]) -> list[Watched]:
+            self.trips = (*outside, Trip(op, number))
+            results = interpreter.run(block, inputs)
+            self.trips = outside
+            return results
+
+        return (self._scan if op.name == "scan" else self._while)(op, operands, trip)
+
+    def _scan(self, op: Op, operands: list[Watched], trip: Callable[..., list[Watched]]) -> Sequence[Watched]:
+        (body,), carry, rows = op.bodies, operands[: op.carried], {}
+        for number in range(op.params["length"])[:: -1 if op.params["reverse"] else 1]:
+            xs = [
+                Watched(stack.lanes[:, number], stack.rows[number])
+                if stack.rows
+                else self.seen(op, var, stack.lanes[:, number], [stack.mark])
+                for stack, var in zip(operands[op.carried :], body.inputs[op.carried :], strict=True)
+            ]
+            results = trip(number, body, [*carry, *xs])
+            carry, rows[number] = results[: op.carried], results[op.carried :]
+        stacks = []
+        for i, var in enumerate(op.outputs[op.carried :]):
+            column = [rows[number][i] for number in sorted(rows)]
+            marks = [row.mark for row in column]
+            numpy = np if isinstance(var.dtype, np.dtype) else jnp
+            lanes = (
+                numpy.stack(self._aligned(column), 1) if column else numpy.zeros((1, *var.shape), var.dtype)
+            )
+            stacks.append(self.seen(op, var, lanes, marks)._replace(rows=marks))
+        return [*carry, *stacks]
+
+    def _while(
+        self, op: Op, operands: list[Watched], trip: Callable[..., list[Watched]]
+    ) -> Sequence[Watched]:
+        """Every lane makes as many trips as lane 0."""
+        (test, body), number = op.bodies, 0
+        while (active := trip(number, test, operands)[0].value).any():
+            results = trip(number, body, operands)
+            if (
+                not active.all()
+            ):  # A vmapped loop has a predicate for each row, and finished rows stand still.
+                outside, self.trips = self.trips, (*self.trips, Trip(op, number))
+                for i, (var, new, old) in enumerate(zip(op.outputs, results, operands, strict=True)):
+                    rows = active.reshape(active.shape + (1,) * (len(var.shape) - active.ndim))
+                    lanes = _on_host(jnp.where(rows, *self._aligned([new, old])))
+                    results[i] = self.seen(op, var, lanes, [new.mark, old.mark])
+                self.trips = outside
+            operands, number = results, number + 1
+        return operands
+
+    def _shard_map(self, op: Op, given: list[Watched]) -> Sequence[Watched]:
+        """Devices must run together, so it is compiled whole, with each inner result as a further output."""
+        (body,), count = op.bodies, len(op.outputs)
+        inner = [(each, var) for each in body.ops for var in each.outputs if isinstance(var.dtype, np.dtype)]
+        exposed = [var for _, var in inner]
+        outputs = [*op.outputs, *map(dataclasses.replace, exposed)]
+        whole = dataclasses.replace(
+            op, outputs=outputs, bodies=(Block(body.inputs, body.ops, [*body.outputs, *exposed]),)
+        )
+        # One variable may be two of the operands, so each gets one of its own.
+        whole.inputs = [dataclasses.replace(var, literal=None) for var in op.inputs]
+        block = Block([*whole.inputs, *body.free], [whole], outputs)
+        function = compiled(block, self.arithmetic, [len(x.lanes) > 1 for x in given])
+        results = [_on_host(x) for x in function(_given(given), self.controls)]
+        results = results if self.arithmetic.noise else [x[None] for x in results]
+        marks = {var: x.mark for var, x in zip([*body.inputs, *body.free], given, strict=True)}
+        for (each, var), lanes in zip(inner, results[count:], strict=True):
+            shards = lanes[:, :1] if (lanes[0] == lanes[0, :1]).all() else lanes
+            marks[var] = self.seen(
+                each, var, shards, [marks[read] for read in each.reads if read in marks]
+            ).mark
+        return [
+            self.seen(op, var, lanes, [marks[source]] if source in marks else [])
+            for var, source, lanes in zip(op.outputs, body.outputs, results, strict=False)
+        ]
+
+    def _aligned(self, values: Sequence[Watched]) -> list[Any]:
+        """The values in one dtype, and with as many lanes each."""
+        count = max(len(x.lanes) for x in values)
+        return [
+            self.arithmetic.held(x.lanes if len(x.lanes) == count else x.lanes.repeat(count, 0))
+            for x in values
+        ]
+
+
+def _given(operands: Sequence[Watched]) -> list[Any]:
+    return [x.lanes if len(x.lanes) > 1 else x.value for x in operands]
