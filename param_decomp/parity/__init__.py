@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .comparison.layers import unstack as unstack
     from .distributed.cluster import run_processes as run_processes
     from .distributed.collectives import assert_collectives_agree as assert_collectives_agree
+    from .engine.rules.table import register_rule as register_rule
     from .errors import CollectiveError as CollectiveError
     from .errors import DispatchError as DispatchError
     from .errors import DonationError as DonationError
@@ -62,6 +63,7 @@ _HOMES = {
     "max_compiles": "training.compiles",
     "measure": "checks.measure",
     "pin": "pins.generator",
+    "register_rule": "engine.rules.table",
     "rollout": "training.rollout",
     "run_processes": "distributed.cluster",
     "stack": "comparison.layers",

@@ -16,6 +16,8 @@ from .source import Source
 class Primitive(Protocol):
     """What carries out an operation. Equal primitives give equal results."""
 
+    def __hash__(self) -> int: ...
+
     def __call__(self, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]: ...
 
     def context(self) -> AbstractContextManager[Any]:
