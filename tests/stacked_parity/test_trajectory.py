@@ -5,12 +5,7 @@ import pytest
 from fixtures import trajectory
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        pytest.param("stacked", marks=[pytest.mark.slow, pytest.mark.xdist_group("stacked-step")]),
-        pytest.param("unstacked", marks=pytest.mark.xdist_group("unstacked-step")),
-    ],
-)
+@pytest.mark.xdist_group("pinned-steps")
+@pytest.mark.parametrize("layout", [pytest.param("stacked", marks=pytest.mark.slow), "unstacked"])
 def test_trajectory_matches(layout):
     trajectory.three_steps.check(trajectory.rollout_of(layout))

@@ -22,7 +22,7 @@ from param_decomp.decomposition.unstacked import Unstacked
 
 from .. import witness
 
-pytestmark = pytest.mark.xdist_group("unstacked-step")
+pytestmark = pytest.mark.xdist_group("pinned-steps")
 
 STEP, inputs = trajectory.pinned_step("unstacked"), trajectory.unstacked_inputs
 # Only a guard against hangs.

@@ -12,7 +12,12 @@ from param_decomp.decomposition.training.losses import Terms
 from param_decomp.decomposition.training.step import make_train_step
 from param_decomp.decomposition.unstacked import Unstacked
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_diagnosis")]
+# A check that fails runs the pin's reference too, which is the stacked step.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("pinned-steps"),
+    pytest.mark.usefixtures("without_diagnosis"),
+]
 
 
 def failing_leaves(step):
@@ -28,7 +33,6 @@ def step_with(weights, target, state, tokens):
     return make_train_step(Unstacked, settings, donate=False)(target, state, tokens)
 
 
-@pytest.mark.xdist_group("step-with-weights")
 @pytest.mark.parametrize("term", Terms._fields)
 def test_a_loss_weight_off_by_one_percent_fails_in_the_trained_state(term):
     weights = trajectory.SETTINGS.weights
@@ -55,7 +59,6 @@ def test_a_stop_gradient_on_the_weight_delta_fails_though_the_first_losses_are_r
     assert "output[1][0].gradient_norms.components" in failing and "output[1][0].terms" not in failing
 
 
-@pytest.mark.xdist_group("unstacked-step")
 def test_one_skipped_source_update_fails():
     def step(target, state, tokens):
         sources = parity.fresh(state.sources)

@@ -12,18 +12,13 @@ from param_decomp.decomposition.training.state import Trained, convert_state, in
 from param_decomp.decomposition.training.step import make_train_step, updated
 from param_decomp.decomposition.unstacked import Unstacked
 
+pytestmark = pytest.mark.xdist_group("pinned-steps")
+
 SETTINGS = trajectory.SETTINGS
 INPUTS = {"stacked": trajectory.inputs, "unstacked": trajectory.unstacked_inputs}
-with_the_unstacked_step = pytest.mark.xdist_group("unstacked-step")
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        pytest.param("stacked", marks=[pytest.mark.slow, pytest.mark.xdist_group("stacked-step")]),
-        pytest.param("unstacked", marks=with_the_unstacked_step),
-    ],
-)
+@pytest.mark.parametrize("layout", [pytest.param("stacked", marks=pytest.mark.slow), "unstacked"])
 def test_the_step_donates_all_of_the_state_and_nothing_else(layout):
     step, (target, state, batches) = trajectory.pinned_step(layout), INPUTS[layout]()
     parity.assert_donates(step, target, state, batches[0], donated=(1,))
@@ -43,7 +38,6 @@ def test_donating_and_not_donating_agree(layout):
         parity.assert_donates(keeping, target, state, batches[0], donated=(1,))
 
 
-@with_the_unstacked_step
 def test_two_states_built_from_the_same_key_are_bit_identical_and_independent():
     model = tiny.on_device(tiny.draw_model(np.random.default_rng(0), trajectory.CONFIG, trajectory.SIZES))
     _, _, batches = trajectory.inputs()
@@ -64,7 +58,6 @@ def test_two_states_built_from_the_same_key_are_bit_identical_and_independent():
         parity.rollout(step, lambda: dataclasses.replace(build(), components=shared.components), batches)
 
 
-@with_the_unstacked_step
 def test_the_first_update_is_clipped_adamw_for_the_parameters_and_clipped_ascent_for_the_sources():
     _, state, _ = jax.device_get(trajectory.inputs())
     spread = {
@@ -99,7 +92,6 @@ def test_the_first_update_is_clipped_adamw_for_the_parameters_and_clipped_ascent
     parity.assert_close(after.sources, {site: source.clip(0, 1) for site, source in climbed.items()})
 
 
-@with_the_unstacked_step
 def test_a_trained_state_converts_both_ways_without_loss():
     target, state, batches = trajectory.unstacked_inputs()
     state, _ = trajectory.pinned_step("unstacked")(target, state, batches[0])
@@ -107,14 +99,12 @@ def test_a_trained_state_converts_both_ways_without_loss():
     parity.assert_close(back(state), state, rtol=0, atol=0)
 
 
-@with_the_unstacked_step
 def test_tokens_of_another_length_than_the_sources_are_refused():
     target, state, _ = trajectory.unstacked_inputs()
     with pytest.raises(ValueError, match=r"built for tokens of shape \(B, 5\), not \(4, 1\)"):
         trajectory.pinned_step("unstacked")(target, state, np.zeros((4, 1), np.int32))
 
 
-@with_the_unstacked_step
 def test_a_model_with_no_sites_has_nothing_to_train():
     with pytest.raises(ValueError, match="no decomposed site"):
         initial_state(Unstacked(trajectory.unstacked_inputs()[0], {}), SETTINGS, 5, jax.random.key(0))
