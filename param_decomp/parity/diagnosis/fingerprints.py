@@ -4,13 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ..comparison.tolerances import is_inexact
 from ..engine.masks import LEAST_FILL, fills
-from ..engine.rules.widths import unit_roundoff
 
 _BINS = 32
 # Sorting every slice of the weights would cost more than all else. They are exact, so a checksum does.
@@ -69,9 +67,9 @@ def length(vector: np.ndarray) -> float:
 
 
 def fingerprint(
-    value: np.ndarray, dtype: Any, twins: Sequence[np.ndarray], gain: float, is_copied: bool
+    value: np.ndarray, unit: float, twins: Sequence[np.ndarray], gain: float, is_copied: bool
 ) -> Fingerprint:
-    """`twins` are the same value from runs with `gain` times the noise. `dtype` is its precision."""
+    """`twins` are the same value from runs with `gain` times the noise. `unit` is its roundoff."""
     if value.size > _CHECKSUM_ABOVE and is_copied:
         return _checksum(value)
     flat, specials = _finite(value)
@@ -97,7 +95,6 @@ def fingerprint(
         sigma = np.sqrt(2 * np.maximum(pooled, sigma) / len(twins)) * scale / gain
     if is_inexact(value.dtype):
         # A constant that is rounded another way moves every element alike, by up to a roundoff.
-        unit = unit_roundoff(dtype)
         sigma = np.hypot(sigma, unit * np.add.reduceat(np.abs(ordered), starts, dtype=np.float64))
         peak = max(peak, unit * scale)
         squares += (unit * norm / scale) ** 2 / flat.size

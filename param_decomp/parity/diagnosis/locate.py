@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path as File
 
 from ..comparison.trees import Leaf, Path
-from ..engine.arithmetic import PLAIN, noisy
+from ..engine.arithmetic import PLAIN, noisy, wide
 from ..engine.rules.rule import ROUNDING
 from ..engine.rules.table import rule_of
 from ..engine.rules.widths import FLOAT32, roundoff_of
@@ -31,13 +31,22 @@ def unknown(reason: str) -> Divergence:
 
 
 def diverge(
-    candidate: Program, reference: Program, failing: Sequence[Path], baseline: Baseline, budget: Budget
+    candidate: Program,
+    reference: Program,
+    failing: Sequence[Path],
+    baseline: Baseline,
+    budget: Budget,
+    widened: bool = False,
 ) -> Divergence:
-    """Where the `failing` outputs go wrong. Raises `OverBudget`."""
+    """Where the `failing` outputs go wrong. Raises `OverBudget`.
+
+    If `widened`, both programs run with their narrow floats held in float32 and are compared by float32's
+    noise. The `baseline` must then hold the reference's wide results.
+    """
     failing = [path for path in failing if path in candidate.names and path in reference.names]
     if not failing:
         return unknown("the failing leaves are not arrays that both sides compute")
-    ours = trail_of(candidate, PLAIN, budget)
+    ours = trail_of(candidate, wide(32) if widened else PLAIN, budget)
     if baseline.noise is not None:
         plain = {path: Leaf("", ours.values[path]) for path in failing}
         expected = {path: baseline.expected[path] for path in failing}
@@ -46,7 +55,7 @@ def diverge(
                 "run one operation at a time, the candidate agrees. Either the compiler miscompiled it, "
                 "or it depends on hidden state; try it without jit"
             )
-    theirs = trail_of(reference, noisy(reference.block), budget)
+    theirs = trail_of(reference, noisy(reference.block, FLOAT32 if widened else math.inf), budget)
     matcher = Matcher(ours, theirs)
     outputs = [ours.outputs[path] for path in failing], [theirs.outputs[path] for path in failing]
     parting = find(*outputs, ours, matcher, budget)
@@ -64,7 +73,7 @@ def diverge(
         _place(places[0], trips),
         _place(places[1], trips),
         tuple(point for point in (*_growth(parting, matcher, trips), at_output) if math.isfinite(point[1])),
-        () if stop else tuple(_hints(parting)),
+        () if stop or widened else tuple(_hints(parting)),
     )
 
 

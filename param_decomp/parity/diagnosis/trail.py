@@ -1,6 +1,7 @@
 """A `Trail`: a fingerprint of every value of a run, with the values that each was made from."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..engine.arithmetic import Arithmetic
 from ..engine.lanes import Lane, Mode, seeds
 from ..engine.rules.rule import Kind
 from ..engine.rules.table import kind_of
+from ..engine.rules.widths import unit_roundoff
 from ..engine.stepwise import Sighting, Trip, run_stepwise
 from ..noise.samples import COARSE_GAIN, FINE_GAIN
 from ..programs.program import Op, Program, Var
@@ -71,7 +73,8 @@ def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
         twins = seen.twins if is_inexact(array.dtype) else ()
         is_coarse = noise is not None and var in noise.facts.coarse
         dtype = var.dtype if is_coarse else array.dtype
-        mark = fingerprint(array, dtype, twins, COARSE_GAIN if is_coarse else FINE_GAIN, is_copied)
+        unit = min(unit_roundoff(dtype), noise.coarsest if noise else math.inf) if is_inexact(dtype) else 0.0
+        mark = fingerprint(array, unit, twins, COARSE_GAIN if is_coarse else FINE_GAIN, is_copied)
         keep = mark.family[0] > 1 and is_inexact(array.dtype) and (op is None or budget.spares(array.nbytes))
         depth = 1 + max((parent.depth for parent in seen.parents), default=-1)
         kept = (array.copy() if len(twins) else array) if keep else None  # A view would keep the twins too.

@@ -9,6 +9,11 @@ import pytest
 from jax import lax
 
 from param_decomp import parity
+from param_decomp.parity.diagnosis.budget import Budget
+from param_decomp.parity.diagnosis.locate import diverge
+from param_decomp.parity.noise.baseline import Baseline
+from param_decomp.parity.programs.calls import Call
+from param_decomp.parity.programs.trace import trace
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((6, 16)).astype(np.float32)
@@ -241,3 +246,16 @@ def test_a_suite_under_jaxs_strict_modes_is_still_measured_and_located():
             assert parity.assert_parity(reference, reference, x, grad=True).ok
         with pytest.raises(parity.Mismatch, match=r"(?s)times the noise.*scaled = x \* scale"):
             parity.assert_parity(wrong, reference, x)
+
+
+def test_widened_programs_show_a_fault_that_bfloat16s_noise_hides():
+    def layer(x, w, factor=1.0):
+        product = jnp.sin(x).astype(jnp.float32) @ (w.astype(jnp.float32) * 2)
+        scaled = product * (0.7 * factor)
+        return jnp.tanh(scaled.astype(x.dtype))
+
+    args = jnp.array(X, jnp.bfloat16), jnp.array(WEIGHTS[0, 0], jnp.bfloat16)
+    ours, theirs = (trace(Call(f, args), None) for f in (functools.partial(layer, factor=1.0005), layer))
+    found = lambda **how: diverge(ours, theirs, [*ours.names], Baseline({}, None), Budget(99, 99), **how)
+    assert found().line is None
+    assert "scaled =" in text(found(widened=True)) and not found(widened=True).hints
