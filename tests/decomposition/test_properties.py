@@ -45,6 +45,7 @@ def test_all_four_forwards_match_the_numpy_witness_in_float64(layout, sizes, cou
     holds()
 
 
+@pytest.mark.sweep
 @examples(4)
 @given(cases(stackable_sizes))
 def test_stacked_and_unstacked_agree_in_float32(case):
