@@ -3,7 +3,9 @@
 Names load on first use, so that `parity --help` and the pytest plugin never import JAX.
 """
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -36,43 +38,16 @@ if TYPE_CHECKING:
     from .training.dispatch import assert_nonblocking as assert_nonblocking
     from .training.dispatch import time_dispatch as time_dispatch
     from .training.donation import assert_donates as assert_donates
-    from .training.rollout import rollout as rollout
-
-_HOMES = {
-    "Baseline": "noise.baseline",
-    "Case": "pins.case",
-    "CollectiveError": "errors",
-    "DispatchError": "errors",
-    "Divergence": "reports.divergence",
-    "DonationError": "errors",
-    "Inconclusive": "errors",
-    "Mismatch": "errors",
-    "PinError": "errors",
-    "Report": "reports.report",
-    "assert_close": "comparison.close",
-    "assert_collectives_agree": "distributed.collectives",
-    "assert_donates": "training.donation",
-    "assert_nonblocking": "training.dispatch",
-    "assert_parity": "checks.functions",
-    "assert_variants": "checks.variants",
-    "compare": "comparison.close",
-    "fresh": "programs.copies",
-    "frozen": "pins.pin",
-    "load": "files.arrays",
-    "locate": "checks.functions",
-    "max_compiles": "training.compiles",
-    "measure": "checks.measure",
-    "pin": "pins.generator",
-    "register_rule": "engine.rules.table",
-    "rollout": "training.rollout",
-    "run_processes": "distributed.cluster",
-    "stack": "comparison.layers",
-    "time_dispatch": "training.dispatch",
-    "unstack": "comparison.layers",
-}
-
-if not TYPE_CHECKING:
-    __all__ = list(_HOMES)
+    from .training.donation import rollout as rollout
+else:
+    # The imports above are the one list of public names, so each name's module is read from them.
+    _HOMES = {
+        alias.name: node.module
+        for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+        if isinstance(node, ast.ImportFrom) and node.level
+        for alias in node.names
+    }
+    __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

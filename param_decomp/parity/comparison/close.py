@@ -1,20 +1,33 @@
-"""`assert_close` and `compare`: two trees of values under fixed tolerances."""
+"""`assert_close` and `compare`: verdicts under fixed tolerances on trees, on leaves and on elements."""
 
+import collections
 import contextlib
 import dataclasses
+import math
+import os
 import warnings
-from typing import Any
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from ..reports.ledger import conclude, record
-from ..reports.report import Report
-from .fixed import judge_fixed
-from .host import Unreadable, to_host
-from .pairs import pairs
-from .structure import container_faults
-from .tolerances import is_inexact, validated
+from ..reports.report import LeafReport, Report
+from .findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_element
+from .host import BLOCK, Unreadable, blocks, to_host, widened
+from .pairs import Pair, container_faults, dtype_name, pairs
+from .tolerances import Tolerance, is_inexact, tolerance_for, validated
 from .trees import Leaves, flatten, is_array
+
+# Below this many elements a leaf's cost is NumPy's overhead per call, so such leaves are compared together.
+_SMALL = 2048
+# Memory bandwidth runs out at about this many threads.
+_THREADS = 4
+# `_screen` works in float32, whose few roundings move a share by under 1e-6. A share within this distance
+# of 1 could lie on either side of it, and is computed again in float64.
+_DOUBT = 1e-5
 
 
 def assert_close(
@@ -102,3 +115,175 @@ def _compare_trees(
     for caution in report.warnings:
         warnings.warn(caution, stacklevel=3)
     return report
+
+
+def judge_fixed(
+    found: Iterable[Pair | LeafReport], rtol: float | None, atol: float | None, allow_nan: bool
+) -> tuple[list[LeafReport], list[str]]:
+    """Each leaf's verdict, and the names of the leaves that lie wholly under `atol`."""
+    reports: list[LeafReport] = []
+    faint: list[str] = []
+    batches: dict[np.dtype, list[Pair]] = collections.defaultdict(list)
+    sizes: collections.Counter[np.dtype] = collections.Counter()
+
+    def flush(dtype: np.dtype) -> None:
+        """Judge the small leaves of one dtype as one array. Only a leaf that fails is looked at alone."""
+        sizes[dtype] = 0
+        batch, tolerance = batches.pop(dtype), tolerance_for(dtype, rtol, atol)
+        starts = np.cumsum([0, *(pair.expected.size for pair in batch[:-1])])
+        actual = np.concatenate([pair.actual for pair in batch], axis=None)
+        expected = np.concatenate([pair.expected for pair in batch], axis=None)
+        used = np.maximum.reduceat(shares(actual, expected, tolerance, allow_nan), starts).tolist()
+        peaks = np.fmax.reduceat(np.fmax(np.abs(widened(actual)), np.abs(widened(expected))), starts).tolist()
+        name = dtype_name(dtype)
+        for pair, share, peak in zip(batch, used, peaks, strict=True):
+            if not share <= 1:
+                reports.append(judge_pair(pair, tolerance, allow_nan))
+                continue
+            reports.append(LeafReport(pair.path, pair.name, "pass", share, pair.expected.size, name))
+            if 0 < peak <= tolerance.atol:
+                faint.append(pair.name)
+
+    for pair in found:
+        if isinstance(pair, LeafReport):
+            reports.append(pair)
+        elif pair.expected.size <= _SMALL and is_inexact(dtype := pair.expected.dtype):
+            batches[dtype].append(pair)
+            sizes[dtype] += pair.expected.size
+            if sizes[dtype] > BLOCK:
+                flush(dtype)
+        else:
+            tolerance = tolerance_for(pair.expected.dtype, rtol, atol)
+            reports.append(judge_pair(pair, tolerance, allow_nan))
+            if reports[-1].verdict == "pass" and _is_faint(pair, tolerance.atol):
+                faint.append(pair.name)
+    for dtype in list(batches):
+        flush(dtype)
+    return reports, faint
+
+
+def judge_pair(pair: Pair, tolerance: Tolerance, allow_nan: bool) -> LeafReport:
+    """One leaf's verdict, with its findings if it fails."""
+    path, name, actual, expected = pair
+    tallies = tally(actual, expected, tolerance, allow_nan)
+    worst = max(tallies, key=lambda block: block.used)
+    bad = sum(block.bad for block in tallies)
+    report = LeafReport(path, name, "pass", worst.used, expected.size, dtype_name(expected.dtype))
+    if not bad:
+        return report
+    limit = "0"
+    if is_inexact(expected.dtype):
+        value = widened(np.asarray(expected[np.unravel_index(worst.at, expected.shape)]))[0]
+        rtol, atol = tolerance
+        limit = f"{atol + rtol * float(abs(value)):.3g} (rtol {rtol:g}, atol {atol:g})"
+    if expected.size <= MOST_ELEMENTS:
+        picture = map_elements(shares(actual, expected, tolerance, allow_nan).reshape(expected.shape))
+    else:
+        picture = map_blocks([block.used for block in tallies], expected.shape)
+    findings = how_many(pair, bad), worst_element(pair, worst.at, limit)
+    return msgspec.structs.replace(report, verdict="fail", findings=findings, error_map=picture)
+
+
+def _is_faint(pair: Pair, atol: float) -> bool:
+    """Whether both sides lie wholly under `atol`, without being all zero."""
+    if not atol:
+        return False
+    peak = 0.0
+    for _, index in blocks(pair.expected.shape):
+        for side in (pair.actual, pair.expected):
+            peak = max(peak, float(np.fmax.reduce(np.abs(widened(side[index])), initial=0.0)))
+            if peak > atol:
+                return False
+    return peak > 0
+
+
+class BlockTally(NamedTuple):
+    """One block's result: the largest share of the tolerance, its flat index, and how many exceed 1."""
+
+    used: float
+    at: int
+    bad: int
+
+
+def tally(
+    actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow_nan: bool
+) -> list[BlockTally]:
+    """A `BlockTally` for each block, in C order."""
+    if actual.flags.c_contiguous and expected.flags.c_contiguous:
+        actual, expected = actual.reshape(-1), expected.reshape(-1)
+    pieces = list(blocks(expected.shape))
+
+    def run(part: list[tuple[int, tuple[Any, ...]]]) -> list[BlockTally]:
+        scratch = np.empty((2, min(BLOCK, expected.size)), _screening_dtype(expected.dtype))
+        tallies = []
+        with np.errstate(all="ignore"):
+            for offset, index in part:
+                a, e = actual[index], expected[index]
+                found = _screen(a, e, tolerance, scratch) or _count(shares(a, e, tolerance, allow_nan))
+                tallies.append(BlockTally(found.used, offset + found.at, found.bad))
+        return tallies
+
+    # A thread is worth starting only for 16 blocks or more, which is a million elements.
+    threads = min(_THREADS, os.cpu_count() or 1, len(pieces) // 16)
+    if threads < 2:
+        return run(pieces)
+    step = math.ceil(len(pieces) / threads)
+    with ThreadPoolExecutor(threads) as pool:
+        parts = pool.map(run, [pieces[start : start + step] for start in range(0, len(pieces), step)])
+        return [found for part in parts for found in part]
+
+
+def shares(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow_nan: bool) -> np.ndarray:
+    """Each element's share of its limit, flat: 0 where equal, infinite where no tolerance could do."""
+    if not is_inexact(expected.dtype):
+        return np.where(np.reshape(actual != expected, -1), np.inf, 0.0)
+    a, e = widened(actual), widened(expected)
+    with np.errstate(all="ignore"):
+        return shares_of(a, e, tolerance.atol + tolerance.rtol * np.abs(e), allow_nan)
+
+
+def shares_of(actual: np.ndarray, expected: np.ndarray, limit: np.ndarray, allow_nan: bool) -> np.ndarray:
+    """|actual - expected| / limit for widened blocks. Infinities and NaN must match in place."""
+    with np.errstate(all="ignore"):
+        share: np.ndarray = np.abs(actual - expected) / limit
+        if not np.isfinite(share).all() or not np.isfinite(limit).all():
+            share[~(np.isfinite(actual) & np.isfinite(expected)) | np.isnan(share)] = np.inf
+            share[actual == expected] = 0.0
+            if allow_nan:
+                share[np.isnan(actual) & np.isnan(expected)] = 0.0
+        return share.astype(np.float64, copy=False)
+
+
+def _count(share: np.ndarray) -> BlockTally:
+    index = int(share.argmax())
+    return BlockTally(float(share[index]), index, int(np.count_nonzero(share > 1)))
+
+
+def _screening_dtype(dtype: np.dtype) -> type[np.floating]:
+    return np.float32 if dtype.itemsize <= 4 else np.float64
+
+
+def _screen(a: np.ndarray, e: np.ndarray, tolerance: Tolerance, scratch: np.ndarray) -> BlockTally | None:
+    """A block's tally in few passes and no allocation; None where only `shares` can be trusted."""
+    rtol, atol = tolerance
+    if rtol == atol == 0:
+        return BlockTally(0.0, 0, 0) if (a == e).all() else None
+    # The error is divided by |e| + atol / rtol, and both constants must fit float32 with room to spare.
+    in_range = 1e-30 < rtol < 1e30 and (atol == 0 or 1e-30 < atol / rtol < 1e30)
+    if not in_range or e.dtype.kind == "c" or e.dtype.itemsize > 8:
+        return None
+    a, e = (x.astype(scratch.dtype, copy=False).reshape(-1) for x in (a, e))
+    ratio, scale = scratch[:, : e.size]
+    np.subtract(a, e, out=ratio)
+    np.abs(e, out=scale)
+    np.add(scale, atol / rtol, out=scale)
+    np.divide(ratio, scale, out=ratio)
+    np.abs(ratio, out=ratio)
+    index = int(ratio.argmax())
+    used = float(ratio[index]) / rtol
+    if used < 1 - _DOUBT:
+        return BlockTally(used, index, 0)
+    bad = int(np.count_nonzero(ratio > rtol * (1 + _DOUBT)))
+    if not math.isfinite(used) or np.count_nonzero(ratio > rtol * (1 - _DOUBT)) != bad or not bad:
+        return None
+    return BlockTally(used, index, bad)

@@ -5,6 +5,7 @@ import numpy as np
 from ..reports.report import ErrorMap, counted
 from .pairs import Pair
 from .tolerances import is_inexact
+from .trees import signature
 
 # The most cells that a map has: about what a figure on the HTML page can show.
 _ROWS, _COLUMNS = 32, 64
@@ -14,8 +15,7 @@ MOST_ELEMENTS = 1 << 18
 
 def how_many(pair: Pair, bad: int, what: str = "differ") -> str:
     """The first line: how many elements, of what."""
-    array = pair.expected
-    return f"{bad:,} of {counted(array.size, 'element')} {what} ({array.dtype}{list(array.shape)})"
+    return f"{bad:,} of {counted(pair.expected.size, 'element')} {what} ({signature(pair.expected)})"
 
 
 def worst_element(pair: Pair, flat_index: int, limit: str) -> str:
@@ -29,10 +29,8 @@ def worst_element(pair: Pair, flat_index: int, limit: str) -> str:
         return f"{values}; NaN never agrees unless allow_nan=True"
     if not (np.isfinite(actual) and np.isfinite(expected)):
         return f"{values}; NaN and infinities must match in place and sign"
-    wide = np.clongdouble
-    return (
-        f"{values}, off by {float(abs(wide(complex(actual)) - wide(complex(expected)))):.3g}, limit {limit}"
-    )
+    error = abs(np.clongdouble(complex(actual)) - np.clongdouble(complex(expected)))
+    return f"{values}, off by {float(error):.3g}, limit {limit}"
 
 
 def _shown(value: object) -> str:

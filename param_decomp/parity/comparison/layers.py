@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .structure import are_same
-from .trees import Leaves, Path, flatten, is_array, rebuild, static_data
+from .pairs import are_same
+from .trees import Leaves, Path, flatten, is_array, rebuild, signature, static_data
 
 Tree = TypeVar("Tree")
 
@@ -123,11 +123,8 @@ def _container_misfit(first: Leaves, other: Leaves, index: int) -> str | None:
                 if (*path, key) not in first and not is_array(value) and not are_same(here.get(key), value)
                 if not key.startswith("_")
             ]
-            return (
-                fields[0]
-                if fields
-                else f"{_called(name)} has other static fields in layer {index} than in layer 0"
-            )
+            unnamed = f"{_called(name)} has other static fields in layer {index} than in layer 0"
+            return fields[0] if fields else unnamed
     return None
 
 
@@ -141,4 +138,4 @@ def _called(name: str) -> str:
 
 
 def _described(value: Any) -> str:
-    return f"{value.dtype}[{','.join(map(str, value.shape))}]" if is_array(value) else repr(value)
+    return signature(value) if is_array(value) else repr(value)

@@ -40,6 +40,11 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic | jax.Array)
 
 
+def signature(array: Any) -> str:
+    """An array's dtype and shape as messages write them, such as "float32[2, 3]"."""
+    return f"{array.dtype}{list(array.shape)}"
+
+
 def flatten(tree: Any, path: Path = (), name: str = "", containers: Leaves | None = None) -> Leaves:
     """Every leaf under `tree`, whose own path is `path`. Containers go into `containers`, if given."""
     leaves: Leaves = {}

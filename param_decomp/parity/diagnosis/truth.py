@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..comparison.blocks import widened
+from ..comparison.host import widened
 from ..comparison.trees import Path
 from ..noise.estimate import rms
 from ..noise.wide import in_float64

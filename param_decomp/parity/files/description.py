@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..comparison.blocks import blocks, widened
+from ..comparison.host import blocks, widened
 from ..comparison.tolerances import is_inexact
 from .entries import PinEntry, identity_of, words
 from .pin_format import FORMAT, PinRecord

@@ -6,8 +6,8 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from ..comparison.blocks import blocks, widened
 from ..comparison.close import compare_leaves
+from ..comparison.host import blocks, widened
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaf
 from ..noise.levels import LeafNoise, Levels

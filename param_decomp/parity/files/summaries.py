@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from ..comparison.blocks import widened
+from ..comparison.host import widened
 from ..comparison.tolerances import is_inexact
 
 # The distance between two sets of this many random projections is within a factor of 0.3 to 1.9 of the

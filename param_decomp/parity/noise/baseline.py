@@ -3,8 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ..comparison.close import all_nan_notes, compare_leaves
-from ..comparison.fixed import judge_fixed
+from ..comparison.close import all_nan_notes, compare_leaves, judge_fixed
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import Options, is_inexact
 from ..comparison.trees import Leaves

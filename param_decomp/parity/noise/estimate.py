@@ -9,8 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..comparison.blocks import widened
-from ..comparison.host import to_host
+from ..comparison.host import to_host, widened
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..engine.masks import SAMPLE, fills

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..comparison.blocks import blocks, widened
-from ..comparison.host import Keys, to_host
+from ..comparison.host import Keys, blocks, to_host, widened
 from ..comparison.tolerances import is_inexact
 from ..engine.arithmetic import Arithmetic
 from ..engine.compiled import CompiledRun

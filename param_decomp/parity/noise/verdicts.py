@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..comparison.blocks import blocks, widened
+from ..comparison.close import judge_pair, shares_of
 from ..comparison.findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_element
-from ..comparison.fixed import judge_pair, shares_of
+from ..comparison.host import blocks, widened
 from ..comparison.pairs import Pair, dtype_name
 from ..comparison.tolerances import EXACT
 from ..engine.masks import SAMPLE

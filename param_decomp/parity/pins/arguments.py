@@ -12,8 +12,6 @@ from ..errors import PinError
 from ..files.entries import PinEntry, identity_of
 from ..programs.calls import argument_leaves
 
-_LISTED = 10
-
 
 def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> list[str]:
     """A line for each array that the generator has added, dropped, reshaped or retyped."""
@@ -25,12 +23,6 @@ def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> li
         elif entry.is_array and (now := _signature(arrays.pop(entry.path).value)) != entry.signature:
             changes.append(f"{entry.name}: now {now}; the pin has {entry.signature}")
     return changes + [f"{name}: new, {_signature(value)}; not in the pin" for name, value in arrays.values()]
-
-
-def abridged(changes: list[str]) -> list[str]:
-    """The first few changes. A new seed or a renamed module changes every one of a model's leaves."""
-    rest = len(changes) - _LISTED
-    return changes if rest <= 1 else [*changes[:_LISTED], f"and {rest} more"]
 
 
 def restored(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:

@@ -28,9 +28,9 @@ from ..noise.baseline import Baseline
 from ..processes.machine import describe, differences
 from ..programs.calls import argument_leaves
 from ..reports.ledger import conclude
-from ..reports.report import Report
+from ..reports.report import Report, listed
 from ..settings import project_root
-from .arguments import abridged, nested, restored, structure_changes
+from .arguments import nested, restored, structure_changes
 from .case import Case, is_wide, is_x64_on, needs_x64, x64_as, x64_error
 
 # What is kept besides the latest pin. Each xdist worker has its own, and already costs about as much.
@@ -171,9 +171,8 @@ class Pin:
         return OpenPin(self.name, case.reference, args, case.options, record)
 
     def _stale(self, cause: str, changes: list[str]) -> PinError:
-        listed = "".join(f"\n  {change}" for change in abridged(changes))
         return PinError(
-            f"The pin {self.name} is stale: {cause}.{listed}\n"
+            f"The pin {self.name} is stale: {cause}.{listed(changes)}"
             f"Run {regen_command(self.name)} to see what moved, and add --accept if that is intended."
         )
 

@@ -16,12 +16,14 @@ from ..files.entries import PinEntry, input_entries, output_entries
 from ..files.pin_format import PinRecord, decode, encode
 from ..noise.baseline import Baseline
 from ..noise.levels import Noise
-from ..pins.arguments import abridged, restored, structure_changes
+from ..pins.arguments import restored, structure_changes
 from ..pins.case import Case, is_x64_on, x64_as
 from ..pins.pin import machine_note
 from ..processes.machine import describe
-from ..reports.report import Report
+from ..reports.report import Report, abridged
 
+# Listed for each pin. A new seed changes every leaf of every pin.
+_MOST_CHANGES = 10
 DISAGREES = "the reference does not give the expected outputs"
 _NO_NOISE = (
     "the reference did not give these outputs when they were pinned, so its noise was not stored; "
@@ -101,11 +103,12 @@ def staleness(case: Case, expected: Any, record: PinRecord) -> Staleness:
     """Compare what a generator gives now with what its pin holds."""
     inputs = input_entries(case.args)
     changes = {"settings": _setting_changes(case, expected, record)}
-    changes["inputs"] = abridged(structure_changes(case.args, record.inputs))
+    changes["inputs"] = abridged(structure_changes(case.args, record.inputs), _MOST_CHANGES)
     drift = input_drift(inputs, record.inputs)
     if drift is not None and not drift.ok:
         leaves = [f"{leaf.name}: {leaf.used:.3g} tolerances; {leaf.findings[0]}" for leaf in drift.bad_leaves]
-        changes["inputs"].append(_headed("inputs changed by more than rounding", "\n".join(abridged(leaves))))
+        worst = "\n".join(abridged(leaves, _MOST_CHANGES))
+        changes["inputs"].append(_headed("inputs changed by more than rounding", worst))
     # What is computed from the generator's inputs, and not from stored ones, carries their drift.
     tolerant = allowing_for(drift, record) if drift is not None and drift.ok else record
     record = record if record.has_inputs else tolerant

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import textwrap
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
@@ -12,6 +13,8 @@ from .divergence import Divergence
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 _SEVERITY = {"fail": 2, "inconclusive": 1, "pass": 0}
+# As many lines as leave the rest of a message on the screen.
+_MOST_LISTED = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,6 +151,17 @@ class Report:
 def counted(number: int, one: str, many: str = "") -> str:
     """A number with its noun: "1 leaf", "2,048 elements"."""
     return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def abridged(lines: list[str], most: int = _MOST_LISTED) -> list[str]:
+    """The first few lines. A model has thousands of leaves, and one mistake can touch them all."""
+    rest = len(lines) - most
+    return lines if rest <= 1 else [*lines[:most], f"and {rest} more"]
+
+
+def listed(lines: Iterable[str]) -> str:
+    """The first few lines, indented, to stand between two sentences of an error."""
+    return "".join(f"\n  {line}" for line in abridged(list(lines))) + "\n"
 
 
 def _labelled(label: str, texts: tuple[str, ...]) -> list[str]:

@@ -7,9 +7,6 @@ import jax
 
 from ..comparison.trees import Path, flatten, is_array, rebuild
 
-# As many lines as leave the rest of an error on the screen.
-_MOST_LISTED = 20
-
 
 class ArraySlot(NamedTuple):
     """A place in a tree that holds an array."""
@@ -49,13 +46,12 @@ def wait_for(tree: Any) -> None:
             value.block_until_ready()
 
 
-def addresses(value: Any) -> frozenset[int]:
-    """Where the shards of an array lie; empty for whatever has no live device memory."""
-    if not is_on_device(value) or value.is_deleted() or not value.size:
-        return frozenset()
+def addresses(*values: Any) -> set[int]:
+    """Where the shards of some arrays lie. Whatever has no live device memory adds nothing."""
+    live = [value for value in values if is_on_device(value) and not value.is_deleted() and value.size]
     # Asking a pending array for its pointer waits with the GIL held, which would deadlock a host callback.
-    value.block_until_ready()
-    return frozenset(shard.data.unsafe_buffer_pointer() for shard in value.addressable_shards)
+    jax.block_until_ready(live)
+    return {shard.data.unsafe_buffer_pointer() for array in live for shard in array.addressable_shards}
 
 
 def sharing(candidates: Iterable[ArraySlot]) -> list[list[ArraySlot]]:
@@ -65,11 +61,3 @@ def sharing(candidates: Iterable[ArraySlot]) -> list[list[ArraySlot]]:
         for address in addresses(slot.array):
             groups.setdefault(address, []).append(slot)
     return list({tuple(s.name for s in group): group for group in groups.values() if len(group) > 1}.values())
-
-
-def listed(lines: Iterable[str]) -> str:
-    """Indented lines for an error. A model has thousands of leaves, so only the first are shown."""
-    shown = list(lines)
-    if len(shown) > _MOST_LISTED:
-        shown[_MOST_LISTED:] = [f"and {len(shown) - _MOST_LISTED} more"]
-    return "".join(f"\n  {line}" for line in shown) + "\n"

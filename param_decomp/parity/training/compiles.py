@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from ..errors import DispatchError
-from .buffers import listed
+from ..reports.report import counted, listed
 from .user_code import stack_of, users_frames
 
 _STAGES = "/jax/core/compile/"
@@ -57,7 +57,7 @@ def max_compiles(n: int) -> Iterator[None]:
     if (count := len(record.programs)) > n:
         programs = collections.Counter(record.programs).most_common()
         raise DispatchError(
-            f"{count} compilation{'s' * (count > 1)}, where at most {n} {'is' if n == 1 else 'are'} allowed:"
+            f"{counted(count, 'compilation')}, where at most {n} {'is' if n == 1 else 'are'} allowed:"
             f"{listed(f'{times} x {program}' for program, times in programs)}"
             "Warm up before counting. A function compiles again when a shape, dtype, weak type, sharding or "
             "static argument changes, or when it is defined anew; jax_explain_cache_misses says which."

@@ -17,7 +17,8 @@ from ..errors import DispatchError
 from ..programs.copies import fresh_named
 from ..programs.jax_internals import WAITS
 from ..programs.source import is_users
-from .buffers import listed, wait_for
+from ..reports.report import listed
+from .buffers import wait_for
 from .busy_device import Hold, hold, queue_is_full
 from .compiles import recording
 from .user_code import CallStack, require_function, stack_of, users_frames
@@ -65,13 +66,8 @@ def _unheld_seconds(fn: Callable[..., Any], args: tuple[Any, ...], warming_up: b
     """How long a call takes on an idle device. A warm-up's compiling is left out, as it will not recur."""
     __tracebackhide__ = True
     held = hold(fresh_named(args, "args"), 0)  # So that fn warms up on arrays placed like the held ones.
-    wait_for(held.args)
-    with recording() as compiled:
-        start = time.perf_counter()
-        result = fn(*held.args)
-        seconds = time.perf_counter() - start
-    wait_for((result, held.args))
-    return max(0.0, seconds - compiled.seconds) if warming_up else seconds
+    call = _timed(fn, held.args)
+    return max(0.0, call.dispatch - call.compile) if warming_up else call.dispatch
 
 
 def _held_call(fn: Callable[..., Any], args: tuple[Any, ...], seconds: float, probe: bool) -> _Stall | None:
@@ -205,7 +201,7 @@ def time_dispatch(fn: Callable[..., Any], *args: Any, repeats: int = 5) -> Timin
     require_function(fn, "time_dispatch")
     if not isinstance(repeats, int) or repeats < 1:
         raise ValueError(f"repeats must be a whole number, 1 or more, not {repeats!r}.")
-    first, *warm = [_timed(fn, args) for _ in range(1 + repeats)]
+    first, *warm = [_timed(fn, fresh_named(args, "args")) for _ in range(1 + repeats)]
     return Timing(
         compile=first.compile,
         dispatch=statistics.median(call.dispatch for call in warm),
@@ -214,9 +210,8 @@ def time_dispatch(fn: Callable[..., Any], *args: Any, repeats: int = 5) -> Timin
     )
 
 
-def _timed(fn: Callable[..., Any], args: tuple[Any, ...]) -> Timing:
+def _timed(fn: Callable[..., Any], copies: tuple[Any, ...]) -> Timing:
     __tracebackhide__ = True
-    copies = fresh_named(args, "args")
     wait_for(copies)
     with recording() as compiled:
         start = time.perf_counter()

@@ -63,8 +63,8 @@ def test_tied_weights_stay_tied():
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"w": np.ones((2, 3))}, "['w'] is float64[2,3] in layer 2, but float64[2,2] in layer 0"),
-        ({"w": np.ones((2, 2), "f4")}, "['w'] is float32[2,2] in layer 2"),
+        ({"w": np.ones((2, 3))}, "['w'] is float64[2, 3] in layer 2, but float64[2, 2] in layer 0"),
+        ({"w": np.ones((2, 2), "f4")}, "['w'] is float32[2, 2] in layer 2"),
         ({"w": 1.0}, "['w'] is 1.0 in layer 2"),
         ({"b": None}, "['b'] is in layer 0, but not in layer 2"),
         ({"gain": np.ones(2)}, "['gain'] is in layer 2, but not in layer 0"),
