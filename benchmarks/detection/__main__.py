@@ -1,10 +1,12 @@
 """Run the detection benchmark: `python -m benchmarks.detection`."""
 
+import functools
 import sys
 
 import click
 
 from .family import COMPLEX, FULL, HALF
+from .jobs import gather, jobs_option
 from .programs import FAMILIES
 from .scoring import EVIDENT, Comparison, score
 
@@ -16,37 +18,46 @@ _DTYPES = (*HALF, *FULL, *COMPLEX)
 @click.option("--dtype", "dtypes", multiple=True, type=click.Choice(_DTYPES), help="Default: all.")
 @click.option("--seeds", default=3, type=click.IntRange(1), show_default=True, help="Seeds for each scale.")
 @click.option("--first-seed", default=0, type=click.IntRange(0), show_default=True)
+@click.option("--scales", default="all", type=click.Choice(["all", "middle"]), show_default=True)
 @click.option("--peers-only", is_flag=True, help="Score only the other tools' rules.")
+@jobs_option
 def main(
-    names: tuple[str, ...], dtypes: tuple[str, ...], seeds: int, first_seed: int, peers_only: bool
+    names: tuple[str, ...],
+    dtypes: tuple[str, ...],
+    seeds: int,
+    first_seed: int,
+    scales: str,
+    peers_only: bool,
+    jobs: int,
 ) -> None:
     """Print each wrong verdict of parity's, then a table of all rules. Exits with 1 on a false alarm."""
-    results: list[Comparison] = []
-    for family in (FAMILIES[name] for name in names or FAMILIES):
-        chosen = [dtype for dtype in family.dtypes if dtype in (dtypes or _DTYPES)]
-        for result in score(family, chosen, range(first_seed, first_seed + seeds), ours=not peers_only):
-            results.append(result)
-            if not peers_only and result.verdicts["parity"] != ("fail" if result.is_bug else "pass"):
-                click.echo(_wrong(result))
+    work = functools.partial(
+        score,
+        dtypes=dtypes or _DTYPES,
+        seeds=range(first_seed, first_seed + seeds),
+        all_scales=scales == "all",
+        ours=not peers_only,
+    )
+    results = gather(work, names or FAMILIES, jobs)
     if not results:
         raise click.UsageError("None of these families runs in these dtypes.")
     click.echo(_table(results))
     sys.exit(any(not r.is_bug and r.verdicts.get("parity", "pass") != "pass" for r in results))
 
 
-def _wrong(result: Comparison) -> str:
-    kind = ("missed" if result.is_evident else "missed (faint)") if result.is_bug else "FALSE ALARM"
-    return f"{kind}: {result}: {result.verdicts['parity']}, used {result.used:.3g}"
-
-
 def _table(results: list[Comparison]) -> str:
     rules = list(dict.fromkeys(rule for result in results for rule in result.verdicts))
     groups = {dtype: [r for r in results if r.dtype == dtype] for dtype in _DTYPES}
-    groups |= {"scalar outputs": [r for r in results if r.is_scalar], "all": results}
+    groups |= {
+        "half precision, formula bugs": [r for r in results if r.dtype in HALF and r.kind == "formula"],
+        "half precision, precision bugs": [r for r in results if r.dtype in HALF and r.kind == "precision"],
+        "scalar outputs": [r for r in results if r.is_scalar],
+        "all": results,
+    }
     lines = [
         "",
-        "| Cases | Rule | False alarms | Bugs caught | Evident bugs caught |",
-        "|---|---|--:|--:|--:|",
+        "| Cases | Rule | False alarms | Bugs caught | Evident bugs caught | Weakened checks |",
+        "|---|---|--:|--:|--:|--:|",
     ]
     for label, group in groups.items():
         for rule in rules:
@@ -54,9 +65,9 @@ def _table(results: list[Comparison]) -> str:
                 alarms = [r.verdicts[rule] != "pass" for r in judged if not r.is_bug]
                 caught = [r.verdicts[rule] == "fail" for r in judged if r.is_bug]
                 evident = [r.verdicts[rule] == "fail" for r in judged if r.is_bug and r.is_evident]
-                lines.append(
-                    f"| {label} | {rule} | {_share(alarms)} | {_share(caught)} | {_share(evident)} |"
-                )
+                weakened = _share([bool(r.weakened) for r in judged]) if rule == "parity" else "-"
+                cells = (label, rule, _share(alarms), _share(caught), _share(evident), weakened)
+                lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + (
         f"\n\nFamilies: {len({r.family for r in results})}; their variants are model-labelled. Inconclusive "
         "counts as a false alarm on a rewrite, and as a miss on a bug. An evident bug moves a leaf by over "

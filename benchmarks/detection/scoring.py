@@ -7,13 +7,18 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import click
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from param_decomp import parity
+from param_decomp.parity.checks.judge import establish, judge
+from param_decomp.parity.checks.sides import Side
+from param_decomp.parity.comparison.tolerances import Options
 
-from .family import HALF, Family
+from .family import HALF, Family, Kind
+from .programs import FAMILIES
 from .rules import DOUBLE, peers, rms
 
 # A bug is evident if it moves some leaf by this many times the reference's own rounding error. The rest
@@ -30,25 +35,37 @@ class Comparison:
     dtype: str
     scale: float
     seed: int
-    is_bug: bool
+    kind: Kind
     is_evident: bool
     is_scalar: bool
     verdicts: dict[str, str]
     used: float | None
+    weakened: tuple[str, ...]
+
+    @property
+    def is_bug(self) -> bool:
+        return self.kind != "rewrite"
 
     def __str__(self) -> str:
         return f"{self.family} / {self.variant} / {self.dtype} / scale {self.scale:g} / seed {self.seed}"
 
 
-def score(family: Family, dtypes: Sequence[str], seeds: Sequence[int], ours: bool) -> Iterator[Comparison]:
-    """Every comparison of `family`. A planted bug that changes no bit of the outputs is left out."""
-    jitted = {
-        v: jax.jit(functools.partial(family.program, v=v)) for v in ("", *family.rewrites, *family.bugs)
-    }
-    for dtype, scale, seed in itertools.product(dtypes, family.scales, seeds):
+def score(
+    name: str, dtypes: Sequence[str], seeds: Sequence[int], all_scales: bool, ours: bool
+) -> list[Comparison]:
+    """Every comparison of a family. Parity's wrong verdicts and weakened checks are printed as they come."""
+    family, results = FAMILIES[name], []
+    jitted = {v: jax.jit(functools.partial(family.program, v=v)) for v in ("", *family.variants)}
+    chosen = [dtype for dtype in family.dtypes if dtype in dtypes]
+    for dtype, scale, seed in itertools.product(
+        chosen, family.scales if all_scales else family.scales[1:2], seeds
+    ):
         with jax.enable_x64(dtype in DOUBLE):
-            comparisons = list(_compare(family, jitted, dtype, scale, seed, ours))
-        yield from comparisons
+            for result in _compare(family, jitted, dtype, scale, seed, ours):
+                results.append(result)
+                if ours:
+                    _announce(result)
+    return results
 
 
 def inputs(family: Family, dtype: str, scale: float, seed: int) -> tuple[Any, ...]:
@@ -57,49 +74,82 @@ def inputs(family: Family, dtype: str, scale: float, seed: int) -> tuple[Any, ..
     return tuple(_cast(family.arguments(rng, scale), dtype))
 
 
+def is_identical(got: Any, reference: Any) -> bool:
+    """Whether a variant changes no bit of the outputs. Such a bug is left out."""
+    return all(np.array_equal(a, b) for a, b in zip(_wide(got), _wide(reference), strict=True))
+
+
+def _announce(result: Comparison) -> None:
+    verdict = result.verdicts["parity"]
+    if verdict != ("fail" if result.is_bug else "pass"):
+        missed = f"missed ({result.kind}{'' if result.is_evident else ', faint'})"
+        click.echo(
+            f"{missed if result.is_bug else 'FALSE ALARM'}: {result}: {verdict}, used {result.used:.3g}"
+        )
+    if result.weakened:
+        click.echo(f"weakened: {result}: {result.weakened[0]}")
+
+
 def _compare(
     family: Family, jitted: dict[str, Callable[..., Any]], dtype: str, scale: float, seed: int, ours: bool
 ) -> Iterator[Comparison]:
     host = inputs(family, dtype, scale, seed)
     args = jax.device_put(host)
-    outputs = {v: jax.device_get(fn(*args)) for v, fn in jitted.items()}
+    functions = jitted if dtype in DOUBLE else jitted | {"eager": functools.partial(_eagerly, family.program)}
+    outputs = {v: jax.device_get(fn(*args)) for v, fn in functions.items()}
     reference = outputs.pop("")
     like_reference = lambda tree: jax.tree.map(lambda x, r: np.asarray(x).astype(r.dtype), tree, reference)
     with jax.enable_x64(True):
         exact = jax.device_get(jitted[""](*_cast(host, "float64")))
     if dtype not in DOUBLE:
-        with jax.disable_jit():
-            outputs["eager"] = jax.device_get(family.program(*args))
         outputs["double precision"] = like_reference(exact)
     if family.port:
         # NumPy sums half precision in half precision, which no port would want.
         outputs["NumPy"] = like_reference(family.port(*_cast(host, "float32" if dtype in HALF else dtype)))
-    judge = _parity(jitted[""], args) if ours else None
-    kinds = [str(leaf.dtype) for leaf in jax.tree.leaves(reference)]
+    check = _parity(jitted[""], args) if ours else None
+    leaf_dtypes = [str(leaf.dtype) for leaf in jax.tree.leaves(reference)]
     for variant, got in outputs.items():
-        leaves = list(zip(_wide(got), _wide(reference), _wide(exact), kinds, strict=True))
-        is_bug = variant in family.bugs
-        if is_bug and all(np.array_equal(leaf[0], leaf[1]) for leaf in leaves):
+        kind = family.kind(variant)
+        if kind != "rewrite" and is_identical(got, reference):
             continue
+        leaves = list(zip(_wide(got), _wide(reference), _wide(exact), leaf_dtypes, strict=True))
         verdicts = {
             n: "pass" if all(rule(*x) for x in leaves) else "fail" for n, rule in peers(dtype).items()
         }
-        used = None
-        if judge:
-            report = judge(got)
-            verdicts, used = {"parity": report.verdict} | verdicts, report.used
+        used, weakened = None, ()
+        if check:
+            report = check(functions.get(variant, got))
+            verdicts, used, weakened = {"parity": report.verdict} | verdicts, report.used, report.weakened
         is_evident, is_scalar = any(_is_evident(*x) for x in leaves), all(not x[1].ndim for x in leaves)
         yield Comparison(
-            family.name, variant, dtype, scale, seed, is_bug, is_evident, is_scalar, verdicts, used
+            family.name, variant, dtype, scale, seed, kind, is_evident, is_scalar, verdicts, used, weakened
         )
 
 
-def _parity(reference: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[Any], Any]:
+def _eagerly(program: Callable[..., Any], *args: Any) -> Any:
+    with jax.disable_jit():
+        return program(*args)
+
+
+def _parity(fn: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[Any], parity.Report]:
+    """Judges a function as `assert_parity` does, or its outputs. It measures once, and locates nothing."""
+    options = Options()
+    reference = Side(fn, args, options)
     try:
-        return parity.measure(reference, *args).compare
+        baseline = establish(reference, options)
     except parity.Inconclusive as refusal:
         report = refusal.report
-        return lambda outputs: report
+        return lambda candidate: report
+
+    def check(candidate: Any) -> parity.Report:
+        if not callable(candidate):
+            return baseline.compare(candidate)
+        try:
+            return judge(Side(candidate, args, options), baseline, options, reference, diagnose=False)
+        except parity.Inconclusive as refusal:
+            return refusal.report
+
+    return check
 
 
 def _is_evident(got: np.ndarray, ref: np.ndarray, exact: np.ndarray, dtype: str) -> bool:

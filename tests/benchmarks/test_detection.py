@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks.detection.__main__ import main
+from benchmarks.detection.family import narrowed
 from benchmarks.detection.programs import FAMILIES
 
 
@@ -25,7 +26,20 @@ def test_an_empty_selection_is_refused():
 def test_each_variant_is_another_program_than_its_reference(family):
     """A misspelt variant would be the reference itself, and pass for a harmless rewrite."""
     args = family.arguments(np.random.default_rng(0), family.scales[0])
-    variants = ("", *family.rewrites, *family.bugs)
+    variants = ("", *family.variants)
     traces = [jax.make_jaxpr(functools.partial(family.program, v=v))(*args) for v in variants]
     programs = {(str(trace), *(np.asarray(c).tobytes() for c in trace.consts)) for trace in traces}
     assert len(programs) == len(variants)
+
+
+@pytest.mark.slow
+def test_families_are_spread_over_processes_and_formula_bugs_get_their_own_rows():
+    options = "--family long_sum --family token_losses --dtype bfloat16 --seeds 1 --scales middle"
+    result = CliRunner().invoke(main, f"{options} --peers-only --jobs 2")
+    assert result.exit_code == 0, result.output
+    assert "| half precision, formula bugs | chex | none | 2 of 2 (100.0%) |" in result.output
+    assert "| half precision, precision bugs | chex | none | 2 of 2 (100.0%) |" in result.output
+
+
+def test_a_stray_cast_survives_compilation():
+    assert jax.jit(narrowed)(np.float32(1.001)) == 1

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy import optimize, sparse
 
 from ..family import FULL, Array, Family, Random, narrowed, weights
 
@@ -29,6 +30,30 @@ def conjugate_gradients(a: Array, b: Array, v: str = "") -> Array:
     if v == "fixed count":
         return lax.fori_loop(0, limit, lambda _, state: step(state), state)[1]
     return lax.while_loop(lambda s: (s[0] < limit) & (s[4] > 1e-12 * dot(b, b)), step, state)[1]
+
+
+def scipy_cg(a: Array, b: Array, v: str = "") -> Array:
+    """Solves (A'A + I) x = b until the residual is 1e-5 of b."""
+    if v == "rows reversed":
+        a = a[::-1]
+    gram = a.T @ a
+    ridge = 1.01 if v == "ridge 1.01" else 1
+    apply = lambda p: (a.T @ (a @ p) if v == "matrix-free" else gram @ p) + ridge * p
+    x, _ = sparse.linalg.cg(apply, b, tol=1e-2 if v == "tolerance 1e-2" else 1e-5)
+    return x * 1.001 if v == "result 0.1% off" else x
+
+
+def scipy_bfgs(a: Array, b: Array, v: str = "") -> Array:
+    """Minimises a convex misfit, with a weak pull towards zero, until the gradient is 1e-5."""
+
+    def misfit(x: Array) -> Array:
+        miss = (a * x).sum(1) - b if v == "sums for matmuls" else a @ x - b
+        squares = jnp.square(miss)
+        total = (squares * (1 + squares / 4)).sum() if v == "factored" else (squares + squares**2 / 4).sum()
+        return total + (0 if v == "no pull" else 1e-3) * (x @ x)
+
+    x = optimize.minimize(misfit, jnp.zeros_like(b), method="BFGS").x
+    return x * 1.001 if v == "result 0.1% off" else x
 
 
 def kepler(mean: Array, eccentricity: Array, v: str = "") -> Array:
@@ -135,9 +160,26 @@ FAMILIES = [
         conjugate_gradients,
         lambda rng, s: (weights(rng, 32, 24), s * rng.normal(size=24)),
         rewrites=("matrix-free", "sums for dots", "fixed count"),
-        bugs=("ridge 1.001", "bfloat16 direction", "one iteration short", "steepest descent"),
+        bugs=("ridge 1.001", "one iteration short", "steepest descent"),
+        precision_bugs=("bfloat16 direction",),
         dtypes=FULL,
         scales=(1e-6, 1, 1e6),
+    ),
+    Family(
+        scipy_cg,
+        lambda rng, s: (weights(rng, 32, 24), s * rng.normal(size=24)),
+        rewrites=("matrix-free", "rows reversed"),
+        bugs=("result 0.1% off", "ridge 1.01", "tolerance 1e-2"),
+        dtypes=FULL,
+        scales=(1e-3, 1, 1e3),
+    ),
+    Family(
+        scipy_bfgs,
+        lambda rng, s: (np.eye(4) + weights(rng, 4, 4) / 4, s * rng.normal(size=4)),
+        rewrites=("sums for matmuls", "factored"),
+        bugs=("result 0.1% off", "no pull"),
+        dtypes=FULL,
+        scales=(0.5, 1, 2),
     ),
     Family(
         kepler,
