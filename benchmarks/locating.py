@@ -1,8 +1,8 @@
 """How often `locate` names the right line in the detection programs: `python -m benchmarks.locating`.
 
 A line is right if it belongs to a statement that the bug's name switches, or is the first line at which
-the bug changes an operation, or the first that reads a result of either. Any other line is wrong, which
-is worse than none.
+the bug changes an operation, or the first that reads a result of either. For a bug that is planted in a
+rewrite, the first change does not count. Any other line is wrong, which is worse than none.
 """
 
 import ast
@@ -33,15 +33,15 @@ _OUTCOMES = ("right line", "wrong line", "cannot tell", "no difference")
 
 def right_lines(program: Callable[..., Any], variant: str, args: Sequence[Any]) -> set[tuple[str, int]]:
     """The files and lines that count as finding a bug."""
-    # A bug in a rewrite is what differs from that rewrite, whose own first line is innocent.
-    sound, _, bug = variant.rpartition(": ")
+    rewrite, _, bug = variant.rpartition(": ")
     lines = switched_lines(program, bug)
-    calls = (Call(functools.partial(program, v=v), tuple(args)) for v in (variant, sound))
+    calls = (Call(functools.partial(program, v=v), tuple(args)) for v in (variant, ""))
     ours, reference = [_forms(trace(call, definition_of).unrolled) for call in calls]
     theirs = itertools.chain(reference.values(), itertools.repeat(None))
     changed = (op for (op, form), other in zip(ours.items(), theirs, strict=False) if form != other)
     switched = (op for op in ours if lines & {(s.file, s.line) for s in op.stack[:2]})
-    faulty = {*itertools.islice(changed, 1), *switched}
+    # A rewrite differs from the reference before its bug does, at a line that is innocent.
+    faulty = set(switched) if rewrite else {*itertools.islice(changed, 1), *switched}
     results = {var for op in faulty for var in op.outputs}
     readers = (op for op in ours if op not in faulty and not results.isdisjoint(op.inputs))
     sources = (op.source for op in (*faulty, *itertools.islice(readers, 1)))
