@@ -8,8 +8,8 @@ import numpy as np
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaves, Path
-from ..diagnosis.budget import Budget, OverBudget
 from ..diagnosis.locate import diverge, unknown
+from ..diagnosis.trail import Budget, OverBudget
 from ..diagnosis.truth import nearer_the_truth
 from ..noise.baseline import Baseline
 from ..programs.program import Program

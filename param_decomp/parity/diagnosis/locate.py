@@ -14,13 +14,10 @@ from ..noise.baseline import Baseline, judge_leaves
 from ..programs.program import Op, Program
 from ..programs.source import Source
 from ..reports.divergence import Divergence, Place
-from .budget import Budget
 from .fingerprints import relative_error
-from .iterations import Iteration, iterations
 from .matches import Matcher, sigmas
-from .search import Parting, find
-from .stops import misplaced_stop
-from .trail import Node, trail_of
+from .search import Parting, find, misplaced_stop
+from .trail import Budget, Iteration, Node, iterations, trail_of
 
 _ROUNDINGS = {"bfloat16": 2.0**-8, "float16 or TF32": 2.0**-11}
 

@@ -7,13 +7,14 @@ of the fault. From there, step back through both runs together while they do the
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from ..comparison.tolerances import is_inexact
+from ..engine.facts import maxima
 from ..engine.rules.table import rule_of
-from .budget import Budget
 from .matches import MATCH, Matcher, sigmas
-from .trail import Node, Trail
+from .trail import Budget, Node, Trail, walk_back
 
 # A value within this relative error of one of the reference's is the same quantity, gone wrong.
 _NEAR = 0.02
@@ -42,10 +43,12 @@ def find(
         budget.spend()
         return not matcher.matches(node)
 
-    wrong, missing = _walk(ours, unmatched), _walk(theirs, unmatched)
+    wrong, missing = walk_back(ours, unmatched), walk_back(theirs, unmatched)
     if not wrong and sigmas(ours[0], theirs[0]) <= MATCH and ours[0].print.lies_as(theirs[0].print):
         # The error has faded into the fingerprints' noise by the end, but may stand out nearer its source.
-        wrong, missing = ([n for n in _walk(side, lambda _: True) if unmatched(n)] for side in (ours, theirs))
+        wrong, missing = (
+            [n for n in walk_back(side, lambda _: True) if unmatched(n)] for side in (ours, theirs)
+        )
         if _first_near_miss(wrong, matcher, budget)[0] is None:
             return None
     theirs_furthest = _deepest_root(missing, set()) if missing else theirs[0]
@@ -58,7 +61,7 @@ def find(
         node, counterpart = _step_back(node, counterpart, matcher)
     if node is None or counterpart is None or not _is_near(node, matcher):
         # A gross error resembles nothing, so the place is where agreement went furthest.
-        region = wrong if node is None else _walk([node], unmatched) or [node]
+        region = wrong if node is None else walk_back([node], unmatched) or [node]
         root = _deepest_root(region, _harmless(candidate, wrong, unmatched))
         node, counterpart = (
             root,
@@ -71,18 +74,6 @@ def find(
         return Parting(_first_misplaced(moved, matcher), counterpart, None, wake, True, frontier)
     in_its_place = _in_its_place(node, counterpart, missing, matcher) or counterpart or theirs[0]
     return Parting(node, in_its_place, counterpart, wake, False, frontier)
-
-
-def _walk(starts: Iterable[Node], through: Callable[[Node], bool]) -> list[Node]:
-    """The results of operations that `starts` reach backward through such values, in program order."""
-    found: set[Node] = set()
-    stack = list(starts)
-    while stack:
-        node = stack.pop()
-        if node.op is not None and node not in found and through(node):
-            found.add(node)
-            stack += node.parents
-    return sorted(found, key=lambda node: node.position)
 
 
 def _descendants(node: Node, nodes: Sequence[Node]) -> list[Node]:
@@ -153,7 +144,7 @@ def _picks_another(steps: list[tuple[Node, Node]], matcher: Matcher) -> bool:
     path = [node for node, _ in steps if is_sound(node)]
     readers = {reader for node in path for reader in matcher.readers[node]}
     # A reader that leads back to the path lies between its two ends.
-    between = _walk(path, lambda node: node.position >= path[-1].position)
+    between = walk_back(path, lambda node: node.position >= path[-1].position)
     return not any(map(is_sound, readers.difference(between)))
 
 
@@ -191,7 +182,7 @@ def _harmless(candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], b
     """Expressions whose values matched nothing and yet rejoined the reference, as in an earlier layer."""
     on_walk = set(wrong)
     rejoined = [node for node in candidate.nodes if node.op and not unmatched(node)]
-    detours = _walk(
+    detours = walk_back(
         (p for node in rejoined for p in node.parents), lambda n: n not in on_walk and unmatched(n)
     )
     return set(map(_expression, detours))
@@ -261,7 +252,7 @@ def _misplaced_operand(ours: Node, theirs: Node, matcher: Matcher) -> Node | Non
 
 
 def _first_misplaced(node: Node, matcher: Matcher) -> Node:
-    misplaced = _walk([node], lambda n: bool(matcher.matches(n)) and not matcher.in_place(n))
+    misplaced = walk_back([node], lambda n: bool(matcher.matches(n)) and not matcher.in_place(n))
     return _deepest_root(misplaced, set()) if misplaced else node
 
 
@@ -273,3 +264,36 @@ def _from_matched_output(ours: Node, theirs: Node, missing: list[Node], matcher:
         # Its last operations changed nothing, as with a factor of one, where the reference's did.
         ours, theirs = _step_back(ours, theirs, matcher)
     return Parting(ours, _in_its_place(ours, None, missing, matcher) or theirs, theirs, [ours])
+
+
+class Stop(NamedTuple):
+    summary: str
+    places: tuple[Node, Node]  # The candidate's, and the reference's.
+
+
+def misplaced_stop(parting: Parting, candidate: Trail, reference: Trail, matcher: Matcher) -> Stop | None:
+    """The stop that explains a parting in the backward pass, if one does."""
+    node = parting.candidate
+    if node.op is None or parting.permuted:
+        return None
+    # What an extra term needs is worked out in the forward pass, where it resembles nothing.
+    if not (node.op.is_backward or ("jvp(" in node.op.scope and parting.counterpart is None)):
+        return None
+    # Where all that went into the first wrong value is right, a whole term is missing or extra.
+    if not all(matcher.matches(parent) for parent in node.parents):
+        return None
+    if extra := _lone_stops(candidate, matcher):
+        summary = "They part where the candidate stops a gradient that the reference lets through"
+        return Stop(summary, (extra[-1], parting.reference))
+    if lacking := _lone_stops(reference, matcher):
+        summary = "They part where the candidate lets through a gradient that the reference stops"
+        return Stop(summary, (node, lacking[-1]))
+    return None
+
+
+def _lone_stops(trail: Trail, matcher: Matcher) -> list[Node]:
+    """Stops of values that the other side has too, and never stops."""
+    shifts = maxima(trail.program.block)
+    stops = [node for node in trail.nodes if node.name == "stop_gradient" and node.var not in shifts]
+    matches = {stop: matcher.matches(stop) for stop in stops}
+    return [stop for stop in stops if matches[stop] and all(m.name != "stop_gradient" for m in matches[stop])]

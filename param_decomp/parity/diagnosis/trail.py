@@ -1,8 +1,18 @@
-"""A `Trail`: a fingerprint of every value of a run, with the values that each was made from."""
+"""A `Trail`: the record of one run, made within a `Budget`.
 
+It has a `Node` for every value, with its fingerprint and the values that it was made from. `iterations`
+tells which trip of which loop each belongs to.
+"""
+
+import ast
+import collections
 import dataclasses
+import functools
+import linecache
 import math
-from typing import Any
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +27,42 @@ from ..engine.rules.widths import unit_roundoff
 from ..engine.stepwise import Sighting, Trip, run_stepwise
 from ..noise.samples import COARSE_GAIN, FINE_GAIN
 from ..programs.program import Op, Program, Var
-from .budget import Budget
+from ..programs.source import Source
 from .fingerprints import Fingerprint, fingerprint, masks_as_infinite
 
 # The noisy lanes beside the clean one. Fingerprints pool the noise of many elements, so a few are enough.
 _TWINS = 4
 # A node and its fingerprint's three arrays of 32 numbers take about this much.
 _NODE_BYTES = 2048
+
+
+class OverBudget(Exception):
+    """Locating gave up. The message says which limit to raise."""
+
+
+@dataclasses.dataclass
+class Budget:
+    """Counts down from its creation."""
+
+    seconds: float
+    megabytes: float
+    _start: float = dataclasses.field(default_factory=time.monotonic)
+    _spent: float = 0.0
+
+    def spend(self, size: int = 0) -> None:
+        """Account for `size` bytes that must be held."""
+        self._spent += size
+        if time.monotonic() - self._start > self.seconds:
+            raise OverBudget(f"it took over {self.seconds:g} s; raise locate_seconds in [tool.parity]")
+        if self._spent > self.megabytes * 2**20:
+            raise OverBudget(f"it took over {self.megabytes:g} MB; raise locate_megabytes in [tool.parity]")
+
+    def spares(self, size: int) -> bool:
+        """Account for `size` bytes that only sharpen the answer, while half of the memory is left."""
+        if self._spent + size > self.megabytes * 2**19:
+            return False
+        self._spent += size
+        return True
 
 
 @dataclasses.dataclass(eq=False)
@@ -90,3 +129,97 @@ def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
         outputs = dict(zip(program.names, run_stepwise(program, arithmetic, lane, note), strict=True))
     marks, values = ({path: getattr(x, part) for path, x in outputs.items()} for part in ("mark", "value"))
     return Trail(program, nodes, marks, values)
+
+
+def walk_back(starts: Iterable[Node], through: Callable[[Node], bool]) -> list[Node]:
+    """The results of operations that `starts` reach backward through such values, in program order."""
+    found: set[Node] = set()
+    stack = list(starts)
+    while stack:
+        node = stack.pop()
+        if node.op is not None and node not in found and through(node):
+            found.add(node)
+            stack += node.parents
+    return sorted(found, key=lambda node: node.position)
+
+
+class Iteration(NamedTuple):
+    """Trip `number` of `total`, from 0."""
+
+    loop: Source | None
+    number: int
+    total: int
+
+
+def iterations(trail: Trail) -> dict[Node, Iteration]:
+    """The outermost scan or while loop around each value, or else the outermost Python loop."""
+    counts: dict[Op, int] = {}
+    for node in trail.nodes:
+        if node.trips:
+            loop, number = node.trips[0]
+            # A while loop's last test belongs to a trip that never runs.
+            counts[loop] = max(counts.get(loop, 0), number + (loop.name == "scan"))
+    unrolled: dict[tuple[Source, bool], list[Op]] = collections.defaultdict(list)
+    for op in dict.fromkeys(node.op for node in trail.nodes if node.op and not node.trips):
+        if header := next(filter(None, map(_loop_around, reversed(op.stack))), None):
+            unrolled[header, op.is_backward].append(op)
+    trips: dict[Op, Iteration] = {}
+    for (header, backward), ops in unrolled.items():
+        trips |= _python_trips(header, ops[::-1] if backward else ops)
+
+    found: dict[Node, Iteration] = {}
+    for node in trail.nodes:
+        if node.trips:
+            loop, number = node.trips[0]
+            found[node] = Iteration(loop.source, number, counts[loop])
+        elif node.op in trips:
+            found[node] = trips[node.op]
+    return found
+
+
+def _python_trips(header: Source, ops: list[Op]) -> dict[Op, Iteration]:
+    """Tracing leaves no mark of a Python loop, but most expressions in it run once on each trip."""
+
+    def place(op: Op) -> list[tuple[int, int]]:
+        return [(line.line, line.offset) for line in reversed(op.stack)]
+
+    expressions: dict[object, list[Op]] = collections.defaultdict(list)
+    for op in ops:
+        expressions[op.name, *place(op)].append(op)
+    repeats = collections.Counter(len(uses) for uses in expressions.values())
+    common = [n for n, often in repeats.items() if n > 1 and often >= max(repeats.values()) / 4]
+    if not common:
+        return {}
+    most = max(common, key=lambda n: (repeats[n], -n))
+    count = min(n for n in common if most % n == 0)
+    numbers = {
+        op: i * count // len(uses)
+        for uses in expressions.values()
+        if len(uses) % count == 0
+        for i, op in enumerate(uses)
+    }
+    # An expression that runs on some trips only belongs with the one before it, unless the loop went round.
+    last: Op | None = None
+    for op in ops:
+        if op in numbers:
+            last = op
+        else:
+            numbers[op] = min(numbers[last] + (place(op) < place(last)), count - 1) if last else 0
+    return {op: Iteration(header, number, count) for op, number in numbers.items()}
+
+
+def _loop_around(line: Source) -> Source | None:
+    for first, last in _loops("".join(linecache.getlines(line.file))):
+        if first <= line.line <= last:
+            return Source(line.file, first, linecache.getline(line.file, first).strip())
+    return None
+
+
+@functools.lru_cache(maxsize=32)
+def _loops(code: str) -> list[tuple[int, int]]:
+    """The first and last lines of each loop statement, outermost first."""
+    try:
+        statements = ast.walk(ast.parse(code))
+    except (SyntaxError, ValueError):
+        return []
+    return [(s.lineno, s.end_lineno or s.lineno) for s in statements if isinstance(s, ast.For | ast.While)]

@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 
 from param_decomp import parity
-from param_decomp.parity.diagnosis.budget import Budget
 from param_decomp.parity.diagnosis.locate import diverge
+from param_decomp.parity.diagnosis.trail import Budget
 from param_decomp.parity.noise.baseline import Baseline
 from param_decomp.parity.programs.calls import Call
 from param_decomp.parity.programs.trace import trace
