@@ -103,10 +103,10 @@ class _ClosingSummary:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.checks:
-            from param_decomp.parity.views import summary
+            from param_decomp.parity.views import terminal
 
-            terminalreporter.section(summary.title(self.checks), sep="-")
-            for line in summary.lines(self.checks):
+            terminalreporter.section(terminal.summary_title(self.checks), sep="-")
+            for line in terminal.summary_lines(self.checks):
                 terminalreporter.line(line)
 
 

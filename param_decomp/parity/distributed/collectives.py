@@ -12,8 +12,7 @@ from ..comparison.trees import Path, flatten, is_array, rebuild
 from ..errors import CollectiveError
 from ..programs.calls import Function
 from ..programs.jaxprs import from_jaxpr
-from .hlo import compiled_schedule
-from .schedules import Schedule, agree, side_by_side
+from .schedules import Schedule, agree, compiled_schedule, side_by_side
 from .variation import Analysis, analyse
 
 

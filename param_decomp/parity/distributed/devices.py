@@ -1,28 +1,50 @@
 """`@pytest.mark.parity_devices(n)`: run a test in a child pytest that has n CPU devices.
 
 JAX fixes its devices once per process, so only another process leaves the other tests alone. The marked
-tests of one file share a child for each n. `device_host.py` is the child's side.
+tests of one file share a child for each n. The parent's side comes first. The child loads this module as
+a plugin, collects the one file, and runs each test that the parent asks for.
 """
 
 import builtins
 import contextlib
 import dataclasses
+import os
 import shutil
 import sys
 import tempfile
 import warnings
+from collections.abc import Generator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn
 
 import pytest
 
 from ..errors import UnusableError
 from ..processes import environment, stacks
-from ..processes.child import Child, Event, like_this_python
+from ..processes.child import Child, Event, Link, like_this_python
 from ..settings import settings
-from . import device_host
 
 _Phase = Literal["setup", "call", "teardown"]
+
+_HOST_PLUGIN = "parity-device-host"
+
+# Options by which the child would start workers, wait for a terminal, or write over the parent's files.
+_WITHDRAWN = {
+    "numprocesses": 0,
+    "distload": False,
+    "looponfail": False,
+    "usepdb": False,
+    "trace": False,
+    "lf": False,
+    "stepwise": False,
+    "cacheclear": False,
+    "pyargs": False,
+    "xmlpath": None,
+    "report_log": None,
+    "htmlpath": None,
+    "debug": None,
+    "log_file": os.devnull,
+}
 
 
 @dataclasses.dataclass
@@ -68,7 +90,7 @@ _HOSTS = pytest.StashKey[_Hosts]()
 
 def run_elsewhere(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
     """pytest's protocol for a marked test: the reports come from the child. None if this is the child."""
-    if item.config.pluginmanager.has_plugin(device_host.NAME):
+    if item.config.pluginmanager.has_plugin(_HOST_PLUGIN):
         return None
     if _HOSTS not in item.config.stash:
         item.config.pluginmanager.register(item.config.stash.setdefault(_HOSTS, _Hosts()))
@@ -117,7 +139,7 @@ def _run(item: pytest.Item, count: int) -> list[pytest.TestReport]:
 def _reports(item: pytest.Item, host: _HostProcess, limit: float) -> list[pytest.TestReport] | None:
     """Have the child run a test. None if it died or ran out of time."""
     reports = []
-    host.child.send({"test": device_host.identity(item)})
+    host.child.send({"test": _identity(item)})
     for event in host.child.follow(limit, meanwhile=host.relay_stacks):
         if event["kind"] == "report":
             reports.append(_received(item, event))
@@ -137,7 +159,7 @@ def _reports(item: pytest.Item, host: _HostProcess, limit: float) -> list[pytest
 def _start(item: pytest.Item, count: int) -> _HostProcess:
     """The same pytest command once more, so that the project's own options hold in the child too."""
     invocation = item.config.invocation_params
-    command = like_this_python("pytest", "-p", device_host.__name__, *map(str, invocation.args))
+    command = like_this_python("pytest", "-p", __name__, *map(str, invocation.args))
     child = Child(command, environment.with_devices(count).whole(), invocation.dir)
     scratch = tempfile.mkdtemp(prefix="parity-")
     child.send({"file": str(item.path), "devices": count, "scratch": scratch})
@@ -171,3 +193,82 @@ def _report(item: pytest.Item, when: _Phase, problem: str | None = None) -> pyte
     return pytest.TestReport(
         item.nodeid, item.location, keywords, "failed" if problem else "passed", problem, when
     )
+
+
+def _identity(item: pytest.Item) -> list[str]:
+    """A test's place within its file. Unlike a node id, no plugin rewrites it."""
+    return [node.name for node in item.listchain() if node.path == item.path]
+
+
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    # The one hook that runs before pytest captures stdin and stdout.
+    pluginmanager.register(_HostPlugin(), _HOST_PLUGIN)
+
+
+class _HostPlugin:
+    def __init__(self) -> None:
+        self.link = Link()
+        self.orders = self.link.receive()
+        self.items: list[pytest.Item] = []
+        self.problems: list[str] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        vars(config.option).update(_WITHDRAWN, basetemp=self.orders["scratch"])
+        config.args = [self.orders["file"]]
+        return (yield)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self.items.append(item)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.problems.append(report.longreprtext)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        self.config = session.config
+        while True:
+            wanted = self.link.receive()["test"]
+            item = next((item for item in self.items if _identity(item) == wanted), None)
+            if item is None:
+                cause = "\n".join(self.problems) or "Its name must not depend on chance or on the devices."
+                self.link.send("refused", reason=f"A second pytest did not collect this test.\n{cause}")
+            elif (found := _devices(self.orders["devices"])) != self.orders["devices"]:
+                self.link.send(
+                    "refused",
+                    reason=f"This test asks for {self.orders['devices']} devices, but an import had "
+                    f"already started JAX with {found}. Remove the project's jax_num_cpu_devices setting.",
+                )
+            else:
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+                sys.stdout.flush()
+                self.link.send("done")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        data = self.config.hook.pytest_report_to_serializable(config=self.config, report=report)
+        self.link.send("report", data=data)
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest":
+            self.link.send(
+                "warning",
+                message=str(warning_message.message),
+                category=warning_message.category.__name__,
+                file=warning_message.filename,
+                line=warning_message.lineno,
+            )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self) -> tuple[str, str, str]:
+        # The parent prints the progress.
+        return "", "", ""
+
+
+def _devices(wanted: int) -> int:
+    """How many devices JAX has, after overruling whatever a conftest.py asked for, if there is still time."""
+    import jax
+
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", wanted)
+    return jax.device_count()

@@ -21,6 +21,7 @@ from typing import Any, Self
 
 import psutil
 
+from ..errors import UnusableError
 from . import machine, stacks
 
 Event = dict[str, Any]
@@ -36,6 +37,8 @@ POLL_SECONDS = 0.02
 _STACK_SECONDS = 3.0
 # Listing descendants reads the whole process table, so it is done seldom.
 _CENSUS_SECONDS = 1.0
+# For a program that `run` waits for: enough to fetch a gigabyte over a slow line.
+_RUN_SECONDS = 3600.0
 # Enough for a traceback, and still one screen.
 _TAIL_LINES = 30
 _SIGNALS = {member.value: member.name for member in signal.Signals}
@@ -69,10 +72,10 @@ class Child:
                 stderr=self._stderr.writer,
                 start_new_session=True,
             )
-        except OSError:
+        except OSError as error:
             self._stdout.close()
             self._stderr.close()
-            raise
+            raise UnusableError(f"Cannot start {command[0]}: {error.strerror}.") from None
         self.send(_HELLO)
 
     def __enter__(self) -> Self:
@@ -182,10 +185,8 @@ class Child:
         """The stacks that stderr has after `start`, once no more arrive; "" if none ever does."""
         deadline, found = time.monotonic() + _STACK_SECONDS, ""
         while True:
-            earlier, found = (
-                found,
-                stacks.found_in(self._stderr.everything()[start:].decode(errors="replace")),
-            )
+            printed = self._stderr.everything()[start:].decode(errors="replace")
+            earlier, found = found, stacks.found_in(printed)
             if (found and found == earlier) or time.monotonic() > deadline:
                 return found
             time.sleep(0.3)
@@ -237,6 +238,19 @@ def _end_own_tree() -> None:
     if sys.platform != "win32" and os.getpgrp() == os.getpid():
         os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(1)
+
+
+def run(*command: str | Path, env: Mapping[str, str] | None = None) -> str:
+    """Run a program to its end and return what it printed. A failure is an `UnusableError`."""
+    name = Path(command[0]).name
+    with Child([str(word) for word in command], {**os.environ, **(env or {})}) as child:
+        for _ in child.follow(_RUN_SECONDS):
+            pass
+        if child.status is None:
+            raise UnusableError(f"{name} did not finish in {_RUN_SECONDS:g} s.")
+        if child.status:
+            raise UnusableError(f"{name} {child.death()}")
+        return child.output()
 
 
 def like_this_python(module: str, *arguments: str) -> list[str]:

@@ -15,7 +15,7 @@ _SIGNAL = getattr(signal, "SIGURG", None)
 _THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .*\(most recent call first\):\n((?:  .*\n?)*)", re.M)
 _MACHINERY = re.compile(
     r'File "(<frozen |<string>|.*/(_pytest|pytest|pluggy|xdist|execnet|parity/(processes|profiles))/'
-    r'|.*/(threading|pytest_parity|parity/distributed/(rank|devices|device_host))\.py")'
+    r'|.*/(threading|pytest_parity|parity/distributed/(cluster|devices))\.py")'
 )
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shlex
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from ..processes import environment
 from ..processes.child import Child
 from .setup import builds
 from .table import NATIVE, Profile
+
+_MODULES = {"parity": "param_decomp.parity", "pytest": "pytest"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +53,24 @@ class Launch:
 
     def start(self, words: Sequence[str], extra: Mapping[str, str] | None = None) -> Child:
         """Start a command under the profile, with `extra` variables for this command alone."""
-        command = self.wrapped(words, extra)
+        return Child(self.wrapped(words, extra), {**self.environment.whole(), **(extra or {})})
+
+    def run(self, words: Sequence[str]) -> int:
+        """Run a user's command in the foreground, and return its exit status."""
+        program, *arguments = words
+        if program in _MODULES:
+            words = self.module(_MODULES[program], *arguments)
+        elif program in ("python", "python3"):
+            words = [self.python, *arguments]
+        elif self.profile.is_built:
+            raise UnusableError(
+                f"{program} would not use the Python of {self.profile.name}. "
+                "Start with parity, pytest or python."
+            )
         try:
-            return Child(command, {**self.environment.whole(), **(extra or {})})
+            return subprocess.run(self.wrapped(words), env=self.environment.whole()).returncode
         except OSError as error:
-            raise UnusableError(f"Cannot start {command[0]}: {error.strerror}.") from None
+            raise UnusableError(f"Cannot start {program}: {error.strerror}.") from None
 
 
 def launch(profile: Profile, root: Path) -> Launch:

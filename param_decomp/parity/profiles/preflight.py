@@ -4,6 +4,8 @@ import dataclasses
 import re
 import threading
 
+from packaging.version import Version
+
 from ..errors import UnusableError
 from ..processes import machine
 from ..processes.child import Child
@@ -54,14 +56,10 @@ def _confirm(profile: Profile, found: dict[str, str]) -> None:
     """Something in the environment, such as PYTHONPATH, can make a profile native in all but name."""
     if profile.emulates and found["architecture"] != profile.emulates:
         raise UnusableError(f"It runs on {found['architecture']}, not on {profile.emulates}.")
-    if profile.jax and _release(found["jax"]) != _release(profile.jax):
+    if profile.jax and Version(found["jax"]) != Version(profile.jax):
         raise UnusableError(f"It imports jax {found['jax']}. Is another jax on PYTHONPATH?")
     if profile.platform not in (None, "cpu") and found["device"] == "cpu":
         raise UnavailableError(_no_device(profile))
-
-
-def _release(version: str) -> str:
-    return re.sub(r"(\.0)+$", "", version)
 
 
 def _no_device(profile: Profile) -> str:

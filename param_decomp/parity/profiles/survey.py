@@ -1,18 +1,28 @@
-"""Several profiles side by side: choosing them, probing each, and running the tests under those that can."""
+"""Several profiles side by side: choosing them, probing each, running the tests, and judging each run."""
 
+import collections
 import concurrent.futures
 import dataclasses
+import functools
+import json
 import os
 import threading
 from collections.abc import Callable, Sequence
 
 from ..errors import UnusableError
-from ..reports.record import ProfileRun
+from ..processes import stacks
+from ..processes.child import Child, Event, tail
+from ..reports.codec import typed
+from ..reports.record import Check, FailedTest, ProfileRun, Status
 from ..settings import Settings
-from . import preflight, pytest_run, table
+from . import preflight, session, table
 from .launch import launch
 from .setup import builds
 from .table import ALL, NATIVE, Profile
+
+# pytest's exit statuses for "all passed", "some failed" and "none collected".
+_ORDINARY_ENDINGS = (0, 1, 5)
+_INTERRUPTED: tuple[Status, str] = ("unusable", "Interrupted.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +41,9 @@ class Plan:
     arguments: Sequence[str] | None = None
     timeout: float | None = None
     jobs: int | None = None
-    # Both take a profile's name: with its present state, and with pytest's output once that has ended.
+    # Each takes a profile's name: with a step of its set-up, with its present state, and with pytest's
+    # output once that has ended.
+    step: Callable[[str, str], None] = lambda name, step: None
     progress: Callable[[str, str], None] = lambda name, state: None
     output: Callable[[str, str], None] = lambda name, text: None
 
@@ -50,16 +62,17 @@ def choose(names: Sequence[str], settings: Settings) -> list[ChosenProfile]:
     return list(chosen.values())
 
 
-def build_named(choices: Sequence[ChosenProfile], set_up: Callable[[Profile], None]) -> dict[str, ProfileRun]:
-    """Build the environment of each jax version that was asked for by name. Returns those that failed."""
-    failed = {}
-    for choice in choices:
-        if choice.named and choice.profile.jax:
-            try:
-                set_up(choice.profile)
-            except UnusableError as error:
-                failed[choice.profile.name] = ProfileRun(choice.profile.name, "unusable", str(error))
-    return failed
+def check(choices: Sequence[ChosenProfile], plan: Plan) -> list[ProfileRun]:
+    """`run_all`, after building the environment of each jax version that was asked for by name."""
+    runs = {}
+    for profile in (choice.profile for choice in choices if choice.named and choice.profile.jax):
+        try:
+            builds.set_up(profile, functools.partial(plan.step, profile.name))
+        except UnusableError as error:
+            runs[profile.name] = ProfileRun(profile.name, "unusable", str(error))
+    built = [choice for choice in choices if choice.profile.name not in runs]
+    runs |= {run.profile: run for run in run_all(built, plan)}
+    return [runs[choice.profile.name] for choice in choices]
 
 
 def run_all(choices: Sequence[ChosenProfile], plan: Plan) -> list[ProfileRun]:
@@ -100,26 +113,34 @@ def _probe(choice: ChosenProfile, plan: Plan, stop: threading.Event) -> ProfileR
 
 
 def _test(profile: Profile, probed: ProfileRun, plan: Plan, stop: threading.Event) -> ProfileRun:
+    """Run pytest under a profile, and complete `probed` with how that went."""
+    how, seconds, events = launch(profile, plan.settings.root), _limit(profile, plan), _Events()
+    words = how.module("pytest", "-p", session.__name__, "--tb=short", *plan.arguments or ())
+    extra = {session.REPORTING: profile.name, session.WANTED: json.dumps(profile.variables())}
     plan.progress(profile.name, "collecting")
-    run, output = pytest_run.run_tests(
-        launch(profile, plan.settings.root),
-        probed,
-        plan.arguments or (),
-        _limit(profile, plan),
-        stop,
-        lambda state: plan.progress(profile.name, state),
-    )
+    with how.start(words, extra) as child:
+        for event in child.follow(seconds, stop):
+            events.note(event)
+            plan.progress(profile.name, f"{len(events.outcomes)} tests done")
+        output = child.output()
+        status, problem = _INTERRUPTED if stop.is_set() else _judge(events, child, seconds)
     plan.progress(profile.name, "")
     plan.output(profile.name, output)
-    return run
+    return dataclasses.replace(
+        probed,
+        status=status,
+        problem=problem.strip(),
+        tests=dict(collections.Counter(events.outcomes.values())),
+        checks=events.checks,
+        failures=[_with_stack(failure, output) for failure in dict.fromkeys(events.failures)],
+    )
 
 
 def _compared(run: ProfileRun, native: dict[str, str]) -> ProfileRun:
     if run.profile == NATIVE or not run.canary or not native:
         return run
-    return dataclasses.replace(
-        run, moved=[k for k, bits in run.canary.items() if native.get(k, bits) != bits]
-    )
+    moved = [program for program, bits in run.canary.items() if native.get(program, bits) != bits]
+    return dataclasses.replace(run, moved=moved)
 
 
 def _limit(profile: Profile, plan: Plan) -> float:
@@ -128,3 +149,68 @@ def _limit(profile: Profile, plan: Plan) -> float:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclasses.dataclass
+class _Events:
+    """What the child has reported so far."""
+
+    running: list[str] = dataclasses.field(default_factory=list)
+    outcomes: dict[str, str] = dataclasses.field(default_factory=dict)
+    checks: list[Check] = dataclasses.field(default_factory=list)
+    failures: list[FailedTest] = dataclasses.field(default_factory=list)
+    lost: set[str] = dataclasses.field(default_factory=set)
+    finished: bool = False
+
+    def note(self, event: Event) -> None:
+        kind, test = event["kind"], event.get("test", "")
+        if kind == "started":
+            self.running.append(test)
+        elif kind == "ended":
+            self.running = [other for other in self.running if other != test]
+        elif kind == "phase":
+            self.checks += typed(list[Check], event["checks"])
+            self.lost.update(event["lost"])
+            if event["outcome"] and self.outcomes.get(test) != "failed":
+                self.outcomes[test] = event["outcome"]
+        elif kind == "failure":
+            self.failures.append(typed(FailedTest, event))
+        elif kind == "finished":
+            self.finished = True
+
+
+def _judge(events: _Events, child: Child, seconds: float) -> tuple[Status, str]:
+    during = f"While running {', '.join(events.running)}," if events.running else "Outside any test,"
+    if child.status is None:
+        limit = f"the time limit of {seconds:g} s (--timeout, or the `timeout` setting)"
+        return "timed out", f"{during} pytest passed {limit}.\n{child.stack()}"
+    if child.signal or (events.running and not events.finished):
+        return "crashed", f"{during} pytest {child.death()}"
+    if events.lost:
+        return "unusable", (
+            f"The project's own code undid {', '.join(sorted(events.lost))}, so the tests did not run under "
+            "this profile. A conftest.py should add to XLA_FLAGS, and leave alone what is already set."
+        )
+    if events.failures:
+        unusable = all(failure.unusable for failure in events.failures)
+        return ("unusable", "Tests or their pins could not be loaded.") if unusable else ("failed", "")
+    if events.running or not events.finished or child.status not in _ORDINARY_ENDINGS:
+        return "unusable", f"pytest {child.death()}"
+    if child.status == 1:
+        return "failed", f"No test failed, but pytest exited with status 1.\n{tail(child.output(), 10)}"
+    if all(check.expected for check in events.checks):
+        return "unusable", (
+            "No parity check was made, which is not a pass. Name tests that make some, "
+            "after `--` or in the `tests` setting."
+        )
+    return "passed", ""
+
+
+def _with_stack(failure: FailedTest, output: str) -> FailedTest:
+    """xdist replaces a worker that crashes, and reports the test without the stack."""
+    if "crashed while running" not in failure.text:
+        return failure
+    function = failure.test.rpartition("::")[2].partition("[")[0]
+    found = [stacks.found_in(part) for part in output.split("Fatal Python error")[1:]]
+    stack = next((stack for stack in found if f" in {function}\n" in f"{stack}\n"), "")
+    return dataclasses.replace(failure, text=f"{failure.text}\n{stack}".strip())

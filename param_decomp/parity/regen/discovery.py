@@ -1,8 +1,8 @@
-"""Finding a project's generators, in the files that pytest would collect and in `fixtures/`.
+"""Finding a project's generators, and saying why one could not be imported or run.
 
-Test files are imported by pytest's own collection, so that the command and pytest cannot differ in
-conftest.py, `pythonpath`, `testpaths`, the import mode or ignored paths. Importing this module must not
-import JAX, which a conftest.py may have to set up first.
+They are in `fixtures/`, and in the files that pytest would collect. Test files are imported by pytest's own
+collection, so that the command and pytest cannot differ in conftest.py, `pythonpath`, `testpaths`, the import
+mode or ignored paths. Importing this module must not import JAX, which a conftest.py may set up first.
 """
 
 import contextlib
@@ -10,22 +10,24 @@ import dataclasses
 import importlib
 import importlib.util
 import io
+import itertools
 import os
 import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
+from packaging.utils import canonicalize_name
 
 from ..errors import UnusableError
 from ..files.disk import shown
-from ..settings import Settings, byte_order_advice, import_from
+from ..settings import Settings, byte_order_advice, import_from, pyproject, settings
 
 if TYPE_CHECKING:
     from ..pins.pin import Pin
@@ -37,25 +39,42 @@ _RELEVANT = re.compile(_DEFINES.pattern + rb"|\.check\(|\bparam_decomp\b[\w. (,]
 USER_ERRORS = (Exception, SystemExit, pytest.skip.Exception, pytest.fail.Exception)
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
+_FRAMEWORK = str(Path(__file__).parents[1])
+_JAX_FOOTER = "-" * 20  # Starts the note in which JAX says that it hid its own frames.
+
 
 @dataclasses.dataclass(frozen=True)
 class Discovery:
     """A project's pins by name, and the generator modules that could not be imported.
 
-    `imported` is every file that was imported, and `folders` every folder that was searched.
+    `imported` is every file that was imported, `folders` every folder that was searched, and `start` the
+    folder in which the command was typed.
     """
 
+    project: Settings
+    start: Path
     pins: tuple["Pin", ...]
     errors: dict[Path, BaseException]
     imported: frozenset[Path]
     folders: frozenset[Path]
 
 
-def discover(settings: Settings) -> Discovery:
-    """Import the project's generator modules, each once. Call this before importing JAX."""
-    root = settings.root.resolve()
+@contextlib.contextmanager
+def discovered() -> Iterator[Discovery]:
+    """Import the project's generator modules, each once. Enter this before importing JAX.
+
+    The context works in the project's root, so that a generator which opens a relative path gives one pin
+    from any subfolder.
+    """
+    project, start = settings(), Path.cwd()
+    with contextlib.chdir(project.root):
+        yield _discover(project, start)
+
+
+def _discover(project: Settings, start: Path) -> Discovery:
+    root = project.root.resolve()
     import_from(root)
-    collection = _collect(root, _is_relevant, [root / path for path in settings.tests])
+    collection = _collect(root, [root / path for path in project.tests])
     errors = {
         file.resolve(): error
         for file, error in collection.errors.items()
@@ -63,7 +82,7 @@ def discover(settings: Settings) -> Discovery:
     }
     folders = {root, *(folder.resolve() for folder in collection.folders)}
     modules = _Modules()
-    for folder, files in _generator_files(settings):
+    for folder, files in _generator_files(project):
         folders.add(folder)
         for file in files:
             if file not in errors and file not in modules.refreshed():
@@ -78,14 +97,14 @@ def discover(settings: Settings) -> Discovery:
     pins = [pin for module in ours.values() for pin in registered(module)]
     folders |= {pin.file.parents[2] for pin in pins}
     pins.sort(key=lambda pin: (pin.name, pin.file))
-    return Discovery(tuple(pins), dict(sorted(errors.items())), frozenset(ours), frozenset(folders))
+    errors = dict(sorted(errors.items()))
+    return Discovery(project, start, tuple(pins), errors, frozenset(ours), frozenset(folders))
 
 
 @dataclasses.dataclass(eq=False)
 class _Collector:
-    """A pytest plugin that imports the files that `is_wanted` accepts, and collects no test from them."""
+    """A pytest plugin that imports the files that may concern pins, and collects no test from them."""
 
-    is_wanted: Callable[[Path], bool]
     extra_paths: Sequence[Path]
     folders: set[Path] = dataclasses.field(default_factory=set)
     errors: dict[Path, BaseException] = dataclasses.field(default_factory=dict)
@@ -100,7 +119,7 @@ class _Collector:
         config.args += [str(path) for path in self.extra_paths if path.exists()]
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        is_wanted = collection_path.is_dir() or self.is_wanted(collection_path)
+        is_wanted = collection_path.is_dir() or _is_relevant(collection_path)
         return None if is_wanted else True  # None leaves the choice to the project's own settings.
 
     @pytest.hookimpl(tryfirst=True)
@@ -129,9 +148,9 @@ class _Collector:
         self.interruption = excinfo.value
 
 
-def _collect(root: Path, is_wanted: Callable[[Path], bool], extra_paths: Sequence[Path]) -> _Collector:
+def _collect(root: Path, extra_paths: Sequence[Path]) -> _Collector:
     """Import as `pytest` would from `root`, and leave `sys.path` and the environment as a test finds them."""
-    collection, output = _Collector(is_wanted, extra_paths), io.StringIO()
+    collection, output = _Collector(extra_paths), io.StringIO()
     with tempfile.TemporaryDirectory() as cache, contextlib.chdir(root), contextlib.redirect_stdout(output):
         options = ["--collect-only", "--quiet", "--capture=no", "--assert=plain", "--maxfail=0"]
         options += ["--continue-on-collection-errors", "-o", f"cache_dir={cache}"]
@@ -208,11 +227,11 @@ def files_in(error: BaseException) -> set[Path]:
     return {Path(name) for name in names if not _is_installed(name)}
 
 
-def _generator_files(settings: Settings) -> Iterator[tuple[Path, list[Path]]]:
+def _generator_files(project: Settings) -> Iterator[tuple[Path, list[Path]]]:
     """Each folder at or under those of the `generators` setting, with its files that may define one."""
-    for name in settings.generators:
-        top = (settings.root / name).resolve()
-        if not top.is_dir() and settings.generators != Settings.generators:
+    for name in project.generators:
+        top = (project.root / name).resolve()
+        if not top.is_dir() and project.generators != Settings.generators:
             raise UnusableError(f"generators in [tool.parity] names {shown(top)}, which is not a folder.")
         for folder, below, names in os.walk(top):
             below[:] = sorted(name for name in below if name[0] != "." and name != "__pycache__")
@@ -254,3 +273,71 @@ def _leads_to(name: str, file: Path) -> bool:
             return False
         places = list(spec.submodule_search_locations or ())
     return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == file
+
+
+def excuse(error: BaseException, root: Path) -> str | None:
+    """The reason, if the generator skipped itself or needs an extra that is not installed.
+
+    Only what pyproject.toml declares optional counts. Any other module that is missing may be the
+    project's own, renamed or deleted, and that is how generators rot.
+    """
+    if isinstance(error, pytest.skip.Exception):
+        return error.msg or "it was skipped"
+    package = _absent_package(error)
+    extras = _extras(root, package) if package else []
+    return f"it needs {package}, from the extra {' or '.join(map(repr, extras))}" if extras else None
+
+
+def explanation(error: BaseException) -> str:
+    """The error with the user's own frames, and none of ours, pytest's or the import system's."""
+    if isinstance(error, UnusableError | pytest.Collector.CollectError):
+        return str(error)
+    described = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in described.stack if not _is_machinery(frame.filename)]
+    # A library's frames below the last of the user's say little, and there can be dozens.
+    while len(frames) > 1 and "site-packages" in frames[-1].filename:
+        frames.pop()
+    lines = [*traceback.StackSummary.from_list(frames).format(), *described.format_exception_only()]
+    lines = list(itertools.takewhile(lambda line: not line.startswith(_JAX_FOOTER), lines))
+    if package := _absent_package(error):
+        lines.append(
+            f"If {package} is optional, declare it under [project.optional-dependencies], or import it with "
+            "pytest.importorskip; the pin is then reported as not run."
+        )
+    return "".join(lines).rstrip()
+
+
+def _is_machinery(file: str) -> bool:
+    return file.startswith((_FRAMEWORK, "<frozen")) or bool(re.search(r"[/\\](_pytest|importlib)[/\\]", file))
+
+
+def _absent_package(error: BaseException) -> str | None:
+    """The top-level package that an import did not find at all."""
+    if not isinstance(error, ModuleNotFoundError) or not error.name:
+        return None
+    package = error.name.partition(".")[0]
+    try:
+        return package if importlib.util.find_spec(package) is None else None
+    except (ImportError, ValueError):
+        return package
+
+
+def _extras(root: Path, package: str) -> list[str]:
+    """The extras and dependency groups that ask for a package which the project does not always need."""
+    tables = pyproject(root)
+    try:
+        project = tables.get("project", {})
+        groups = tables.get("dependency-groups", {}) | project.get("optional-dependencies", {})
+        required = [project.get("name", ""), *project.get("dependencies", [])]
+        wanted = _distribution(package)
+        if wanted in map(_distribution, required):
+            return []
+        return [name for name, needs in groups.items() if wanted in map(_distribution, needs)]
+    except (TypeError, AttributeError):  # Tables of the wrong shape declare no extra, so excuse nothing.
+        return []
+
+
+def _distribution(requirement: object) -> str:
+    """The normalised name at the start of a requirement."""
+    name = re.split(r"[^\w.-]", requirement.strip())[0] if isinstance(requirement, str) else ""
+    return canonicalize_name(name)

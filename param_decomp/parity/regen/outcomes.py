@@ -1,15 +1,18 @@
-"""What `parity regen` does to each pin of a project."""
+"""What `parity regen` and `parity audit` do to each pin of a project, and the exit status of each."""
 
 import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
 
+from ..checks.audit import audit
+from ..checks.sides import Side
+from ..diagnosis.audit import LineAudit
 from ..errors import Inconclusive, PinError, UnusableError
 from ..files.disk import shown, write_atomically
 from ..files.pin_format import read_pin
@@ -17,12 +20,12 @@ from ..pins.case import Case, needs_x64, x64_as
 from ..pins.pin import Pin
 from ..reports.ledger import muted
 from .content import DISAGREES, expected_values, record_case, staleness
-from .discovery import USER_ERRORS, Discovery
-from .failures import excuse, explanation
-from .selection import Unclaimed, is_named, module_of, select
+from .discovery import USER_ERRORS, Discovery, excuse, explanation
+from .selection import Unclaimed, is_named, module_of, resolved, select
 
 PinStatus = Literal[
     "current",
+    "audited",
     "written",
     "replaced",
     "rewritten",
@@ -37,6 +40,18 @@ PinStatus = Literal[
     "damaged",
     "failed",
 ]
+# The exit status that each outcome gives the command, where that is not 0.
+EXIT_STATUS = {
+    "missing": 1,
+    "moved": 1,
+    "inconclusive": 1,
+    "disagrees": 1,
+    "refused": 1,
+    "damaged": 2,
+    "failed": 2,
+}
+# Shows what is being done at the moment.
+Announce = Callable[[str], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,24 +72,44 @@ class PinOutcome:
     status: PinStatus
     headline: str = ""
     details: tuple[str, ...] = ()
+    # Of an audited pin, each line of its reference.
+    lines: tuple[LineAudit, ...] = ()
 
 
 def regenerate_all(
-    found: Discovery, patterns: Sequence[str], mode: RegenOptions, root: Path
-) -> Iterator[Pin | PinOutcome]:
-    """Each outcome as it is reached, and before it the pin, for whoever shows progress."""
+    found: Discovery, names: Sequence[str], mode: RegenOptions, announce: Announce
+) -> Iterator[PinOutcome]:
+    """Each outcome as it is reached."""
+    patterns, root = resolved(names, found.start), found.project.root
     selection = select(found, patterns)
     if mode.accept:
         _require_unambiguous([pin for pin in selection.pins if is_named(pin.name, patterns)])
     for file, error in selection.errors.items():
-        yield _not_finished(
-            shown(file), error, root, "it could not be imported, so none of its generators ran"
-        )
+        headline = "it could not be imported, so none of its generators ran"
+        yield _not_finished(shown(file), error, root, headline)
     for pin in selection.pins:
-        yield pin
+        announce(f"Running {pin.name}")
         yield regenerate(pin, mode, root)
     for stray in selection.unclaimed:
         yield _settle(stray, mode, is_blocked=bool(found.errors))
+    if mode.check and not found.pins and not found.errors:
+        raise UnusableError(no_generators(found))
+
+
+def no_generators(found: Discovery) -> str:
+    """What to say of a project that has none."""
+    return (
+        f"No generator was found in {found.project.root}. Put a @parity.pin function in a test file "
+        f"that pytest collects, or under {' or '.join(found.project.generators) or 'fixtures'}/."
+    )
+
+
+def regen_status(outcomes: Sequence[PinOutcome], names: Sequence[str]) -> int:
+    """The exit status of `parity regen NAMES`."""
+    statuses = {outcome.status for outcome in outcomes}
+    if names and statuses == {"not run"}:
+        raise UnusableError("None of the pins that were asked for could be run.")
+    return max((EXIT_STATUS.get(status, 0) for status in statuses), default=0)
 
 
 def regenerate(pin: Pin, mode: RegenOptions, root: Path) -> PinOutcome:
@@ -103,11 +138,9 @@ def _regenerate(pin: Pin, case: Case, expected: Any, mode: RegenOptions) -> PinO
         return PinOutcome(pin.name, status, f"{shown(pin.file)}, {_size(new.content)}", details)
 
     if not os.path.lexists(pin.file):
-        return (
-            PinOutcome(pin.name, "missing", f"there is no {shown(pin.file)}")
-            if mode.check
-            else write("written")
-        )
+        if mode.check:
+            return PinOutcome(pin.name, "missing", f"there is no {shown(pin.file)}")
+        return write("written")
     try:
         record = read_pin(pin.file, pin.damage_remedy)
     except PinError as error:
@@ -122,6 +155,47 @@ def _regenerate(pin: Pin, case: Case, expected: Any, mode: RegenOptions) -> PinO
     return PinOutcome(pin.name, judged.status, judged.headline, judged.findings)
 
 
+def audit_all(found: Discovery, names: Sequence[str], announce: Announce) -> Iterator[PinOutcome]:
+    """Plant faults in each pin's reference. Whatever one generator does, the others go on."""
+    selection, root = select(found, names, with_unclaimed=False), found.project.root
+    for file, error in selection.errors.items():
+        yield _not_finished(str(file), error, root)
+    if not selection.pins:
+        raise UnusableError(f"No generator was found in {root}, so there is nothing to audit.")
+    for pin in selection.pins:
+        try:
+            outcome = PinOutcome(pin.name, "audited", lines=tuple(_audit(pin, announce)))
+        except USER_ERRORS as error:  # The generator and its reference are the user's code.
+            outcome = _not_finished(pin.name, error, root)
+        yield outcome
+
+
+def _audit(pin: Pin, announce: Announce) -> Iterator[LineAudit]:
+    announce(f"Compiling {pin.name} with its faults")
+    opened = pin.open()
+    assert opened.reference is not None  # Only a frozen pin has none.
+    with x64_as(opened.record.x64):
+        planted = audit(Side(opened.reference, opened.args, opened.options), opened.baseline, opened.options)
+        for number, line in enumerate(planted, start=1):
+            announce(f"Auditing {pin.name}: line {number} of {len(planted.lines)}")
+            yield line
+
+
+def seen_lines(outcomes: Sequence[PinOutcome]) -> dict[str, bool]:
+    """Each audited line of source, and whether any pin sees it."""
+    lines = [line for outcome in outcomes for line in outcome.lines]
+    seen = {line.source for line in lines if not line.is_blind}
+    return {str(line.source): line.source in seen for line in lines}
+
+
+def audit_status(outcomes: Sequence[PinOutcome]) -> int:
+    """The exit status of `parity audit`."""
+    seen = seen_lines(outcomes)
+    if not seen or any(outcome.status == "failed" for outcome in outcomes):
+        return 2
+    return 0 if all(seen.values()) else 1
+
+
 def _require_unambiguous(pins: list[Pin]) -> None:
     """Modules in two folders may have one name, and accepting a change in one must not bless the other."""
     for one, other in itertools.pairwise(pins):
@@ -132,7 +206,7 @@ def _require_unambiguous(pins: list[Pin]) -> None:
             )
 
 
-def _not_finished(name: str, error: BaseException, root: Path, headline: str) -> PinOutcome:
+def _not_finished(name: str, error: BaseException, root: Path, headline: str = "") -> PinOutcome:
     if (reason := excuse(error, root)) is not None:
         return PinOutcome(name, "not run", reason)
     return PinOutcome(name, "failed", headline, (explanation(error),))

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import PinError, UnusableError
-from ..files.disk import reading
+from ..files.disk import reading, regen_command, shown
 from ..files.npz import unpacking
 from ..files.pin_format import MANIFEST
 from ..pins.pin import Pin
 from ..settings import suggestion
-from .discovery import Discovery, files_in
+from .discovery import Discovery, explanation, files_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +59,21 @@ def select(found: Discovery, patterns: Sequence[str], *, with_unclaimed: bool = 
             hint = suggestion(pattern, names) if names else "No generator was found in this project."
             raise UnusableError(f"No pin matches {pattern!r}. {hint}")
     return matching(patterns)
+
+
+def files_named(found: Discovery, pattern: str) -> list[Path]:
+    """The files of the pins that a pattern matches, each of which must have been written."""
+    selection = select(found, [pattern])
+    if not selection.pins and not selection.unclaimed:
+        file, error = next(iter(selection.errors.items()))
+        raise UnusableError(
+            f"No pin matches {pattern!r}, perhaps because {shown(file)} could not be imported. "
+            f"Give the path of the pin's file instead.\n{explanation(error)}"
+        )
+    for pin in selection.pins:
+        if not os.path.lexists(pin.file):
+            raise PinError(f"The pin {pin.name} is missing. Write it with {regen_command(pin.name)}.")
+    return [pin.file for pin in selection.pins] + [stray.file for stray in selection.unclaimed]
 
 
 def resolved(patterns: Sequence[str], folder: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """A record as a matrix of checks by profiles, in the words that the terminal and the page share."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -48,9 +49,7 @@ def rows(runs: Sequence[ProfileRun]) -> list[Row]:
             cells = found.setdefault(key, {})
             cells[run.profile] = _worse(cells.get(run.profile, check), check)
     kept = {key: cells for key, cells in found.items() if not all(c.expected for c in cells.values())}
-    lines: dict[tuple[str, str], int] = {}
-    for _, _, test, name in kept:
-        lines[test, name] = lines.get((test, name), 0) + 1
+    lines = collections.Counter((test, name) for _, _, test, name in kept)
     return [
         Row(test, _label(name, line, cells, is_unique=lines[test, name] == 1), cells)
         for (_, line, test, name), cells in sorted(kept.items())

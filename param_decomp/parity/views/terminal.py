@@ -1,8 +1,25 @@
-"""Printing text that came from users' files, and showing that work is under way."""
+"""What the terminal shows: work that is under way, a record of runs, and pytest's closing summary."""
 
 import contextlib
+import itertools
+import signal
 import sys
-from collections.abc import Callable, Iterator
+import textwrap
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import click
+
+from ..reports.record import Check, ProfileRun
+from ..reports.report import counted
+from . import matrix
+
+# A check that uses more of its tolerance than this is shown in yellow, since another machine may double it.
+_COMFORTABLE = 0.5
+
+# Enough to show where the margin is thin without burying pytest's own summary.
+_CLOSEST_SHOWN = 5
 
 
 def printable(text: str) -> str:
@@ -21,3 +38,143 @@ def activity(first: str) -> Iterator[Callable[[str], None]]:
 
     with Console(soft_wrap=True).status(Text(first)) as status:
         yield lambda text: status.update(Text(printable(text)))
+
+
+@contextlib.contextmanager
+def working() -> Iterator[Callable[[str, str], None]]:
+    """Yields a function that shows a profile's state on a terminal. Within it, SIGTERM acts like Ctrl-C."""
+    states: dict[str, str] = {}
+
+    def show(name: str, state: str) -> None:
+        states[name] = state
+        announce("   ".join(f"{name}: {state}" for name, state in dict(states).items() if state))
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, earlier)
+        announce = stack.enter_context(activity(""))
+        yield show
+
+
+def output_printer(verbose: bool, is_one_of_several: bool) -> Callable[[str, str], None]:
+    """A function to call with a profile's name and pytest's output, once its tests have ended."""
+    start = time.monotonic()
+
+    def ended(name: str, output: str) -> None:
+        if verbose:
+            click.echo(printable(f"pytest under {name}:\n{output}"))
+        elif is_one_of_several and not sys.stderr.isatty():
+            # A CI log has no progress line, and an emulated profile takes minutes.
+            click.echo(f"{name} has finished, {time.monotonic() - start:.0f} s into the run", err=True)
+
+    return ended
+
+
+def print_step(profile: str, step: str) -> None:
+    """One step of a profile's set-up."""
+    click.echo(f"{profile}: {step}...", file=sys.stderr)
+
+
+def print_runs(runs: Sequence[ProfileRun]) -> None:
+    """The failures, the matrix, each profile's state and the verdict."""
+    _print_failures(runs)
+    _print_matrix(runs)
+    for reason, checks in matrix.weakened(runs).items():
+        click.secho(printable(f"weakened: {reason}"), fg="yellow")
+        click.echo(textwrap.indent(printable("\n".join(checks)), "    ") + "\n")
+    for run in runs:
+        _print_run(run, matrix.outcome(run))
+    click.echo()
+    for line in matrix.conclusion(runs):
+        click.secho(printable(line), bold=True)
+
+
+def print_readiness(run: ProfileRun, description: str) -> None:
+    """Whether a profile that was only probed can run here."""
+    state = "ready" if run.status == "passed" else "cannot run"
+    _print_run(run, f"{state} ({description})" if description else state)
+
+
+def print_failed_command(profile: str, status: int) -> None:
+    click.secho(printable(f"{profile}: the command exited with status {status}"), fg="red", bold=True)
+
+
+def _print_run(run: ProfileRun, state: str) -> None:
+    """A profile's name and state, and below them whatever else there is to say of it."""
+    colour = {"passed": "green", "not run": "yellow"}.get(run.status, "red")
+    click.echo(f"{click.style(printable(run.profile), fg=colour, bold=True)}: {printable(state)}")
+    details = [matrix.platform(run), run.problem, *(f"note: {note}" for note in run.notes)]
+    for text in filter(None, details):
+        click.echo(textwrap.indent(printable(text), "    "))
+
+
+def _print_failures(runs: Sequence[ProfileRun]) -> None:
+    """Each failed test once, as it failed under the first profile."""
+    failed: dict[str, dict[str, list[str]]] = {}
+    for run in runs:
+        for failure in run.failures:
+            failed.setdefault(failure.test, {}).setdefault(run.profile, []).append(failure.text)
+    for test, texts in failed.items():
+        first, *others = texts
+        also = f" (and under {', '.join(others)})" if others else ""
+        click.secho(printable(f"FAILED {test} under {first}{also}"), fg="red", bold=True)
+        click.echo(textwrap.indent(printable("\n".join(texts[first])), "    ") + "\n")
+
+
+def _print_matrix(runs: Sequence[ProfileRun]) -> None:
+    """The figures come first in each line, so that long names are never cut and never push them apart."""
+    rows, columns = matrix.rows(runs), matrix.columns(runs)
+    if not rows:
+        return
+    headings = {run.profile: printable(matrix.heading(run)) for run in columns}
+    widths = {
+        name: max(len(heading), *(len(matrix.cell(row.cells.get(name))) for row in rows))
+        for name, heading in headings.items()
+    }
+    click.echo("Share of its tolerance that each check used")
+    for file, group in itertools.groupby(rows, lambda row: row.file):
+        click.echo()
+        click.secho(
+            "  ".join([*(headings[n].rjust(w) for n, w in widths.items()), printable(file)]), bold=True
+        )
+        members = [(printable(row.function), row) for row in group]
+        longest = max(len(test) for test, _ in members)
+        for test, row in members:
+            figures = [_styled(row.cells.get(name), width) for name, width in widths.items()]
+            click.echo("  ".join([*figures, test.ljust(longest), printable(row.label)]))
+    click.echo()
+
+
+def _styled(check: Check | None, width: int) -> str:
+    text = matrix.cell(check).rjust(width)
+    if check is None or check.expected:
+        return click.style(text, dim=True)
+    if check.verdict != "pass":
+        return click.style(text, fg="red", bold=True)
+    return click.style(text, fg="yellow") if check.weakened or check.used > _COMFORTABLE else text
+
+
+def summary_title(checks: Sequence[Check]) -> str:
+    return f"parity: {counted(sum(check.count for check in checks), 'check')}, closest to their limit first"
+
+
+def summary_lines(checks: Sequence[Check]) -> list[str]:
+    """What pytest closes with: the checks closest to their limit, and every weakened one."""
+    ranked = sorted(checks, key=lambda check: (check.verdict == "pass", -check.used, check.test))
+    shown = [
+        _summary_line(check) + "  (weakened)" * bool(check.weakened) for check in ranked[:_CLOSEST_SHOWN]
+    ]
+    by_reason: dict[str, list[str]] = {}
+    for check in ranked:
+        for reason in check.weakened:
+            by_reason.setdefault(reason, []).append(_summary_line(check))
+    for reason, weakened in by_reason.items():
+        shown += [f"weakened: {reason}", *weakened]
+    return [printable(line) for line in shown]
+
+
+def _summary_line(check: Check) -> str:
+    share = f"{check.used:.1%}" if check.verdict == "pass" else check.verdict
+    what = check.name or (f"line {check.line}" if check.line else "")
+    return f"{share:>12}  {check.test}  {what}".rstrip()

@@ -1,4 +1,4 @@
-from tests.parity.pins.project import Project
+from tests.parity.pins.project import Project, generator
 
 MODEL = """
 def model(x, bias):
@@ -23,6 +23,17 @@ def test_a_line_is_blind_until_some_pin_sees_it(tmp_path):
     assert "BLIND  fixtures/models.py:6  a term is all zeros" in blind.text
     assert "seen   fixtures/models.py:5  sin: result scaled by 1e-0" in blind.text
     assert project.parity("audit").status == 0
+
+
+def test_a_generator_that_skips_itself_is_not_audited_and_the_others_are(tmp_path):
+    project = Project(tmp_path)
+    project.module("fixtures/models.py", generator("absent"), generator("present", "lambda x: jnp.sin(x)"))
+    assert project.parity("regen").status == 0
+    skipping = generator("absent", "pytest.skip('it needs a GPU')")
+    project.module("fixtures/models.py", skipping, generator("present", "lambda x: jnp.sin(x)"))
+    ran = project.parity("audit")
+    assert ran.status == 0 and "models/absent: not audited\n  it needs a GPU" in ran.text
+    assert "models/present: blind to 0 of 1 lines" in ran.text
 
 
 def test_a_project_without_pins_is_unusable(tmp_path):

@@ -18,7 +18,7 @@ import platformdirs
 from ...errors import UnusableError
 from ..table import Profile, of_jax
 from . import emulation, mirror, other_jax
-from .tools import Say
+from .mirror import Say
 
 _STAMP = "complete.json"
 
@@ -71,15 +71,13 @@ def set_up(profile: Profile, say: Say) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(f"{folder}.lock")
         try:
-            lock.acquire(blocking=False)
+            held = lock.acquire(blocking=False)
         except filelock.Timeout:
             say("Waiting for another set-up of the same profile")
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             if problem(profile):
                 _build(profile, folder, say)
-        finally:
-            lock.release()
     except OSError as error:
         raise UnusableError(
             f"Cannot build in {folder}: {error}. Set XDG_CACHE_HOME to a folder with room to write."

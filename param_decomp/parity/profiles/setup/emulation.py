@@ -17,10 +17,9 @@ from pathlib import Path
 
 from ...errors import UnusableError
 from ...processes import machine
-from ...processes.child import tail
+from ...processes.child import run, tail
 from . import mirror
-from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, WheelTarget, dotted
-from .tools import Say, run, uv
+from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, Say, WheelTarget, dotted, uv
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,13 +13,18 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from site import getsitepackages, getusersitepackages
 
-from ...errors import UnusableError
-from .tools import Say, uv
+from packaging.utils import canonicalize_name
+from uv import find_uv_bin
 
+from ...errors import UnusableError
+from ...processes.child import run
+
+# Reports one step of a set-up to the user.
+Say = Callable[[str], None]
 # Major and minor, which is all that a wheel depends on.
 PythonVersion = tuple[int, int]
 OWN_PYTHON: PythonVersion = sys.version_info[:2]
@@ -132,6 +137,15 @@ def fetch(requirements: list[str], site: Path, target: WheelTarget, *options: st
     uv("pip", "install", "--no-deps", *place, *fitting, *options, *requirements)
 
 
+def uv(*arguments: str | Path) -> None:
+    """Run the uv that is installed with this package. It reads the user's own uv configuration."""
+    try:
+        program = find_uv_bin()
+    except FileNotFoundError:
+        raise UnusableError("The uv package has lost its program. Install uv again.") from None
+    run(program, "--quiet", *arguments)
+
+
 def _fetch_available(wanted: list[Package], site: Path, target: WheelTarget) -> list[Package]:
     """Fetch each package at the user's version, or else at another. Returns those that have no wheel."""
 
@@ -208,13 +222,13 @@ def _read(distribution: importlib.metadata.Distribution, home: Path) -> Package 
         line for line in metadata.get_all("Requires-Dist") or () if not re.search(r"\bextra\b *==", line)
     ]
     return Package(
-        name=_normalised(metadata["Name"]),
+        name=canonicalize_name(metadata["Name"]),
         version=metadata["Version"],
         home=home,
         files={path: digest for path, digest in files.items() if not path.endswith(".pyc")},
         is_pure=all(tag.endswith("-any") for tag in tags) and not any(path.endswith(".so") for path in files),
         is_direct=_is_direct(distribution),
-        requires=frozenset(_normalised(re.split(r"[^\w.-]", line)[0]) for line in needs),
+        requires=frozenset(canonicalize_name(re.split(r"[^\w.-]", line)[0]) for line in needs),
     )
 
 
@@ -222,7 +236,3 @@ def _is_direct(distribution: importlib.metadata.Distribution) -> bool:
     # conda records the folder in which it built a package that anyone can fetch by name.
     from_conda = (distribution.read_text("INSTALLER") or "").strip() == "conda"
     return distribution.read_text("direct_url.json") is not None and not from_conda
-
-
-def _normalised(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from ...errors import UnusableError
 from . import mirror
-from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, WheelTarget, dotted
-from .tools import Say, uv
+from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, Say, WheelTarget, dotted, uv
 
 # JAX drops one Python a year, so a release needs at most a few versions more than any user has.
 _NEWER_MINORS = 3

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from param_decomp.parity.errors import UnusableError
-from param_decomp.parity.profiles.setup import mirror, tools
+from param_decomp.parity.profiles.setup import mirror
 
 from .packages import OWN_TAG, install, publish, quiet
 
@@ -54,6 +54,6 @@ def test_a_uv_without_its_program_is_named(monkeypatch):
     def find_uv_bin():
         raise FileNotFoundError
 
-    monkeypatch.setattr(tools, "find_uv_bin", find_uv_bin)
+    monkeypatch.setattr(mirror, "find_uv_bin", find_uv_bin)
     with pytest.raises(UnusableError, match="Install uv again"):
-        tools.uv("--version")
+        mirror.uv("--version")
