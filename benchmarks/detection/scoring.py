@@ -71,7 +71,7 @@ def score(
 def inputs(family: Family, dtype: str, scale: float, seed: int) -> tuple[Any, ...]:
     """The arguments of one case, as NumPy arrays."""
     rng = np.random.default_rng([seed, zlib.crc32(f"{family.name} {scale:g}".encode())])
-    return tuple(_cast(family.arguments(rng, scale), dtype))
+    return tuple(cast(family.arguments(rng, scale), dtype))
 
 
 def is_identical(got: Any, reference: Any) -> bool:
@@ -100,12 +100,12 @@ def _compare(
     reference = outputs.pop("")
     like_reference = lambda tree: jax.tree.map(lambda x, r: np.asarray(x).astype(r.dtype), tree, reference)
     with jax.enable_x64(True):
-        exact = jax.device_get(jitted[""](*_cast(host, "float64")))
+        exact = jax.device_get(jitted[""](*cast(host, "float64")))
     if dtype not in DOUBLE:
         outputs["double precision"] = like_reference(exact)
     if family.port:
         # NumPy sums half precision in half precision, which no port would want.
-        outputs["NumPy"] = like_reference(family.port(*_cast(host, "float32" if dtype in HALF else dtype)))
+        outputs["NumPy"] = like_reference(family.port(*cast(host, "float32" if dtype in HALF else dtype)))
     check = _parity(jitted[""], args) if ours else None
     leaf_dtypes = [str(leaf.dtype) for leaf in jax.tree.leaves(reference)]
     for variant, got in outputs.items():
@@ -157,17 +157,18 @@ def _is_evident(got: np.ndarray, ref: np.ndarray, exact: np.ndarray, dtype: str)
     return not rms(got - exact) <= EVIDENT * max(rms(ref - exact), roundoff * rms(exact))
 
 
-def _cast(tree: Any, dtype: str) -> Any:
+def cast(tree: Any, dtype: str) -> Any:
+    """NumPy arrays with their floats in `dtype`, and their integers in int32."""
     real = jnp.finfo(dtype).dtype
 
-    def cast(x: np.ndarray) -> np.ndarray:
+    def leaf(x: np.ndarray) -> np.ndarray:
         if np.iscomplexobj(x):
             return x.astype(np.result_type(real, np.complex64))
         if x.dtype == np.int64:
             return x.astype(np.int32)
         return x.astype(real) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
-    return jax.tree.map(lambda x: cast(np.asarray(x)), tree)
+    return jax.tree.map(lambda x: leaf(np.asarray(x)), tree)
 
 
 def _wide(tree: Any) -> list[np.ndarray]:
