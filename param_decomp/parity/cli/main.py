@@ -157,8 +157,9 @@ def regen(names: tuple[str, ...], accept: bool, force: bool, check: bool, prune:
         from ..regen.outcomes import RegenOptions, regen_status, regenerate_all
         from ..views.pins import print_regeneration
 
-        outcomes = regenerate_all(found, names, RegenOptions(accept, force, check, prune), announce)
-        sys.exit(regen_status(print_regeneration(outcomes, found), names))
+        reached = regenerate_all(found, names, RegenOptions(accept, force, check, prune), announce)
+        outcomes = print_regeneration(reached, found, check)
+    sys.exit(regen_status(outcomes, found, names, check))
 
 
 @main.command()
@@ -196,16 +197,7 @@ def show(target: str) -> None:
     metavar="DTYPE",
     help="What the arrays that NumPy saved as raw bytes are, such as bfloat16. Once for each width.",
 )
-def diff(
-    actual: Path,
-    expected: Path,
-    keys: tuple[str, ...],
-    rtol: float | None,
-    atol: float | None,
-    allow_nan: bool,
-    any_dtype: bool,
-    void_dtypes: tuple[str, ...],
-) -> None:
+def diff(actual: Path, expected: Path, **options: Any) -> None:
     """Compare A, the actual values, with B, the expected ones.
 
     Each may be a .npy, .npz or .safetensors file, or a pin. If B is a pin, its outputs are judged by its
@@ -213,7 +205,7 @@ def diff(
     """
     from ..files.diff import DiffOptions, diff_files
 
-    report = diff_files(actual, expected, DiffOptions(keys, rtol, atol, allow_nan, any_dtype, void_dtypes))
+    report = diff_files(actual, expected, DiffOptions(**options))
     click.echo(terminal.printable(str(report)))
     sys.exit(0 if report.ok else 1)
 

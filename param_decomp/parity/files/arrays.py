@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -135,7 +134,7 @@ def _read_zip(stream: IO[bytes], size: int) -> ArrayFile:
 
 def _read_safetensors(stream: IO[bytes], size: int) -> dict[str, np.ndarray]:
     """The arrays in a stream of `size` bytes, sorted by key."""
-    (length,) = struct.unpack("<Q", stream.read(8))
+    length = int.from_bytes(stream.read(8), "little")
     if length > size - 8:
         raise Damaged(
             f"its header claims {length:,} bytes, more than the file holds; it may have been cut short"
@@ -149,16 +148,13 @@ def _read_safetensors(stream: IO[bytes], size: int) -> dict[str, np.ndarray]:
         raise Damaged(f"its header is broken, or claims other data than the file holds ({error})") from None
     arrays = {}
     for key, tensor in sorted(tensors, key=lambda item: item[0]):
-        if tensor["dtype"] not in _SAFETENSORS_DTYPES:
-            raise Damaged(
-                f"{key!r} has the packed dtype {tensor['dtype']}, which NumPy lacks", "Save it wider."
-            )
+        dtype, shape = tensor["dtype"], tensor["shape"]
+        if dtype not in _SAFETENSORS_DTYPES:
+            raise Damaged(f"{key!r} has the packed dtype {dtype}, which NumPy lacks", "Save it wider.")
         try:
-            arrays[key] = np.frombuffer(tensor["data"], _SAFETENSORS_DTYPES[tensor["dtype"]]).reshape(
-                tensor["shape"]
-            )
+            arrays[key] = np.frombuffer(tensor["data"], _SAFETENSORS_DTYPES[dtype]).reshape(shape)
         except (ValueError, OverflowError):
-            raise Damaged(f"its header gives {key!r} the impossible shape {tensor['shape']}") from None
+            raise Damaged(f"its header gives {key!r} the impossible shape {shape}") from None
     return arrays
 
 

@@ -117,19 +117,13 @@ def _leaves(arrays: Mapping[str, np.ndarray], path: tuple[str, ...] = ()) -> Lea
 def _by_summary(key: str, actual: PinEntry | None, expected: PinEntry | None) -> Report:
     if actual is None or expected is None:
         side = "first" if actual is None else "second"
-        return Report(
-            (
-                LeafReport.broken(
-                    (key,), key, f"structure: only summarised, and the {side} file is no pin with it"
-                ),
-            )
-        )
+        finding = f"structure: only summarised, and the {side} file is no pin with it"
+        return Report((LeafReport.broken((key,), key, finding),))
     if actual.signature != expected.signature:
         return Report((LeafReport.broken((key,), key, f"{actual.signature}, expected {expected.signature}"),))
-    drift = input_drift((actual,), (expected,))
-    return (
-        Report((LeafReport((key,), key, "pass", 0.0, math.prod(actual.shape)),)) if drift is None else drift
-    )
+    if (drift := input_drift((actual,), (expected,))) is not None:
+        return drift
+    return Report((LeafReport((key,), key, "pass", 0.0, math.prod(actual.shape)),))
 
 
 def _by_pin(

@@ -1,6 +1,7 @@
 """Reading a file with errors that name the cause, and writing one whole or not at all."""
 
 import contextlib
+import functools
 import os
 import secrets
 import shlex
@@ -76,13 +77,9 @@ def regen_command(name: str, *flags: str) -> str:
     return f"`{shlex.join(['parity', 'regen', name, *flags])}`"
 
 
-_swept: set[Path] = set()
-
-
+# Once for each folder, since listing it for each pin would be quadratic.
+@functools.cache
 def _sweep(folder: Path) -> None:
-    if folder in _swept:  # Listing the folder for each pin would be quadratic.
-        return
-    _swept.add(folder)
     for draft in folder.glob(f".*{_DRAFT}"):
         with contextlib.suppress(OSError):
             if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:

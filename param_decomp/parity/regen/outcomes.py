@@ -92,20 +92,22 @@ def regenerate_all(
         yield regenerate(pin, mode, root)
     for stray in selection.unclaimed:
         yield _settle(stray, mode, is_blocked=bool(found.errors))
-    if mode.check and not found.pins and not found.errors:
-        raise UnusableError(no_generators(found))
 
 
 def no_generators(found: Discovery) -> str:
-    """What to say of a project that has none."""
+    """What to say of a project that has none; "" if it has some, or may have."""
+    if found.pins or found.errors:
+        return ""
     return (
         f"No generator was found in {found.project.root}. Put a @parity.pin function in a test file "
         f"that pytest collects, or under {' or '.join(found.project.generators) or 'fixtures'}/."
     )
 
 
-def regen_status(outcomes: Sequence[PinOutcome], names: Sequence[str]) -> int:
-    """The exit status of `parity regen NAMES`."""
+def regen_status(outcomes: Sequence[PinOutcome], found: Discovery, names: Sequence[str], check: bool) -> int:
+    """The exit status of `parity regen NAMES`, with or without `--check`."""
+    if check and (problem := no_generators(found)):
+        raise UnusableError(problem)
     statuses = {outcome.status for outcome in outcomes}
     if names and statuses == {"not run"}:
         raise UnusableError("None of the pins that were asked for could be run.")

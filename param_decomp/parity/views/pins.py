@@ -24,7 +24,7 @@ _ADVICE = {
 }
 
 
-def print_regeneration(reached: Iterable[PinOutcome], found: Discovery) -> list[PinOutcome]:
+def print_regeneration(reached: Iterable[PinOutcome], found: Discovery, check: bool) -> list[PinOutcome]:
     """Print each outcome as it is reached, then the totals and what to do next. Returns the outcomes."""
     outcomes = []
     for outcome in reached:
@@ -36,8 +36,8 @@ def print_regeneration(reached: Iterable[PinOutcome], found: Discovery) -> list[
         _say(", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
     for status in filter(counts.get, _ADVICE):
         _say(_ADVICE[status])
-    if not found.pins and not found.errors:
-        _say(no_generators(found))
+    if not check and (note := no_generators(found)):  # Under --check it is an error.
+        _say(note)
     return outcomes
 
 

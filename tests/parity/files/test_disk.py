@@ -67,13 +67,13 @@ def test_a_write_that_the_system_cuts_short_leaves_the_old_pin(moved):
     assert "Nothing was changed" in write_in_a_child(moved.file, line).stderr
 
 
-def test_a_kill_leaves_the_old_pin_and_a_draft_that_a_later_run_removes(moved, monkeypatch):
+def test_a_kill_leaves_the_old_pin_and_a_draft_that_a_later_run_removes(moved):
     killed = write_in_a_child(moved.file, "os.fsync = lambda _: os.kill(os.getpid(), 9)")
     assert killed.returncode == -signal.SIGKILL
     (draft,) = set(moved.file.parent.iterdir()) - {moved.file}
     for is_old in (False, True):
         if is_old:
             os.utime(draft, (0, 0))
-        monkeypatch.setattr(files, "_swept", set())
+        files._sweep.cache_clear()
         files.write_atomically(moved.file, moved.file.read_bytes())
         assert draft.exists() != is_old  # A young draft may be another writer's.
