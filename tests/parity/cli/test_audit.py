@@ -1,3 +1,5 @@
+import pytest
+
 from tests.parity.pins.project import Project, generator
 
 MODEL = """
@@ -31,7 +33,10 @@ def test_a_generator_that_skips_itself_is_not_audited_and_the_others_are(tmp_pat
     assert project.parity("regen").status == 0
     skipping = generator("absent", "pytest.skip('it needs a GPU')")
     project.module("fixtures/models.py", skipping, generator("present", "lambda x: jnp.sin(x)"))
-    ran = project.parity("audit")
+    try:
+        ran = project.parity("audit")
+    except pytest.skip.Exception:  # Left alone, it would skip this test.
+        pytest.fail("The generator's skip ended the command.")
     assert ran.status == 0 and "models/absent: not audited\n  it needs a GPU" in ran.text
     assert "models/present: blind to 0 of 1 lines" in ran.text
 
