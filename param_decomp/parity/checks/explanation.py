@@ -1,4 +1,4 @@
-"""What a failure says beyond its numbers: which side is nearer the truth, and where the two part."""
+"""What a failure says beyond its numbers: which side is nearer the truth, and which line is at fault."""
 
 import contextlib
 import dataclasses
@@ -7,78 +7,77 @@ import numpy as np
 
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import is_inexact
-from ..comparison.trees import Leaves, Path
+from ..comparison.trees import Path
+from ..diagnosis.budget import Budget, OverBudget
 from ..diagnosis.locate import diverge, unknown
-from ..diagnosis.trail import Budget, OverBudget
-from ..diagnosis.truth import nearer_the_truth
-from ..noise.baseline import Baseline
+from ..diagnosis.precision import nearer_the_truth, where_precision_is_lost
+from ..engine.noise_model import NoiseModel
 from ..programs.program import Program
 from ..programs.trace import Untraceable, first_line
 from ..reports.divergence import Divergence
 from ..reports.report import Report
 from ..settings import settings
+from .questions import Judgement
 from .sides import Side
 
 
-@dataclasses.dataclass(frozen=True)
-class Failure:
-    """A report that is no pass, with all that went into it."""
-
-    report: Report
-    candidate: Side
-    reference: Side
-    actual: Leaves
-    baseline: Baseline
-
-    @property
-    def paths(self) -> list[Path]:
-        """The bad leaves that both sides have, worst first."""
-        shared = self.baseline.expected.keys() & self.actual.keys()
-        return [leaf.path for leaf in self.report.bad_leaves if leaf.path in shared]
-
-
-def explained(failure: Failure) -> Report:
+def explained(failure: Judgement, candidate: Side, reference: Side | None) -> Report:
     """The failure's report with its diagnosis. Whatever goes wrong here, the verdict stands."""
-    if not settings().locate_seconds or not failure.paths:
+    paths = _failing(failure)
+    if not settings().locate_seconds or not paths or not (reference or failure.is_imprecise):
         return failure.report
     budget = Budget(settings().locate_seconds, settings().locate_megabytes)
-    sides = _traces(failure)
-    report = dataclasses.replace(failure.report, divergence=_located(failure, sides, budget))
+    report = dataclasses.replace(failure.report, divergence=_located(failure, candidate, reference, budget))
+    pair = next(pairs({paths[0]: failure.actual[paths[0]]}, {paths[0]: failure.baseline.expected[paths[0]]}))
+    # In half precision the two questions have already told the formula from the precision.
+    if failure.baseline.wide or not (isinstance(pair, Pair) and is_inexact(pair.expected.dtype)):
+        return report
     with contextlib.suppress(OverBudget):
         budget.spend()
-        path = failure.paths[0]
-        pair = next(pairs({path: failure.actual[path]}, {path: failure.baseline.expected[path]}))
-        if isinstance(pair, Pair) and is_inexact(pair.expected.dtype) and np.isfinite(report.used):
-            programs = (side if isinstance(side, Program) else None for side in sides.values())
-            if sentence := nearer_the_truth(path, pair.actual, pair.expected, *programs):
-                report = report.with_notes(sentence)
+        programs = (_program(side, failure) for side in (candidate, reference))
+        if np.isfinite(report.used) and (sentence := nearer_the_truth(pair, *programs)):
+            report = report.with_notes(sentence)
     return report
 
 
-def located(failure: Failure) -> Divergence:
+def located(failure: Judgement, candidate: Side, reference: Side) -> Divergence:
     """Where the two sides part. It was asked for, so a budget of 0 does not turn it off."""
     budget = Budget(settings().locate_seconds or np.inf, settings().locate_megabytes)
-    return _located(failure, _traces(failure), budget)
+    return _located(failure, candidate, reference, budget)
 
 
-def _traces(failure: Failure) -> dict[str, Program | Untraceable]:
-    sides: dict[str, Program | Untraceable] = {}
-    for role, side in (("candidate", failure.candidate), ("reference", failure.reference)):
-        try:
-            sides[role] = side.program(failure.baseline.expected)
-        except Untraceable as error:
-            sides[role] = error
-    return sides
+def _failing(failure: Judgement) -> list[Path]:
+    """The bad leaves that both sides have, worst first."""
+    shared = failure.baseline.expected.keys() & failure.actual.keys()
+    return [leaf.path for leaf in failure.report.bad_leaves if leaf.path in shared]
 
 
-def _located(failure: Failure, sides: dict[str, Program | Untraceable], budget: Budget) -> Divergence:
+def _program(side: Side | None, failure: Judgement) -> Program | None:
+    with contextlib.suppress(Untraceable):
+        return side and side.program(failure.baseline.expected)
+    return None
+
+
+def _located(failure: Judgement, candidate: Side, reference: Side | None, budget: Budget) -> Divergence:
     programs = []
-    for side, traced in sides.items():
-        if isinstance(traced, Untraceable):
-            return unknown(f"JAX cannot trace the {side} ({traced})")
-        programs.append(traced.unrolled)
+    for role, side in (("candidate", candidate), ("reference", reference)):
+        try:
+            programs += [side.program(failure.baseline.expected).unrolled] if side else []
+        except Untraceable as error:
+            return unknown(f"JAX cannot trace the {role} ({error})")
+    paths, baseline, formula = _failing(failure), failure.baseline, failure.other_formula
     try:
-        return diverge(programs[0], programs[1], failure.paths, failure.baseline, budget)
+        # A cast down in a float32 program shows plainly beside the reference, which says more.
+        is_cast = (
+            len(programs) == 2 and not baseline.wide and bool(NoiseModel(programs[0].block).facts.coarse)
+        )
+        if failure.is_imprecise and not is_cast:
+            return where_precision_is_lost(programs[0], paths[0], budget)
+        if formula and baseline.wide:
+            programs[: len(formula.sides)] = [side.applied(unrolled=True) for side in formula.sides]
+            paths = [path for path in paths if path in formula.baseline.expected]
+            return diverge(programs[0], programs[1], paths, formula.baseline, budget, widened=True)
+        return diverge(programs[0], programs[1], paths, baseline, budget)
     except OverBudget as error:
         return unknown(str(error))
     except Exception as error:  # Any operation may refuse to run alone, and the mismatch must still be shown.

@@ -1,7 +1,10 @@
 """The two halves of a check between functions: establish a baseline, and judge a candidate by it."""
 
+import contextlib
 import dataclasses
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,14 +13,24 @@ import numpy as np
 from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Leaves
 from ..diagnosis.locate import unknown
-from ..noise.baseline import Baseline, verdict
+from ..noise.baseline import Baseline, only_coarsely, verdict
 from ..programs.calls import argument_leaves, output_leaves
+from ..programs.program import Program
 from ..programs.trace import Untraceable
 from ..reports.divergence import Divergence
 from ..reports.report import Report
-from .explanation import Failure, explained, located
-from .measure import borrowed_noise, reference_noise, require_repeatable
+from .explanation import explained, located
+from .measure import borrowed_noise, reference_noise, require_repeatable, with_wide_result
+from .questions import Judgement, with_questions
 from .sides import Side, kept
+
+_BORROWED = (
+    "the noise was measured on the JAX side, the candidate, so an unstable one widens its own tolerance"
+)
+_CHANGED = (
+    "the reference has changed too: it does not give these outputs, so no old program is left to "
+    "compare with, and the line cannot be found. Look for a change in code that both sides share"
+)
 
 
 def establish(reference: Side, options: Options, expected: Any = None) -> Baseline:
@@ -33,22 +46,16 @@ def establish(reference: Side, options: Options, expected: Any = None) -> Baseli
         return Baseline(leaves, None)
     try:
         if expected is None:
-            return Baseline(leaves, reference_noise(reference, leaves))
+            return with_wide_result(Baseline(leaves, reference_noise(reference, leaves)), reference)
         leaves = _canonical(leaves, like=None)
         noise = borrowed_noise(reference, leaves)
     except Untraceable as error:
         if expected is None:
             require_repeatable(reference, leaves)
-        return Baseline(leaves, None, (f"the reference cannot be traced ({error})",))
-    return Baseline(
-        leaves, noise, ("the outputs were made elsewhere; the noise was measured on the JAX side",)
-    )
-
-
-def agrees(candidate: Side, baseline: Baseline, options: Options) -> Report:
-    """Run a candidate and judge it, with no diagnosis."""
-    __tracebackhide__ = True
-    return _judged(candidate, baseline, options)[0]
+        return Baseline(leaves, None, weakened=(f"the reference cannot be traced ({error})",))
+    weakened = (only_coarsely("outputs made elsewhere cannot be run wider"),) if noise.is_coarse else ()
+    note = "the outputs were made elsewhere; the noise was measured on the JAX side"
+    return Baseline(leaves, noise, (note,), weakened)
 
 
 def judge(
@@ -58,80 +65,98 @@ def judge(
     reference: Side | None = None,
     *,
     pinned: bool = False,
+    diagnose: bool = True,
 ) -> Report:
-    """As `agrees`. Only after a failure is `reference` used, to explain it and to find the line.
+    """Run a candidate and judge it. `reference` is used only if the candidate does not plainly pass.
 
-    A `pinned` baseline was made earlier, so the reference may have changed since.
+    A `pinned` baseline was made earlier, so the reference may have changed since. To `diagnose` is to give
+    the report's warnings, and to look for the line of a failure.
     """
     __tracebackhide__ = True
-    report, actual, baseline = _judged(candidate, baseline, options)
-    for caution in report.warnings:
+
+    @functools.cache
+    def rerun() -> Report | None:
+        assert reference is not None
+        try:
+            return _judged(reference, baseline, dataclasses.replace(options, allow_nan=True), None).report
+        except Exception:  # It is the user's code. If it no longer runs, that must not hide the mismatch.
+            return None
+
+    def trusted() -> Side | None:
+        return reference if reference and (not pinned or rerun()) else None
+
+    judgement = _judged(candidate, baseline, options, trusted)
+    report = judgement.report
+    for caution in report.warnings if diagnose else ():
         warnings.warn(caution, stacklevel=3)
-    if report.verdict != "fail" or reference is None:
+    if report.verdict != "fail" or not diagnose:
         return report
-    if pinned and not _still_holds(reference, baseline, options):
-        return report.with_notes(
-            "the reference has changed too: it does not give these outputs, so no old program is left to "
-            "compare with, and the line cannot be found. Look for a change in code that both sides share"
-        )
-    return explained(Failure(report, candidate, reference, actual, baseline))
+    if reference and pinned and ((own := rerun()) is None or (own.verdict == "fail" and own.bad_leaves)):
+        report, reference = report.with_notes(_CHANGED), None
+    return explained(dataclasses.replace(judgement, report=report), candidate, reference)
 
 
 def divergence(candidate: Side, reference: Side, options: Options) -> Divergence | None:
     """None if the two agree, and else where they part."""
     __tracebackhide__ = True
-    report, actual, baseline = _judged(candidate, establish(reference, options), options)
+    judgement = _judged(candidate, establish(reference, options), options, lambda: reference)
+    report = judgement.report
     if report.ok:
         return None
     if report.used <= 1:
         return unknown(f"rounding noise swamps {report.bad_leaves[0].name}, so they may not part at all")
-    return located(Failure(report, candidate, reference, actual, baseline))
+    return located(judgement, candidate, reference)
 
 
-def _still_holds(reference: Side, baseline: Baseline, options: Options) -> bool:
-    try:
-        report = _judged(reference, baseline, dataclasses.replace(options, allow_nan=True))[0]
-    except (
-        Exception
-    ):  # The reference is the user's code. If it no longer runs, that must not hide the mismatch.
-        return False
-    return report.verdict != "fail" or not report.bad_leaves
+def _judged(
+    candidate: Side, baseline: Baseline, options: Options, trusted: Callable[[], Side | None] | None
+) -> Judgement:
+    __tracebackhide__ = True
+    actual, baseline = _aligned(candidate, baseline)
+    cautions: tuple[str, ...] = ()
+    is_borrowed = baseline.noise is None and not options.is_fixed
+    if options.is_fixed:
+        baseline = Baseline(baseline.expected, None)
+    elif is_borrowed:
+        try:
+            noise = borrowed_noise(candidate, baseline.expected)
+            weakened = only_coarsely(_BORROWED) if noise.is_coarse else _BORROWED
+        except Untraceable as error:
+            noise = None
+            weakened = (
+                f"no noise could be measured on either side ({error}), so the fixed tolerances were used"
+            )
+            cautions = (f"{weakened}; give rtol and atol to choose them yourself",)
+        baseline = dataclasses.replace(baseline, noise=noise, weakened=(*baseline.weakened, weakened))
+    report = verdict(actual, baseline, options)
+    plain = Judgement(dataclasses.replace(report, warnings=(*cautions, *report.warnings)), actual, baseline)
+    if is_borrowed:  # Its own noise cannot tell whether a candidate is as precise as the reference.
+        return plain
+
+    def find_reference() -> Program | None:
+        reference = trusted() if trusted else None
+        with contextlib.suppress(Untraceable):
+            return reference and reference.program(baseline.expected)
+        return None
+
+    return with_questions(plain, candidate, find_reference, options.allow_nan)
 
 
-def _judged(candidate: Side, baseline: Baseline, options: Options) -> tuple[Report, Leaves, Baseline]:
+def _aligned(candidate: Side, baseline: Baseline) -> tuple[Leaves, Baseline]:
+    """The candidate's leaves and the baseline, with the same mutated arguments and in the same widths."""
     __tracebackhide__ = True
     actual, expected = candidate.run(), baseline.expected
-    if not options.grad:
+    if not candidate.call.grad:
         expected = {path: leaf for path, leaf in expected.items() if path[0] != "grad"}
     if mutated := {path for path in actual.keys() ^ expected.keys() if path[0] == "args"}:
         # What one side mutated and the other left alone is compared with its first value.
-        unchanged = {
-            path: leaf for path, leaf in argument_leaves(candidate.call.args).items() if path in mutated
-        }
+        unchanged = {p: leaf for p, leaf in argument_leaves(candidate.call.args).items() if p in mutated}
         actual, expected = unchanged | actual, unchanged | expected
     narrowed = _canonical(expected, like=actual)
-    actual = _canonical(actual, like=expected)
-    notes, noise = baseline.notes, baseline.noise
     if any(narrowed[path] is not leaf for path, leaf in expected.items()):
-        notes, noise = (*notes, "the reference's 64-bit outputs were narrowed, as JAX has x64 off"), None
-    cautions: tuple[str, ...] = ()
-    if options.is_fixed:
-        notes, noise = (), None
-    elif noise is None:
-        try:
-            noise = borrowed_noise(candidate, narrowed)
-            notes = (
-                *notes,
-                "the noise was measured on the JAX side, the candidate, at the reference's precision",
-            )
-        except Untraceable as error:
-            cautions = (
-                f"no noise could be measured on either side ({error}), so the fixed tolerances were used; "
-                "give rtol and atol to choose them yourself",
-            )
-    baseline = Baseline(narrowed, noise, notes)
-    report = verdict(actual, baseline, options)
-    return dataclasses.replace(report, warnings=(*cautions, *report.warnings)), actual, baseline
+        note = "the reference's 64-bit outputs were narrowed, as JAX has x64 off"
+        baseline = Baseline(narrowed, None, (*baseline.notes, note), baseline.weakened)
+    return _canonical(actual, like=expected), dataclasses.replace(baseline, expected=narrowed)
 
 
 def _canonical(leaves: Leaves, like: Leaves | None) -> Leaves:

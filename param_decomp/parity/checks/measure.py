@@ -11,16 +11,17 @@ import numpy as np
 from ..comparison.close import compare_leaves
 from ..comparison.host import to_host
 from ..comparison.tolerances import Options, is_inexact
-from ..comparison.trees import Leaf, Leaves, Path
+from ..comparison.trees import Leaf, Leaves, Path, is_array
 from ..engine.arithmetic import PLAIN
-from ..engine.rules.widths import unit_roundoff
+from ..engine.rules.widths import FLOAT32, unit_roundoff
 from ..engine.stepwise import run_stepwise
 from ..errors import Inconclusive
-from ..noise.baseline import Baseline, judge_leaves
+from ..noise.baseline import Baseline, judge_leaves, only_coarsely
 from ..noise.estimate import estimate
 from ..noise.levels import Levels, Noise
 from ..noise.samples import Sampler
-from ..programs.calls import Function
+from ..noise.wide import NoWideRun, require_widenable
+from ..programs.calls import Function, argument_leaves
 from ..programs.program import Program
 from ..programs.trace import Untraceable, first_line
 from ..reports.report import LeafReport, Report
@@ -48,7 +49,7 @@ def measure(reference: Function, *args: Any) -> Baseline:
 def reference_noise(reference: Side, expected: Leaves) -> Noise:
     """The noise of a reference that gave `expected`. Raises `Untraceable`, or `Inconclusive` to refuse."""
     __tracebackhide__ = True
-    program = reference.program(expected)
+    program = _computing(reference, expected)
     for path, var in zip(program.names, program.block.outputs, strict=True):
         value = expected[path].value if path in expected else None
         if isinstance(value, np.ndarray) and (value.shape, value.dtype) != (var.shape, var.dtype):
@@ -72,13 +73,34 @@ def reference_noise(reference: Side, expected: Leaves) -> Noise:
     )
 
 
+def with_wide_result(baseline: Baseline, reference: Side) -> Baseline:
+    """The baseline, and for a reference in half precision also what it gives in float32, with that noise."""
+    if baseline.noise is None or not baseline.noise.is_coarse:
+        return baseline
+    program = reference.program(baseline.expected)
+    try:
+        require_widenable(program)
+    except NoWideRun as error:
+        return dataclasses.replace(
+            baseline, weakened=(only_coarsely(f"the reference cannot be run wider ({error})"),)
+        )
+    noise, clean = _estimate(program, FLOAT32)
+    arrays = {path: leaf for path, leaf in baseline.expected.items() if isinstance(leaf.value, np.ndarray)}
+    wide = Baseline(
+        {path: Leaf(leaf.name, clean[path]) for path, leaf in arrays.items() if path in clean}, noise
+    )
+    # What half precision's noise swamps or flips is still checked by the wide run, so it is no cause to warn.
+    coarse = dataclasses.replace(baseline.noise, notes=noise.notes, warnings=noise.warnings)
+    return dataclasses.replace(baseline, noise=coarse, wide=wide)
+
+
 def borrowed_noise(jax_side: Side, expected: Leaves) -> Noise:
     """The noise of a JAX function that stands in for the maker of `expected`. Raises `Untraceable`.
 
     No rounding counts as coarser than the expected leaf's own dtype, so a cast down cannot widen the
     tolerance that is there to catch it.
     """
-    program = jax_side.program(expected)
+    program = _computing(jax_side, expected)
     units: dict[float, list[Path]] = {}
     for path, var in zip(program.names, program.block.outputs, strict=True):
         dtype = getattr(expected[path].value, "dtype", var.dtype) if path in expected else var.dtype
@@ -87,7 +109,8 @@ def borrowed_noise(jax_side: Side, expected: Leaves) -> Noise:
     units.setdefault(min(units, default=unit_roundoff(np.float32)), []).extend(exact)
     parts = [(_estimate(program, unit)[0], paths) for unit, paths in sorted(units.items())]
     leaves = {path: noise.leaves[path] for noise, paths in parts for path in paths}
-    return dataclasses.replace(parts[0][0], leaves=leaves)
+    is_coarse = any(noise.is_coarse for noise, _ in parts)
+    return dataclasses.replace(parts[0][0], leaves=leaves, is_coarse=is_coarse)
 
 
 def require_repeatable(reference: Side, expected: Leaves) -> None:
@@ -100,6 +123,24 @@ def require_repeatable(reference: Side, expected: Leaves) -> None:
             "two calls on the same arguments gave different results, so it has hidden randomness or state. "
             "Pass the key, the seed or the state in as an argument",
         )
+
+
+def _computing(side: Side, expected: Leaves) -> Program:
+    """The side's program. NumPy or PyTorch code runs under a trace too if it reads only concrete integers."""
+    program = side.program(expected)
+    is_partial = program.arguments < sum(
+        is_array(leaf.value) for leaf in argument_leaves(side.call.args).values()
+    )
+    floats = [
+        p for p, (_, x) in expected.items() if p[0] == "output" and is_inexact(getattr(x, "dtype", None))
+    ]
+    if (
+        floats
+        and program.computed.isdisjoint(floats)
+        and (is_partial or program.names.keys().isdisjoint(floats))
+    ):
+        raise Untraceable("it computes its outputs outside JAX")
+    return program
 
 
 def _estimate(program: Program, coarsest: float) -> tuple[Noise, dict[Path, np.ndarray]]:

@@ -37,14 +37,14 @@ class LineAudit:
 class Audit:
     """A program compiled once with every fault. `catches` says whether some outputs fail the check."""
 
-    def __init__(self, program: Program, catches: Callable[[Outputs], bool]) -> None:
+    def __init__(self, program: Program, bits: int, catches: Callable[[Outputs], bool]) -> None:
         self._paths, self._catches = list(program.names), catches
         self._faults = Faults(program.block)
         self.lines: dict[Source, list[Fault]] = collections.defaultdict(list)
         for fault in self._faults.numbers:
             assert fault.op.source is not None
             self.lines[fault.op.source].append(fault)
-        self._run = CompiledRun(program, Arithmetic(faults=self._faults))
+        self._run = CompiledRun(program, Arithmetic(bits, faults=self._faults))
         self.faultless = self._outputs(None, 0.0)
 
     def __iter__(self) -> Iterator[LineAudit]:

@@ -29,8 +29,9 @@ _HASTY = (("xla_backend_optimization_level", 0), ("xla_cpu_parallel_codegen_spli
 _HASTY_ELEMENTS = 3e4
 # A while loop's trips are not known, and are guessed at this many when its cost is estimated.
 _LIKELY_TRIPS = 100
-# A lane may outlast lane 0 in a while loop by this many trips, which shows what one more trip does.
-_EXTRA_TRIPS = 2
+# A lane that decides for itself may need longer to converge than lane 0, or never do so. It is stopped at
+# twice lane 0's trips and this many more, which is room for a line search that lane 0 ended at once.
+_EXTRA_TRIPS = 16
 # Each compiled program holds megabytes of code. A check uses up to four, and its neighbour often the same.
 _KEPT_PROGRAMS = 16
 
@@ -133,7 +134,7 @@ class _Staging:
             active, trips = jnp.any(state[0]), state[1]
             if not self.arithmetic.noise:
                 return active
-            return active & (clean(active) | (trips < clean(trips) + _EXTRA_TRIPS))
+            return active & (clean(active) | (trips < 2 * clean(trips) + _EXTRA_TRIPS))
 
         def trip(state: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
             active, trips, carry = state

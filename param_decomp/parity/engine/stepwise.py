@@ -16,6 +16,7 @@ from ..programs.program import Block, Op, Program, Var
 from .arithmetic import Arithmetic
 from .compiled import compiled, jitted
 from .interpreter import Interpreter, branch_for_platform, own_settings
+from .rules.widths import HALF
 
 # A transformer and its gradients have about 300 kinds of operation, and each takes some 100 kB compiled.
 _KEPT_OPERATIONS = 2048
@@ -63,7 +64,10 @@ def run_stepwise(
     runner = _Stepping(arithmetic, controls, watch)
     with own_settings(program.x64 or arithmetic.bits == 64):
         inputs = zip(program.inputs, program.block.inputs, strict=True)
-        given = [runner.seen(None, var, _on_host(x, var.dtype)[None], []) for x, var in inputs]
+        given = [
+            runner.seen(None, var, _on_host(x, var.dtype if var.dtype not in HALF else None)[None], [])
+            for x, var in inputs
+        ]
         outputs = Interpreter(runner).run(program.block, given)
         return [output._replace(lanes=arithmetic.held(output.lanes)) for output in outputs]
 

@@ -10,7 +10,7 @@ from ..comparison.trees import Leaves
 from ..programs.calls import output_leaves
 from ..reports.ledger import record
 from ..reports.report import LeafReport, Report
-from .levels import LeafNoise, Noise
+from .levels import Constant, LeafNoise, Noise
 from .verdicts import judge_measured
 
 
@@ -21,18 +21,31 @@ class Baseline:
     expected: Leaves
     noise: Noise | None
     notes: tuple[str, ...] = ()
+    weakened: tuple[str, ...] = ()  # Why it is a weaker standard than usual, if it is.
+    # For a reference in half precision: its result when run in float32, with float32's noise.
+    wide: "Baseline | None" = None
+    # A wide result that is pinned outlives its reference, and so keeps what is needed of its constants: the
+    # scalars, and the digest and reach of the arrays.
+    constants: tuple[Constant, ...] = ()
+    tables: tuple[int, float] = (0, 0.0)
 
     def compare(self, outputs: Any, *, allow_nan: bool = False) -> Report:
         """The `Report` on what another program returned for the same arguments."""
         expected = {path: leaf for path, leaf in self.expected.items() if path[0] == "output"}
-        return record(
-            judge_leaves(output_leaves(outputs), dataclasses.replace(self, expected=expected), allow_nan)
-        )
+        is_coarse = self.noise is not None and self.noise.is_coarse
+        weakened = (only_coarsely("values cannot be run wider, as a function can"),) if is_coarse else ()
+        baseline = dataclasses.replace(self, expected=expected, weakened=weakened)
+        return record(judge_leaves(output_leaves(outputs), baseline, allow_nan))
 
     def __repr__(self) -> str:
         noise = self.noise or Noise({}, 0.0)
         leaves = (f"{leaf.name}: noise {noise.describe(path)}" for path, leaf in self.expected.items())
         return f"<Baseline {'; '.join(leaves)}>"
+
+
+def only_coarsely(reason: str) -> str:
+    """The sentence for a half-precision check that could not ask whether the formula is the same."""
+    return f"{reason}; only half precision's noise judged it, in which a bug of a percent or two can hide"
 
 
 def verdict(actual: Leaves, baseline: Baseline, options: Options) -> Report:
@@ -66,11 +79,12 @@ def judge_leaves(actual: Leaves, baseline: Baseline, allow_nan: bool) -> Report:
             f"JAX cannot follow an update in place, so only the fixed tolerances hold {', '.join(in_place)}; "
             "return the new value to have it measured"
         )
-    elif unmeasured and baseline.noise is not None:
-        notes.append(
+    weakened = list(baseline.weakened)
+    if unmeasured and baseline.noise is not None:
+        weakened.append(
             f"judged by the fixed tolerances, having no measured noise: {', '.join(unmeasured.values())}"
         )
-    return Report((*reports, *fixed), tuple(notes), tuple(warnings))
+    return Report((*reports, *fixed), tuple(notes), tuple(warnings), weakened=tuple(weakened))
 
 
 def _fits(noise: LeafNoise, pair: Pair) -> bool:

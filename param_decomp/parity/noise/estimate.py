@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from pathlib import Path as File
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,8 +17,8 @@ from ..engine.rules.widths import unit_roundoff
 from ..programs.program import Op
 from ..reports.report import counted
 from . import limits
-from .levels import LeafNoise, Levels, Noise
-from .samples import SAMPLES, Sampler, Spread
+from .levels import Cause, LeafNoise, Levels, Noise
+from .samples import SAMPLES, Sampler, Spread, place_of
 from .wide import in_float64
 
 # An element is swamped when its tolerance is this share of the leaf's values. Half precision cannot
@@ -39,13 +38,21 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
     """The program's noise, and its outputs as the interpreter computes them without any."""
     program = sampler.program
     spreads = dict(zip(program.names, sampler.spreads(), strict=True))
-    decisions = list(sampler.model.decisions)
-    reaches = sampler.reaches(decisions) if decisions else [None] * len(spreads)
+    groups: dict[Cause, list[Op]] = {}
+    for op, cause in sampler.causes.items():
+        groups.setdefault(cause, []).append(op)
+    reaches = {cause: sampler.reaches(groups[cause]) for cause in sorted(groups)}
     leaves, hidden = {}, {}
-    for (path, spread), var, reach in zip(spreads.items(), program.block.outputs, reaches, strict=True):
-        leaves[path], hidden[path] = _leaf(spread, var.dtype, reach, len(spreads))
+    for i, ((path, spread), var) in enumerate(zip(spreads.items(), program.block.outputs, strict=True)):
+        # A run that is not rounded to half precision is as good as the dtype that it is held in.
+        is_widened = is_inexact(var.dtype) and unit_roundoff(var.dtype) > sampler.model.coarsest
+        moves = {cause: move for cause, found in reaches.items() if (move := found[i]) is not None}
+        leaves[path], hidden[path] = _leaf(
+            spread, spread.clean.dtype if is_widened else var.dtype, moves, len(spreads)
+        )
     _excuse_vanishing(sampler, leaves, spreads)
-    _blame(sampler, leaves, decisions)
+    for cause, decisions in groups.items():
+        _blame(sampler, leaves, decisions, cause)
 
     notes = list(dict.fromkeys(map(_unknown, sampler.model.of_kind(Kind.UNKNOWN))))
     warnings = []
@@ -57,7 +64,8 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
             warnings.append(f"rounding noise swamps {name}, so every check of it is inconclusive")
         elif hidden[path]:
             notes.append(f"{name} has {counted(hidden[path], 'element')} unchecked, under too much noise")
-    for line in dict.fromkeys(line for leaf in leaves.values() for line in leaf.decisions):
+    fragile = (line for leaf in leaves.values() if "branch" in leaf.causes for line in leaf.decisions)
+    for line in dict.fromkeys(fragile):
         reached = [program.names[path] for path, leaf in leaves.items() if line in leaf.decisions]
         others = f" and {counted(len(reached) - 1, 'other leaf', 'other leaves')}" * (len(reached) > 1)
         warnings.append(
@@ -65,7 +73,7 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
             "choose inputs further from the tie, or pass the decision in as an argument"
         )
     limit = limits.element_limit(sum(spread.clean.size for spread in spreads.values()))
-    noise = Noise(leaves, limit, tuple(notes), (*warnings, *notes))
+    noise = Noise(leaves, limit, tuple(notes), (*warnings, *notes), any(s.coarse for s in spreads.values()))
     return noise, {path: spread.clean for path, spread in spreads.items()}
 
 
@@ -77,13 +85,21 @@ def rms(values: np.ndarray) -> float:
     return peak and peak * math.sqrt(np.mean(np.square(sizes / peak)))
 
 
-def _leaf(spread: Spread, dtype: Any, reach: np.ndarray | None, leaves: int) -> tuple[LeafNoise, int]:
-    """One leaf's noise, and how many of its elements are swamped."""
+def _leaf(
+    spread: Spread, dtype: Any, moves: Mapping[Cause, np.ndarray], leaves: int
+) -> tuple[LeafNoise, int]:
+    """One leaf's noise, and how many of its elements are swamped. `moves` is the reach of each cause."""
     shape = spread.clean.shape
+    reach = np.max(list(moves.values()), 0) if moves else None
     if not is_inexact(dtype):
         moved = spread.sigma if reach is None else np.maximum(reach, spread.sigma)
         return LeafNoise(
-            None, 0, limits.LEAST_RMS_LIMIT, 0.0, reach=Levels.of(moved) if moved.any() else None
+            None,
+            0,
+            limits.LEAST_RMS_LIMIT,
+            0.0,
+            reach=Levels.of(moved) if moved.any() else None,
+            causes=tuple(moves),
         ), 0
     sigma = spread.sigma.reshape(-1)
     sizes = np.nan_to_num(np.abs(spread.clean.reshape(-1)), nan=0.0, posinf=0.0)
@@ -114,6 +130,7 @@ def _leaf(spread: Spread, dtype: Any, reach: np.ndarray | None, leaves: int) -> 
         float(f"{min(rms(sigma) / (rms(sizes) or math.inf), 1e30):.2g}"),
         "swamped" if 2 * hidden > count else "healthy",
         Levels.of(reach.reshape(shape)) if reach is not None and reach.any() else None,
+        causes=tuple(cause for cause, move in moves.items() if (move > _KINK * typical).any()),
     ), hidden
 
 
@@ -147,7 +164,7 @@ def _excuse_vanishing(sampler: Sampler, leaves: dict[Path, LeafNoise], spreads: 
             # Without a wider dtype to ask, a leaf vanishes if it is lost beside the healthy ones.
             vanishes = max(noise, rms(spreads[path].clean)) < 1e-6 * max(healthy)
         else:
-            value = exact[path]
+            value = exact[path].value
             starts = [x for x in sampler.program.inputs if x.shape == value.shape and is_inexact(x.dtype)]
             changes = [value, *(value - to_host(start).astype(value.dtype) for start in starts)]
             vanishes = bool(np.isfinite(value).all()) and min(map(rms, changes)) < 0.01 * noise
@@ -155,12 +172,12 @@ def _excuse_vanishing(sampler: Sampler, leaves: dict[Path, LeafNoise], spreads: 
             leaves[path] = dataclasses.replace(leaves[path], standing="vanishing")
 
 
-def _blame(sampler: Sampler, leaves: dict[Path, LeafNoise], decisions: Sequence[Op]) -> None:
+def _blame(sampler: Sampler, leaves: dict[Path, LeafNoise], decisions: Sequence[Op], cause: Cause) -> None:
     """Give each reached leaf the lines whose flips reach it, found by halving the set of lines."""
-    reached = {path for path, leaf in leaves.items() if leaf.reach is not None}
+    reached = {path for path, leaf in leaves.items() if cause in leaf.causes}
     lines: dict[str, list[Op]] = {}
     for op in decisions if reached else ():
-        lines.setdefault(_place(op), []).append(op)
+        lines.setdefault(place_of(op), []).append(op)
     found: list[str] = []
 
     def moved_by(names: list[str]) -> list[Path]:
@@ -189,13 +206,6 @@ def _blame(sampler: Sampler, leaves: dict[Path, LeafNoise], decisions: Sequence[
     search(list(lines))
 
 
-def _place(op: Op) -> str:
-    """These texts go into pins, so they name the file and not its folder."""
-    if op.source is None:
-        return op.name
-    return f"{op.name} at {File(op.source.file).name}:{op.source.line}: {op.source.text}"
-
-
 def _unknown(op: Op) -> str:
     inside = ", and the program inside it was not followed" if op.hidden else ""
-    return f"an operation has no noise rule, so it was given a cautious default{inside}: {_place(op)}"
+    return f"an operation has no noise rule, so it was given a cautious default{inside}: {place_of(op)}"

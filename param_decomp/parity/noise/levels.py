@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,16 @@ _STEPS = 4
 
 Standing = Literal["healthy", "swamped", "vanishing"]
 """Noise hides a swamped leaf's value. A vanishing leaf is zero, or unchanged, in exact arithmetic."""
+Cause = Literal["branch", "quantiser", "solver"]
+"""A kind of decision. Those of a solver lie in a while loop, and any that is no quantiser's is a branch."""
+
+
+class Constant(NamedTuple):
+    """A reference's scalar constant. Its rounding can move some wide output by `reach` sigmas."""
+
+    size: float
+    dtype: str
+    reach: float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,6 +66,7 @@ class LeafNoise:
     standing: Standing = "healthy"
     reach: Levels | None = None  # How far flipped decisions can move each element.
     decisions: tuple[str, ...] = ()  # The lines of those decisions.
+    causes: tuple[Cause, ...] = ()  # Their kinds.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,6 +77,7 @@ class Noise:
     element_limit: float
     notes: tuple[str, ...] = ()  # For every report.
     warnings: tuple[str, ...] = ()  # For whoever records the noise.
+    is_coarse: bool | None = None  # Whether any output has noise of half precision. Early pins do not say.
 
     def describe(self, path: Path) -> str:
         """One leaf's noise in a few words."""

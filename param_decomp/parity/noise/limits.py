@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from scipy import special
 
 from .samples import SAMPLES
@@ -23,3 +24,16 @@ def rms_limit(freedom: float, leaves: int) -> float:
     """The limit on a leaf's root mean square. With one degree of freedom it is that of a lone element."""
     ratio = float(special.fdtri(min(freedom, 1e3), SAMPLES, 1 - _FALSE_ALARM / max(leaves, 1)))
     return round(max(LEAST_RMS_LIMIT, math.sqrt(ratio)), 1)
+
+
+def row_limits(freedom: np.ndarray, leaf_limit: float) -> np.ndarray:
+    """The limit on each row's error, in units of the reference's own, for rows of so many free elements.
+
+    One error may be shared by a whole row, as that of a softmax's sum is, so no row gets less than twice
+    the leaf's limit. A row of one element gets the limit of an element.
+    """
+    levels = 2.0 ** np.arange(11)
+    ratios = special.fdtri(levels, SAMPLES, 1 - _FALSE_ALARM / freedom.size)
+    return np.maximum(
+        np.interp(np.log2(freedom), np.log2(levels), _REWRITE * np.sqrt(2 * ratios)), 2 * leaf_limit
+    )

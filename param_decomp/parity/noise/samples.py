@@ -3,17 +3,22 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path as File
+from typing import Any
 
 import numpy as np
 
 from ..comparison.host import Keys, blocks, to_host, widened
 from ..comparison.tolerances import is_inexact
+from ..comparison.trees import Path
 from ..engine.arithmetic import Arithmetic
 from ..engine.compiled import CompiledRun
 from ..engine.lanes import Lane, Mode, seeds
 from ..engine.noise_model import NoiseModel
+from ..engine.rules.rule import Kind
 from ..programs.program import Op, Program
+from .levels import Cause
 
 # A standard deviation from this many samples is within 13%, and Student's t adds about half to the limits.
 SAMPLES = 32
@@ -45,6 +50,21 @@ class Sampler:
         self.program = program
         self.model = NoiseModel(program.block, coarsest)
         self.width = self._width()
+        looped = {
+            op
+            for loop in program.block.walk()
+            if self._is_solver(loop)
+            for body in loop.bodies
+            for op in body.walk()
+        }
+        self.causes: dict[Op, Cause] = {
+            op: "solver"
+            if op in looped
+            else "quantiser"
+            if self.model.kinds[op] is Kind.QUANTISER
+            else "branch"
+            for op in self.model.decisions
+        }
         self._run = CompiledRun(program, Arithmetic(32, noise=self.model))
 
     def spreads(self) -> list[Spread]:
@@ -52,7 +72,7 @@ class Sampler:
         sums: list[_Sums] = []
         gains = np.array([0] + [1] * self.width, np.float32)
         for first in range(0, SAMPLES, self.width):
-            outputs = self._lanes(first, gains * FINE_GAIN, gains * COARSE_GAIN, [])
+            outputs = self._lanes(first, gains * FINE_GAIN, gains * COARSE_GAIN)
             sums = sums or [_Sums(np.array(lanes[0])) for lanes in outputs]
             for total, lanes in zip(sums, outputs, strict=True):
                 total.add(lanes[1:])
@@ -62,30 +82,56 @@ class Sampler:
     def reaches(self, decisions: Sequence[Op], trials: int = SAMPLES) -> list[np.ndarray | None]:
         """How far flips of these decisions move each output element; None where they move none.
 
-        Odd lanes are noisy, and each is followed by a lane without noise that takes over its flips.
+        Lanes work in pairs. The first is noisy, and the second has no noise but takes over its flips.
+        A solver's later decisions depend on its earlier ones, so its flips cannot be handed over. There
+        both lanes have the same noise, and the second makes the solver's decisions by itself.
         """
-        leads = (np.arange(self.width + 1) % 2).astype(np.float32)
+        is_solver = all(self.causes[op] == "solver" for op in decisions)
+        numbers = np.arange(self.width + 1)
+        is_noisy = (numbers > 0 if is_solver else numbers % 2).astype(np.float32)
+        fine, coarse = (FINE_GAIN, COARSE_GAIN) if is_solver else _FLIP_GAINS
+        modes = np.full((self.width + 1, len(self.causes)), Mode.OWN, np.int8)
+        modes[is_noisy > 0] = Mode.REPLAY
+        modes[2::2, [self.model.decisions[op] for op in decisions]] = Mode.OWN if is_solver else Mode.FOLLOW
         found: list[np.ndarray | None] = [None] * len(self.program.names)
         for first in range(SAMPLES, SAMPLES + 2 * trials, self.width):
-            outputs = self._lanes(first, leads * _FLIP_GAINS[0], leads * _FLIP_GAINS[1], decisions)
+            seed = seeds(first, self.width + 1)[np.maximum(numbers - (numbers + 1) % 2, 0)]
+            outputs = self._outputs(Lane(seed, is_noisy * fine, is_noisy * coarse, modes))
             for i, lanes in enumerate(outputs):
-                for follower in lanes[2::2]:
-                    if (
-                        not np.array_equal(follower, lanes[0])
-                        and (moved := _distance(follower, lanes[0])).any()
-                    ):
+                for number in numbers[2::2]:
+                    own, other = lanes[number], lanes[number - 1 if is_solver else 0]
+                    if not np.array_equal(own, other) and (moved := _distance(own, other)).any():
                         known = found[i]
                         found[i] = moved if known is None else np.maximum(known, moved)
         return found
 
-    def _lanes(
-        self, first: int, fine: np.ndarray, coarse: np.ndarray, flipped: Sequence[Op]
-    ) -> list[np.ndarray]:
-        modes = np.full((self.width + 1, len(self.model.decisions)), Mode.OWN, np.int8)
-        modes[2::2, [self.model.decisions[op] for op in flipped]] = Mode.FOLLOW
-        modes[fine > 0] = Mode.REPLAY
-        outputs = self._run(Lane(seeds(first, self.width + 1), fine, coarse, modes))
-        return [host.data if isinstance(host := to_host(lanes), Keys) else host for lanes in outputs]
+    def variances_from(self, groups: Sequence[Sequence[Op]], path: Path) -> Iterator[float]:
+        """For each group of operations, the variance that its noise alone gives one output, up to a factor."""
+        index = list(self.program.names).index(path)
+        # The elements of a large leaf are samples enough.
+        repeats = min(1 if self.program.block.outputs[index].size >= 256 else 8, self.width)
+        gains, together = np.array([0] + [FINE_GAIN] * self.width, np.float32), self.width // repeats
+        for first in range(0, len(groups), together):
+            heard = np.zeros((self.width + 1, len(self.model.numbers)), bool)
+            for i, group in enumerate(some := groups[first : first + together]):
+                heard[1 + i * repeats : 1 + (i + 1) * repeats, [self.model.numbers[op] for op in group]] = (
+                    True
+                )
+            clean, *lanes = self._lanes(first * repeats, gains, gains, heard)[index]
+            moved = [np.nan_to_num(_distance(lane, clean), posinf=0).astype(float) for lane in lanes]
+            yield from np.reshape([np.square(x).sum() for x in moved], (-1, repeats)).mean(1)[: len(some)]
+
+    def _lanes(self, first: int, fine: np.ndarray, coarse: np.ndarray, heard: Any = None) -> list[np.ndarray]:
+        """The outputs of lane 0, and of noisy lanes that replay its decisions."""
+        modes = np.outer(fine > 0, np.full(len(self.causes), Mode.REPLAY)).astype(np.int8)
+        return self._outputs(Lane(seeds(first, self.width + 1), fine, coarse, modes, heard))
+
+    def _outputs(self, lane: Lane) -> list[np.ndarray]:
+        return [host.data if isinstance(host := to_host(lanes), Keys) else host for lanes in self._run(lane)]
+
+    def _is_solver(self, op: Op) -> bool:
+        """Whether this is a loop that stops by a test on noisy values."""
+        return op.name == "while" and op.bodies[0].outputs[0] in self.model.facts.noisy
 
     def _width(self) -> int:
         """How many noisy lanes run at once."""
@@ -96,6 +142,13 @@ class Sampler:
         each = 4 * (2 * max(sizes, default=0) + sum(sizes) // 32 + sum(var.size for var in block.outputs))
         memory = max(_LANE_MEMORY, 0.6 * sum(4 * var.size for var in block.inputs))
         return next((width for width in (32, 16, 8, 4) if width * each <= memory), 2)
+
+
+def place_of(op: Op) -> str:
+    """An operation and its line. These texts go into pins, so they name the file and not its folder."""
+    if op.source is None:
+        return op.name
+    return f"{op.name} at {File(op.source.file).name}:{op.source.line}: {op.source.text}"
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:

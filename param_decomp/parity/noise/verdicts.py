@@ -17,9 +17,9 @@ from ..reports.report import LeafReport
 from .levels import LeafNoise, Levels
 
 # A real program's flips are not quite those that were tried, so they may move an element this much further.
-_REACH_MARGIN = 3.0
+REACH_MARGIN = 3.0
 # Where noise is the whole value, sigma says little about its tails. An error beyond this is real anyway.
-_GROSS = 4.0
+GROSS = 4.0
 
 
 @dataclasses.dataclass
@@ -46,7 +46,7 @@ def judge_measured(pair: Pair, noise: LeafNoise, limit: float, allow_nan: bool) 
     if noise.sigma is None:
         return _judge_exact(pair, noise)
     errors = _errors(pair, noise.sigma, None, limit, allow_nan)
-    room = 1.0 if noise.standing == "healthy" else _GROSS
+    room = 1.0 if noise.standing == "healthy" else GROSS
     used = errors.used(noise, limit) / room
     checked = 0 if noise.standing == "vanishing" else pair.expected.size - errors.unchecked
     report = LeafReport(pair.path, pair.name, "pass", used, checked, dtype_name(pair.expected.dtype))
@@ -64,7 +64,7 @@ def _sigmas(pair: Pair, index: Any, sigma: Levels, reach: Levels | None, allow_n
     if reach is None:
         return off
     with np.errstate(all="ignore"):
-        allowed = _REACH_MARGIN * reach.flat(index) / scale
+        allowed = REACH_MARGIN * reach.flat(index) / scale
         return np.where(off <= allowed, 0.0, off)
 
 
@@ -160,7 +160,7 @@ def _judge_exact(pair: Pair, noise: LeafNoise) -> LeafReport:
         actual, expected = pair.actual[index], pair.expected[index]
         # Large integers that differ can be equal in float64.
         off = np.maximum(np.abs(widened(actual) - widened(expected)), np.reshape(actual != expected, -1))
-        if (off > _REACH_MARGIN * noise.reach.flat(index)).any():
+        if (off > REACH_MARGIN * noise.reach.flat(index)).any():
             return report
     return _flipped(report, noise)
 

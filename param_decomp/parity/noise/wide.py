@@ -1,23 +1,52 @@
 """A program's outputs when it runs in wider floats than it was written for."""
 
-from typing import Any
+import weakref
 
 import jax
 
 from ..comparison.host import to_host
-from ..comparison.trees import Path
+from ..comparison.trees import Leaf, Leaves
 from ..engine.arithmetic import wide
 from ..engine.compiled import CompiledRun
 from ..programs.program import Program
+from ..programs.trace import first_line
+from .samples import place_of
 
 
-def in_float64(program: Program) -> dict[Path, Any] | None:
-    """The outputs when nothing is rounded below float64; None where that cannot run, or is no wider."""
-    arithmetic = wide(64)
-    if not any(map(arithmetic.widens, program.block.walk())):
-        return None
+class NoWideRun(Exception):
+    """A program cannot be run wider. The message is the reason."""
+
+
+# Judging and explaining ask for the same runs.
+_known: weakref.WeakKeyDictionary[Program, dict[int, Leaves]] = weakref.WeakKeyDictionary()
+
+
+def require_widenable(program: Program) -> None:
+    """Raise `NoWideRun` if an operation that we cannot look into rounds to half precision."""
+    arithmetic = wide(32)
+    for op in program.block.walk():
+        if not arithmetic.can_widen(op):
+            raise NoWideRun(f"an operation in half precision has no rule: {place_of(op)}")
+
+
+def wide_outputs(program: Program, bits: int) -> Leaves:
+    """The outputs when nothing is rounded below float32 or float64. Raises `NoWideRun`."""
+    known = _known.setdefault(program, {})
+    if bits not in known:
+        try:
+            outputs = CompiledRun(program, wide(bits))()
+        except (
+            jax.errors.JaxRuntimeError
+        ) as error:  # A device lacks float64, or a callback refuses the values.
+            raise NoWideRun(first_line(error)) from None
+        named = zip(program.names.items(), outputs, strict=True)
+        known[bits] = {path: Leaf(name, to_host(output)) for (path, name), output in named}
+    return known[bits]
+
+
+def in_float64(program: Program) -> Leaves | None:
+    """The outputs in float64; None where that cannot run, or is no wider than the program itself."""
     try:
-        outputs = CompiledRun(program, arithmetic)()
-    except jax.errors.JaxRuntimeError:  # The device has no float64, or a callback refuses the values.
+        return wide_outputs(program, 64) if any(map(wide(64).widens, program.block.walk())) else None
+    except NoWideRun:
         return None
-    return dict(zip(program.names, map(to_host, outputs), strict=True))

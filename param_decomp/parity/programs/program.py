@@ -12,6 +12,9 @@ import numpy as np
 from ..comparison.trees import Path
 from .source import Source
 
+# What `jnp.asarray` and its like do to a NumPy array.
+_COPYING = ("convert_element_type", "copy", "device_put", "stage")
+
 
 class Primitive(Protocol):
     """What carries out an operation. Equal primitives give equal results."""
@@ -171,6 +174,16 @@ class Program:
     names: dict[Path, str]
     x64: bool
     unroll: Callable[[], "Program"] | None = None
+
+    @functools.cached_property
+    def computed(self) -> set[Path]:
+        """The outputs that are more than a copy of a constant, which was computed before the trace."""
+        copies = set(self.block.inputs[self.arguments :])
+        for op in self.block.ops:
+            if op.name in _COPYING and copies.issuperset(op.inputs):
+                copies.update(op.outputs)
+        outputs = zip(self.names, self.block.outputs, strict=True)
+        return {path for path, var in outputs if var not in copies and var.literal is None}
 
     @functools.cached_property
     def unrolled(self) -> "Program":

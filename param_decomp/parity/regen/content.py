@@ -7,7 +7,7 @@ import dataclasses
 import textwrap
 from typing import Any, Literal
 
-from ..checks.judge import agrees, establish
+from ..checks.judge import establish, judge
 from ..checks.sides import Side
 from ..comparison.trees import open_node
 from ..errors import Inconclusive
@@ -65,7 +65,7 @@ def record_case(case: Case, expected: Any) -> NewPin:
     )
     # Judging by the decoded file proves the very bytes that tests will read.
     record = decode(content)
-    rerun = agrees(reference, record.baseline, case.options)
+    rerun = judge(reference, record.baseline, case.options, diagnose=False)
     own = _expected_agrees(expected, case, record) if from_elsewhere else rerun
     if not own.ok:
         raise Inconclusive(own.with_notes("these are the pin's own outputs, so no candidate could pass it"))
@@ -87,7 +87,7 @@ def _expected_agrees(expected: Any, case: Case, record: PinRecord) -> Report:
     # With no noise at all, it would be measured on this constant function, which has none.
     baseline = Baseline(outputs, record.noise or Noise({}, 0.0))
     options = dataclasses.replace(case.options, grad=False)
-    return agrees(Side(lambda: expected, (), options), baseline, options)
+    return judge(Side(lambda: expected, (), options), baseline, options, diagnose=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,7 +170,9 @@ def _on_old_inputs(
     try:
         with x64_as(record.x64):
             args = restored(case.args, record.inputs) if record.has_inputs else case.args
-            return agrees(Side(case.reference, args, record.options), record.baseline, record.options)
+            return judge(
+                Side(case.reference, args, record.options), record.baseline, record.options, diagnose=False
+            )
     except Exception as error:  # The reference is the user's code, which need not accept its old inputs.
         if not anything_moved:
             raise
