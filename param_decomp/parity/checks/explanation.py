@@ -12,7 +12,6 @@ from ..diagnosis.budget import Budget, OverBudget
 from ..diagnosis.locate import diverge, unknown
 from ..diagnosis.precision import nearer_the_truth, where_precision_is_lost
 from ..engine.noise_model import NoiseModel
-from ..programs.program import Program
 from ..programs.trace import Untraceable, first_line
 from ..reports.divergence import Divergence
 from ..reports.report import Report
@@ -34,7 +33,10 @@ def explained(failure: Judgement, candidate: Side, reference: Side | None) -> Re
         return report
     with contextlib.suppress(OverBudget):
         budget.spend()
-        programs = (_program(side, failure) for side in (candidate, reference))
+        programs = (
+            side.program_or_none(failure.baseline.expected) if side else None
+            for side in (candidate, reference)
+        )
         if np.isfinite(report.used) and (sentence := nearer_the_truth(pair, *programs)):
             report = report.with_notes(sentence)
     return report
@@ -50,12 +52,6 @@ def _failing(failure: Judgement) -> list[Path]:
     """The bad leaves that both sides have, worst first."""
     shared = failure.baseline.expected.keys() & failure.actual.keys()
     return [leaf.path for leaf in failure.report.bad_leaves if leaf.path in shared]
-
-
-def _program(side: Side | None, failure: Judgement) -> Program | None:
-    with contextlib.suppress(Untraceable):
-        return side and side.program(failure.baseline.expected)
-    return None
 
 
 def _located(failure: Judgement, candidate: Side, reference: Side | None, budget: Budget) -> Divergence:

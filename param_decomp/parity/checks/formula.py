@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
-from ..comparison.blocks import widened
+from ..comparison.host import widened
 from ..comparison.trees import Leaf, Leaves
 from ..noise import constants
 from ..noise.baseline import Baseline, judge_leaves
@@ -83,8 +83,8 @@ def _with_freer_constants(
         if left := [(var, table) for var, table in lone if id(table) not in side.tables]:
             noise = constants.with_table_noise(noise, side, left, bits)
             weakened.append(
-                f"only the {side.role} holds {constants.described(left[0][0], side.program)}. Its rounding was "
-                "counted as noise, which limits the check of the formula; store it in float32, or on both sides"
+                f"only the {side.role} holds {constants.described(left[0][0], side.program)}. Its "
+                "rounding counts as noise, which limits the check of the formula; store it in float32"
             )
     if unknowns := sum(len(side.scalars) for side in sides):
         elements = constants.fit(sides, truth.expected, noise, bits)
@@ -99,7 +99,7 @@ def _with_freer_constants(
 
 
 def _require_reference_unneeded(best: Formula, truth: Baseline, own: set[Scalar], candidate: Program) -> None:
-    """A reference that is gone cannot have its constants restored. Raises `NoWideRun` if they could matter."""
+    """The constants of a reference that is gone cannot be restored. Raises `NoWideRun` if that matters."""
     reach = sum(constant.reach for constant in truth.constants if Scalar(*constant[:2]) not in own)
     reach += truth.tables[1] * (truth.tables[0] != constants.digest(candidate))
     assert truth.noise is not None

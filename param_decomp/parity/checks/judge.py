@@ -1,6 +1,5 @@
 """The two halves of a check between functions: establish a baseline, and judge a candidate by it."""
 
-import contextlib
 import dataclasses
 import functools
 import warnings
@@ -12,12 +11,14 @@ import numpy as np
 
 from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Leaves
+from ..comparison.where import empty_masks, masked, require_fit
 from ..diagnosis.locate import unknown
 from ..noise.baseline import Baseline, only_coarsely, verdict
 from ..programs.calls import argument_leaves, output_leaves
 from ..programs.program import Program
 from ..programs.trace import Untraceable
 from ..reports.divergence import Divergence
+from ..reports.ledger import conclude
 from ..reports.report import Report
 from .explanation import explained, located
 from .measure import borrowed_noise, reference_noise, require_repeatable, with_wide_result
@@ -36,12 +37,15 @@ _CHANGED = (
 def establish(reference: Side, options: Options, expected: Any = None) -> Baseline:
     """Run and measure a reference. With `expected`, those are the outputs, and it only lends its noise."""
     __tracebackhide__ = True
+    if empty := empty_masks(options.where):
+        conclude(Report(empty))
     if expected is None:
-        leaves = kept(reference.run())
+        leaves = reference.expected()
     elif options.grad:
         raise ValueError("grad=True cannot go with expected=: put the gradients among the expected outputs.")
     else:
-        leaves = kept(output_leaves(expected))
+        require_fit(output_leaves(expected), options.where)
+        leaves = kept(masked(output_leaves(expected), options.where))
     if options.is_fixed:
         return Baseline(leaves, None)
     try:
@@ -135,9 +139,7 @@ def _judged(
 
     def find_reference() -> Program | None:
         reference = trusted() if trusted else None
-        with contextlib.suppress(Untraceable):
-            return reference and reference.program(baseline.expected)
-        return None
+        return reference.program_or_none(baseline.expected) if reference else None
 
     return with_questions(plain, candidate, find_reference, options.allow_nan)
 

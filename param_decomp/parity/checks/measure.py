@@ -25,7 +25,7 @@ from ..programs.calls import Function, argument_leaves
 from ..programs.program import Program
 from ..programs.trace import Untraceable, first_line
 from ..reports.report import LeafReport, Report
-from .sides import Side, kept
+from .sides import Side
 
 
 def measure(reference: Function, *args: Any) -> Baseline:
@@ -36,7 +36,7 @@ def measure(reference: Function, *args: Any) -> Baseline:
     """
     __tracebackhide__ = True
     side = Side(reference, args, Options())
-    expected = kept(side.run())
+    expected = side.expected()
     try:
         return Baseline(expected, reference_noise(side, expected))
     except Untraceable as error:

@@ -57,9 +57,7 @@ def with_questions(
         asked = {
             path: leaf
             for path, leaf in truth.expected.items()
-            if path in program.computed
-            and path in truth.noise.leaves
-            and _is_alike(plain.actual, baseline, path)
+            if path in program.computed and _is_measured(plain, path)
         }
         if not asked:
             raise NoWideRun("JAX computes none of the candidate's outputs")
@@ -127,10 +125,12 @@ def _precision(
     return msgspec.structs.replace(report, used=max(report.used, formula.used)), has_flips
 
 
-def _is_alike(actual: Leaves, baseline: Baseline, path: Path) -> bool:
-    return (
-        path in actual and path in baseline.expected and isinstance(baseline.expected[path].value, np.ndarray)
-    )
+def _is_measured(plain: Judgement, path: Path) -> bool:
+    """Whether both sides have this leaf, as an array that was judged by its noise."""
+    expected, noise = plain.baseline.expected, plain.baseline.noise
+    if path not in plain.actual or path not in expected or not noise or path not in noise.leaves:
+        return False
+    return isinstance(value := expected[path].value, np.ndarray) and noise.leaves[path].fits(value)
 
 
 def _errs(baseline: Baseline, path: Path) -> bool:

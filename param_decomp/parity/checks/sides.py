@@ -3,6 +3,7 @@
 What lies below takes the leaves and the `Program` that come from here, and never the function itself.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,13 +24,18 @@ class Side:
     """A candidate or a reference, with its arguments. It is traced once, and only if that is needed."""
 
     def __init__(self, fn: Function, args: Sequence[Any], options: Options) -> None:
-        self.call = Call(fn, tuple(args), options.grad)
+        self.call = Call(fn, tuple(args), options.grad, options.where)
         self._traces: dict[bool, Program | Untraceable] = {}
 
     def run(self) -> Leaves:
         """What a new call returns, mutates and differentiates to."""
         __tracebackhide__ = True
         return observe(self.call)
+
+    def expected(self) -> Leaves:
+        """The same for a reference, whose outputs the masks must fit, as copies on the host."""
+        __tracebackhide__ = True
+        return kept(observe(dataclasses.replace(self.call, is_reference=True)))
 
     def program(self, expected: Leaves) -> Program:
         """The traced function, for outputs like the `expected` ones. Raises `Untraceable`."""
@@ -44,6 +50,12 @@ class Side:
         if isinstance(traced := self._traces[x64], Untraceable):
             raise traced
         return traced
+
+    def program_or_none(self, expected: Leaves) -> Program | None:
+        try:
+            return self.program(expected)
+        except Untraceable:
+            return None
 
 
 def kept(leaves: Leaves) -> Leaves:

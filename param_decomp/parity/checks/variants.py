@@ -16,7 +16,7 @@ from ..noise.baseline import Baseline
 from ..programs.calls import Function
 from ..reports.ledger import conclude
 from .judge import establish, judge
-from .sides import Side, kept
+from .sides import Side
 
 Arrays = list[Any]
 OnArrays = Callable[[Arrays], Arrays]
@@ -51,7 +51,7 @@ def assert_variants(
         baseline = establish(given, options)
     except Inconclusive as refusal:
         # A function that differs from its own trace is what this check looks for: go on to name the variant.
-        baseline = Baseline(kept(given.run()), None)
+        baseline = Baseline(given.expected(), None)
         doubts.append(refusal.report)
     reference = None if doubts else given
     variants = {

@@ -19,7 +19,8 @@ from .findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_e
 from .host import BLOCK, Unreadable, blocks, to_host, widened
 from .pairs import Pair, container_faults, dtype_name, pairs
 from .tolerances import Tolerance, is_inexact, tolerance_for, validated
-from .trees import Leaves, flatten, is_array
+from .trees import Leaves, Masks, flatten, is_array
+from .where import empty_masks, masked, masks_of, require_fit
 
 # Below this many elements a leaf's cost is NumPy's overhead per call, so such leaves are compared together.
 _SMALL = 2048
@@ -37,14 +38,16 @@ def assert_close(
     rtol: float | None = None,
     atol: float | None = None,
     allow_nan: bool = False,
+    where: Any = None,
 ) -> Report:
     """Raise `Mismatch` unless two trees agree in structure, shape, dtype and value.
 
     An element agrees when |actual - expected| <= atol + rtol * |expected|. The defaults depend on the
-    dtype (float32: rtol 1e-4, atol 1e-5); integers, booleans and keys are always exact.
+    dtype (float32: rtol 1e-4, atol 1e-5); integers, booleans and keys are always exact. `where` is a
+    boolean mask, or a tree of them, that picks the elements to compare along their leading axes.
     """
     __tracebackhide__ = True
-    return conclude(_compare_trees(actual, expected, rtol, atol, allow_nan))
+    return conclude(_compare_trees(actual, expected, rtol, atol, allow_nan, masks_of(where)))
 
 
 def compare(
@@ -54,9 +57,10 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     allow_nan: bool = False,
+    where: Any = None,
 ) -> Report:
     """The `Report` that `assert_close` would judge by."""
-    return record(_compare_trees(actual, expected, rtol, atol, allow_nan))
+    return record(_compare_trees(actual, expected, rtol, atol, allow_nan, masks_of(where)))
 
 
 def compare_leaves(
@@ -95,19 +99,22 @@ def all_nan_notes(expected: Leaves) -> tuple[str, ...]:
 
 
 def _compare_trees(
-    actual: Any, expected: Any, rtol: float | None, atol: float | None, allow_nan: bool
+    actual: Any, expected: Any, rtol: float | None, atol: float | None, allow_nan: bool, masks: Masks
 ) -> Report:
     found: Leaves = {}
     wanted: Leaves = {}
     leaves = [flatten(actual, containers=found), flatten(expected, containers=wanted)]
-    faults = container_faults(found, wanted, *leaves)
+    require_fit(leaves[1], masks)
+    faults = [*container_faults(found, wanted, *leaves), *empty_masks(masks)]
     # A list of numbers against an array is one fault, and not one more for each number.
     if clashes := (found.keys() & leaves[1].keys()) | (wanted.keys() & leaves[0].keys()):
         leaves = [
             {p: leaf for p, leaf in side.items() if clashes.isdisjoint(p[:n] for n in range(len(p)))}
             for side in leaves
         ]
-    report = compare_leaves(*leaves, rtol=rtol, atol=atol, allow_nan=allow_nan)
+    report = compare_leaves(
+        *(masked(side, masks) for side in leaves), rtol=rtol, atol=atol, allow_nan=allow_nan
+    )
     if faults:
         faulty = {fault.path for fault in faults}
         others = (leaf for leaf in report.leaves if leaf.path not in faulty)

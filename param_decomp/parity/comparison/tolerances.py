@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from .trees import Masks
+
 
 class Tolerance(NamedTuple):
     """An element agrees when |actual - expected| <= atol + rtol * |expected|."""
@@ -25,6 +27,7 @@ class Options:
     rtol: float | None = None
     atol: float | None = None
     allow_nan: bool = False
+    where: Masks = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("rtol", "atol"):

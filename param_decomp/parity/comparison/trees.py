@@ -23,6 +23,8 @@ class Leaf(NamedTuple):
 
 
 Leaves = dict[Path, Leaf]
+Masks = Mapping[Path, np.ndarray]
+"""The masks of `where=`. Each holds for the leaves at or under its path."""
 
 
 class Opened(NamedTuple):

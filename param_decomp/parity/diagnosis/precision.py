@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..comparison.blocks import widened
+from ..comparison.host import widened
 from ..comparison.pairs import Pair
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
@@ -50,9 +50,15 @@ def where_precision_is_lost(candidate: Program, path: Path, budget: Budget) -> D
     else:
         op = min(groups[key], key=lambda op: (op.outputs[0].dtype.itemsize, -op.inputs[0].size))
         share = sum(variance for (line, _), variance in variances.items() if line == source) / total
-        summary = f"Precision is lost in a line that rounds to {op.outputs[0].dtype}, and makes {share:.0%} of the error"
+        dtype = op.outputs[0].dtype
+        summary = f"Precision is lost in a line that rounds to {dtype}, and makes {share:.0%} of the error"
     line = (source.file, source.line, source.text) if source else ("", 0, "")
-    return Divergence(summary, Place(*line, op.name, None, op.scope, tuple(map(str, op.stack[1:2]))))
+    return Divergence(
+        summary,
+        Place(
+            *line, op.name, None, op.scope, tuple(str(caller) for caller in op.stack[1:2] if caller != source)
+        ),
+    )
 
 
 def _cancellations(program: Program, budget: Budget) -> dict[Op, float]:

@@ -5,18 +5,18 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ..comparison import where
 from ..comparison.host import blocks, widened
 from ..comparison.tolerances import is_inexact
 from .entries import PinEntry, identity_of, words
-from .pin_format import FORMAT, PinRecord
+from .pin_format import PinRecord
 from .summaries import InputSummary, digest
 
 
 def describe_pin(record: PinRecord) -> str:
     """The leaves, the noise and the provenance. Nothing depends on where the file lies."""
-    options = [
-        f"{key}={value}" for key, value in dataclasses.asdict(record.options).items() if _is_set(value)
-    ]
+    given = dataclasses.asdict(record.options) | {"where": where.described(record.options.where)}
+    options = [f"{key}={value}" for key, value in given.items() if _is_set(value)]
     names = {entry.path: entry.name for entry in record.inputs}
     inputs = []
     for entry in record.inputs:
@@ -27,15 +27,21 @@ def describe_pin(record: PinRecord) -> str:
     for entry in record.outputs:
         noise = record.noise.describe(entry.path) if record.noise and entry.is_array else ""
         outputs.append(f"{entry.name}  {_described(entry)}" + (f"  noise: {noise}" if noise else ""))
+    wide = []
+    if record.wide and (fine := record.wide.noise):
+        leaves = record.wide.expected.items()
+        wide = [f"{name}  {_values(value)}  noise: {fine.describe(path)}" for path, (name, value) in leaves]
     sections = {
         "options": options,
         "inputs" if record.has_inputs else "inputs (summaries only)": inputs,
         "outputs (made elsewhere)" if record.from_elsewhere else "outputs": outputs,
+        "outputs when run in float32": wide,
+        "weakened": list(record.baseline.weakened),
         "warnings": list(record.noise.warnings) if record.noise else [],
         "notes": [*record.notes, *(() if record.noise else ("no noise was measured",))],
         "recorded with": [f"{key}: {value}" for key, value in record.machine.items()],
     }
-    lines = [f"pin, format {FORMAT}"]
+    lines = [f"pin, format {record.format}"]
     for heading, texts in sections.items():
         if texts:
             lines += [f"{heading}:", *(f"  {line}" for text in texts for line in text.split("\n"))]

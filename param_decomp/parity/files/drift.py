@@ -10,7 +10,7 @@ from ..comparison.close import compare_leaves
 from ..comparison.host import blocks, widened
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaf
-from ..noise.levels import LeafNoise, Levels
+from ..noise.levels import LeafNoise, Levels, Noise
 from ..reports.report import LeafReport, Report
 from .entries import PinEntry, numeric_dtype, words
 from .pin_format import PinRecord
@@ -61,10 +61,16 @@ def allowing_for(drift: Report, record: PinRecord) -> PinRecord:
         sigma = noise.sigma.flat().reshape(noise.sigma.codes.shape) * (1 + size / noise.relative)
         return dataclasses.replace(noise, sigma=Levels.of(sigma))
 
-    leaves = {path: widened_noise(noise) for path, noise in record.noise.leaves.items()}
     note = f"the inputs differ from the recorded by rounding, so {size:.1e} was added to the relative noise"
-    noise = dataclasses.replace(record.noise, leaves=leaves, notes=(*record.noise.notes, note))
-    return dataclasses.replace(record, noise=noise)
+
+    def with_drift(noise: Noise) -> Noise:
+        leaves = {path: widened_noise(leaf) for path, leaf in noise.leaves.items()}
+        return dataclasses.replace(noise, leaves=leaves, notes=(*noise.notes, note))
+
+    wide = record.wide
+    if wide and wide.noise:
+        wide = dataclasses.replace(wide, noise=with_drift(wide.noise))
+    return dataclasses.replace(record, noise=with_drift(record.noise), wide=wide)
 
 
 def _digest(entry: PinEntry) -> str:

@@ -1,4 +1,4 @@
-"""Pin format 1: a `PinRecord` as the bytes of one `.npz` file, and back. docs/pins.md specifies it.
+"""A `PinRecord` as the bytes of one `.npz` file, and back. docs/pins.md specifies it.
 
 The `_Stored` classes are the manifest's schema, in the order in which it is written. A field whose default
 is `UNSET` is optional and is written only when it is set, so adding one changes no existing pin's bytes.
@@ -23,9 +23,10 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from ..comparison.host import Keys
 from ..comparison.tolerances import Options
+from ..comparison.trees import Leaf, Leaves
 from ..errors import Damaged, PinError
-from ..noise.baseline import Baseline
-from ..noise.levels import LeafNoise, Levels, Noise, Standing
+from ..noise.baseline import Baseline, only_coarsely
+from ..noise.levels import Cause, Constant, LeafNoise, Levels, Noise, Standing
 from .disk import reading
 from .entries import (
     ARRAY_KINDS,
@@ -36,12 +37,13 @@ from .entries import (
     extended,
     identity_of,
     numeric_dtype,
+    output_entries,
     words,
 )
 from .npz import ZIP_MAGICS, encode_npy, member, member_array, pack, unpacking, verify_seal
 from .summaries import InputSummary
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "parity-pin.json"
 # A leaf takes about 200 bytes, so this is room for 300,000 of them.
 MANIFEST_BYTES = 64 << 20
@@ -66,11 +68,21 @@ class PinRecord:
     from_elsewhere: bool
     x64: bool
     machine: Mapping[str, str]
+    weakened: tuple[str, ...] = ()
+    wide: Baseline | None = None
+
+    @property
+    def format(self) -> int:
+        """Format 2 has what an earlier release must not pass over: a wide result, or masks."""
+        return 2 if self.wide or self.options.where else 1
 
     @functools.cached_property
     def baseline(self) -> Baseline:
         """The outputs and their noise, as the checks take them."""
-        return Baseline(as_leaves(self.outputs), self.noise, self.notes)
+        weakened, dtypes = self.weakened, {entry.dtype for entry in (*self.inputs, *self.outputs)}
+        if self.noise and self.noise.is_coarse is None and dtypes & {"float16", "bfloat16"}:
+            weakened = (only_coarsely("the pin has no wide result, which `parity regen --force` would add"),)
+        return Baseline(as_leaves(self.outputs), self.noise, self.notes, weakened, self.wide)
 
     @functools.cached_property
     def has_inputs(self) -> bool:
@@ -81,6 +93,7 @@ class PinRecord:
 _StoredPath = Annotated[tuple[str | int, ...], Meta(min_length=1, max_length=NESTING)]
 _StoredShape = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=64)]  # NumPy's most axes.
 _StoredTolerance = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+_StoredFloat = Annotated[str, Meta(pattern="^(b?float16|float32)$")]
 # Measured limits lie well inside this range. A far larger one would let any candidate pass.
 _StoredSigmas = Annotated[float, Meta(ge=1, le=100)]
 
@@ -112,6 +125,7 @@ class _StoredLeafNoise(Struct):
     standing: Standing
     reach: _StoredLevels | None
     decisions: tuple[str, ...]
+    causes: tuple[Cause, ...] | UnsetType = UNSET
 
 
 class _StoredAbout(Struct):
@@ -120,6 +134,7 @@ class _StoredAbout(Struct):
     leaves: list[_StoredLeafNoise]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    coarse: bool | UnsetType = UNSET
 
 
 class _StoredArray(Struct):
@@ -130,6 +145,13 @@ class _StoredArray(Struct):
 class _StoredNoise(Struct):
     about: _StoredAbout
     arrays: dict[str, _StoredArray]
+
+
+class _StoredWide(Struct):
+    outputs: list[_StoredEntry]
+    noise: _StoredNoise
+    constants: tuple[tuple[Annotated[float, Meta(gt=0)], _StoredFloat, float], ...]
+    tables: tuple[int, float]
 
 
 class _StoredOptions(Struct):
@@ -154,6 +176,9 @@ class _StoredManifest(_StoredFormat):
     inputs: list[_StoredEntry]
     outputs: list[_StoredEntry]
     noise: _StoredNoise | None
+    weakened: tuple[str, ...] | UnsetType = UNSET
+    where: list[_StoredEntry] | UnsetType = UNSET
+    wide: _StoredWide | UnsetType = UNSET
 
 
 def encode(record: PinRecord) -> bytes:
@@ -171,7 +196,7 @@ def encode(record: PinRecord) -> bytes:
 
     options = record.options
     manifest = _StoredManifest(
-        format=FORMAT,
+        format=record.format,
         machine=dict(sorted(record.machine.items())),
         x64=record.x64,
         options=_StoredOptions(options.grad, options.rtol, options.atol, options.allow_nan),
@@ -180,7 +205,17 @@ def encode(record: PinRecord) -> bytes:
         inputs=[_stored_entry(entry, store) for entry in record.inputs],
         outputs=[_stored_entry(entry, store) for entry in record.outputs],
         noise=None if record.noise is None else _stored_noise(record.noise, store),
+        weakened=record.weakened or UNSET,
     )
+
+    def stored_leaves(leaves: Leaves) -> list[_StoredEntry]:
+        return [_stored_entry(entry, store) for entry in output_entries(leaves)]
+
+    if options.where:
+        manifest.where = stored_leaves({path: Leaf("where", mask) for path, mask in options.where.items()})
+    if (wide := record.wide) and wide.noise:
+        stored_noise = _stored_noise(wide.noise, store)
+        manifest.wide = _StoredWide(stored_leaves(wide.expected), stored_noise, wide.constants, wide.tables)
     # msgspec's own encoder spells floats and non-ASCII text otherwise, which would change a pin's bytes.
     text = json.dumps(manifest, default=_set_fields, allow_nan=False, separators=(",", ":")).encode()
     if len(text) > MANIFEST_BYTES:
@@ -213,8 +248,12 @@ def decode(content: bytes) -> PinRecord:
         inputs = tuple(_entry(stored, fetch) for stored in manifest.inputs)
         outputs = tuple(_entry(stored, fetch) for stored in manifest.outputs)
         noise = None if manifest.noise is None else _noise(manifest.noise, fetch)
+        masks = {entry.path: entry.value for entry in (_entry(x, fetch) for x in manifest.where or ())}
+        wide = _wide(manifest.wide, outputs, noise, fetch) if manifest.wide else None
     _require_trees(inputs, outputs)
-    options = Options(**_set_fields(manifest.options))
+    if not all(isinstance(mask, np.ndarray) and mask.dtype == bool for mask in masks.values()):
+        raise Damaged("its masks are not boolean arrays")
+    options = Options(**_set_fields(manifest.options), where=masks)
     return PinRecord(
         inputs,
         outputs,
@@ -224,6 +263,8 @@ def decode(content: bytes) -> PinRecord:
         manifest.from_elsewhere,
         manifest.x64,
         manifest.machine,
+        manifest.weakened or (),
+        wide,
     )
 
 
@@ -351,10 +392,14 @@ def _stored_noise(noise: Noise, store: _Store) -> _StoredNoise:
             standing=leaf.standing,
             reach=stored_levels(f"reach{number}", leaf.reach),
             decisions=leaf.decisions,
+            causes=leaf.causes or UNSET,
         )
         for number, (path, leaf) in enumerate(sorted(noise.leaves.items(), key=lambda item: repr(item[0])))
     ]
-    return _StoredNoise(_StoredAbout(1, noise.element_limit, leaves, noise.notes, noise.warnings), arrays)
+    coarse = UNSET if noise.is_coarse is None else noise.is_coarse
+    return _StoredNoise(
+        _StoredAbout(1, noise.element_limit, leaves, noise.notes, noise.warnings, coarse), arrays
+    )
 
 
 def _noise(stored: _StoredNoise, fetch: _Fetch) -> Noise:
@@ -377,10 +422,26 @@ def _noise(stored: _StoredNoise, fetch: _Fetch) -> Noise:
             standing=leaf.standing,
             reach=levels(leaf.reach),
             decisions=leaf.decisions,
+            causes=leaf.causes or (),
         )
         for leaf in about.leaves
     }
-    return Noise(leaves, about.element_limit, about.notes, about.warnings)
+    is_coarse = None if about.coarse is UNSET else about.coarse
+    return Noise(leaves, about.element_limit, about.notes, about.warnings, is_coarse)
+
+
+def _wide(
+    stored: _StoredWide, outputs: tuple[PinEntry, ...], coarse: Noise | None, fetch: _Fetch
+) -> Baseline:
+    entries, noise = tuple(_entry(entry, fetch) for entry in stored.outputs), _noise(stored.noise, fetch)
+    shapes = {entry.path: entry.shape for entry in outputs if entry.is_array}
+    for entry in entries:
+        leaves = [side.leaves.get(entry.path) if side else None for side in (coarse, noise)]
+        is_array = isinstance(entry.value, np.ndarray) and shapes.get(entry.path) == entry.shape
+        if not is_array or not all(leaf and leaf.fits(entry.value) for leaf in leaves):
+            raise Damaged(f"its wide result for {entry.name} does not fit that output or its noise")
+    constants = tuple(Constant(*constant) for constant in stored.constants)
+    return Baseline(as_leaves(entries), noise, constants=constants, tables=stored.tables)
 
 
 def _require_trees(inputs: tuple[PinEntry, ...], outputs: tuple[PinEntry, ...]) -> None:

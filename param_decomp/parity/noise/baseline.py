@@ -10,7 +10,7 @@ from ..comparison.trees import Leaves
 from ..programs.calls import output_leaves
 from ..reports.ledger import record
 from ..reports.report import LeafReport, Report
-from .levels import Constant, LeafNoise, Noise
+from .levels import Constant, Noise
 from .verdicts import judge_measured
 
 
@@ -62,7 +62,7 @@ def judge_leaves(actual: Leaves, baseline: Baseline, allow_nan: bool) -> Report:
     reports: list[LeafReport] = []
     rest: list[Pair | LeafReport] = []
     for pair in pairs(actual, baseline.expected):
-        if isinstance(pair, Pair) and (own := noise.leaves.get(pair.path)) and _fits(own, pair):
+        if isinstance(pair, Pair) and (own := noise.leaves.get(pair.path)) and own.fits(pair.expected):
             reports.append(judge_measured(pair, own, noise.element_limit, allow_nan))
         else:
             rest.append(pair)
@@ -85,8 +85,3 @@ def judge_leaves(actual: Leaves, baseline: Baseline, allow_nan: bool) -> Report:
             f"judged by the fixed tolerances, having no measured noise: {', '.join(unmeasured.values())}"
         )
     return Report((*reports, *fixed), tuple(notes), tuple(warnings), weakened=tuple(weakened))
-
-
-def _fits(noise: LeafNoise, pair: Pair) -> bool:
-    shapes = {levels.codes.shape for levels in (noise.sigma, noise.reach) if levels is not None}
-    return shapes <= {pair.expected.shape} and (noise.sigma is not None) == is_inexact(pair.expected.dtype)

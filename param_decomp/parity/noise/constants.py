@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from ..comparison.blocks import widened
+from ..comparison.host import widened
 from ..comparison.trees import Leaves
 from ..engine.arithmetic import wide
 from ..engine.rules.rule import ROUNDING
@@ -217,12 +217,12 @@ def lone_tables(own: Program, other: Program | None) -> Tables:
 
 
 def _line_sums(table: np.ndarray) -> list[np.ndarray]:
-    """For each axis, a hash of each line along it. Stacking, transposing and joining leave some axis whole."""
+    """For each axis, a hash of each line along it. Stacking, transposing or joining leaves one whole."""
     bits = _hashed(table)
     return [bits.sum(axis, np.uint64).reshape(-1) for axis in range(table.ndim) if table.shape[axis] > 1]
 
 
-def _hashed(table: Any) -> np.ndarray:
+def _hashed(table: Any) -> Any:
     bits = np.asarray(table).view(np.uint16).astype(np.uint32) * np.uint32(0x9E3779B1)  # The golden ratio.
     return np.square(bits ^ (bits >> np.uint32(15)))
 

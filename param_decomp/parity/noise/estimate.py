@@ -175,6 +175,12 @@ def _excuse_vanishing(sampler: Sampler, leaves: dict[Path, LeafNoise], spreads: 
 def _blame(sampler: Sampler, leaves: dict[Path, LeafNoise], decisions: Sequence[Op], cause: Cause) -> None:
     """Give each reached leaf the lines whose flips reach it, found by halving the set of lines."""
     reached = {path for path, leaf in leaves.items() if cause in leaf.causes}
+    if cause == "solver":  # Its decisions only act together, so the line to show is the loop's.
+        loops = list(dict.fromkeys(map(place_of, sampler.solvers)))[:_MOST_LINES]
+        leaves.update(
+            {p: dataclasses.replace(leaves[p], decisions=(*leaves[p].decisions, *loops)) for p in reached}
+        )
+        return
     lines: dict[str, list[Op]] = {}
     for op in decisions if reached else ():
         lines.setdefault(place_of(op), []).append(op)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 
 # Steps of a quarter octave are within 9% of the value, which is less than the sampling error.
@@ -67,6 +68,11 @@ class LeafNoise:
     reach: Levels | None = None  # How far flipped decisions can move each element.
     decisions: tuple[str, ...] = ()  # The lines of those decisions.
     causes: tuple[Cause, ...] = ()  # Their kinds.
+
+    def fits(self, value: np.ndarray) -> bool:
+        """Whether this could be the noise of such an array."""
+        shapes = {levels.codes.shape for levels in (self.sigma, self.reach) if levels is not None}
+        return shapes <= {value.shape} and (self.sigma is not None) == is_inexact(value.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -34,6 +34,5 @@ def row_limits(freedom: np.ndarray, leaf_limit: float) -> np.ndarray:
     """
     levels = 2.0 ** np.arange(11)
     ratios = special.fdtri(levels, SAMPLES, 1 - _FALSE_ALARM / freedom.size)
-    return np.maximum(
-        np.interp(np.log2(freedom), np.log2(levels), _REWRITE * np.sqrt(2 * ratios)), 2 * leaf_limit
-    )
+    limits = np.interp(np.log2(freedom), np.log2(levels), _REWRITE * np.sqrt(2 * ratios))
+    return np.asarray(np.maximum(limits, 2 * leaf_limit))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..comparison.blocks import widened
+from ..comparison.close import shares_of
 from ..comparison.findings import map_elements
-from ..comparison.fixed import shares_of
+from ..comparison.host import widened
 from ..comparison.pairs import Pair, dtype_name
 from ..engine.masks import fills
 from ..reports.report import LeafReport
@@ -21,6 +21,10 @@ from .verdicts import GROSS, REACH_MARGIN
 
 # Rows are read in groups of about this many elements, so that memory does not grow with the leaf.
 _GROUP = 1 << 16
+# In float32 the error is taken between the two programs, so it holds the reference's too. And nothing there
+# is rounded coarsely at the end, so a sound method shows its true cost: a convolution by FFT makes about 7
+# roundoffs, where a short filter makes 1.4.
+_FLOAT32_ROOM = 2.0
 
 
 class Precision(NamedTuple):
@@ -43,10 +47,8 @@ def judge_precision(pair: Pair, truth: np.ndarray | None, noise: LeafNoise, allo
     """`truth` is the wide result. Without one, the error is taken against the reference's own output."""
     rows = _rows(pair, truth, noise, allow_nan)
     room = 1.0 if noise.standing == "healthy" else GROSS
-    # Sigma is that of a difference between two programs, and against the truth only one of them errs.
-    sides = 2.0 if truth is None else 1.0
-    row_limits = limits.row_limits(rows.freedom, noise.rms_limit) * room * math.sqrt(sides)
-    leaf_limit = noise.rms_limit * room * math.sqrt(sides)
+    room *= _FLOAT32_ROOM if truth is None else 1.0
+    row_limits, leaf_limit = limits.row_limits(rows.freedom, noise.rms_limit) * room, noise.rms_limit * room
 
     def times(errors: np.ndarray) -> tuple[float, np.ndarray]:
         with np.errstate(all="ignore"):
@@ -100,11 +102,13 @@ def _rows(pair: Pair, truth: np.ndarray | None, noise: LeafNoise, allow_nan: boo
         errors = np.min(
             [shares_of(widened(actual[part]), widened(x[part]), unit, allow_nan) for x in targets], 0
         )
+        # Sigma is that of a difference between two programs, so half its square is the reference's own.
         variances = np.square(noise.sigma.table[codes[part]] / unit) / 2
         # A mask's fill has a last digit far above the data's noise, and must not lend that to its row.
         left_out = np.isinf(variances) | fills(np.abs(widened(targets[0][part])))
         errors[left_out & (errors <= np.sqrt(variances) * limits.LEAST_RMS_LIMIT) & np.isfinite(errors)] = 0
-        variances[left_out] = 0
+        # Zeros that are exact on both sides, as under `where=`, must not dilute the rest either.
+        variances[left_out | ((errors == 0) & (actual[part] == 0))] = 0
         reach = noise.reach.table[noise.reach.codes.reshape(-1)[part]] / unit if noise.reach else 0.0
         with np.errstate(over="ignore"):
             unflipped = np.where(errors <= REACH_MARGIN * reach, 0, errors)

@@ -28,6 +28,9 @@ SAMPLES = 32
 FINE_GAIN, COARSE_GAIN = 4.0, 1.0
 # A lane that looks for flips has more noise still, to flip whatever a real program plausibly could.
 _FLIP_GAINS = 8.0, 4.0
+# A solver that stops a trip sooner or later ends about its own tolerance away. One whose line search fails
+# ends anywhere. On BFGS the first kind lay within this factor of the lower quartile, and the second far above.
+_BROKEN = 30.0
 # Lanes share one pass over the weights, but each has its own activations. Together they may take this
 # many bytes, or 60% of what the inputs take.
 _LANE_MEMORY = 1 << 27
@@ -50,13 +53,8 @@ class Sampler:
         self.program = program
         self.model = NoiseModel(program.block, coarsest)
         self.width = self._width()
-        looped = {
-            op
-            for loop in program.block.walk()
-            if self._is_solver(loop)
-            for body in loop.bodies
-            for op in body.walk()
-        }
+        self.solvers = [op for op in program.block.walk() if self._is_solver(op)]
+        looped = {op for loop in self.solvers for body in loop.bodies for op in body.walk()}
         self.causes: dict[Op, Cause] = {
             op: "solver"
             if op in looped
@@ -93,7 +91,7 @@ class Sampler:
         modes = np.full((self.width + 1, len(self.causes)), Mode.OWN, np.int8)
         modes[is_noisy > 0] = Mode.REPLAY
         modes[2::2, [self.model.decisions[op] for op in decisions]] = Mode.OWN if is_solver else Mode.FOLLOW
-        found: list[np.ndarray | None] = [None] * len(self.program.names)
+        found: list[list[np.ndarray]] = [[] for _ in self.program.names]
         for first in range(SAMPLES, SAMPLES + 2 * trials, self.width):
             seed = seeds(first, self.width + 1)[np.maximum(numbers - (numbers + 1) % 2, 0)]
             outputs = self._outputs(Lane(seed, is_noisy * fine, is_noisy * coarse, modes))
@@ -101,12 +99,11 @@ class Sampler:
                 for number in numbers[2::2]:
                     own, other = lanes[number], lanes[number - 1 if is_solver else 0]
                     if not np.array_equal(own, other) and (moved := _distance(own, other)).any():
-                        known = found[i]
-                        found[i] = moved if known is None else np.maximum(known, moved)
-        return found
+                        found[i] = [*found[i], moved] if is_solver else [np.max([*found[i], moved], 0)]
+        return [np.max(_converged(moves), 0) if moves else None for moves in found]
 
     def variances_from(self, groups: Sequence[Sequence[Op]], path: Path) -> Iterator[float]:
-        """For each group of operations, the variance that its noise alone gives one output, up to a factor."""
+        """For each group of operations, the variance that its noise alone gives one output, magnified."""
         index = list(self.program.names).index(path)
         # The elements of a large leaf are samples enough.
         repeats = min(1 if self.program.block.outputs[index].size >= 256 else 8, self.width)
@@ -149,6 +146,13 @@ def place_of(op: Op) -> str:
     if op.source is None:
         return op.name
     return f"{op.name} at {File(op.source.file).name}:{op.source.line}: {op.source.text}"
+
+
+def _converged(moves: list[np.ndarray]) -> list[np.ndarray]:
+    """The moves of the runs that still found the solution, without those in which noise broke the solver."""
+    sizes = np.array([move.max() for move in moves])
+    limit = _BROKEN * np.quantile(sizes, 0.25, method="lower")
+    return [move for move, size in zip(moves, sizes, strict=True) if size <= limit]
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:

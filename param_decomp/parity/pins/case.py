@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from ..comparison.tolerances import Options
+from ..comparison.where import masks_of
 from ..errors import PinError
 from ..programs.calls import argument_leaves
 
@@ -20,7 +21,7 @@ class Case:
 
     `expected` pins outputs made elsewhere in place of the reference's own: values, or a function of no
     arguments that only `parity regen` calls. `store_inputs=False` keeps a summary of each input and not
-    its values. `grad`, `rtol`, `atol` and `allow_nan` are as for `assert_parity`.
+    its values. `grad`, `rtol`, `atol`, `allow_nan` and `where` are as for `assert_parity`.
     """
 
     reference: Callable[..., Any]
@@ -40,6 +41,7 @@ class Case:
         rtol: float | None = None,
         atol: float | None = None,
         allow_nan: bool = False,
+        where: Any = None,
     ) -> None:
         __tracebackhide__ = True
         if not callable(reference):
@@ -47,7 +49,7 @@ class Case:
                 f"Case takes the reference function first, not a {type(reference).__name__}. "
                 "Write Case(forward, params, x), and not Case(forward(params, x))."
             )
-        options = Options(bool(grad), rtol, atol, bool(allow_nan))
+        options = Options(bool(grad), rtol, atol, bool(allow_nan), masks_of(where, ("output",)))
         fields = {"reference": reference, "args": args, "expected": expected, "options": options}
         vars(self).update(fields, store_inputs=bool(store_inputs))
 

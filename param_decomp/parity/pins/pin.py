@@ -18,6 +18,7 @@ import jax
 
 from ..checks.judge import judge
 from ..checks.sides import Side
+from ..comparison import where
 from ..comparison.tolerances import Options
 from ..errors import PinError
 from ..files.disk import reading, regen_command, shown
@@ -159,6 +160,8 @@ class Pin:
             raise self._stale("its generator's inputs are not the stored ones", changes)
         if case.options.grad != record.options.grad:
             raise self._stale("its Case has changed", [f"grad: {record.options.grad} -> {case.options.grad}"])
+        if not where.are_the_same(case.options.where, record.options.where):
+            raise self._stale("its Case has changed", ["where= gives other masks"])
         with x64_as(record.x64):
             entries = record.inputs if record.has_inputs else input_entries(case.args)
             if not record.has_inputs and (drift := input_drift(entries, record.inputs)) is not None:

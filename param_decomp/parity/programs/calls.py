@@ -11,7 +11,8 @@ import numpy as np
 
 from ..comparison.close import compare_leaves
 from ..comparison.tolerances import is_inexact
-from ..comparison.trees import Leaf, Leaves, Path, flatten, is_array, rebuild
+from ..comparison.trees import Leaf, Leaves, Masks, Path, flatten, is_array, rebuild
+from ..comparison.where import masked, require_fit
 from ..settings import settings
 from .copies import fresh_named, guarding_uncopied
 
@@ -27,6 +28,9 @@ class Call:
     fn: Function
     args: tuple[Any, ...]
     grad: bool = False
+    where: Masks = dataclasses.field(default_factory=dict)
+    # A candidate's output that a mask does not fit has the wrong shape, which the comparison reports.
+    is_reference: bool = False
 
 
 def observe(call: Call) -> Leaves:
@@ -36,7 +40,12 @@ def observe(call: Call) -> Leaves:
     before = argument_leaves(copies)
     with guarding_uncopied(before), _precision():
         outputs = call.fn(*copies)
-    leaves = output_leaves(outputs) | _mutations(argument_leaves(call.args), before, argument_leaves(copies))
+    leaves = output_leaves(outputs)
+    if call.is_reference:
+        require_fit(leaves, call.where)
+    leaves = masked(leaves, call.where) | _mutations(
+        argument_leaves(call.args), before, argument_leaves(copies)
+    )
     if call.grad:
         # The outputs above stay: a custom_vjp's forward rule need not be the function itself.
         leaves |= {path: leaf for path, leaf in differentiate(call).items() if path[0] == "grad"}

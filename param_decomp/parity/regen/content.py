@@ -9,12 +9,14 @@ from typing import Any, Literal
 
 from ..checks.judge import establish, judge
 from ..checks.sides import Side
+from ..comparison import where
 from ..comparison.trees import open_node
 from ..errors import Inconclusive
 from ..files.drift import allowing_for, input_drift
 from ..files.entries import PinEntry, input_entries, output_entries
 from ..files.pin_format import PinRecord, decode, encode
 from ..noise.baseline import Baseline
+from ..noise.constants import with_constants
 from ..noise.levels import Noise
 from ..pins.arguments import restored, structure_changes
 from ..pins.case import Case, is_x64_on, x64_as
@@ -57,10 +59,11 @@ def record_case(case: Case, expected: Any) -> NewPin:
     if from_elsewhere:  # Nothing made elsewhere says what a call does to its arguments.
         leaves = leaves | {p: leaf for p, leaf in reference.run().items() if p[0] == "args"}
     outputs = output_entries(leaves)
-    notes = tuple(baseline.notes)
+    wide = baseline.wide and with_constants(baseline.wide, reference.program(baseline.expected))
+    standard = baseline.noise, baseline.notes, case.options
     content = encode(
         PinRecord(
-            inputs, outputs, baseline.noise, notes, case.options, from_elsewhere, is_x64_on(), describe()
+            inputs, outputs, *standard, from_elsewhere, is_x64_on(), describe(), baseline.weakened, wide
         )
     )
     # Judging by the decoded file proves the very bytes that tests will read.
@@ -74,10 +77,15 @@ def record_case(case: Case, expected: Any) -> NewPin:
     elif case.options.is_fixed:
         warnings = list(own.warnings)
     else:
-        warnings = [f"{note}, so each check will measure the noise on its candidate" for note in notes]
+        warnings = [
+            f"{note}, so each check will measure the noise on its candidate" for note in baseline.weakened
+        ]
     if not rerun.ok and record.noise is not None:
         # A wrong program's noise would go on setting the tolerance after the program is mended.
-        content, warnings = encode(dataclasses.replace(record, noise=None, notes=(_NO_NOISE,))), []
+        content, warnings = (
+            encode(dataclasses.replace(record, noise=None, notes=(_NO_NOISE,), weakened=())),
+            [],
+        )
     return NewPin(content, tuple(dict.fromkeys(warnings)), rerun)
 
 
@@ -154,7 +162,8 @@ def _setting_changes(case: Case, expected: Any, record: PinRecord) -> list[str]:
     now = dataclasses.asdict(case.options)
     has_inputs = case.store_inputs or not any(entry.is_array for entry in record.inputs)
     now |= {"store_inputs": has_inputs, "expected given": expected is not None, "jax_enable_x64": is_x64_on()}
-    return [f"{key}: {then[key]} -> {now[key]}" for key in then if then[key] != now[key]]
+    changes = [] if where.are_the_same(then.pop("where"), now["where"]) else ["where= gives other masks"]
+    return changes + [f"{key}: {then[key]} -> {now[key]}" for key in then if then[key] != now[key]]
 
 
 def _on_old_inputs(

@@ -1,0 +1,334 @@
+"""Is it the same formula, and is it as precise?"""
+
+import functools
+import linecache
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.optimize
+import jax.scipy.signal
+import numpy as np
+import pytest
+from jax import lax
+
+from param_decomp import parity
+
+BF16 = jnp.bfloat16
+undiagnosed = pytest.mark.usefixtures("without_diagnosis")
+
+
+def normal(*shape, dtype=BF16, scale=1.0, seed=0):
+    return jnp.asarray(np.random.default_rng([seed, *shape]).normal(size=shape) * scale, dtype)
+
+
+def report_of(candidate, reference, *args, **options):
+    try:
+        return parity.assert_parity(jax.jit(candidate), jax.jit(reference), *args, **options)
+    except (parity.Mismatch, parity.Inconclusive) as error:
+        return error.report
+
+
+def line_of(report):
+    return linecache.getline(report.divergence.file, report.divergence.line)
+
+
+def block(x, w, eps=1e-5, approximate=True, last=lambda h: h / 10):
+    power = jnp.square(x.astype("float32")).mean(-1, keepdims=True) + eps
+    hidden = jax.nn.gelu(x * lax.rsqrt(power).astype(x.dtype) @ w, approximate)
+    return last(hidden @ w)
+
+
+X, W = normal(16, 64), normal(64, 64, scale=1 / 8)
+
+
+@pytest.mark.parametrize(
+    ("bug", "text"),
+    [
+        ({"eps": 1e-6}, "power ="),
+        ({"approximate": False}, "hidden ="),
+        ({"eps": 1e-6, "last": lambda h: h * 0.1}, "power ="),
+    ],
+    ids=["epsilon", "gelu", "epsilon beside a rounded constant"],
+)
+def test_a_bug_far_under_half_precisions_noise_fails_at_its_line(bug, text):
+    candidate = functools.partial(block, **bug)
+    assert parity.measure(jax.jit(block), X, W).compare(jax.jit(candidate)(X, W)).ok
+    report = report_of(candidate, block, X, W)
+    assert report.verdict == "fail" and "another formula" in str(report)
+    assert text in line_of(report)
+
+
+@undiagnosed
+def test_each_variant_of_a_function_is_asked_too():
+    def two_faced(x):
+        is_traced = isinstance(x, jax.core.Tracer) and "Batch" in type(x).__name__
+        return (jnp.sin(x).astype("float32") * (1.0005 if is_traced else 1)).astype(BF16)
+
+    parity.assert_variants(jnp.sin, X)
+    with pytest.raises(parity.Mismatch, match="vmapped variant(?s:.*)another formula"):
+        parity.assert_variants(two_faced, X)
+
+
+def test_a_constant_that_one_side_rounds_passes_with_a_note_of_both_values():
+    exact = lambda x: (x.astype("float32") * 1152**0.5).astype(BF16)
+    rounded = lambda x: x * jnp.asarray(1152**0.5, BF16)
+    for role, report in (
+        ("candidate", report_of(rounded, exact, X)),
+        ("reference", report_of(exact, rounded, X)),
+    ):
+        assert report.ok and not report.weakened
+        assert f"only the {role} rounds a constant: it has 34 in bfloat16 for 33.941" in str(report)
+
+
+@undiagnosed
+@pytest.mark.parametrize(
+    ("last", "verdict"),
+    [
+        (lambda h: h * 0.1, "pass"),
+        (lambda h: h * 0.7 / 7, "pass"),
+        (lambda h: h * 0.102, "fail"),
+        (lambda h: h / 10.0625, "fail"),
+    ],
+    ids=["reciprocal", "fitted", "beyond its rounding", "the next bfloat16"],
+)
+def test_a_constant_may_move_by_its_rounding_and_no_further(last, verdict):
+    assert report_of(functools.partial(block, last=last), block, X, W).verdict == verdict
+
+
+def test_a_fit_to_a_lone_number_is_called_weak():
+    report = report_of(lambda x: jnp.sin(x * 0.7 * 1.9).sum(), lambda x: jnp.sin(x * 1.33).sum(), jnp.abs(X))
+    assert report.ok and "too few" in report.weakened[0]
+
+
+def rotated(x, w):
+    return x * jnp.cos(jnp.arange(16.0)[:, None] * 0.9 ** jnp.arange(64.0)).astype(BF16) @ w
+
+
+TABLE = jnp.asarray(np.cos(np.arange(32)[:, None] * 0.9 ** np.arange(64)), BF16)
+
+
+@undiagnosed
+def test_a_table_that_one_side_stores_neither_fails_nor_blinds_the_check():
+    table = TABLE[:16]
+    report = report_of(lambda x, w: x * table @ w, rotated, X, W)
+    assert report.ok and not report.weakened and "only the candidate stores an array rounded" in str(report)
+    wrong = lambda x, w: ((x * table @ w).astype("float32") * 1.0001).astype(BF16)
+    assert report_of(wrong, rotated, X, W).verdict == "fail"
+
+
+@undiagnosed
+def test_a_table_with_no_counterpart_counts_as_noise_and_is_named():
+    report = report_of(lambda x, w: x * TABLE[:16] @ w, rotated, X, W)
+    assert report.ok and "only the candidate holds bfloat16[32, 64]" in report.weakened[0]
+    assert report_of(lambda x, w: x * TABLE[1:17] @ w, rotated, X, W).verdict == "fail"
+
+
+@undiagnosed
+def test_weights_that_both_sides_hold_in_other_layouts_lend_no_noise():
+    first, second = W, normal(64, 64, scale=1 / 8, seed=1)
+    stacked = jnp.stack([first.T, second.T])
+    wrong = lambda x: (jnp.tanh(x @ stacked[0].T).astype("float32") * 1.0001).astype(BF16) @ stacked[1].T
+    assert report_of(wrong, lambda x: jnp.tanh(x @ first) @ second, X).verdict == "fail"
+
+
+def plain_attention(q, k, v, window=8):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q.astype("float32"), k.astype("float32")) / 4
+    seen = np.tri(32, dtype=bool) & ~np.tri(32, k=-window - 1, dtype=bool)
+    weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v.astype("float32")).astype(q.dtype)
+
+
+@undiagnosed
+def test_a_kernel_that_rounds_its_probabilities_passes_and_a_window_one_too_wide_does_not():
+    qkv = [normal(2, 32, 2, 16, seed=seed) for seed in range(3)]
+    kernel = lambda left: functools.partial(
+        jax.nn.dot_product_attention, is_causal=True, local_window_size=(left, 0)
+    )
+    assert parity.measure(jax.jit(plain_attention), *qkv).compare(kernel(8)(*qkv)).verdict == "fail"
+    assert report_of(kernel(8), plain_attention, *qkv).ok
+    assert report_of(kernel(9), plain_attention, *qkv).verdict == "fail"
+
+
+@undiagnosed
+@pytest.mark.parametrize("taps", [3, 31])
+def test_a_convolution_by_fft_passes_and_a_faint_bug_in_it_does_not(taps):
+    args = normal(500, dtype="float32"), normal(taps, dtype="float32")
+    assert report_of(jax.scipy.signal.fftconvolve, jnp.convolve, *args).ok
+    assert (
+        report_of(lambda *xs: jax.scipy.signal.fftconvolve(*xs) * 1.000003, jnp.convolve, *args).verdict
+        == "fail"
+    )
+
+
+def running_sum(x):
+    terms = x * 2
+    return lax.scan(lambda total, term: (total + term, None), jnp.zeros_like(x[0]), terms)[0]
+
+
+def one_pass_variance(x):
+    mean = x.mean(-1)
+    squares = jnp.square(x).mean(-1)
+    return squares - mean * mean
+
+
+def loss(logits, dtype=BF16):
+    log_probabilities = jax.nn.log_softmax(logits.astype(dtype))
+    return -log_probabilities[:, 0].astype("float32").mean()
+
+
+@pytest.mark.parametrize(
+    ("candidate", "reference", "x", "text"),
+    [
+        (running_sum, lambda x: (x * 2).sum(0), normal(512, 32), "total + term"),
+        (one_pass_variance, lambda x: x.var(-1), normal(16, 64, dtype="float32") + 100, "squares - mean"),
+        (loss, functools.partial(loss, dtype="float32"), normal(32, 100, scale=2), "log_softmax"),
+    ],
+    ids=["sum", "variance", "softmax"],
+)
+def test_the_same_formula_many_times_less_precise_fails_at_the_line_that_loses_it(
+    candidate, reference, x, text
+):
+    report = report_of(candidate, reference, x)
+    assert report.verdict == "fail" and "same formula" in str(report) and "times less precise" in str(report)
+    assert text in line_of(report)
+
+
+@undiagnosed
+def test_one_imprecise_row_is_not_hidden_by_larger_ones():
+    x = normal(64, 64, dtype="float32").at[5].set(normal(64, dtype="float32") * 1e-5)
+    report = report_of(lambda x: jnp.exp(x) - 1, jnp.expm1, x)
+    assert report.verdict == "fail" and "less precise in row (5,)" in str(report)
+
+
+@undiagnosed
+def test_an_imprecise_reference_loosens_the_second_question_but_not_the_first():
+    x = normal(512, 32)
+    assert report_of(lambda x: (x * 2).sum(0), running_sum, x).ok
+    assert (
+        report_of(lambda x: (x.astype("float32") * 2.002).sum(0).astype(BF16), running_sum, x).verdict
+        == "fail"
+    )
+
+
+@undiagnosed
+def test_a_candidate_that_overflows_or_differs_from_its_own_trace_fails():
+    x = normal(8, 64, dtype="float16", scale=200)
+    norm = lambda dtype: lambda x: jnp.sqrt(jnp.square(x.astype(dtype)).mean(-1)).astype(x.dtype)
+    assert "overflows" in str(report_of(norm("float16"), norm("float32"), x))
+    with pytest.raises(parity.Mismatch):
+        parity.assert_parity(
+            lambda x: jnp.sin(x) * (1 if isinstance(x, jax.core.Tracer) else 1.1), jnp.sin, X
+        )
+
+
+def quantised(x, w, grid=lambda y: y.astype(jnp.float8_e4m3fn), scale=1.0, divide=jnp.divide):
+    hidden = x @ w
+    step = jnp.abs(hidden).max() / 64 * scale
+    return grid(divide(hidden, step)).astype(x.dtype) * step
+
+
+def bits(count):
+    return lambda y: lax.reduce_precision(y, 8, count)
+
+
+@undiagnosed
+@pytest.mark.parametrize("dtype", ["float32", BF16])
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ({}, {"grid": lambda y: y}),
+        ({}, {"grid": lambda y: y.astype(jnp.float8_e5m2)}),
+        ({}, {"scale": 1.05}),
+        ({"grid": bits(5)}, {"grid": bits(4)}),
+        ({"grid": lambda y: jnp.round(y).astype("int8")}, {"grid": lambda y: y.astype("int8")}),
+    ],
+    ids=["left out", "e5m2", "scale", "bits", "truncated"],
+)
+def test_a_quantiser_is_part_of_the_formula(right, wrong, dtype):
+    sides = (functools.partial(quantised, **options) for options in (wrong, right))
+    assert report_of(*sides, X.astype(dtype), W.astype(dtype)).verdict == "fail"
+
+
+@undiagnosed
+@pytest.mark.parametrize("grid", [lambda y: y.astype(jnp.float8_e4m3fn), jnp.round], ids=["float8", "round"])
+def test_a_value_on_the_other_side_of_a_boundary_passes_with_a_note(grid):
+    # Each of the first row's values lies within a rounding of a boundary of both grids.
+    x = (
+        normal(8, 64, dtype="float32")
+        .at[0]
+        .set(np.float32(8.5) * np.float32(3.3) + np.arange(-32, 32) * 2e-6)
+    )
+    step = jnp.float32(3.3)
+    reference = lambda x, step: grid(x / step).astype(x.dtype)
+    candidate = lambda x, step: grid(lax.optimization_barrier(x * 3) / (step * 3)).astype(x.dtype)
+    assert (jax.jit(reference)(x, step) != jax.jit(candidate)(x, step)).any()
+    report = report_of(candidate, reference, x, step)
+    assert report.ok and "across a boundary" in str(report)
+
+
+@undiagnosed
+def test_a_router_that_picks_otherwise_in_half_precision_passes_and_its_bug_does_not():
+    def routed(x, w, dtype=BF16, factor=1.0):
+        chosen = lax.top_k(jnp.matmul(x, w[:, :8], preferred_element_type=dtype), 2)[1]
+        return (w[chosen].sum(1).astype("float32") * factor).astype(BF16) * x
+
+    x, precise = normal(512, 64), functools.partial(routed, dtype="float32")
+    assert (jax.jit(routed)(x, W) != jax.jit(precise)(x, W)).any()
+    assert "across a boundary" in str(report := report_of(precise, routed, x, W)) and report.ok
+    assert report_of(functools.partial(routed, factor=1.001), routed, x, W).verdict == "fail"
+
+
+@undiagnosed
+@pytest.mark.slow
+def test_a_solver_excuses_no_more_than_its_own_tolerance():
+    def fitted(a, b):
+        objective = lambda x: jnp.log(jnp.cosh(a @ x - b)).sum()
+        return jax.scipy.optimize.minimize(objective, jnp.zeros(5), method="BFGS").x
+
+    a, b, solve = normal(20, 5, dtype="float32"), normal(20, dtype="float32"), jax.jit(fitted)
+    assert parity.measure(solve, a, b).compare(solve(a, b) * 1.001).verdict == "fail"
+    assert parity.assert_parity(lambda a, b: solve(a[::-1], b[::-1]), solve, a, b).ok
+
+
+def on_the_host(x):
+    return jax.pure_callback(lambda x: np.tanh(np.asarray(x, np.float32)).astype(BF16), x, x)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "reference", "reason"),
+    [
+        (
+            on_the_host,
+            jnp.tanh,
+            "the candidate cannot be run wider (an operation in half precision has no rule",
+        ),
+        (jnp.tanh, on_the_host, "the reference cannot be run wider"),
+        (lambda x: np.tanh(np.asarray(x)), jnp.tanh, "the candidate cannot be run wider (TracerArray"),
+        (lambda x, known=jnp.tanh(X): known, jnp.tanh, "JAX computes none of the candidate's outputs"),
+    ],
+    ids=["callback", "callback in the reference", "numpy", "precomputed"],
+)
+def test_where_no_wide_run_is_possible_the_old_rule_stands_and_the_first_lines_say_so(
+    candidate, reference, reason
+):
+    assert reason in str(parity.assert_parity(candidate, reference, X)).splitlines()[1]
+    with pytest.raises(parity.Mismatch):
+        parity.assert_parity(lambda x: candidate(x) * jnp.bfloat16(1.25), reference, X)
+
+
+def test_values_in_half_precision_are_judged_by_the_old_rule_and_say_so():
+    assert "values cannot be run wider" in parity.measure(jnp.tanh, X).compare(jnp.tanh(X)).weakened[0]
+    assert not parity.measure(jnp.tanh, X.astype("float32")).compare(jnp.tanh(X.astype("float32"))).weakened
+
+
+@undiagnosed
+@pytest.mark.parametrize("ids", [np.int32([1, 5, 2]), jnp.int32([1, 5, 2])], ids=["numpy", "jax"])
+def test_a_reference_outside_jax_is_no_looser_when_it_reads_only_token_ids(ids):
+    table = np.asarray(W, np.float32)
+    reference, port = (
+        lambda ids: np.tanh(table[np.asarray(ids)]),
+        lambda ids: jnp.tanh(jnp.asarray(table)[ids]),
+    )
+    assert "cannot be traced" in str(parity.assert_parity(port, reference, ids)).splitlines()[1]
+    with pytest.raises(parity.Mismatch):
+        parity.assert_parity(lambda ids: port(ids) * 1.00005, reference, ids)
