@@ -8,9 +8,9 @@ import numpy as np
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
-from ..diagnosis.budget import Budget, OverBudget
 from ..diagnosis.locate import diverge, unknown
 from ..diagnosis.precision import nearer_the_truth, where_precision_is_lost
+from ..diagnosis.trail import Budget, OverBudget
 from ..engine.noise_model import NoiseModel
 from ..programs.trace import Untraceable, first_line
 from ..reports.divergence import Divergence

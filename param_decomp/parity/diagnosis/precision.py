@@ -19,13 +19,13 @@ from ..noise.wide import in_float64
 from ..programs.program import Op, Program
 from ..programs.source import Source
 from ..reports.divergence import Divergence, Place
-from .budget import Budget
+from .trail import Budget
 
 # A sum cancels if its terms are this many times its result, which costs it three bits.
 _CANCELS = 8.0
-# A sum that cancels magnifies the errors of its terms along with its own, and those come from a few other
-# operations or a long sum. So it is to blame if its own rounding is this share of the whole variance.
-_SHARE_OF_CANCELLING = 0.01
+# A sum that cancels magnifies the errors of its terms along with its own, and a long sum gives those up to 30
+# times as much. So it is to blame if its own rounding is this share of the whole variance.
+_SHARE_OF_CANCELLING = 1e-3
 
 
 def where_precision_is_lost(candidate: Program, path: Path, budget: Budget) -> Divergence:

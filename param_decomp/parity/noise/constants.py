@@ -27,6 +27,9 @@ from .wide import wide_outputs
 
 # The ways in which one program may write a number that the other has: x / 10 for x * 0.1, and so on.
 _POWERS = (1.0, -1.0, 0.5, -0.5, 2.0, -2.0)
+# A constant of three bits or fewer, such as 0.5 or 10, is exact unless the other side shows otherwise. Only
+# one rounded number in 32 comes out so short, and moving each of them would hide a small wrong factor.
+_PLAIN = 7
 # The fit reads this many elements of each leaf, which is hundreds for each unknown.
 _FITTED_ELEMENTS = 4096
 # Each round of the fit gains two digits or more, from the 1e-3 of a rounding to float32's 1e-7.
@@ -138,7 +141,9 @@ def restore_scalars(sides: Sequence[Restored], own: set[Scalar], others: set[Sca
         forms = (value**power for power in _POWERS for value in values[1 - i].values())
         with np.errstate(over="ignore"):
             found = (x for x in forms if float(np.asarray(x).astype(scalar.dtype)) == scalar.size)
-            sides[i].scalars[scalar] = values[i][scalar] = next(found, scalar.size)
+            value = next(found, scalar.size)
+        if value != scalar.size or scalar.significand > _PLAIN:
+            sides[i].scalars[scalar] = values[i][scalar] = value
 
 
 def _lone_scalars(own: set[Scalar], others: set[Scalar]) -> list[Scalar]:

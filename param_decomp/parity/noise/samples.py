@@ -29,7 +29,7 @@ FINE_GAIN, COARSE_GAIN = 4.0, 1.0
 # A lane that looks for flips has more noise still, to flip whatever a real program plausibly could.
 _FLIP_GAINS = 8.0, 4.0
 # A solver that stops a trip sooner or later ends about its own tolerance away. One whose line search fails
-# ends anywhere. On BFGS the first kind lay within this factor of the lower quartile, and the second far above.
+# ends anywhere. On BFGS most of the first kind lay within this factor of the lower quartile.
 _BROKEN = 30.0
 # Lanes share one pass over the weights, but each has its own activations. Together they may take this
 # many bytes, or 60% of what the inputs take.

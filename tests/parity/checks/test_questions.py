@@ -204,10 +204,8 @@ def test_one_imprecise_row_is_not_hidden_by_larger_ones():
 def test_an_imprecise_reference_loosens_the_second_question_but_not_the_first():
     x = normal(512, 32)
     assert report_of(lambda x: (x * 2).sum(0), running_sum, x).ok
-    assert (
-        report_of(lambda x: (x.astype("float32") * 2.002).sum(0).astype(BF16), running_sum, x).verdict
-        == "fail"
-    )
+    wrong = lambda x: ((x * 2).astype("float32") * 1.001).sum(0).astype(BF16)
+    assert report_of(wrong, running_sum, x).verdict == "fail"
 
 
 @undiagnosed
@@ -252,13 +250,9 @@ def test_a_quantiser_is_part_of_the_formula(right, wrong, dtype):
 @undiagnosed
 @pytest.mark.parametrize("grid", [lambda y: y.astype(jnp.float8_e4m3fn), jnp.round], ids=["float8", "round"])
 def test_a_value_on_the_other_side_of_a_boundary_passes_with_a_note(grid):
-    # Each of the first row's values lies within a rounding of a boundary of both grids.
-    x = (
-        normal(8, 64, dtype="float32")
-        .at[0]
-        .set(np.float32(8.5) * np.float32(3.3) + np.arange(-32, 32) * 2e-6)
-    )
-    step = jnp.float32(3.3)
+    # The first column lies within a rounding of 8.5 steps, which is a boundary of both grids.
+    step = 1 + jnp.abs(normal(64, 1, dtype="float32"))
+    x = normal(64, 16, dtype="float32").at[:, :1].set(8.5 * step)
     reference = lambda x, step: grid(x / step).astype(x.dtype)
     candidate = lambda x, step: grid(lax.optimization_barrier(x * 3) / (step * 3)).astype(x.dtype)
     assert (jax.jit(reference)(x, step) != jax.jit(candidate)(x, step)).any()
@@ -268,13 +262,13 @@ def test_a_value_on_the_other_side_of_a_boundary_passes_with_a_note(grid):
 
 @undiagnosed
 def test_a_router_that_picks_otherwise_in_half_precision_passes_and_its_bug_does_not():
-    def routed(x, w, dtype=BF16, factor=1.0):
-        chosen = lax.top_k(jnp.matmul(x, w[:, :8], preferred_element_type=dtype), 2)[1]
+    def routed(x, w, split=0, factor=1.0):
+        chosen = lax.top_k(x[:, :split] @ w[:split, :8] + x[:, split:] @ w[split:, :8], 2)[1]
         return (w[chosen].sum(1).astype("float32") * factor).astype(BF16) * x
 
-    x, precise = normal(512, 64), functools.partial(routed, dtype="float32")
-    assert (jax.jit(routed)(x, W) != jax.jit(precise)(x, W)).any()
-    assert "across a boundary" in str(report := report_of(precise, routed, x, W)) and report.ok
+    x, halved = normal(512, 64), functools.partial(routed, split=32)
+    assert (jax.jit(routed)(x, W) != halved(x, W)).any()
+    assert "across a boundary" in str(parity.assert_parity(halved, jax.jit(routed), x, W))
     assert report_of(functools.partial(routed, factor=1.001), routed, x, W).verdict == "fail"
 
 
@@ -288,6 +282,9 @@ def test_a_solver_excuses_no_more_than_its_own_tolerance():
     a, b, solve = normal(20, 5, dtype="float32"), normal(20, dtype="float32"), jax.jit(fitted)
     assert parity.measure(solve, a, b).compare(solve(a, b) * 1.001).verdict == "fail"
     assert parity.assert_parity(lambda a, b: solve(a[::-1], b[::-1]), solve, a, b).ok
+
+
+TANH = jnp.tanh(X)
 
 
 def on_the_host(x):
@@ -304,7 +301,7 @@ def on_the_host(x):
         ),
         (jnp.tanh, on_the_host, "the reference cannot be run wider"),
         (lambda x: np.tanh(np.asarray(x)), jnp.tanh, "the candidate cannot be run wider (TracerArray"),
-        (lambda x, known=jnp.tanh(X): known, jnp.tanh, "JAX computes none of the candidate's outputs"),
+        (lambda x: TANH, jnp.tanh, "JAX computes none of the candidate's outputs"),
     ],
     ids=["callback", "callback in the reference", "numpy", "precomputed"],
 )

@@ -149,7 +149,7 @@ def not_a_pin(_):
             lambda good: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n",
             "LFS pointer.*git lfs pull",
         ),
-        (lambda good: edited(good, lambda m: m.update(format=2)), "format 2, which is newer.*Upgrade"),
+        (lambda good: edited(good, lambda m: m.update(format=3)), "format 3, which is newer.*Upgrade"),
         (lambda good: b"<<<<<<< HEAD\n", "not a pin"),
         (not_a_pin, "no manifest, so it is not a pin"),
     ],

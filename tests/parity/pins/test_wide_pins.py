@@ -1,0 +1,103 @@
+"""Pins of format 2, which carry a wide result or masks."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from param_decomp import parity
+from param_decomp.parity.files.description import describe_pin
+from param_decomp.parity.files.pin_format import decode, encode, read_pin
+
+pytestmark = pytest.mark.usefixtures("without_diagnosis")
+X = jnp.asarray(np.random.default_rng(0).normal(size=(8, 32)), "bfloat16")
+REAL = np.arange(8) < 5
+
+
+def norm(x, eps=1e-5, last=lambda h: h * 0.1):
+    power = jnp.square(x.astype("float32")).mean(-1, keepdims=True)
+    return last(jnp.exp2(x / jnp.sqrt(power + eps).astype(x.dtype) * 1.442695))
+
+
+BUG = functools.partial(norm, eps=2e-5)
+
+
+@pytest.fixture
+def pin(bench):
+    return bench.write(lambda: parity.Case(norm, X))
+
+
+def test_a_half_precision_pin_sees_a_faint_bug_even_when_frozen(bench, pin):
+    assert read_pin(bench.file).format == 2
+    assert "outputs when run in float32" in describe_pin(read_pin(bench.file))
+    for checked in (pin, parity.frozen(bench.file)):
+        assert not checked.check(norm).weakened
+        assert not checked.check(functools.partial(norm, last=lambda h: h / 10)).weakened
+        with pytest.raises(parity.Mismatch, match="another formula"):
+            checked.check(BUG)
+
+
+def test_a_float32_pin_stays_format_1_and_passes_a_rewrite_of_the_same_precision(bench):
+    x = np.append(np.asarray(X[0], np.float32), np.float32(1e-5))
+    pin = bench.write(lambda: parity.Case(jnp.expm1, x))
+    assert read_pin(bench.file).format == 1
+    assert (
+        pin.check(lambda x: jnp.exp(x) - 1).ok
+        and parity.frozen(bench.file).check(lambda x: jnp.exp(x) - 1).ok
+    )
+
+
+def test_a_constant_that_only_a_lost_reference_rounds_weakens_the_check_and_says_so(bench):
+    pin = bench.write(lambda: parity.Case(lambda x: jnp.exp2(x * 1.442695), X))
+    assert "only the reference rounds a constant" in str(report := pin.check(jnp.exp)) and not report.weakened
+    assert "it is gone" in parity.frozen(bench.file).check(jnp.exp).weakened[0]
+    with pytest.raises(parity.Mismatch):
+        parity.frozen(bench.file).check(lambda x: jnp.exp(x) * 1.25)
+
+
+def test_a_faint_change_to_code_that_both_sides_share_fails_and_moves_the_pin(bench, pin):
+    changed = bench.define(lambda: parity.Case(BUG, X))
+    with pytest.raises(parity.Mismatch, match="the reference has changed too"):
+        changed.check(BUG)
+    assert bench.regen().status == "moved"
+
+
+def test_a_pin_without_a_wide_result_checks_as_before_until_it_is_forced(bench, pin):
+    record = read_pin(bench.file)
+    early = dataclasses.replace(record, wide=None, noise=dataclasses.replace(record.noise, is_coarse=None))
+    bench.file.write_bytes(encode(early))
+    assert "regen --force" in pin.check(BUG).weakened[0]
+    assert (bench.regen().status, read_pin(bench.file).format) == ("current", 1)
+    assert (bench.regen(force=True).status, read_pin(bench.file).format) == ("rewritten", 2)
+    with pytest.raises(parity.Mismatch):
+        pin.check(BUG)
+
+
+def test_a_wide_result_that_does_not_fit_its_output_is_damage(bench, pin):
+    record = decode(content := bench.file.read_bytes())
+    assert encode(record) == content
+    cut = {path: leaf._replace(value=leaf.value[:1]) for path, leaf in record.wide.expected.items()}
+    bench.file.write_bytes(
+        encode(dataclasses.replace(record, wide=dataclasses.replace(record.wide, expected=cut)))
+    )
+    with pytest.raises(parity.PinError, match="wide result for output does not fit"):
+        pin.check(norm)
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_pin_keeps_its_masks(bench, elsewhere):
+    x = X.astype("float32")
+    expected = np.sin(np.asarray(x)) if elsewhere else None
+    pin = bench.write(lambda: parity.Case(jnp.sin, x, expected=expected, where=REAL))
+    assert "where=5 of 8 positions" in describe_pin(read_pin(bench.file))
+    for checked in (pin, parity.frozen(bench.file)):
+        assert checked.check(lambda x: jnp.sin(x).at[5].set(np.nan)).ok
+        with pytest.raises(parity.Mismatch):
+            checked.check(lambda x: jnp.sin(x).at[4].set(0))
+    assert bench.regen().status == "current"
+    narrower = bench.define(lambda: parity.Case(jnp.sin, x, expected=expected, where=np.arange(8) < 4))
+    with pytest.raises(parity.PinError, match="stale(?s:.*)where="):
+        narrower.check(jnp.sin)
+    assert bench.regen().status == "moved"
