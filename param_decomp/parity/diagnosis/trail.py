@@ -11,7 +11,7 @@ import functools
 import linecache
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ import numpy as np
 from ..comparison.host import Keys, to_host
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
+from ..comparison.where import aligned_with
 from ..engine.arithmetic import Arithmetic
 from ..engine.lanes import Lane, Mode, seeds
 from ..engine.rules.rule import Kind
@@ -110,6 +111,8 @@ def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
         if op is not None and op.name != "scan":  # A scan's rows are weights, which take long to read.
             array = masks_as_infinite(array)
         twins = seen.twins if is_inexact(array.dtype) else ()
+        if (mask := _mask_for(array, program.masks)) is not None:
+            array, twins = np.where(mask, array, array.dtype.type(0)), [np.where(mask, x, 0) for x in twins]
         is_coarse = noise is not None and var in noise.facts.coarse
         dtype = var.dtype if is_coarse else array.dtype
         unit = min(unit_roundoff(dtype), noise.coarsest if noise else math.inf) if is_inexact(dtype) else 0.0
@@ -129,6 +132,15 @@ def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
         outputs = dict(zip(program.names, run_stepwise(program, arithmetic, lane, note), strict=True))
     marks, values = ({path: getattr(x, part) for path, x in outputs.items()} for part in ("mark", "value"))
     return Trail(program, nodes, marks, values)
+
+
+def _mask_for(value: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The `where=` mask over a value whose leading axes are the masked ones, apart or flattened into one.
+
+    The two sides may hold any garbage at padded positions, long before their outputs.
+    """
+    forms = (form for mask in masks if mask.size > 1 for form in (mask, mask.reshape(-1)))
+    return next((mask for form in forms if (mask := aligned_with(form, value.shape)) is not None), None)
 
 
 def walk_back(starts: Iterable[Node], through: Callable[[Node], bool]) -> list[Node]:

@@ -29,8 +29,9 @@ FINE_GAIN, COARSE_GAIN = 4.0, 1.0
 # A lane that looks for flips has more noise still, to flip whatever a real program plausibly could.
 _FLIP_GAINS = 8.0, 4.0
 # A solver that stops a trip sooner or later ends about its own tolerance away. One whose line search fails
-# ends anywhere. On BFGS most of the first kind lay within this factor of the lower quartile.
-_BROKEN = 30.0
+# ends anywhere. On BFGS the second kind moved by more than the solution's own size, and nearly all of the
+# first lay within 30 times their lower quartile.
+_FAR, _BROKEN = 0.1, 30.0
 # Lanes share one pass over the weights, but each has its own activations. Together they may take this
 # many bytes, or 60% of what the inputs take.
 _LANE_MEMORY = 1 << 27
@@ -100,7 +101,8 @@ class Sampler:
                     own, other = lanes[number], lanes[number - 1 if is_solver else 0]
                     if not np.array_equal(own, other) and (moved := _distance(own, other)).any():
                         found[i] = [*found[i], moved] if is_solver else [np.max([*found[i], moved], 0)]
-        return [np.max(_converged(moves), 0) if moves else None for moves in found]
+        pairs = zip(found, outputs, strict=True)
+        return [np.max(_converged(moves, lanes[0]), 0) if moves else None for moves, lanes in pairs]
 
     def variances_from(self, groups: Sequence[Sequence[Op]], path: Path) -> Iterator[float]:
         """For each group of operations, the variance that its noise alone gives one output, magnified."""
@@ -148,10 +150,11 @@ def place_of(op: Op) -> str:
     return f"{op.name} at {File(op.source.file).name}:{op.source.line}: {op.source.text}"
 
 
-def _converged(moves: list[np.ndarray]) -> list[np.ndarray]:
+def _converged(moves: list[np.ndarray], clean: np.ndarray) -> list[np.ndarray]:
     """The moves of the runs that still found the solution, without those in which noise broke the solver."""
     sizes = np.array([move.max() for move in moves])
-    limit = _BROKEN * np.quantile(sizes, 0.25, method="lower")
+    near = sizes[sizes < _FAR * np.abs(widened(clean)).max()]
+    limit = _BROKEN * np.quantile(near if near.size else sizes, 0.25, method="lower")
     return [move for move, size in zip(moves, sizes, strict=True) if size <= limit]
 
 

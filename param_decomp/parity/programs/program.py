@@ -174,6 +174,7 @@ class Program:
     names: dict[Path, str]
     x64: bool
     unroll: Callable[[], "Program"] | None = None
+    masks: tuple[np.ndarray, ...] = ()  # Those of `where=`, which the block applies to its outputs.
 
     @functools.cached_property
     def computed(self) -> set[Path]:

@@ -45,7 +45,9 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
             block, constants = from_jaxpr(jaxpr, definitions, roll=roll)
         block = dataclasses.replace(block, outputs=block.outputs[: len(names)])
         unroll = (lambda: program(roll=False)) if roll else None
-        return Program(block, [*arrays, *held, *constants], len(arrays), names, x64, unroll)
+        return Program(
+            block, [*arrays, *held, *constants], len(arrays), names, x64, unroll, tuple(call.where.values())
+        )
 
     return program(roll=True)
 

@@ -266,8 +266,8 @@ def test_a_router_that_picks_otherwise_in_half_precision_passes_and_its_bug_does
         chosen = lax.top_k(x[:, :split] @ w[:split, :8] + x[:, split:] @ w[split:, :8], 2)[1]
         return (w[chosen].sum(1).astype("float32") * factor).astype(BF16) * x
 
-    x, halved = normal(512, 64), functools.partial(routed, split=32)
-    assert (jax.jit(routed)(x, W) != halved(x, W)).any()
+    x, halved = normal(2048, 64), functools.partial(routed, split=32)
+    assert jnp.abs(jax.jit(routed)(x, W) - halved(x, W)).max() > 0.1
     assert "across a boundary" in str(parity.assert_parity(halved, jax.jit(routed), x, W))
     assert report_of(functools.partial(routed, factor=1.001), routed, x, W).verdict == "fail"
 
