@@ -1,12 +1,14 @@
-"""Three checks on a real checkpoint, SmolLM2-135M-Instruct. From the repository's root:
+"""Checks on a real checkpoint, SmolLM2-135M-Instruct. From the repository's root:
 
     python examples/smollm2.py
 
 It downloads 270 MB once, and does not need PyTorch. With the `torch` extra, `--fixed` also runs
-`transformers` and shows how many correct logits a fixed tolerance rejects.
+`transformers` and shows how many correct logits a fixed tolerance rejects. `--bfloat16` makes two other
+checks, with the weights as they are stored.
 """
 
 import dataclasses
+import functools
 import sys
 
 import jax
@@ -16,9 +18,10 @@ from fixtures import tiny, transformers_logits
 from fixtures.forwards import four_forwards
 from param_decomp import parity
 from param_decomp.decomposition.checkpoint import load_target, tokenize
-from param_decomp.decomposition.conversion import stack_components, stack_target, to_unstacked
+from param_decomp.decomposition.conversion import stack_components, stack_target, to_unstacked, unstack_target
 from param_decomp.decomposition.sites import KINDS, random_components, site_name
 from param_decomp.decomposition.stacked import Stacked, frozen_output
+from param_decomp.decomposition.unstacked import Unstacked
 
 SIZES = {site_name(layer, kind): 8 for layer in (14, 15) for kind in KINDS}
 
@@ -42,6 +45,31 @@ def with_wrong_epsilon(target, tokens):
     return transformers_logits.sliced_logits(dataclasses.replace(target, config=config), tokens)
 
 
+def in_bfloat16():
+    source = transformers_logits.SMOLLM2
+    target = stack_target(load_target(source, "bfloat16"))
+    tokens = tokenize(source, transformers_logits.TEXT)[:, :16]
+
+    def unstacked(target, tokens, epsilon=target.config.rms_norm_eps):
+        target = dataclasses.replace(target, config=dataclasses.replace(target.config, rms_norm_eps=epsilon))
+        return Unstacked(unstack_target(target), {}).clean_output(tokens)
+
+    print("1. The unstacked model against the stacked one, in bfloat16", flush=True)
+    print(parity.assert_parity(unstacked, jax.jit(frozen_output), target, tokens))
+
+    print("\n2. The same with an epsilon of 1e-6 for 1e-5, which must fail", flush=True)
+    wrong = functools.partial(unstacked, epsilon=1e-6)
+    print(failure_of(lambda: parity.assert_parity(wrong, jax.jit(frozen_output), target, tokens)))
+
+
+def failure_of(check):
+    try:
+        check()
+    except parity.Mismatch as mismatch:
+        return mismatch.report
+    raise SystemExit("The wrong epsilon passed.")
+
+
 def under_the_fixed_tolerance():
     source = transformers_logits.SMOLLM2
     tokens = tokenize(source, transformers_logits.TEXT)
@@ -57,12 +85,7 @@ def main():
     print(transformers_logits.smollm2.check(jax.jit(transformers_logits.sliced_logits)))
 
     print("\n3. The same with the norm's epsilon 10% too large, which must fail", flush=True)
-    try:
-        transformers_logits.smollm2.check(jax.jit(with_wrong_epsilon))
-    except parity.Mismatch as mismatch:
-        print(mismatch.report)
-    else:
-        raise SystemExit("The wrong epsilon passed.")
+    print(failure_of(lambda: transformers_logits.smollm2.check(jax.jit(with_wrong_epsilon))))
 
     if "--fixed" in sys.argv[1:]:
         print("\n4. All of the correct logits against transformers, under the fixed tolerance", flush=True)
@@ -70,4 +93,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    in_bfloat16() if "--bfloat16" in sys.argv[1:] else main()
