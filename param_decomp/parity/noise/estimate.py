@@ -13,7 +13,7 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..engine.masks import SAMPLE, fills
 from ..engine.rules.rule import Kind
-from ..engine.rules.widths import unit_roundoff
+from ..engine.rules.widths import FLOAT32, TINY, unit_roundoff
 from ..programs.program import Op
 from ..reports.report import counted
 from . import limits
@@ -42,10 +42,16 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
     for op, cause in sampler.causes.items():
         groups.setdefault(cause, []).append(op)
     reaches = {cause: sampler.reaches(groups[cause]) for cause in sorted(groups)}
-    leaves, hidden = {}, {}
+    leaves, hidden, is_coarse = {}, {}, False
     for i, ((path, spread), var) in enumerate(zip(spreads.items(), program.block.outputs, strict=True)):
-        # A run that is not rounded to half precision is as good as the dtype that it is held in.
-        is_widened = is_inexact(var.dtype) and unit_roundoff(var.dtype) > sampler.model.coarsest
+        roundoff = unit_roundoff(var.dtype) if is_inexact(var.dtype) else 0.0
+        # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.
+        is_coarse |= spread.coarse or (
+            path in program.computed and FLOAT32 < roundoff <= sampler.model.coarsest
+        )
+        # A run that is not rounded to its dtype is as good as the one that it is held in, and float8's
+        # steps are decisions.
+        is_widened = roundoff > sampler.model.coarsest or var.dtype in TINY
         moves = {cause: move for cause, found in reaches.items() if (move := found[i]) is not None}
         leaves[path], hidden[path] = _leaf(
             spread, spread.clean.dtype if is_widened else var.dtype, moves, len(spreads)
@@ -73,7 +79,7 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
             "choose inputs further from the tie, or pass the decision in as an argument"
         )
     limit = limits.element_limit(sum(spread.clean.size for spread in spreads.values()))
-    noise = Noise(leaves, limit, tuple(notes), (*warnings, *notes), any(s.coarse for s in spreads.values()))
+    noise = Noise(leaves, limit, tuple(notes), (*warnings, *notes), is_coarse)
     return noise, {path: spread.clean for path, spread in spreads.items()}
 
 

@@ -160,7 +160,7 @@ def summary_title(checks: Sequence[Check]) -> str:
 
 
 def summary_lines(checks: Sequence[Check]) -> list[str]:
-    """What pytest closes with: the checks closest to their limit, and every weakened one."""
+    """What pytest closes with: the checks closest to their limit, and every reason for a weaker rule."""
     ranked = sorted(checks, key=lambda check: (check.verdict == "pass", -check.used, check.test))
     shown = [
         _summary_line(check) + "  (weakened)" * bool(check.weakened) for check in ranked[:_CLOSEST_SHOWN]
@@ -170,7 +170,9 @@ def summary_lines(checks: Sequence[Check]) -> list[str]:
         for reason in check.weakened:
             by_reason.setdefault(reason, []).append(_summary_line(check))
     for reason, weakened in by_reason.items():
-        shown += [f"weakened: {reason}", *weakened]
+        shown += [f"weakened: {reason}", *weakened[:_CLOSEST_SHOWN]]
+        if rest := weakened[_CLOSEST_SHOWN:]:
+            shown.append(f"{'':>12}  and {len(rest)} more")
     return [printable(line) for line in shown]
 
 

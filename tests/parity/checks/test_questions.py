@@ -329,3 +329,21 @@ def test_a_reference_outside_jax_is_no_looser_when_it_reads_only_token_ids(ids):
     assert "cannot be traced" in str(parity.assert_parity(port, reference, ids)).splitlines()[1]
     with pytest.raises(parity.Mismatch):
         parity.assert_parity(lambda ids: port(ids) * 1.00005, reference, ids)
+
+
+@undiagnosed
+def test_a_reference_that_rounds_nothing_is_asked_too():
+    looked_up = lambda x: x[jnp.array([3, 1, 4])]
+    assert report_of(lambda x: jax.nn.one_hot(jnp.array([3, 1, 4]), 16, dtype=BF16) @ x, looked_up, X).ok
+    assert report_of(lambda x: looked_up(x) * 1.008, looked_up, X).verdict == "fail"
+
+
+@undiagnosed
+@pytest.mark.parametrize("dtype", ["float32", BF16])
+def test_an_output_in_float8_gets_no_tolerance_from_its_steps(dtype):
+    def stored(x, w, factor=1.0, split=0):
+        return ((x[:, :split] @ w[:split] + x[:, split:] @ w[split:]) * factor).astype(jnp.float8_e4m3fn)
+
+    args = normal(256, 64, dtype=dtype), W.astype(dtype)
+    assert report_of(functools.partial(stored, split=32), stored, *args).ok
+    assert report_of(functools.partial(stored, factor=1.03), stored, *args).verdict == "fail"
