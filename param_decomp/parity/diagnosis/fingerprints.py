@@ -10,8 +10,10 @@ import numpy as np
 from ..comparison.tolerances import is_inexact
 from ..engine.masks import LEAST_FILL, fills
 
+# Enough sums that unrelated arrays never agree on all, and few enough to keep for every value of a run.
 _BINS = 32
-# Sorting every slice of the weights would cost more than all else. They are exact, so a checksum does.
+# Sorting every slice of the weights would take longer than the run. No rounding touches them, so above this
+# size (a 512 by 512 matrix) a checksum stands for them.
 _CHECKSUM_ABOVE = 1 << 18
 
 
@@ -23,13 +25,19 @@ class Fingerprint:
     lie, with random signs. A sum keeps the ratio of an error to the noise, which a quantile would not.
     """
 
-    family: tuple[int, ...]  # Only arrays of one family can match: their size, and their infinities and NaNs.
+    # Only arrays of one family can match. It is their size (negated for a checksum), and their counts of
+    # NaNs and infinities if they have any.
+    family: tuple[int, ...]
     bins: np.ndarray
     order: np.ndarray
     sigma: np.ndarray  # The noise in each bin.
     norm: float
     peak_noise: float  # The most that noise moved any one element.
     mean_noise: float  # How far it moved them in root mean square.
+
+    @property
+    def is_checksum(self) -> bool:
+        return self.family[0] < 0
 
     def sigmas_from(self, reference: "Fingerprint") -> float:
         """How many times the reference's noise the two differ by, whatever their layouts."""
@@ -41,6 +49,7 @@ class Fingerprint:
         """Whether two arrays of like values also have them in the same order."""
         if self.family != reference.family:
             return False
+        # A permutation changes `order` by about the size of the values, far beyond eight times their errors.
         allowed = 8 * (length(reference.sigma) + length(self.bins - reference.bins))
         return bool(length(self.order - reference.order) <= allowed)
 
@@ -81,6 +90,7 @@ def fingerprint(
     sigma, peak, squares = np.zeros_like(bins), 0.0, 0.0
     scale = float(max(-ordered[0], ordered[-1])) or 1.0
     norm = scale * math.sqrt(np.square(ordered / scale).sum(dtype=np.float64))
+    # Two runs both make errors, so the variance of their difference is twice what a twin shows.
     for twin in twins:
         other = _finite(twin)[0]
         if other.size == twin.size:  # Noise that leaves the finite numbers says nothing about its size.
@@ -98,8 +108,14 @@ def fingerprint(
         sigma = np.hypot(sigma, unit * np.add.reduceat(np.abs(ordered), starts, dtype=np.float64))
         peak = max(peak, unit * scale)
         squares += (unit * norm / scale) ** 2 / flat.size
-    order = np.add.reduceat(flat * signs(flat.size), starts, dtype=np.float64)
+    order = np.add.reduceat(flat * _signs(flat.size), starts, dtype=np.float64)
     return Fingerprint((flat.size, *specials), bins, order, sigma, norm, peak, scale * math.sqrt(squares))
+
+
+def sorted_elements(value: np.ndarray) -> np.ndarray:
+    """The elements as reals in rising order, without those that a mask hides. NaN counts as infinite."""
+    flat = _reals(value)
+    return np.sort(np.where(np.isnan(flat), np.inf, flat)[~(flat <= -LEAST_FILL)])
 
 
 def masks_as_infinite(value: np.ndarray) -> np.ndarray:
@@ -111,7 +127,7 @@ def masks_as_infinite(value: np.ndarray) -> np.ndarray:
     return np.where(fills(np.abs(value).astype(float)) & (value < 0), value.dtype.type(-math.inf), value)
 
 
-def signs(count: int) -> np.ndarray:
+def _signs(count: int) -> np.ndarray:
     """Fixed random signs."""
     table = _sign_table()
     return table[:count] if count <= table.size else np.resize(table, count)
@@ -119,16 +135,20 @@ def signs(count: int) -> np.ndarray:
 
 @functools.cache
 def _sign_table() -> np.ndarray:
+    # The length is odd, so that the signs of a longer array do not repeat in step with its rows.
     return (np.random.default_rng(0).integers(0, 2, (1 << 18) + 3) * 2 - 1).astype(np.float32)
+
+
+def _reals(value: np.ndarray) -> np.ndarray:
+    flat = value.reshape(-1)
+    if flat.dtype.kind == "c":
+        flat = np.stack([flat.real, flat.imag], -1).reshape(-1)
+    return flat if flat.dtype == np.float32 else flat.astype(np.float64)
 
 
 def _finite(value: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
     """The elements as flat reals with zero for the special ones, and how many of those there are."""
-    flat = value.reshape(-1)
-    if flat.dtype.kind == "c":
-        flat = np.stack([flat.real, flat.imag], -1).reshape(-1)
-    if flat.dtype != np.float32:
-        flat = flat.astype(np.float64)
+    flat = _reals(value)
     usable = np.isfinite(flat)
     if usable.all():
         return flat, ()
@@ -140,8 +160,9 @@ def _checksum(value: np.ndarray) -> Fingerprint:
     # One run may hold in float32 what the other holds in half precision.
     value = value.astype(np.float32) if is_inexact(value.dtype) and value.itemsize < 4 else value
     words = value.reshape(-1).view(f"u{min(value.itemsize, 4)}")
+    # Some 4000 elements tell the order. The count is a prime, to keep the stride out of step with the rows.
     sample = words[:: words.size // 4093 + 1]
-    order = np.array([float(sample @ signs(sample.size).astype(np.float64))])
+    order = np.array([float(sample @ _signs(sample.size).astype(np.float64))])
     return Fingerprint(
         (-value.size,), np.array([float(words.sum(dtype=np.uint64))]), order, np.zeros(1), 0, 0, 0
     )

@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path as File
 
+import numpy as np
+
 from ..comparison.trees import Leaf, Path
 from ..engine.arithmetic import PLAIN, noisy, wide
 from ..engine.rules.rule import ROUNDING
@@ -16,9 +18,11 @@ from ..programs.source import Source
 from ..reports.divergence import Divergence, Place
 from .fingerprints import relative_error
 from .matches import Matcher, sigmas
+from .pieces import blame_in_pieces
 from .search import Parting, find, misplaced_stop
 from .trail import Budget, Iteration, Node, iterations, trail_of
 
+# The unit roundoffs of the formats that a float32 program may drop into by mistake.
 _ROUNDINGS = {"bfloat16": 2.0**-8, "float16 or TF32": 2.0**-11}
 
 
@@ -59,16 +63,20 @@ def diverge(
     if parting is None:
         return unknown("no value on the way stands clear of its rounding noise")
     trips = iterations(ours) | iterations(theirs)
+    with np.errstate(all="ignore"):
+        blame = blame_in_pieces((ours, theirs), outputs, parting, matcher, budget)
+    if blame:
+        places = [_place(node, trips) for node in blame.places]
+        return Divergence(blame.summary, places[0], places[1]) if places else unknown(blame.summary)
     if miscounted := _trip_counts(parting, matcher, trips):
         return miscounted
-    summary, places = _summary(parting), (parting.candidate, parting.reference)
-    if stop := misplaced_stop(parting, ours, theirs, matcher):
-        summary, places = stop.summary, stop.places
+    stop = misplaced_stop(parting, ours, theirs, matcher)
+    summary, nodes = stop or (_summary(parting), (parting.candidate, parting.reference))
     at_output = candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])
     return Divergence(
         summary,
-        _place(places[0], trips),
-        _place(places[1], trips),
+        _place(nodes[0], trips),
+        _place(nodes[1], trips),
         tuple(point for point in (*_growth(parting, matcher, trips), at_output) if math.isfinite(point[1])),
         () if stop or widened else tuple(_hints(parting)),
     )
@@ -97,6 +105,7 @@ def _error(parting: Parting) -> float:
 def _summary(parting: Parting) -> str:
     if parting.permuted:
         return "They part where the right values are put in another order"
+    # Unrelated values have a relative error near 1, so beyond half of that the figure means nothing.
     if parting.counterpart is None or _error(parting) > 0.5:
         return "They part at the first value that is like none of the reference's"
     times = sigmas(parting.candidate, parting.counterpart)
@@ -111,7 +120,8 @@ def _hints(parting: Parting) -> list[str]:
     for name, size in _ROUNDINGS.items():
         if unit == size:
             return [f"the error is {name}-sized: the candidate rounds to it here, and the reference does not"]
-        # Rounding one or both operands of a product, in a kernel that shows no cast.
+        # A matrix unit may round a product's operands with no cast to show for it. That makes an error of
+        # 1 to 1.4 roundings, for one operand or both, and the estimate may be off by a factor of two.
         if rule_of(op).on_matrix_unit and 0.5 < error / (ROUNDING * size) < 2.5:
             return [f"the error is {name}-sized; look for a lower precision or a cast"]
     return []
@@ -128,10 +138,10 @@ def _growth(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration])
     for node in parting.wake[1:]:
         source = node.op and node.op.source
         if looped and node in trips:
-            backward = node.op is not None and node.op.is_backward
-            ends[f"{'backward ' * backward}iteration {trips[node].number}"] = node
+            ends[f"{'backward ' * node.is_backward}iteration {trips[node].number}"] = node
         elif source and not looped:
             ends[f"{File(source.file).name}:{source.line}"] = node
+    # Each point takes a search, and a report draws no more than some 64 of them.
     points = list(ends.items())[:: len(ends) // 64 + 1]
     first = [("this line", sigmas(parting.candidate, parting.counterpart))] if parting.counterpart else []
     return first + [(label, near.sigmas) for label, node in points if (near := matcher.nearest(node))]

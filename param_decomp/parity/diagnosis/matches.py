@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..comparison.tolerances import is_inexact
 from ..noise.estimate import rms
 from .fingerprints import in_sigmas, relative_error
 from .trail import Node, Trail
 
-# Values match within this many sigmas of the fingerprint's noise.
+# Values match within this many sigmas of the fingerprint's noise. Rounding alone gives about 1, and the
+# rest is room for a sigma that is estimated from four samples.
 MATCH = 3.0
-# No element of a match is off by more than this many times the worst noise in any element.
+# No element of a match is off by more than this many times the worst noise in any element. A correct
+# value is off by about that worst noise, and the room is wide since one element decides.
 _OUTLIER = 8.0
 
 
@@ -26,6 +29,8 @@ class Nearest(NamedTuple):
 
 
 class _Family:
+    """Values that could match one another, with their fingerprints stacked to be compared at once."""
+
     def __init__(self, nodes: list[Node]) -> None:
         self.nodes = nodes
         self.bins = np.stack([node.print.bins for node in nodes])
@@ -69,6 +74,7 @@ class Matcher:
         errors = relative_error(node.print, family.bins)
         if not math.isfinite(errors.min()):
             return None
+        # Sums of the same numbers in another order differ a little, so a thousandth counts as a tie.
         ties = np.flatnonzero(errors <= errors.min() * 1.001)
         best = next((i for i in ties if family.nodes[i].name == node.name), ties[0])
         return Nearest(family.nodes[best], sigmas(node, family.nodes[best]), float(errors[best]))
@@ -83,6 +89,8 @@ def _by_element(candidate: Node, reference: Node) -> float | None:
     """Sums drown one bad element or a faint drift, so kept arrays that lie alike are compared in full."""
     ours, theirs, mark = candidate.kept, reference.kept, reference.print
     if ours is None or theirs is None or ours.size != theirs.size or not candidate.print.lies_as(mark):
+        return None
+    if ours.size < 2 or not (is_inexact(ours.dtype) and is_inexact(theirs.dtype)):
         return None
     with np.errstate(all="ignore"):
         wide = np.result_type(np.float32, *(x.dtype for x in (ours, theirs) if x.dtype.kind in "fc"))

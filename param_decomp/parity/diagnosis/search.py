@@ -16,9 +16,11 @@ from ..engine.rules.table import rule_of
 from .matches import MATCH, Matcher, sigmas
 from .trail import Budget, Node, Trail, walk_back
 
-# A value within this relative error of one of the reference's is the same quantity, gone wrong.
+# A value within this relative error of one of the reference's is the same quantity, gone wrong. It is five
+# bfloat16 roundoffs, and unrelated arrays come out near 1.
 _NEAR = 0.02
-# A near miss must stand this far out of the noise, which is estimated from few samples.
+# A near miss must stand this many sigmas out of the noise. It is well above MATCH, since among thousands of
+# right values a few lie just beyond that.
 _CLEAR = 5.0
 
 
@@ -51,18 +53,18 @@ def find(
         )
         if _first_near_miss(wrong, matcher, budget)[0] is None:
             return None
-    theirs_furthest = _deepest_root(missing, set()) if missing else theirs[0]
+    theirs_furthest = deepest_root(missing, set()) if missing else theirs[0]
     if not wrong:
         parting = _from_matched_output(ours[0], theirs[0], missing, matcher)
         return dataclasses.replace(parting, frontier=(ours[0], theirs_furthest))
-    frontier = _deepest_root(wrong, set()), theirs_furthest
+    frontier = deepest_root(wrong, set()), theirs_furthest
     node, counterpart = _first_near_miss(wrong, matcher, budget)
     if node is not None and counterpart is not None:
         node, counterpart = _step_back(node, counterpart, matcher)
     if node is None or counterpart is None or not _is_near(node, matcher):
         # A gross error resembles nothing, so the place is where agreement went furthest.
         region = wrong if node is None else walk_back([node], unmatched) or [node]
-        root = _deepest_root(region, _harmless(candidate, wrong, unmatched))
+        root = deepest_root(region, _harmless(candidate, wrong, unmatched))
         node, counterpart = (
             root,
             _same_step(root, missing, matcher) or (counterpart if root is node else None),
@@ -88,7 +90,7 @@ def _is_near(node: Node, matcher: Matcher) -> bool:
     nearest = matcher.nearest(node)
     if nearest is None:
         return False
-    # Among thousands of small values, one is always close by chance.
+    # Among thousands of small values, one is always close by chance, so those must be far closer.
     by_chance = node.print.family[0] <= 4 and nearest.node.name != node.name
     return nearest.error < (_NEAR / 100 if by_chance else _NEAR)
 
@@ -173,9 +175,10 @@ def _on_one_trip(ours: Node, theirs: Node) -> bool:
     return all(a.number == b.number for a, b in zip(ours.trips, theirs.trips, strict=False))
 
 
-def _expression(node: Node) -> object:
+def expression(node: Node) -> object:
+    """Equal for the values that one piece of source code makes, on any iteration and in any layer."""
     source = node.op and node.op.source
-    return source, source and source.offset, node.name, node.op and node.op.is_backward
+    return source, source and source.offset, node.name, node.is_backward
 
 
 def _harmless(candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], bool]) -> set[object]:
@@ -185,25 +188,26 @@ def _harmless(candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], b
     detours = walk_back(
         (p for node in rejoined for p in node.parents), lambda n: n not in on_walk and unmatched(n)
     )
-    return set(map(_expression, detours))
+    return set(map(expression, detours))
 
 
-def _deepest_root(region: list[Node], harmless: set[object]) -> Node:
+def deepest_root(region: list[Node], harmless: set[object]) -> Node:
     """Of the values whose operands are all still right, the one that lies deepest in the program."""
     inside = set(region)
     suspects: set[Node] = set()
     roots = []
     for node in region:
         tainted = not suspects.isdisjoint(node.parents)
-        if tainted or _expression(node) not in harmless:
+        if tainted or expression(node) not in harmless:
             suspects.add(node)
             if not tainted:
                 roots.append(node)
     roots = roots or [node for node in region if inside.isdisjoint(node.parents)]
-    # A root that only a later layer reads is no cause of what went wrong before it.
+    # A root that only a later layer reads is no cause of what went wrong before it, so a root must reach
+    # nine tenths as many wrong values as any does. Each takes a pass, so only the first 256 are tried.
     reach = {root: len(_descendants(root, region)) for root in roots[:256]}
     roots = [root for root in reach if reach[root] >= 0.9 * max(reach.values())]
-    # A cast or a reshape on the way makes a value a little deeper, and no more suspect.
+    # A cast or a reshape on the way makes a value a step or two deeper, and no more suspect.
     deepest = max(root.depth for root in roots)
     return next(root for root in roots if root.depth >= deepest - 2 * (deepest > 3))
 
@@ -216,7 +220,7 @@ def _same_step(node: Node, missing: list[Node], matcher: Matcher) -> Node | None
     operands = {match for parent in node.parents if parent.op for match in matcher.matches(parent)}
     operands = operands or {match for parent in node.parents for match in matcher.matches(parent)}
     steps = [other for other in missing if other.name == node.name and not operands.isdisjoint(other.parents)]
-    alike = (other for other in missing if _expression(other) == _expression(node))
+    alike = (other for other in missing if expression(other) == expression(node))
     steps = steps or [other for other in alike if _on_one_trip(node, other)]
     sizes = [parent.print.family[0] for parent in node.parents]
     return max(
@@ -239,7 +243,7 @@ def _in_its_place(node: Node, counterpart: Node | None, missing: list[Node], mat
     if reader is not None and reader.name == "add_any":
         # A sum of gradients has no line of its own, but the term that the candidate lacks has.
         reader = next((term for term in reader.parents if term in missing), reader)
-    return reader or (_deepest_root(missing, set()) if missing else None)
+    return reader or (deepest_root(missing, set()) if missing else None)
 
 
 def _misplaced_operand(ours: Node, theirs: Node, matcher: Matcher) -> Node | None:
@@ -253,7 +257,7 @@ def _misplaced_operand(ours: Node, theirs: Node, matcher: Matcher) -> Node | Non
 
 def _first_misplaced(node: Node, matcher: Matcher) -> Node:
     misplaced = walk_back([node], lambda n: bool(matcher.matches(n)) and not matcher.in_place(n))
-    return _deepest_root(misplaced, set()) if misplaced else node
+    return deepest_root(misplaced, set()) if misplaced else node
 
 
 def _from_matched_output(ours: Node, theirs: Node, missing: list[Node], matcher: Matcher) -> Parting:
@@ -266,13 +270,18 @@ def _from_matched_output(ours: Node, theirs: Node, missing: list[Node], matcher:
     return Parting(ours, _in_its_place(ours, None, missing, matcher) or theirs, theirs, [ours])
 
 
-class Stop(NamedTuple):
+class Blame(NamedTuple):
+    """The candidate's place and the reference's, with what happens there; or no places, and why not."""
+
     summary: str
-    places: tuple[Node, Node]  # The candidate's, and the reference's.
+    places: tuple[Node, ...]
 
 
-def misplaced_stop(parting: Parting, candidate: Trail, reference: Trail, matcher: Matcher) -> Stop | None:
-    """The stop that explains a parting in the backward pass, if one does."""
+def misplaced_stop(parting: Parting, candidate: Trail, reference: Trail, matcher: Matcher) -> Blame | None:
+    """The `stop_gradient` on one side only that explains a parting in the backward pass, if one does.
+
+    A stop changes no value where it stands, so the search passes it by.
+    """
     node = parting.candidate
     if node.op is None or parting.permuted:
         return None
@@ -284,16 +293,20 @@ def misplaced_stop(parting: Parting, candidate: Trail, reference: Trail, matcher
         return None
     if extra := _lone_stops(candidate, matcher):
         summary = "They part where the candidate stops a gradient that the reference lets through"
-        return Stop(summary, (extra[-1], parting.reference))
+        return Blame(summary, (extra[-1], parting.reference))
     if lacking := _lone_stops(reference, matcher):
         summary = "They part where the candidate lets through a gradient that the reference stops"
-        return Stop(summary, (node, lacking[-1]))
+        return Blame(summary, (node, lacking[-1]))
     return None
 
 
 def _lone_stops(trail: Trail, matcher: Matcher) -> list[Node]:
     """Stops of values that the other side has too, and never stops."""
+    names = {stop: {match.name for match in matcher.matches(stop)} for stop in stops(trail)}
+    return [stop for stop, its in names.items() if its and "stop_gradient" not in its]
+
+
+def stops(trail: Trail) -> list[Node]:
+    """Each `stop_gradient`, except that on the maximum which a softmax subtracts to stay in range."""
     shifts = maxima(trail.program.block)
-    stops = [node for node in trail.nodes if node.name == "stop_gradient" and node.var not in shifts]
-    matches = {stop: matcher.matches(stop) for stop in stops}
-    return [stop for stop in stops if matches[stop] and all(m.name != "stop_gradient" for m in matches[stop])]
+    return [node for node in trail.nodes if node.name == "stop_gradient" and node.var not in shifts]

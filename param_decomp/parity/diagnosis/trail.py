@@ -84,6 +84,10 @@ class Node:
     def name(self) -> str:
         return self.op.name if self.op else "input"
 
+    @property
+    def is_backward(self) -> bool:
+        return self.op is not None and self.op.is_backward
+
 
 @dataclasses.dataclass(frozen=True)
 class Trail:
@@ -93,6 +97,7 @@ class Trail:
     nodes: list[Node]
     outputs: dict[Path, Node]
     values: dict[Path, Any]
+    is_coarse: bool  # Whether any of its noise is that of half precision.
 
 
 def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
@@ -108,7 +113,8 @@ def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
             op is None or bool(op.bodies) or kind_of(op) is Kind.EXACT or op.name == "convert_element_type"
         )
         is_copied = only_moves and all(parent.is_copied for parent in seen.parents)
-        if op is not None and op.name != "scan":  # A scan's rows are weights, which take long to read.
+        # Inputs and a scan's rows are mostly weights, which hold no mask and would take long to search.
+        if op is not None and op.name != "scan":
             array = masks_as_infinite(array)
         twins = seen.twins if is_inexact(array.dtype) else ()
         if (mask := _mask_for(array, program.masks)) is not None:
@@ -117,7 +123,7 @@ def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
         dtype = var.dtype if is_coarse else array.dtype
         unit = min(unit_roundoff(dtype), noise.coarsest if noise else math.inf) if is_inexact(dtype) else 0.0
         mark = fingerprint(array, unit, twins, COARSE_GAIN if is_coarse else FINE_GAIN, is_copied)
-        keep = mark.family[0] > 1 and is_inexact(array.dtype) and (op is None or budget.spares(array.nbytes))
+        keep = not mark.is_checksum and (op is None or budget.spares(array.nbytes))
         depth = 1 + max((parent.depth for parent in seen.parents), default=-1)
         kept = (array.copy() if len(twins) else array) if keep else None  # A view would keep the twins too.
         nodes.append(Node(op, var, seen.parents, seen.trips, mark, is_copied, len(nodes), depth, kept))
@@ -125,13 +131,14 @@ def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
 
     lane = None
     if noise:
+        # Lane 0 is clean. The twins take its decisions, so that their values stay comparable with it.
         is_twin = np.arange(_TWINS + 1, dtype=np.float32).clip(max=1)
         modes = np.outer(is_twin, np.full(len(noise.decisions), Mode.REPLAY)).astype(np.int8)
         lane = Lane(seeds(0, _TWINS + 1), is_twin * FINE_GAIN, is_twin * COARSE_GAIN, modes)
     with np.errstate(all="ignore"):
         outputs = dict(zip(program.names, run_stepwise(program, arithmetic, lane, note), strict=True))
     marks, values = ({path: getattr(x, part) for path, x in outputs.items()} for part in ("mark", "value"))
-    return Trail(program, nodes, marks, values)
+    return Trail(program, nodes, marks, values, bool(noise and noise.facts.coarse))
 
 
 def _mask_for(value: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarray | None:
@@ -199,6 +206,8 @@ def _python_trips(header: Source, ops: list[Op]) -> dict[Op, Iteration]:
     for op in ops:
         expressions[op.name, *place(op)].append(op)
     repeats = collections.Counter(len(uses) for uses in expressions.values())
+    # The number of trips is the commonest count of repeats, unless an inner loop makes that a multiple of
+    # it. So the least count is taken that divides it and is at least a quarter as common.
     common = [n for n, often in repeats.items() if n > 1 and often >= max(repeats.values()) / 4]
     if not common:
         return {}
