@@ -42,10 +42,11 @@ def compare_formulas(
     assert truth.noise is not None
     sides = [Restored("candidate", candidate)]
     first = _attempt(sides, truth, truth.noise, 32 if is_narrow else 64)
-    own = constants.constants_of(candidate)
-    is_plain_failure = first.report.verdict == "fail" and not (is_narrow or any(s.is_half for s in own))
-    if first.report.ok or is_plain_failure:
+    if first.report.ok or (
+        first.report.verdict == "fail" and not (is_narrow or constants.holds_half(candidate))
+    ):
         return first
+    own = constants.constants_of(candidate)
     if (reference := find_reference()) is not None:
         sides.append(Restored("reference", reference))
     others = constants.constants_of(reference) if reference else {Scalar(*c[:2]) for c in truth.constants}

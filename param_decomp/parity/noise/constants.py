@@ -16,10 +16,11 @@ from scipy import optimize
 from ..comparison.host import widened
 from ..comparison.trees import Leaves
 from ..engine.arithmetic import wide
-from ..engine.rules.rule import ROUNDING
+from ..engine.rules.rule import ROUNDING, Kind
+from ..engine.rules.table import kind_of
 from ..engine.rules.widths import HALF, unit_roundoff
 from ..engine.stepwise import Sighting, run_stepwise
-from ..programs.program import Block, Program, Var
+from ..programs.program import Block, Op, Program, Var
 from .baseline import Baseline
 from .levels import Constant, Levels, Noise
 from .samples import place_of
@@ -43,10 +44,16 @@ Tables = list[tuple[Var, Any]]
 
 
 class Scalar(NamedTuple):
-    """A constant's magnitude, and the name of its dtype."""
+    """A constant's magnitude, and the name of its dtype. With a `place`, only its use there is meant."""
 
     size: float
     dtype: str
+    place: str = ""
+
+    def rounds(self, value: float) -> bool:
+        """Whether it is what `value` rounds to."""
+        with np.errstate(over="ignore"):
+            return float(np.asarray(value).astype(self.dtype)) == self.size
 
     @property
     def roundoff(self) -> float:
@@ -61,6 +68,23 @@ class Scalar(NamedTuple):
     @property
     def is_half(self) -> bool:
         return np.dtype(self.dtype) in HALF
+
+
+class _Use(NamedTuple):
+    """One constant of a program, and the first operation that reads it."""
+
+    scalar: Scalar
+    var: Var
+    value: float
+    reader: Op | None
+
+    @property
+    def placed(self) -> Scalar:
+        return self.scalar._replace(place=place_of(self.reader) if self.reader else "an output")
+
+    @property
+    def role(self) -> tuple[Scalar, str]:
+        return self.scalar, self.reader.name if self.reader else ""
 
 
 @dataclasses.dataclass
@@ -79,20 +103,19 @@ class Restored:
             return program
         values = dict(zip(program.block.inputs, program.inputs, strict=True))
         values |= {var: self.tables[id(x)] for var, x in values.items() if id(x) in self.tables}
-        for scalar, var, value in _scalars(program):
-            if scalar in self.scalars:
-                values[var] = np.full(var.shape, math.copysign(self.scalars[scalar], value), np.float32)
+        for use in _uses(program):
+            if size := self.scalars.get(use.scalar) or self.scalars.get(use.placed):
+                values[use.var] = np.full(use.var.shape, math.copysign(size, use.value), np.float32)
         block = Block(list(values), program.block.ops, program.block.outputs)
         return dataclasses.replace(program, block=block, inputs=list(values.values()), unroll=None)
 
     def notes(self) -> list[str]:
         """A sentence on each constant that had to change."""
-        places = {var: place_of(op) for op in reversed(list(self.program.block.walk())) for var in op.inputs}
-        scalars = {scalar: places.get(var, "an output") for scalar, var, _ in _scalars(self.program)}
+        places = {use.scalar: use.placed.place for use in _uses(self.program)}
         return [
             *(
                 f"only the {self.role} rounds a constant: it has {scalar.size:.6g} in {scalar.dtype} for "
-                f"{value:.5g} ({scalars[scalar]})"
+                f"{value:.5g} ({scalar.place or places[scalar]})"
                 for scalar, value in self.scalars.items()
                 if scalar.is_half and abs(value / scalar.size - 1) > scalar.roundoff / 64
             ),
@@ -104,21 +127,36 @@ class Restored:
         ]
 
 
+def holds_half(program: Program) -> bool:
+    return any(use.scalar.is_half for use in _uses(program))
+
+
 def constants_of(program: Program) -> set[Scalar]:
-    return {scalar for scalar, _, _ in _scalars(program)}
+    """Its constants, and in float32 the numbers that it computes from single numbers alone."""
+    inputs = {var: x for var, x in zip(program.block.inputs, program.inputs, strict=True) if var.size == 1}
+    known, ops = set(inputs), []
+    for op in program.block.ops:
+        is_known = all(var in known or var.literal is not None for var in op.inputs)
+        is_small = all(var.size == 1 for var in op.outputs)
+        if is_known and is_small and not op.bodies and kind_of(op) is not Kind.UNKNOWN:
+            known.update(op.outputs)
+            ops.append(op)
+    outputs = [var for op in ops for var in op.outputs if var.dtype in HALF]
+    scalars = dataclasses.replace(program, block=Block(list(inputs), ops, outputs), inputs=[*inputs.values()])
+    sizes = [abs(x.value.item()) for x in run_stepwise(scalars, wide(32))] if outputs else []
+    return {use.scalar for use in _uses(program)} | {Scalar(x, "float32") for x in sizes if 0 < x < math.inf}
 
 
-def _scalars(program: Program) -> Iterator[tuple[Scalar, Var, float]]:
+def _uses(program: Program) -> Iterator[_Use]:
     """Each real constant of one element, whether it is written into the program or closed over."""
+    readers = {var: op for op in reversed(list(program.block.walk())) for var in op.inputs}
     values = dict(list(zip(program.block.inputs, program.inputs, strict=True))[program.arguments :])
-    values |= {
-        var: var.literal for op in program.block.walk() for var in op.inputs if var.literal is not None
-    }
+    values |= {var: var.literal for var in readers if var.literal is not None}
     for var, value in values.items():
         if var.size == 1 and var.dtype in (*HALF, np.float32):
             number = float(np.asarray(value, var.dtype).item())
             if 0 < abs(number) < math.inf:
-                yield Scalar(abs(number), var.dtype.name), var, number
+                yield _Use(Scalar(abs(number), var.dtype.name), var, number, readers.get(var))
 
 
 def _tables(program: Program) -> Tables:
@@ -139,11 +177,29 @@ def restore_scalars(sides: Sequence[Restored], own: set[Scalar], others: set[Sca
     values = [{scalar: scalar.size for scalar in sorted(scalars)} for scalars in sets]
     for scalar, i in sorted(lone, key=lambda pair: -pair[0].significand):
         forms = (value**power for power in _POWERS for value in values[1 - i].values())
-        with np.errstate(over="ignore"):
-            found = (x for x in forms if float(np.asarray(x).astype(scalar.dtype)) == scalar.size)
-            value = next(found, scalar.size)
+        value = next(filter(scalar.rounds, forms), scalar.size)
         if value != scalar.size or scalar.significand > _PLAIN:
             sides[i].scalars[scalar] = values[i][scalar] = value
+    for i, side in enumerate(sides):
+        other = sides[1 - i].program if len(sides) == 2 else None
+        side.scalars |= _shared_uses(side.program, other, own & others, sets[1 - i] - sets[i])
+
+
+def _shared_uses(
+    program: Program, other: Program | None, shared: set[Scalar], unrounded: set[Scalar]
+) -> dict[Scalar, float]:
+    """The uses of each constant that the other side holds both rounded and not. Each may stand for either.
+
+    Adam multiplies by 0.1, and divides by 1 - 0.9, which one side may compute. An operation that the other
+    side never applies the constant to is taken to mean the unrounded number.
+    """
+    numbers = {s: x.size for s in shared for x in sorted(unrounded) if s.is_half and s.rounds(x.size)}
+    roles = {use.role for use in _uses(other or program)}
+    return {
+        use.placed: use.scalar.size if use.role in roles else numbers[use.scalar]
+        for use in _uses(program)
+        if numbers.get(use.scalar, use.scalar.size) != use.scalar.size
+    }
 
 
 def _lone_scalars(own: set[Scalar], others: set[Scalar]) -> list[Scalar]:
@@ -308,6 +364,6 @@ def with_constants(truth: Baseline, program: Program) -> Baseline:
     tables = lone_tables(program, None)
     return dataclasses.replace(
         truth,
-        constants=tuple(Constant(*scalar, reaches.get(scalar, 0.0)) for scalar in scalars),
+        constants=tuple(Constant(*scalar[:2], reaches.get(scalar, 0.0)) for scalar in scalars),
         tables=(digest(program), reach(tables=_shaken(tables, 0)) if tables else 0.0),
     )

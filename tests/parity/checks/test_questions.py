@@ -347,3 +347,15 @@ def test_an_output_in_float8_gets_no_tolerance_from_its_steps(dtype):
     args = normal(256, 64, dtype=dtype), W.astype(dtype)
     assert report_of(functools.partial(stored, split=32), stored, *args).ok
     assert report_of(functools.partial(stored, factor=1.03), stored, *args).verdict == "fail"
+
+
+def test_a_constant_that_both_sides_hold_may_also_stand_for_a_number_that_one_computes():
+    def corrected(x, bias, decay=0.5):
+        average = 0.1 * x
+        step = jnp.tanh(average / bias)
+        return step - decay * x
+
+    reference = lambda x: corrected(x, (1 - jnp.float32(0.9) ** jnp.int32(1)).astype(BF16))
+    report = report_of(lambda x: corrected(x, 0.1), reference, X)
+    assert report.ok and "it has 0.100098 in bfloat16 for 0.1 (div at" in str(report)
+    assert "decay * x" in line_of(report_of(lambda x: corrected(x, 0.1, 0.51), reference, X))
