@@ -87,6 +87,11 @@ def _elements(block: Block) -> Iterator[float]:
         yield sum(var.size for var in op.outputs) + trips * sum(sum(_elements(body)) for body in op.bodies)
 
 
+def _has_io(op: Op) -> bool:
+    """Lanes that part ways all run both ways. That must not happen to an effect, so they follow lane 0."""
+    return any(each.name == "io_callback" for body in op.bodies for each in body.walk())
+
+
 class _Staging:
     """A `Runner` whose values are tracers, and whose control flow is JAX's."""
 
@@ -134,6 +139,8 @@ class _Staging:
             active, trips = jnp.any(state[0]), state[1]
             if not self.arithmetic.noise:
                 return active
+            if _has_io(op):
+                return clean(active)
             return active & (clean(active) | (trips < 2 * clean(trips) + _EXTRA_TRIPS))
 
         def trip(state: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
@@ -152,7 +159,8 @@ class _Staging:
     def _cond(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         if branch := branch_for_platform(op):
             return self.run(branch, [])
-        return list(lax.switch(operands[0], [functools.partial(self.run, each, []) for each in op.bodies]))
+        index = clean(operands[0]) if self.arithmetic.noise and _has_io(op) else operands[0]
+        return list(lax.switch(index, [functools.partial(self.run, each, []) for each in op.bodies]))
 
     def _shard_map(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         """Outputs of the body beyond those that have a spec come out with a leading axis of shards."""
@@ -164,4 +172,10 @@ class _Staging:
             return (*results[:count], *(result[None] for result in results[count:]))
 
         options = {**op.params, "out_specs": (*specs, *[across] * (len(op.outputs) - count))}
+        # The stepwise runner's values come from the host, and have lost any explicit sharding.
+        shardings = [var.type.sharding for var in op.inputs]  # type: ignore[attr-defined]
+        operands = [
+            jax.sharding.reshard(x, to) if any(to.spec) else x
+            for x, to in zip(operands, shardings, strict=True)
+        ]
         return list(jax.shard_map(body, **options)(*operands))

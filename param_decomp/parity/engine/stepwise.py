@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..programs.jax_internals import is_reduced
 from ..programs.program import Block, Op, Program, Var
 from .arithmetic import Arithmetic
 from .compiled import compiled, jitted
@@ -179,6 +180,7 @@ class _Stepping:
         """Devices must run together, so it is compiled whole, with each inner result as a further output."""
         (body,), count = op.bodies, len(op.outputs)
         inner = [(each, var) for each in body.ops for var in each.outputs if isinstance(var.dtype, np.dtype)]
+        inner = [(each, var) for each, var in inner if not is_reduced(var.type)]  # JAX cannot stack those.
         exposed = [var for _, var in inner]
         outputs = [*op.outputs, *map(dataclasses.replace, exposed)]
         whole = dataclasses.replace(

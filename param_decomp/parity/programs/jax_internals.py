@@ -5,7 +5,10 @@ It asks what an object has, and never for a version number. tests/test_layout.py
 
 import dataclasses
 import functools
+import gc
 import importlib
+import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType
@@ -13,7 +16,7 @@ from typing import Any
 
 import jax
 from jax._src.interpreters import pxla
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Primitive
 
 # Where JAX and Equinox wait for an array and do nothing else, as (module, function).
 WAITS = frozenset(
@@ -70,6 +73,19 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def is_literal(atom: Any) -> bool:
     return isinstance(atom, Literal)
+
+
+def is_unreduced(aval: Any) -> bool:
+    """Whether each device holds only its part of a sum, under explicit sharding or inside `shard_map`."""
+    spec = getattr(getattr(aval, "sharding", None), "spec", None)
+    return any(
+        getattr(holder, "unreduced", None) for holder in (spec, getattr(aval, "manual_axis_type", None))
+    )
+
+
+def is_reduced(aval: Any) -> bool:
+    """Whether a value inside `shard_map` has the type whose gradient is unreduced."""
+    return bool(getattr(getattr(aval, "manual_axis_type", None), "reduced", None))
 
 
 def sub_programs(eqn: Any) -> list[Any]:
@@ -169,6 +185,47 @@ def sparse_implementation(name: str, params: Mapping[str, Any]) -> Callable[...,
     """The dense operations that `jax.experimental.sparse` lowers one of its primitives to."""
     module = importlib.import_module(f"jax.experimental.sparse.{name.partition('_')[0]}")
     return functools.partial(getattr(module, f"_{name}_impl"), **params)
+
+
+def gamma_sampler(key: Any, shape: Any, *, log_space: bool, **others: Any) -> Any:
+    """The rejection sampler that `random_gamma` is lowered to."""
+    module = sys.modules[jax.random.gamma.__module__]
+    sampler = getattr(module, "_gamma_impl_local", None) or module._gamma_impl
+    return sampler(key, shape, log_space=log_space, use_vmap=True)
+
+
+def expansion(primitive: Any, params: Mapping[str, Any]) -> Callable[..., Any]:
+    """The ordinary operations that one of `jax.experimental.hijax` stands for."""
+    return functools.partial(primitive.primitive.to_lojax, **params)
+
+
+def as_high_level(function: Callable[..., Any], *operands: Any) -> Any:
+    """Call a function as one operation of `jax.experimental.hijax`. Its result is like its first operand."""
+    hijax = private("hijax")
+    base = next(
+        vars(hijax)[name]
+        for name in ("HiPrim", "VJPHiPrimitive", "NewstyleHiPrimitive")
+        if name in vars(hijax)
+    )
+    types = tuple(map(jax.typeof, operands))
+    members = {"in_avals": types, "out_aval": types[0], "params": {}, "expand": staticmethod(function)}
+    return type("HighLevel", (base,), members)()(*operands)
+
+
+def gathered_invariant(value: Any, axis: str) -> Any:
+    """An `all_gather` whose result is known to be the same on every device."""
+    gather = getattr(private("lax.parallel"), "all_gather_invariant", None)
+    return (gather or functools.partial(private("lax.parallel.all_gather"), to="invarying"))(value, axis)
+
+
+def private(path: str) -> Any:
+    """Something that JAX does not export from the same place in every version, as `pjit.reshard`."""
+    return pkgutil.resolve_name(f"jax._src.{path}")
+
+
+def primitives() -> dict[str, Any]:
+    """Every primitive that this process has made so far, by name. JAX keeps no list of them."""
+    return {each.name: each for each in gc.get_objects() if issubclass(type(each), Primitive)}
 
 
 def interpreted_kernel(params: Mapping[str, Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path, is_array, rebuild
 from ..reports.ledger import muted
 from .calls import Call, differentiate, observe
-from .jax_internals import without_refs
+from .jax_internals import is_unreduced, without_refs
 from .jaxprs import Definitions, from_jaxpr
 from .program import Program
 
@@ -43,6 +43,8 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
     def program(roll: bool) -> Program:
         with jax.enable_x64(x64):
             block, constants = from_jaxpr(jaxpr, definitions, roll=roll)
+        if any(is_unreduced(var.type) for op in block.walk() for var in op.outputs):
+            raise Untraceable("JAX allows only linear operations on an unreduced value, and noise is not one")
         block = dataclasses.replace(block, outputs=block.outputs[: len(names)])
         unroll = (lambda: program(roll=False)) if roll else None
         return Program(

@@ -14,6 +14,7 @@ from jax.experimental import checkify, io_callback, sparse
 from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from param_decomp import parity
 from param_decomp.parity.engine.rules import table
@@ -161,7 +162,7 @@ def test_a_registered_ffi_call_is_followed_with_its_attributes(softened, without
     ("rule", "error", "message"),
     [
         (lambda x, by: x[0], TypeError, r"softened returns float32\[16\], but the operation returns"),
-        (lambda x, by: x / 0 if by else 1 // 0, parity.Inconclusive, "disagrees with its own operations"),
+        (lambda x, by: jnp.tanh(x), parity.Inconclusive, "disagrees with its own operations"),
         (lambda x, by: by // 0, ZeroDivisionError, "zero"),
         (lambda x, by: np.tanh(x), jax.errors.TracerArrayConversionError, "__array__"),
     ],
@@ -207,7 +208,9 @@ def checked(x):
 
 
 def in_a_loop(fn):
-    return lambda x: lax.while_loop(lambda s: s[0] < s[1].max() * 0 + 1, lambda s: (s[0] + 1, fn(s[1])), (0, x))[1]
+    return lambda x: lax.while_loop(
+        lambda s: s[0] < s[1].max() * 0 + 1, lambda s: (s[0] + 1, fn(s[1])), (0, x)
+    )[1]
 
 
 def in_a_branch(fn):
@@ -236,6 +239,40 @@ def test_a_program_with_effects_is_measured(name):
     baseline = parity.measure(lambda x: EFFECTS[name](x / 7), x)
     assert baseline.compare(x * (3 / 7)).ok
     assert baseline.compare(x * (3.0003 / 7)).verdict == "fail"
+
+
+def test_an_effect_in_a_branch_that_is_not_taken_never_happens():
+    calls = []
+    effect = lambda x: io_callback(lambda y: calls.append(y) or y, jax.typeof(x), x)
+    assert parity.measure(lambda x: lax.cond(x[0] / 3 > 9, effect, jnp.sin, x), jnp.array(X[0]))
+    assert calls == []
+
+
+@pytest.mark.slow
+@pytest.mark.parity_devices(4)
+class TestExplicitSharding:
+    @pytest.fixture
+    def rows(self):
+        mesh = jax.make_mesh((4,), ("d",), (AxisType.Explicit,))
+        with jax.set_mesh(mesh):
+            yield jax.device_put(X, NamedSharding(mesh, PartitionSpec("d")))
+
+    def test_a_fault_inside_shard_map_is_located(self, rows):
+        def total(x, by=3.0):
+            shard = lambda part: lax.psum(part / by, "d")
+            return jax.shard_map(shard, in_specs=PartitionSpec("d"), out_specs=PartitionSpec())(x)
+
+        with pytest.raises(parity.Mismatch, match="part / by"):
+            parity.assert_parity(functools.partial(total, by=3.001), total, rows)
+
+    def test_an_unreduced_value_brings_the_fixed_tolerances(self, rows):
+        @jax.jit
+        def gram(x):
+            parts = jnp.dot(x.T, x, out_sharding=PartitionSpec(unreduced={"d"}))
+            return jax.sharding.reshard(parts, PartitionSpec())
+
+        with pytest.warns(UserWarning, match="unreduced value"):
+            assert parity.assert_parity(lambda x: gram(x), gram, rows).ok
 
 
 def test_a_long_double_argument_gets_the_fixed_tolerances():

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +16,8 @@ from ..masks import LEAST_FILL, is_fill
 from .rule import ROUNDING, Method, Step, is_whole
 from .widths import FLOAT32
 
-# Libraries promise one to three units in the last place for the elementary functions, and several
-# times that for the special ones, which they build from the elementary.
+# Over their whole domains, the root mean square error of XLA's functions on a CPU is up to 1.3 roundoffs
+# for the elementary ones (expm1, tanh), and 4.7 for the special ones (lgamma). These are rounded up.
 ELEMENTARY = 1.5
 SPECIAL = 6.0
 # An operation without a rule is taken for a sum of some hundreds of terms: 0.43 √(256 / 3) roundoffs.
@@ -103,6 +103,7 @@ def integer_power(step: Step) -> Sequence[Any]:
     if exponent in (0, 1):
         return [step.result]
     # Repeated multiplication rounds once per factor, and a negative power once more.
+    # A complex product is twice as far off, which counts as four roundings.
     roundings = (abs(exponent) - (exponent > 0)) * (4 if jnp.iscomplexobj(step.result) else 1)
     size = _unless_whole(step, step.result, step.result, *step.operands)
     return [_rounded(step, step.result, ROUNDING * math.sqrt(roundings), size)]
@@ -130,12 +131,14 @@ def function(
     half_roundoffs: float = ROUNDING,
     least: float = 0.0,
     operands_round: bool = False,
+    excess: Callable[[Any], Any] | None = None,
     is_exact_if_whole: bool = False,
 ) -> Sequence[Any]:
     """A function whose result is off by so many roundoffs, or by that many of `least` if it is smaller.
 
     Half precision is computed in float32 and rounded, which leaves `half_roundoffs`. With `operands_round`,
-    the function first scales or squares its operands, which acts as an error in them.
+    the function first scales or squares its operands, which acts as an error in them. `excess` gives
+    the further roundoffs at each operand, where XLA's formula is known to be poor.
     """
     operands, is_real = list(step.operands), not jnp.iscomplexobj(step.operands[0])
     if operands_round:
@@ -149,14 +152,42 @@ def function(
         operands[0] = jnp.where(clean(inside) & ~inside, mirrored, operands[0])
     value = step.compute(operands)[0]
     size = jnp.maximum(jnp.abs(value), least) if least else None
+    if excess and is_real:
+        roundoffs = roundoffs + excess(operands[0])
     if is_exact_if_whole:
         size = _unless_whole(step, value, value, *step.operands)
-    value = (
-        _rounded(step, value, half_roundoffs)
-        if step.unit > FLOAT32
-        else step.shake(value, roundoffs, size=size)
-    )
+    # Beside a rounding to half precision, float32's error counts only where it is absolute.
+    if step.unit <= FLOAT32 or least:
+        value = step.shake(value, roundoffs, size=size, unit=step.held_unit)
+    if step.unit > FLOAT32:
+        value = _rounded(step, value, half_roundoffs)
     return [jnp.clip(value, *step.rule.bounds) if step.rule.bounds and is_real else value]
+
+
+def excess_of_log1p(x: Any) -> Any:
+    """Where |x| < √2 - 1, XLA uses a rational function that is too coarse for float64 at the negative end.
+
+    Measured on jax 0.8.0 and 0.10.2, its error falls from 237 roundoffs there to 4.5 at -0.357, as x^27 does.
+    """
+    if x.dtype != np.float64:
+        return 0.0
+    nearness = x / (1 - math.sqrt(2))
+    return jnp.where((nearness > 0) & (nearness <= 1), 237 * nearness**27, 0)
+
+
+def excess_of_atanh(x: Any) -> Any:
+    """It is (log1p(x) - log1p(-x)) / 2, and near √2 - 1 the inexact term makes up 0.6 of that."""
+    return 0.6 * excess_of_log1p(-jnp.abs(x))
+
+
+def excess_of_cbrt(x: Any) -> Any:
+    """jax 0.8 computes x^(1/3). The exponent is off by half a roundoff of itself, which ln x magnifies."""
+    return jnp.nan_to_num(jnp.abs(jnp.log(jnp.abs(x))) / 6, posinf=0.0)
+
+
+def excess_of_polygamma(order: Any) -> Any:
+    """It has the factor exp(lgamma(order + 1)). The order itself gets no noise, since it must be whole."""
+    return SPECIAL * lax.lgamma(order + 1)
 
 
 def square_root(step: Step) -> Sequence[Any]:
@@ -165,6 +196,7 @@ def square_root(step: Step) -> Sequence[Any]:
 
 @_with_constants
 def power(step: Step) -> Sequence[Any]:
+    """It counts as two elementary functions, a logarithm and an exponential."""
     return function(step, 2 * ELEMENTARY, is_exact_if_whole=True)
 
 
@@ -197,6 +229,7 @@ def narrowed_argument(step: Step) -> Sequence[Any]:
 
 
 def modulus(step: Step) -> Sequence[Any]:
+    """Of a complex number: two squares, a sum and a root, which are four roundings."""
     return [step.shake(step.result, 2 * ROUNDING)]
 
 

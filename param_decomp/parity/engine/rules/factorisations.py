@@ -19,7 +19,10 @@ def _order(step: Step) -> int:
 
 
 def eliminated(step: Step) -> Sequence[Any]:
-    """Elimination and substitution: each entry is a sum of up to n terms, so its error is relative."""
+    """Elimination and substitution: each entry is a sum of up to n terms, so its error is relative.
+
+    The sum counts as n/3 + 1 roundings, as any does, and the division by the pivot as one more.
+    """
     roundoffs = ROUNDING * math.sqrt(_order(step) / 3 + 2)
     operands = [
         step.shake(x, roundoffs, axes=range(x.ndim), stream=1 + i) if _is_float(x) else x
@@ -38,7 +41,11 @@ def _typical(matrix: Any, axes: tuple[int, ...]) -> Any:
 def rotated(
     step: Step, mixed: tuple[int, ...] = (-2, -1), realign: Callable[[list[Any]], list[Any]] = list
 ) -> Sequence[Any]:
-    """Reflections and rotations mix the entries along some axes: a column's in QR, and else the matrix's."""
+    """Reflections and rotations mix the entries along some axes: a column's in QR, and else the matrix's.
+
+    Each of the n reflections rounds an entry four times, and so does each of four steps that build one:
+    the squares, their root, the shift and the scaling.
+    """
     matrix = step.operands[0]
     roundoffs = 2 * ROUNDING * math.sqrt(_order(step) + 4)
     size = _typical(matrix, mixed)

@@ -30,6 +30,8 @@ class Kind(enum.Enum):
 
 Method = Callable[["Step"], Sequence[Any]]
 """Gives an operation's results in one lane of a noisy run."""
+Example = Callable[[Any, Any], Any]
+"""A JAX function of two square matrices."""
 Interval = tuple[float, float]
 
 
@@ -37,6 +39,8 @@ Interval = tuple[float, float]
 class Rule:
     """All that we know of one primitive. On integers alone, every operation is exact whatever its rule."""
 
+    # A function that uses the primitive. The tests hold the rule to the error of each such use.
+    example: Example
     # A function of the operation, where its dtypes or parameters decide.
     kind: Kind | Callable[[Op], Kind]
     # The method for when it is of the kind ROUNDING, and for when it is a DECISION or a QUANTISER.

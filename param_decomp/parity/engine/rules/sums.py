@@ -23,6 +23,10 @@ _DOT_BLOCK = 512
 _SUM_BLOCK = 64
 # Shaking an operand copies it for each lane. Above this many elements, that is likely a weight matrix.
 _LARGE = 1 << 16
+# Equal terms all round the same way while the total stays between two powers of two. A run of n of them
+# is then off by up to n/4 roundoffs, and typically by 0.43 n/8. Up to this length, that is no more than
+# the random error, 0.43 √(n/2), so it is not worth looking for.
+_SHORT_RUN = 32
 
 
 def _run_length(terms: int, block: int) -> float:
@@ -44,7 +48,7 @@ def _summed(step: Step, run: float, which: int, axes: Sequence[int], unit: float
         operands[which] = step.shake(operands[which], terms, unit=unit, axes=axes, stream=1)
     total = step.compute(operands)[0]
     total = step.shake(total, inexact * ROUNDING * math.sqrt(run / 3 + 1), unit=unit)
-    if run <= 32:
+    if run <= _SHORT_RUN:
         return total
     # Equal terms all round the same way, so their errors add up, and do so alike in every row.
     bias = inexact * _terms_are_alike(*step.operands) * np.float32(ROUNDING * run / 8)
@@ -53,7 +57,10 @@ def _summed(step: Step, run: float, which: int, axes: Sequence[int], unit: float
 
 @jax.jit
 def _is_exact(total: Any, largest: Any, *operands: Any) -> Any:
-    """Whether whole numbers were summed, all small enough for every order to give the same total."""
+    """Whether whole numbers were summed, all small enough for every order to give the same total.
+
+    Partial sums may exceed a total that cancels, so the terms must leave four bits of the significand free.
+    """
     small = [jnp.all(is_whole(x) & (jnp.abs(x) < largest / 16)) for x in operands]
     return jnp.all(jnp.array([*small, jnp.all(jnp.abs(total) <= largest)])).astype(np.float32)
 
@@ -63,7 +70,8 @@ def _terms_are_alike(*operands: Any) -> Any:
     """Reading a weight matrix costs as much as the product, so that waits until the small operand is."""
     small, *large = (jnp.real(clean(x)) for x in sorted(operands, key=jnp.size))
     if not large:
-        # Most may be the least or the greatest, as in smoothed labels. Zeros round nothing.
+        # It is enough that most terms are the least or the greatest, as in smoothed labels. Zeros round
+        # nothing. Three quarters is a choice: it lies midway between a bare majority and all.
         return (
             jnp.mean(((small == small.min()) | (small == small.max())) & (small != 0), dtype="float32") > 0.75
         )
@@ -88,7 +96,19 @@ def convolution(step: Step) -> Sequence[Any]:
 
 
 def ragged_product(step: Step) -> Sequence[Any]:
-    return _product(step, step.op.inputs[0].shape[-1])
+    """Where the groups lie along the summed axis, as in a weight gradient, each adds only its own terms."""
+    numbers, shape = step.op.params["ragged_dot_dimension_numbers"], step.op.inputs[0].shape
+    contracted, (ragged,) = numbers.dot_dimension_numbers[0], numbers.lhs_ragged_dimensions
+    terms = math.prod(shape[axis] for axis in contracted[0])
+    (total,) = _product(step, terms, contracted)
+    if ragged not in contracted[0] or step.unit > FLOAT32:
+        return [total]
+    # The sizes are known only at run time, so the noise of the longest possible sum is scaled down.
+    sizes, run = step.operands[2], _run_length(terms, _DOT_BLOCK)
+    own = sizes.reshape(-1, sizes.shape[-1]).max(0) * (terms // shape[ragged])
+    share = jnp.sqrt((jnp.minimum(own, run) / 3 + 1) / (run / 3 + 1)).astype(total.dtype)
+    scaled = step.result + (total - step.result) * jnp.expand_dims(share, range(1, total.ndim))
+    return [jnp.where(jnp.isfinite(total), scaled, total)]
 
 
 def _product(step: Step, terms: int, axes: Sequence[Sequence[int]] | None = None) -> Sequence[Any]:
@@ -160,6 +180,7 @@ def multiplication(step: Step, which: int = 0) -> Sequence[Any]:
 
 
 def running_logsumexp(step: Step) -> Sequence[Any]:
+    """Each step has four roundings: a difference, an exponential, a logarithm and a sum."""
     length = step.op.inputs[0].shape[step.op.params["axis"]]
     size = jnp.maximum(jnp.abs(step.result), 1)
     return [step.shake(step.result, 2 * ROUNDING * math.sqrt(_run_length(length, _SUM_BLOCK)), size=size)]
@@ -173,7 +194,7 @@ def scatter_add(step: Step) -> Sequence[Any]:
     count = jnp.abs(step.compute([nothing, indices, jnp.ones_like(updates)])[0]) - (operand == 0)
     count = jnp.maximum(count, 0)
     errors = step.shake(updates, 16 * ROUNDING, axes=range(updates.ndim), stream=1) - updates
-    errors = jnp.where(jnp.isfinite(errors), errors / 16, 0)  # Drawn larger, to survive the subtraction.
+    errors = jnp.where(jnp.isfinite(errors), errors / 16, 0)  # Drawn 16 times larger, to survive rounding.
     total = step.result + step.compute([nothing, indices, errors])[0] * (inexact * jnp.sqrt(count / 6))
     return [step.shake(total, inexact * ROUNDING * jnp.sqrt(count / 3 + (count > 0)))]
 
