@@ -159,8 +159,16 @@ class _Staging:
     def _cond(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         if branch := branch_for_platform(op):
             return self.run(branch, [])
-        index = clean(operands[0]) if self.arithmetic.noise and _has_io(op) else operands[0]
-        return list(lax.switch(index, [functools.partial(self.run, each, []) for each in op.bodies]))
+        if not (self.arithmetic.noise and _has_io(op)):
+            return list(
+                lax.switch(operands[0], [functools.partial(self.run, each, []) for each in op.bodies])
+            )
+        # JAX cannot batch a cond that has effects. It can batch a loop of one trip or none.
+        results = [self.arithmetic.held(jnp.zeros(var.shape, var.dtype)) for var in op.outputs]
+        for number, each in enumerate(op.bodies):
+            trips = (clean(operands[0]) == number).astype(np.int32)
+            results = lax.fori_loop(0, trips, lambda *_, body=each: self.run(body, []), results)
+        return results
 
     def _shard_map(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         """Outputs of the body beyond those that have a spec come out with a leading axis of shards."""

@@ -101,6 +101,8 @@ class _Reader:
             case "shard_map":
                 body = self.block(params["jaxpr"], [], inner)
                 return make(jax_internals.shard_map_options(eqn), operands, bodies=(body,))
+            case "io_callback":  # JAX cannot batch an ordered one, and its result is what we need it for.
+                return make({**params, "ordered": False}, operands)
         return make(params, operands)
 
 

@@ -58,8 +58,7 @@ def test_a_fault_in_a_pallas_kernel_is_located_at_its_line():
 
 @pytest.mark.slow
 def test_the_attention_kernel_of_pallas_is_followed_with_its_gradients(without_diagnosis):
-    from jax.experimental.pallas.ops.gpu import attention
-
+    attention = pytest.importorskip("jax.experimental.pallas.ops.gpu.attention", reason="jax 0.12 has none")
     sizes = attention.BlockSizes(*[16] * 6)
     kernel = lambda q, k, v: attention.mha(q, k, v, None, 0.25, True, sizes, interpret=True)
     plain = functools.partial(jax.nn.dot_product_attention, is_causal=True)
@@ -81,6 +80,17 @@ def test_a_solve_by_lineax_is_followed(without_diagnosis):
     lineax = pytest.importorskip("lineax", reason="lineax needs jax 0.10")
     solve = lambda a, b: lineax.linear_solve(lineax.MatrixLinearOperator(a), b).value
     assert_followed(solve, jnp.linalg.solve, MATRIX, X[0], grad=True)
+
+
+@pytest.mark.slow
+def test_a_solve_by_diffrax_is_followed(without_diagnosis):
+    diffrax = pytest.importorskip("diffrax", reason="diffrax comes with the bench extra")
+
+    def solver(slope):
+        term = diffrax.ODETerm(lambda time, y, args: slope(y))
+        return lambda y: diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.3, y, max_steps=8).ys
+
+    assert_followed(solver(lambda y: -y * y / 3), solver(lambda y: -(y / 3) * y), abs(X[0]))
 
 
 @pytest.mark.parametrize("kind", ["lax", "bounded", "checkpointed"])
@@ -225,6 +235,8 @@ EFFECTS = {
     "pure_callback in while": in_a_loop(tripled),
     "io_callback in cond": in_a_branch(IO),
     "io_callback in while": in_a_loop(IO),
+    "ordered io_callback in cond": in_a_branch(ORDERED),
+    "ordered io_callback in while": in_a_loop(ORDERED),
     "ordered io_callback in scan": lambda x: lax.map(ORDERED, x),
     "print in cond": in_a_branch(logged),
     "print in while": in_a_loop(logged),

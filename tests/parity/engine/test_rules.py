@@ -97,7 +97,8 @@ def test_every_function_passes_against_its_exact_value_over_its_whole_domain(dty
     """Each stretch is a leaf of its own, so that a poor one cannot hide among the others."""
     info, rng = np.finfo(dtype), np.random.default_rng(0)
     top = np.log(info.max)
-    edges = np.log([info.tiny, 1e-4, 0.1, 0.35, 0.42, 0.7, 1, 2, 4, 10, 30, top, 1.5 * top, 1e6, info.max])
+    edges = [info.tiny, 1e-4, 0.1, 0.35, 0.42, 0.7, 1, 2, 4, 10, 20, 40]
+    edges = np.log([*edges, top / 2, top, 1.5 * top, 1e6, info.max])
     stretches = np.exp(rng.uniform(edges[:-1, None], edges[1:, None], (len(edges) - 1, 48)))
     near_one = np.geomspace(info.eps, 0.1, 48)
     stretches = np.vstack([stretches, 1 - near_one, 1 + near_one]).astype(dtype)

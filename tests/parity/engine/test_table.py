@@ -143,6 +143,7 @@ class Batch:
             operands = CompiledRun(joined([use.before for use in uses], given), PLAIN)()
         self.program = joined([use.block for use in uses], operands)
         self.noisy = noisy(self.program.block)
+        self.compiled = functools.cache(functools.partial(CompiledRun, self.program))
 
     def mesh(self):
         is_explicit = self.axis_type is AxisType.Explicit
@@ -152,7 +153,7 @@ class Batch:
         with self.mesh():
             if stepwise:
                 return self.split(x.lanes for x in run_stepwise(self.program, arithmetic, lanes))
-            return self.split(CompiledRun(self.program, arithmetic)(lanes))
+            return self.split(self.compiled(arithmetic)(lanes))
 
     def split(self, outputs):
         outputs = map(on_host, outputs)

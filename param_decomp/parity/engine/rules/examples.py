@@ -112,7 +112,7 @@ def on_devices(function: Callable[[Any], Any], check_vma: bool = True) -> Exampl
 
     def example(a: Any, b: Any) -> Any:
         rows = sharding()
-        specs = {"in_specs": rows.spec, "out_specs": rows.spec}
+        specs: dict[str, Any] = {"in_specs": rows.spec, "out_specs": rows.spec}
         return jax.shard_map(function, mesh=rows.mesh, check_vma=check_vma, **specs)(a)
 
     return example
@@ -129,7 +129,7 @@ def reduced_types(a: Any, b: Any) -> Any:
         return [namesake("pcast")(x, AXIS, to="varying") for x in reduced]
 
     rows = sharding(AxisType.Explicit)
-    specs = {"in_specs": (rows.spec, PartitionSpec()), "out_specs": rows.spec}
+    specs: dict[str, Any] = {"in_specs": (rows.spec, PartitionSpec()), "out_specs": rows.spec}
     return jax.shard_map(shard, mesh=rows.mesh, **specs)(resharded(a), b)
 
 

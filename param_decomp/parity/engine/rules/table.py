@@ -39,7 +39,6 @@ Template = functools.partial[Rule]
 """A rule that still lacks its example."""
 
 _POSITIVE, _UNIT = (0.0, math.inf), (-1.0, 1.0)
-_MATMUL = (((1,), (0,)), ((), ()))
 
 
 def _rule(kind: Kind | Callable[[Op], Kind], **more: Any) -> Template:
@@ -168,6 +167,7 @@ RULES: dict[str, Rule] = {
     "dynamic_slice": _EXACT(lambda a, b: lax.dynamic_slice(a, (1, 2), (3, 4))),
     "dynamic_update_slice": _EXACT(lambda a, b: lax.dynamic_update_slice(a, b[:2], (1, 0))),
     "empty": _EXACT(lambda a, b: lax.empty((0,), a.dtype)),
+    "empty2": _EXACT(lambda a, b: private("lax.lax.empty2")(a.dtype, memory_space=jax.memory.Space.Device)),
     "gather": _EXACT(lambda a, b: a[whole(b)[0]]),
     "iota": _EXACT(lambda a, b: lax.iota(a.dtype, 8)),
     "pad": _EXACT(lambda a, b: jnp.pad(a, 1)),
@@ -213,7 +213,6 @@ RULES: dict[str, Rule] = {
     "reshard": _EXACT(lambda a, b: examples.resharded(a)),
     "sharding_constraint": _EXACT(lambda a, b: lax.with_sharding_constraint(a, examples.sharding())),
     "layout_constraint": _EXACT(lambda a, b: examples.laid_out(a, "with_layout_constraint")),
-    "relayout": _EXACT(lambda a, b: examples.laid_out(a, "relayout")),
     # Integers and random bits.
     **_each(
         "clz mulhi population_count shift_left shift_right_arithmetic shift_right_logical",
@@ -297,11 +296,6 @@ RULES: dict[str, Rule] = {
     ),
     # Sums and products of many terms.
     "dot_general": _product(sums.matrix_product)(jnp.matmul),
-    "dot_general_ext": _product(sums.matrix_product, batches=False)(
-        lambda a, b: examples.namesake("dot_general_ext")(
-            a, b, _MATMUL, lhs_block_scaling=examples.namesake("BlockScaling")(positive(b[:, :1]))
-        )
-    ),
     "conv_general_dilated": _product(sums.convolution)(
         lambda a, b: lax.conv(a[None, None], b[None, None, :5, :5], (1, 1), "SAME")
     ),
@@ -381,6 +375,8 @@ RULES: dict[str, Rule] = {
         widen=widths.reduced_precision,
     ),
     # Operations that we look inside.
+    # `vmap` cannot carry a layout in a value's type, so it is left out.
+    "relayout": _equals(lambda x, dst_layout: x)(lambda a, b: examples.laid_out(a * b, "relayout")),
     "polynomial": _equals(_horner)(lambda a, b: jnp.polyval(b[0, :4], a)),
     "reciprocal": _equals(_reciprocal)(in_kernel(lambda pallas, x: pallas.reciprocal(x))),
     **_each("symmetric_product", _equals(lambda a, c, alpha, beta: alpha * (a @ a.mT) + beta * c)),
@@ -433,13 +429,13 @@ WITHOUT_RULE = {
         program_id pxor raw_bits rng_bit_generator to_edtype""",
     "It draws other numbers in every run, so no check can repeat it.": "rng_uniform",
     "JAX makes them only in the course of differentiating or lowering, or no longer at all.": """
-        create_linear custom_jvp_call_jaxpr custom_lin empty2 full_to_shard pgather random_gamma_grad
+        create_linear custom_jvp_call_jaxpr custom_lin full_to_shard pgather random_gamma_grad
         shard_to_full stage tie unreachable zeros_like""",
     "JAX's experimental boxes and logs, which hold values outside the program.": """
         box_get box_set log_extend log_read new_box new_log""",
     "They run only on a GPU or a TPU, where we have not measured them.": """
         add_dependency assume_for_verification bias_bwd bias_fwd bitcast coo_spmm coo_spmv csr_spmm csr_spmv
-        dma_start dma_wait dot_product_attention_bwd dot_product_attention_bwd_wrapper
+        dma_start dma_wait dot_general_ext dot_product_attention_bwd dot_product_attention_bwd_wrapper
         dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd
         dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd dot_product_attention_fwd_wrapper
         eigh_jacobi get_barrier_semaphore get_global pbroadcast pbroadcast_dynamic precv
