@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import gc
 import importlib
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -209,7 +210,8 @@ def as_high_level(function: Callable[..., Any], *operands: Any) -> Any:
     )
     types = tuple(map(jax.typeof, operands))
     members = {"in_avals": types, "out_aval": types[0], "params": {}, "expand": staticmethod(function)}
-    return type("HighLevel", (base,), members)()(*operands)
+    given = (types, types[0]) if "in_avals" in inspect.signature(base).parameters else ()
+    return type("HighLevel", (base,), members)(*given)(*operands)
 
 
 def gathered_invariant(value: Any, axis: str) -> Any:

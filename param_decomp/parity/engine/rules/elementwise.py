@@ -19,7 +19,7 @@ from .widths import FLOAT32
 # Over their whole domains, the root mean square error of XLA's functions on a CPU is up to 1.3 roundoffs
 # for the elementary ones (expm1, tanh), and 4.7 for the special ones (lgamma). These are rounded up.
 ELEMENTARY = 1.5
-SPECIAL = 6.0
+SPECIAL = 5.0
 # An operation without a rule is taken for a sum of some hundreds of terms: 0.43 √(256 / 3) roundoffs.
 _UNKNOWN = 4.0
 

@@ -143,6 +143,7 @@ def _reciprocal(x: Any, *, approx: bool, full_range: bool = True) -> Any:
 
 
 _EXACT = _rule(Kind.EXACT)
+_FUSED = _rounds(functools.partial(elementwise.function, roundoffs=ROUNDING, operands_round=True))
 _ELIMINATION = _factorisation(factorisations.eliminated)
 _ROTATION = _factorisation(factorisations.rotated)
 _QR = _factorisation(factorisations.rotated, mixed=(-2,))
@@ -248,10 +249,9 @@ RULES: dict[str, Rule] = {
     "abs": Rule(
         lambda a, b: (abs(a), abs(as_complex(a, b))), _rounds_if_complex(Kind.EXACT), elementwise.modulus
     ),
-    **_each(
-        "fma fmuladd one_minus_square",
-        _rounds(functools.partial(elementwise.function, roundoffs=ROUNDING, operands_round=True)),
-    ),
+    **_each("fmuladd one_minus_square", _FUSED),
+    # XLA has none in half precision on a CPU.
+    **_each("fma", _FUSED, lambda f, a, b: f(*(x.astype(jnp.float32) for x in (a, b, a.T)))),
     "convert_element_type": Rule(
         lambda a, b: [a.astype(x) for x in (jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn, jnp.int32)],
         _kind_of_cast,
