@@ -108,7 +108,12 @@ def test_every_function_passes_against_its_exact_value_over_its_whole_domain(dty
         points = stretches.clip(-1e6, 1e6) if name[:3] in ("erf", "bes", "dig", "lga") else stretches
         true = exactly(name, points.ravel()).reshape(points.shape)
         usable = (abs(true) > 4 * info.tiny) & (abs(true) < info.max / 4)
-        points, true = (np.where(usable, x, x[usable][0]) for x in (points, true))
+        kept = [
+            (np.resize(x[ok], 48), np.resize(y[ok], 48))
+            for x, y, ok in zip(points, true, usable, strict=True)
+            if ok.any()
+        ]
+        points, true = map(np.array, zip(*kept, strict=True))
         with jax.enable_x64(dtype is np.float64):
             baseline = parity.measure(lambda x, name=name: list(getattr(lax, name)(x)), jnp.array(points))
         bad = [leaf.path for leaf in baseline.compare(list(true)).leaves if leaf.verdict == "fail"]
