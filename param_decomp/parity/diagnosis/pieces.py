@@ -22,7 +22,7 @@ from ..engine.rules.table import kind_of, rule_of
 from ..engine.rules.widths import HALF
 from .fingerprints import sorted_elements
 from .matches import Matcher
-from .search import Blame, Parting, deepest_root, expression, stops
+from .search import Blame, Parting, deepest_root, descendants, expression, stops
 from .trail import Budget, Node, Trail, walk_back
 
 # An element is found within this many times the most that noise moved any. Two runs differ by about that
@@ -77,7 +77,7 @@ def blame_in_pieces(
     """
     unmatched = lambda node: not matcher.matches(node)
     walks = [walk_back(nodes, unmatched) for nodes in outputs]
-    cuts = [_cuts(walks[side], trails[1 - side]) for side in (0, 1)]
+    cuts = [_cuts(walks[side], trails[side], trails[1 - side]) for side in (0, 1)]
     side = int(len(cuts[1]) > len(cuts[0]))  # The side that works in pieces.
     found = (parting.candidate, parting.reference)[side]
     is_after_cut = not cuts[side].keys().isdisjoint(walk_back([found], unmatched))
@@ -94,21 +94,24 @@ def blame_in_pieces(
         return None
     if any(node.kept is None and not node.is_copied for trail in trails for node in trail.nodes):
         return _untold("following them takes more memory; raise locate_megabytes in [tool.parity]")
-    blame = _Inquiry(pieces, walks[1 - side]).blame(root, outputs[side][0], outputs[1 - side][0])
+    inquiry = _Inquiry(pieces, [*cuts[side]], walks[1 - side])
+    blame = inquiry.blame(root, outputs[side][0], outputs[1 - side][0])
     return blame._replace(places=blame.places[::-1]) if side else blame
 
 
-def _cuts(unmatched: list[Node], other: Trail) -> dict[Node, int]:
-    """The slices of right values that the other run does not take, each with how many its array gives."""
+def _cuts(unmatched: list[Node], run: Trail, other: Trail) -> dict[Node, int]:
+    """The slices of right values that the other run does not take, each with how many like it there are."""
     computed: set[Node] = set()
     for node in unmatched:
         if not (node.is_copied or _moves(node)) or not computed.isdisjoint(node.parents):
             computed.add(node)
     shared = {(node.name, node.var.shape) for node in other.nodes}
-    cuts = [node for node in unmatched if node.name in _CUTS and node.parents and node not in computed]
-    cuts = [node for node in cuts if (node.name, node.var.shape) not in shared]
-    counts = collections.Counter(_bare(node.parents[0]) for node in cuts)
-    return {node: count for node in cuts if (count := counts[_bare(node.parents[0])]) > 1}
+    cuts = [node for node in run.nodes if node.name in _CUTS and (node.name, node.var.shape) not in shared]
+    # A loop repeats one expression, and pieces that are written out share their array.
+    keys = {cut: ((expression(cut), cut.var.shape), _bare(cut.parents[0])) for cut in cuts if cut.parents}
+    repeats = collections.Counter(key for both in keys.values() for key in both)
+    counts = {cut: max(repeats[key] for key in both) for cut, both in keys.items() if cut not in computed}
+    return {node: counts[node] for node in unmatched if counts.get(node, 0) > 1}
 
 
 def _untold(reason: str) -> Blame:
@@ -283,8 +286,8 @@ def _groups(turn: int, total: int) -> Iterator[range]:
 class _Inquiry:
     """Compares a wrong piece with what the other run does. `missing` are that run's unmatched values."""
 
-    def __init__(self, pieces: _Pieces, missing: list[Node]) -> None:
-        self.pieces, self.missing = pieces, set(missing)
+    def __init__(self, pieces: _Pieces, cuts: list[Node], missing: list[Node]) -> None:
+        self.pieces, self.cuts, self.missing = pieces, cuts, set(missing)
         self.readers: dict[Node, list[Node]] = collections.defaultdict(list)
         for node in (*pieces.run.nodes, *missing):
             for parent in node.parents if _bare(node) is node else ():
@@ -310,8 +313,18 @@ class _Inquiry:
         piece, whole = min(self._ends(root, whole), key=lambda end: end[0].position, default=(root, None))
         if whole is not None:
             return self._at(piece, whole, "They part where the pieces stop making up the whole")
+        if len({cut.var.shape for cut in self.cuts}) > 1 and self._adds_unequal_means(root):
+            summary = "They part where pieces of unequal sizes are cut, whose means are then weighted alike"
+            return Blame(summary, (self.cuts[0], self._counterpart(root) or whole_output))
         place = root.op.source.position if root.op and root.op.source else root.name
         return _untold(f"those are right up to {place}. From there the two work too differently to compare")
+
+    def _adds_unequal_means(self, root: Node) -> bool:
+        """Whether each piece's backward pass starts from its own number, and the results are simply added."""
+        seeds = [self.pieces.made_by[expression(_bare(x))] for x in root.parents if self.pieces.is_seed(x)]
+        later = descendants(root, self.pieces.run.nodes)
+        is_added = next((node.name == "add" for node in later if not node.is_backward), False)
+        return is_added and any(len({node.print.bins[0] for node in kin}) > 1 for kin in seeds)
 
     def _at(self, piece: Node, whole: Node, summary: str) -> Blame:
         """In a backward pass, a gradient that only one run stops is the likelier cause."""

@@ -71,14 +71,14 @@ def find(
         )
         if counterpart is not None:
             node, counterpart = _step_back(node, counterpart, matcher)
-    wake = _descendants(node, wrong)
+    wake = descendants(node, wrong)
     if counterpart is not None and (moved := _misplaced_operand(node, counterpart, matcher)):
         return Parting(_first_misplaced(moved, matcher), counterpart, None, wake, True, frontier)
     in_its_place = _in_its_place(node, counterpart, missing, matcher) or counterpart or theirs[0]
     return Parting(node, in_its_place, counterpart, wake, False, frontier)
 
 
-def _descendants(node: Node, nodes: Sequence[Node]) -> list[Node]:
+def descendants(node: Node, nodes: Sequence[Node]) -> list[Node]:
     reached = {node: None}
     for other in nodes:
         if any(parent in reached for parent in other.parents):
@@ -205,7 +205,7 @@ def deepest_root(region: list[Node], harmless: set[object]) -> Node:
     roots = roots or [node for node in region if inside.isdisjoint(node.parents)]
     # A root that only a later layer reads is no cause of what went wrong before it, so a root must reach
     # nine tenths as many wrong values as any does. Each takes a pass, so only the first 256 are tried.
-    reach = {root: len(_descendants(root, region)) for root in roots[:256]}
+    reach = {root: len(descendants(root, region)) for root in roots[:256]}
     roots = [root for root in reach if reach[root] >= 0.9 * max(reach.values())]
     # A cast or a reshape on the way makes a value a step or two deeper, and no more suspect.
     deepest = max(root.depth for root in roots)

@@ -98,6 +98,27 @@ def test_two_pieces_that_are_written_out_are_followed_like_those_of_a_loop():
     assert_names(located(halves, pieces.token_losses, BATCH[:3]), "epsilon")
 
 
+def test_unequal_pieces_are_blamed_only_if_their_means_are_weighted_alike():
+    gradient = jax.grad(lambda w, x: jnp.sin(x * w).mean())
+
+    def split(w, x, combine):
+        first, second = gradient(w, x[:2]), gradient(w, x[2:])
+        return combine(first, second)
+
+    def blamed(combine):
+        return located(lambda w, x: split(w, x, combine), gradient, (pieces.TOKENS[0], pieces.TOKENS))
+
+    assert "x[:2]" in blamed(lambda a, b: (a + b) / 2).candidate.text
+    assert blamed(lambda a, b: a / 3 + b * 0.67).line is None
+
+
+def test_a_loop_that_both_sides_have_is_not_taken_for_work_in_pieces():
+    def chain(x, end=None):
+        return jnp.sin(jax.lax.scan(lambda h, row: (jnp.tanh(h) + row, None), x[0], x[1:end])[0])
+
+    assert "first missing" in str(located(lambda x: chain(x, -1), chain, SEQUENCE[1:]))
+
+
 def test_an_output_that_is_one_term_of_the_sum_is_said_to_be_so():
     last = lambda x: jax.lax.scan(lambda _, rows: (jnp.sin(rows).sum(0), None), x[0], x.reshape(3, 2, 8))[0]
     assert "only one of the terms" in str(located(last, lambda x: jnp.sin(x).sum(0), SEQUENCE[1:]))
