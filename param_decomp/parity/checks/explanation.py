@@ -68,7 +68,7 @@ def _located(failure: Judgement, candidate: Side, reference: Side | None, budget
             len(programs) == 2 and not baseline.wide and bool(NoiseModel(programs[0].block).facts.coarse)
         )
         if failure.is_imprecise and not is_cast:
-            return where_precision_is_lost(programs[0], paths[0], budget)
+            return where_precision_is_lost(programs[0], paths[0], failure.actual[paths[0]].value, budget)
         if formula and baseline.wide:
             programs[: len(formula.sides)] = [side.applied(unrolled=True) for side in formula.sides]
             paths = [path for path in paths if path in formula.baseline.expected]

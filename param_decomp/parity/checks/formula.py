@@ -1,6 +1,8 @@
 """Is it the same formula? Both programs run wider, and their difference is judged by float32's noise."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 
 import msgspec
@@ -8,127 +10,196 @@ import numpy as np
 
 from ..comparison.host import widened
 from ..comparison.trees import Leaf, Leaves
-from ..noise import constants
-from ..noise.baseline import Baseline, judge_leaves
+from ..noise import constants, tables
+from ..noise.baseline import Baseline, judge_leaves, without_flips
+from ..noise.boundaries import NUDGES, fragile_quantisers
 from ..noise.constants import Restored, Scalar
+from ..noise.estimate import rms
 from ..noise.levels import Noise
 from ..noise.wide import NoWideRun, wide_outputs
 from ..programs.program import Program
 from ..reports.report import LeafReport, Report
 
-# Values on the other side of a quantiser's boundary are rare. If over this share of a leaf differs, flips
-# cannot be told from another formula.
-_FLIPPED_SHARE = 0.25
 # A fit proves little unless it has this many elements for each constant that it moves.
 _ELEMENTS_PER_UNKNOWN = 4
+# Arrays that were drawn on another CPU differ in a few roundings, which changes their norm by less than this.
+_SAME_NORM = 1e-4
+
+
+class LostTables(NoWideRun):
+    """A pinned reference is gone, and arrays that only it held rounded could explain the difference."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """The verdict on the wide results. It was reached by `baseline`, with the constants of `sides`."""
+    """The verdict on the wide results. `actual` was held to `baseline`, with the constants of `sides`."""
 
     report: Report
+    actual: Leaves
     baseline: Baseline
     sides: list[Restored]
 
+    def with_report(self, report: Report) -> "Formula":
+        return dataclasses.replace(self, report=report)
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """What wide runs are held to. `truth` is the reference's result at float32 or better, with its `noise`.
+
+    `untouched` are arguments that the reference changes and the candidate does not.
+    """
+
+    truth: Baseline
+    noise: Noise
+    untouched: Leaves
+
+    def attempt(self, sides: list[Restored], bits: int) -> Formula:
+        """Hold the first side to the second or, without one, to `truth`."""
+        runs = [self._run(sides, bits)]
+        report = self._judged(runs)
+        if len(sides) == 1:
+            return Formula(report, runs[0][0], Baseline(runs[0][1], self.noise), sides)
+        if not report.ok and any(fragile_quantisers(side.program) for side in sides):
+            for share in NUDGES:
+                sides = [dataclasses.replace(side, nudge=share) for side in sides]
+                runs.append(self._run(sides, bits))
+                if (report := self._judged(runs)).ok:
+                    break
+        if bits == 64:
+            leaves = tuple(self._settled(leaf, runs) for leaf in report.leaves)
+            report = dataclasses.replace(report, leaves=leaves)
+        return Formula(report, runs[-1][0], Baseline(runs[-1][1], self.noise), sides)
+
+    def _run(self, sides: list[Restored], bits: int) -> tuple[Leaves, Leaves]:
+        def outputs(side: Restored) -> Leaves:
+            leaves = self.untouched | wide_outputs(side.applied(), bits)
+            with np.errstate(over="ignore"):
+                expected = self.truth.expected.items()
+                return {p: Leaf(name, np.asarray(leaves[p].value, x.dtype)) for p, (name, x) in expected}
+
+        return outputs(sides[0]), outputs(sides[1]) if len(sides) == 2 else self.truth.expected
+
+    def _judged(self, runs: list[tuple[Leaves, Leaves]]) -> Report:
+        """Each element is taken from the run in which it agrees best."""
+        actual, expected = map(dict, runs[-1])
+        for path, (name, _) in self.truth.expected.items() if len(runs) > 1 else ():
+            ours, theirs = (np.stack([run[side][path].value for run in runs]) for side in (0, 1))
+            with np.errstate(all="ignore"):
+                off = np.nan_to_num(np.abs(widened(ours) - widened(theirs)), nan=np.inf)
+            best = off.reshape(ours.shape).argmin(0, keepdims=True)
+            actual[path], expected[path] = (Leaf(name, np.choose(best, x)[0, ...]) for x in (ours, theirs))
+        return Report(judge_leaves(actual, Baseline(expected, self.noise), allow_nan=True).leaves)
+
+    def _settled(self, leaf: LeafReport, runs: list[tuple[Leaves, Leaves]]) -> LeafReport:
+        """In float64, rounding cannot stop a solver, or flip a quantiser alike under each nudge."""
+        if (
+            leaf.verdict != "inconclusive"
+            or leaf.used <= 1
+            or "branch" in self.noise.leaves[leaf.path].causes
+        ):
+            return leaf
+        with np.errstate(all="ignore"):
+            off = [widened(ours[leaf.path].value) - widened(theirs[leaf.path].value) for ours, theirs in runs]
+        if len(off) > 1 and rms(off[-1] - off[-2]) > rms(off[-1]) / 2:
+            return leaf
+        return msgspec.structs.replace(leaf, verdict="fail", findings=leaf.findings[:2])
+
 
 def compare_formulas(
-    candidate: Program, truth: Baseline, find_reference: Callable[[], Program | None], is_narrow: bool
+    candidate: Program, comparison: Comparison, find_reference: Callable[[], Program | None], is_narrow: bool
 ) -> Formula:
-    """`truth` is the reference's result at float32 or better, and its noise. Raises `NoWideRun`.
-
-    `find_reference` is called only if the candidate does not simply agree with that.
-    """
-    assert truth.noise is not None
+    """Raises `NoWideRun`. `find_reference` is called only if the candidate does not simply agree."""
     sides = [Restored("candidate", candidate)]
-    first = _attempt(sides, truth, truth.noise, 32 if is_narrow else 64)
-    if first.report.ok or (
-        first.report.verdict == "fail" and not (is_narrow or constants.holds_half(candidate))
-    ):
+    first = comparison.attempt(sides, 32 if is_narrow else 64)
+    may_be_constants = is_narrow or constants.holds_half(candidate)
+    if first.report.ok or (first.report.verdict == "fail" and not may_be_constants):
         return first
-    own = constants.constants_of(candidate)
-    if (reference := find_reference()) is not None:
-        sides.append(Restored("reference", reference))
-    others = constants.constants_of(reference) if reference else {Scalar(*c[:2]) for c in truth.constants}
-    constants.restore_scalars(sides, own, others)
-    if reference is None:
-        tables = [
-            constants.lone_tables(candidate, None) if truth.tables[0] != constants.digest(candidate) else []
-        ]
+    truth, own = comparison.truth, constants.constants_of(candidate)
+    if (reference := find_reference()) is None:
+        others = {Scalar(*constant) for constant in truth.constants}
+        lone = [tables.lone_tables(candidate, None) if _may_differ_in_tables(candidate, truth) else []]
     else:
-        tables = [constants.lone_tables(candidate, reference), constants.lone_tables(reference, candidate)]
-        for side, other, lone in zip(sides, sides[::-1], tables, strict=True):
-            side.tables = constants.unrounded_tables(lone, other.applied())
+        sides.append(Restored("reference", reference))
+        others, lone = constants.constants_of(reference), tables.lone_on_each_side(candidate, reference)
+    constants.restore_scalars(sides, own, others)
+    for side, other, some in zip(sides, sides[::-1], lone, strict=True) if reference else ():
+        side.tables = tables.unrounded_tables(some, other.applied())
     # In float64 a candidate that is merely unstable in float32 agrees too.
     try:
-        bits, best = 64, _attempt(sides, truth, truth.noise, 64)
+        bits, best = 64, comparison.attempt(sides, 64)
     except NoWideRun:
-        bits, best = 32, _attempt(sides, truth, truth.noise, 32)
-    if best.report.ok:
-        return best
-    trial = [dataclasses.replace(side, scalars=dict(side.scalars)) for side in sides]
-    if fitted := _with_freer_constants(trial, tables, truth, bits):
-        return fitted
-    if reference is None:
-        _require_reference_unneeded(best, truth, own, candidate)
-    return best
+        bits, best = 32, comparison.attempt(sides, 32)
+    if not best.report.ok:
+        freer = functools.partial(_with_freer_constants, sides, lone, comparison, bits)
+        best = freer(with_ones=False) or freer(with_ones=True) or best
+    if reference is None and not best.report.ok:
+        best = _without_the_reference(best, comparison, own, others)
+    notes = [note for side in best.sides for note in side.notes(with_guesses=best.report.ok)]
+    return best.with_report(best.report.with_notes(*notes))
 
 
 def _with_freer_constants(
-    sides: list[Restored], tables: list[constants.Tables], truth: Baseline, bits: int
+    sides: list[Restored], lone: list[tables.Tables], comparison: Comparison, bits: int, with_ones: bool
 ) -> Formula | None:
     """A pass, if the rounding of constants that could not be restored outright explains the difference."""
-    assert truth.noise is not None
-    noise, weakened = truth.noise, []
-    for side, lone in zip(sides, tables, strict=True):
-        if left := [(var, table) for var, table in lone if id(table) not in side.tables]:
+    sides = [dataclasses.replace(side, scalars=dict(side.scalars), free=dict(side.free)) for side in sides]
+    noise, weakened = comparison.noise, []
+    if with_ones:
+        weakened = [
+            f"the {side.role} multiplies by 1 ({place}), which was taken for a number that rounds to 1. "
+            "If it is a decay, half precision has lost it; if not, a faint wrong factor has passed"
+            for side, other in zip(sides, sides[::-1], strict=True)
+            for place in constants.free_factors_of_one(side, other)
+        ]
+        if not weakened:
+            return None
+    for side, some in zip(sides, lone, strict=True):
+        if left := [(var, table) for var, table in some if id(table) not in side.tables]:
             noise = constants.with_table_noise(noise, side, left, bits)
             weakened.append(
-                f"only the {side.role} holds {constants.described(left[0][0], side.program)}. Its "
+                f"only the {side.role} holds {tables.described(left[0][0], side.program)}. Its "
                 "rounding counts as noise, which limits the check of the formula; store it in float32"
             )
-    if unknowns := sum(len(side.scalars) for side in sides):
-        elements = constants.fit(sides, truth.expected, noise, bits)
+    if unknowns := sum(len(side.free) for side in sides):
+        elements = constants.fit(sides, comparison.truth.expected, noise, bits)
         if elements < _ELEMENTS_PER_UNKNOWN * unknowns:
             weakened.append(
                 "the outputs are too few to tell a constant that only one side rounds from a small bug; "
                 "return more than a sum, or write the constants alike"
             )
-    if not (unknowns or weakened) or not (result := _attempt(sides, truth, noise, bits)).report.ok:
+    if not (unknowns or weakened):
         return None
-    return dataclasses.replace(result, report=dataclasses.replace(result.report, weakened=tuple(weakened)))
+    result = dataclasses.replace(comparison, noise=noise).attempt(sides, bits)
+    report = dataclasses.replace(result.report, weakened=tuple(weakened))
+    return result.with_report(report) if report.ok else None
 
 
-def _require_reference_unneeded(best: Formula, truth: Baseline, own: set[Scalar], candidate: Program) -> None:
-    """The constants of a reference that is gone cannot be restored. Raises `NoWideRun` if that matters."""
-    reach = sum(constant.reach for constant in truth.constants if Scalar(*constant[:2]) not in own)
-    reach += truth.tables[1] * (truth.tables[0] != constants.digest(candidate))
-    assert truth.noise is not None
-    if best.report.verdict == "fail" and best.report.used * truth.noise.element_limit <= 4 * reach:
-        raise NoWideRun("the pinned reference rounds constants that the candidate does not, and it is gone")
+def _may_differ_in_tables(candidate: Program, truth: Baseline) -> bool:
+    """False if it closes over the pinned reference's arrays, or over as many values of another size."""
+    ours, theirs = tables.summary(candidate), truth.tables
+    has_other_values = ours.size == theirs.size and not math.isclose(
+        ours.norm, theirs.norm, rel_tol=_SAME_NORM
+    )
+    return ours.digest != theirs.digest and not has_other_values
 
 
-def _attempt(sides: list[Restored], truth: Baseline, noise: Noise, bits: int) -> Formula:
-    def outputs(side: Restored) -> Leaves:
-        leaves = wide_outputs(side.applied(), bits)
-        with np.errstate(over="ignore"):
-            return {p: Leaf(name, leaves[p].value.astype(x.dtype)) for p, (name, x) in truth.expected.items()}
-
-    actual, *theirs = map(outputs, sides)
-    baseline = Baseline(theirs[0] if theirs else truth.expected, noise)
-
-    def settled(leaf: LeafReport) -> LeafReport:
-        own = noise.leaves[leaf.path]
-        if leaf.verdict != "inconclusive" or leaf.used <= 1:
-            return leaf
-        if own.causes == ("solver",) and theirs and bits == 64:
-            # Rounding is too faint in float64 to change where a solver stops.
-            return msgspec.structs.replace(leaf, verdict="fail", findings=leaf.findings[:2])
-        off = np.abs(widened(actual[leaf.path].value) - widened(baseline.expected[leaf.path].value))
-        beyond = off > (noise.element_limit * own.sigma.flat() if own.sigma else 0)
-        if own.causes == ("quantiser",) and beyond.mean() <= _FLIPPED_SHARE:
-            return msgspec.structs.replace(leaf, verdict="pass", used=0.0, findings=(), error_map=None)
-        return leaf
-
-    leaves = tuple(map(settled, judge_leaves(actual, baseline, allow_nan=True).leaves))
-    return Formula(Report(leaves, tuple(note for side in sides for note in side.notes())), baseline, sides)
+def _without_the_reference(
+    best: Formula, comparison: Comparison, own: set[Scalar], others: set[Scalar]
+) -> Formula:
+    """A pinned reference that is gone cannot be restored or nudged. Raises `LostTables`."""
+    truth, candidate = comparison.truth, best.sides[0]
+    is_faint = best.report.used * comparison.noise.element_limit <= 4 * truth.tables.reach
+    if is_faint and _may_differ_in_tables(candidate.program, truth):
+        raise LostTables(
+            "the pinned reference, which is gone, held rounded arrays that the candidate does not"
+        )
+    report = without_flips(best.report, best.actual, best.baseline)
+    lone = [scalar for scalar in constants.lone_scalars(others, own) if not scalar.is_plain]
+    if lone and report.verdict == "fail":
+        report = report.with_notes(
+            f"the pinned reference rounded constants that the candidate lacks "
+            f"({', '.join(f'{scalar.size:.6g}' for scalar in lone)}). Without its code they cannot be "
+            "restored, so an error of a few tenths of a percent may be theirs"
+        )
+    return best.with_report(report)

@@ -13,7 +13,7 @@ from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Leaves
 from ..comparison.where import empty_masks, masked, require_fit
 from ..diagnosis.locate import unknown
-from ..noise.baseline import Baseline, only_coarsely, verdict
+from ..noise.baseline import Baseline, only_coarsely, verdict, without_flips
 from ..programs.calls import argument_leaves, output_leaves
 from ..programs.program import Program
 from ..programs.trace import Untraceable
@@ -87,7 +87,15 @@ def judge(
             return None
 
     def trusted() -> Side | None:
-        return reference if reference and (not pinned or rerun()) else None
+        if not (reference and pinned):
+            return reference
+        # A reference that has been edited must not take the place of the pinned result.
+        own = rerun()
+        return (
+            reference
+            if own and len(own.weakened) <= len(baseline.weakened) + bool(reference.kernels)
+            else None
+        )
 
     judgement = _judged(candidate, baseline, options, trusted)
     report = judgement.report
@@ -135,7 +143,7 @@ def _judged(
     report = verdict(actual, baseline, options)
     plain = Judgement(dataclasses.replace(report, warnings=(*cautions, *report.warnings)), actual, baseline)
     if is_borrowed:  # Its own noise cannot tell whether a candidate is as precise as the reference.
-        return plain
+        return dataclasses.replace(plain, report=without_flips(plain.report, actual, baseline))
 
     def find_reference() -> Program | None:
         reference = trusted() if trusted else None

@@ -11,21 +11,26 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
+from ..comparison.close import shares_of
+from ..comparison.host import widened
 from ..comparison.pairs import Pair, pairs
 from ..comparison.trees import Leaves, Path
-from ..noise.baseline import Baseline, only_coarsely
-from ..noise.precision import judge_precision
-from ..noise.wide import NoWideRun, require_widenable
+from ..noise.baseline import Baseline, only_coarsely, without_flips
+from ..noise.precision import SAME_FORMULA, Precision, judge_precision
+from ..noise.wide import NoWideRun, in_float64, require_widenable
 from ..programs.program import Program
 from ..programs.trace import Untraceable
 from ..reports.report import LeafReport, Report
-from .formula import Formula, compare_formulas
+from .formula import Comparison, Formula, LostTables, compare_formulas
 from .sides import Side
 
 # In float64 the candidate has no rounding of its own, which is half of what a tolerance is for. So a float32
 # failure is overturned only if the formula uses half of it at most, and a faint bug stays a failure.
 _CLEARLY_THE_SAME = 0.5
 _FLIPS = "{name} passes but for values that rounding took across a boundary{lines}"
+_MOSTLY_FLIPS = (
+    "the formula of {name} is the same, but flipped decisions could hide a loss of precision in most of it"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,48 +53,58 @@ def with_questions(
     is_comparable = all(leaf.dtype or leaf.verdict == "pass" for leaf in report.leaves)
     is_doubtful = noise is not None and noise.is_coarse is False and report.used > 1
     if not is_comparable or not (is_narrow or is_doubtful):
-        return plain
+        return dataclasses.replace(plain, report=without_flips(report, plain.actual, baseline))
     truth = baseline.wide or baseline
     assert noise is not None and truth.noise is not None
     try:
         program = candidate.program(baseline.expected)
         require_widenable(program)
-        asked = {
-            path: leaf
-            for path, leaf in truth.expected.items()
-            if path in program.computed and _is_measured(plain, path)
-        }
+        measured = {path: leaf for path, leaf in truth.expected.items() if _is_measured(plain, path)}
+        untouched = {p: plain.actual[p] for p in measured if p[0] == "args" and p not in program.names}
+        asked = {p: leaf for p, leaf in measured.items() if p in program.computed or p in untouched}
         if not asked:
             raise NoWideRun("JAX computes none of the candidate's outputs")
-        formula = compare_formulas(
-            program, dataclasses.replace(truth, expected=asked), find_reference, is_narrow
-        )
+        comparison = Comparison(dataclasses.replace(truth, expected=asked), truth.noise, untouched)
+        formula = compare_formulas(program, comparison, find_reference, is_narrow)
     except (Untraceable, NoWideRun) as error:
-        reason = f"the candidate cannot be run wider ({error})"
+        reason = (
+            str(error) if isinstance(error, LostTables) else f"the candidate cannot be run wider ({error})"
+        )
+        report = without_flips(report, plain.actual, baseline)
+        plain = dataclasses.replace(plain, report=report)
         if is_narrow:
             return _changed(plain, weakened=(*report.weakened, only_coarsely(reason)))
         return _changed(
             plain, notes=(*report.notes, f"{reason}, so lost precision cannot be told from a bug")
         )
 
-    answers = {leaf.path: leaf for leaf in formula.report.leaves}
+    answers = {leaf.path: _headed(leaf) for leaf in formula.report.leaves}
     if is_narrow:
         report = report.with_notes(*formula.report.notes)
     if formula.report.verdict == "fail" and formula.report.bad_leaves:
         if not is_narrow and report.verdict == "fail":
             return plain
-        changed = {path: _headed(leaf) for path, leaf in answers.items()}
-        return dataclasses.replace(plain, report=_with_leaves(report, changed), other_formula=formula)
+        return dataclasses.replace(plain, report=_with_leaves(report, answers), other_formula=formula)
     if not is_narrow and not (formula.report.ok and formula.report.used <= _CLEARLY_THE_SAME):
         return plain
 
-    changed, notes = {}, []
+    changed, notes, weakened = {}, [], [*report.weakened, *formula.report.weakened]
+    # A constant that one side rounds is no error of its operations, so there its own wide result counts too.
+    own = in_float64(program) if is_narrow and any(side.scalars for side in formula.sides) else None
     for leaf in report.leaves:
         if leaf.path in answers and (is_narrow or leaf.verdict != "pass"):
-            changed[leaf.path], has_flips = _precision(leaf, answers[leaf.path], plain, allow_nan)
+            wide = (truth.expected, own or {}) if is_narrow else ()
+            truths = [leaves[leaf.path].value for leaves in wide if leaf.path in leaves]
+            precision = _precision(leaf, answers[leaf.path], plain, truths, allow_nan)
+            changed[leaf.path] = precision.report
             lines = "".join(f"\n{line}" for line in noise.leaves[leaf.path].decisions)
-            notes += [_FLIPS.format(name=leaf.name, lines=f":{lines}" if lines else "")] * has_flips
-    weakened = [*report.weakened, *formula.report.weakened]
+            notes += [_FLIPS.format(name=leaf.name, lines=f":{lines}" if lines else "")] * precision.has_flips
+            weakened += [_MOSTLY_FLIPS.format(name=leaf.name)] * precision.is_mostly_excused
+    if is_narrow and candidate.kernels:
+        kernels = ", ".join(sorted(candidate.kernels))
+        weakened.append(
+            only_coarsely(f"the wide run takes the registered function for {kernels}, and not the kernel")
+        )
     if unasked := [
         baseline.expected[p].name
         for p in truth.expected
@@ -97,14 +112,16 @@ def with_questions(
     ]:
         weakened.append(only_coarsely(f"JAX does not compute the candidate's {', '.join(unasked)}"))
     report = dataclasses.replace(_with_leaves(report, changed).with_notes(*notes), weakened=tuple(weakened))
-    is_imprecise = bool(report.bad_leaves) and all(leaf.path in changed for leaf in report.bad_leaves)
+    is_imprecise = bool(report.bad_leaves) and all(
+        leaf.findings[0].startswith(SAME_FORMULA) for leaf in report.bad_leaves
+    )
     return dataclasses.replace(plain, report=report, is_imprecise=is_imprecise)
 
 
 def _precision(
-    plain: LeafReport, formula: LeafReport, judged: Judgement, allow_nan: bool
-) -> tuple[LeafReport, bool]:
-    """A leaf's final verdict once its formula has not failed, and whether flips were excused for it."""
+    plain: LeafReport, formula: LeafReport, judged: Judgement, truths: list[np.ndarray], allow_nan: bool
+) -> Precision:
+    """A leaf's final verdict, once its formula has not failed."""
     baseline, path = judged.baseline, plain.path
     assert baseline.noise is not None
     noise = baseline.noise.leaves[path]
@@ -114,15 +131,21 @@ def _precision(
     pair = next(pairs({path: judged.actual[path]}, {path: baseline.expected[path]}))
     if noise.sigma is None or not isinstance(pair, Pair):
         has_flips = may_flip and plain.verdict == "inconclusive"
-        report = msgspec.structs.replace(formula, used=0.0) if has_flips else plain
+        precision = Precision(msgspec.structs.replace(formula, used=0.0) if has_flips else plain, has_flips)
     else:
-        truth = baseline.wide.expected[path].value if baseline.wide else None
-        report, has_flips = judge_precision(pair, truth, noise, allow_nan)
-        if has_flips and not may_flip:
-            return plain, False
-    if report.verdict == "pass" and formula.verdict != "pass":
-        return formula, False
-    return msgspec.structs.replace(report, used=max(report.used, formula.used)), has_flips
+        # No wide result excuses a candidate from the reference's own infinities and NaN.
+        special = ~np.isfinite(pair.expected)
+        if shares_of(
+            widened(pair.actual[special]), widened(pair.expected[special]), np.ones(1), allow_nan
+        ).any():
+            return Precision(plain)
+        precision = judge_precision(pair, truths, noise, allow_nan)
+        if precision.has_flips and not may_flip:
+            return Precision(plain)
+    if precision.report.verdict == "pass" and formula.verdict != "pass":
+        return Precision(formula)
+    used = max(precision.report.used, formula.used)
+    return precision._replace(report=msgspec.structs.replace(precision.report, used=used))
 
 
 def _is_measured(plain: Judgement, path: Path) -> bool:
@@ -138,10 +161,11 @@ def _errs(baseline: Baseline, path: Path) -> bool:
 
 
 def _headed(leaf: LeafReport) -> LeafReport:
-    if leaf.verdict != "fail":
+    if leaf.verdict == "pass":
         return leaf
     first, *rest = leaf.findings
-    return msgspec.structs.replace(leaf, findings=(f"another formula: with both run wider, {first}", *rest))
+    heading = "another formula: " * (leaf.verdict == "fail") + "with both run wider"
+    return msgspec.structs.replace(leaf, findings=(f"{heading}, {first}", *rest))
 
 
 def _with_leaves(report: Report, changed: dict[Path, LeafReport]) -> Report:

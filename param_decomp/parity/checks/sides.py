@@ -4,7 +4,7 @@ What lies below takes the leaves and the `Program` that come from here, and neve
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ import numpy as np
 from ..comparison.host import Keys, Unreadable, to_host
 from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Leaves
-from ..engine.rules.table import definition_of
+from ..engine.rules.table import definition_of, registered_name
+from ..engine.rules.widths import HALF
 from ..errors import Mismatch
 from ..programs.calls import Call, Function, observe
-from ..programs.program import Program
+from ..programs.program import Op, Program
 from ..programs.trace import Untraceable, trace
 from ..reports.report import LeafReport, Report
 
@@ -26,6 +27,8 @@ class Side:
     def __init__(self, fn: Function, args: Sequence[Any], options: Options) -> None:
         self.call = Call(fn, tuple(args), options.grad, options.where)
         self._traces: dict[bool, Program | Untraceable] = {}
+        # Those in half precision whose place a registered function has taken in the trace.
+        self.kernels: set[str] = set()
 
     def run(self) -> Leaves:
         """What a new call returns, mutates and differentiates to."""
@@ -44,7 +47,7 @@ class Side:
         x64 = any(array.dtype in (np.float64, np.complex128) for array in arrays)
         if x64 not in self._traces:
             try:
-                self._traces[x64] = trace(self.call, definition_of, x64=x64)
+                self._traces[x64] = trace(self.call, self._definition_of, x64=x64)
             except Untraceable as error:
                 self._traces[x64] = error
         if isinstance(traced := self._traces[x64], Untraceable):
@@ -56,6 +59,11 @@ class Side:
             return self.program(expected)
         except Untraceable:
             return None
+
+    def _definition_of(self, op: Op) -> Callable[..., Any] | None:
+        if (name := registered_name(op)) and any(var.dtype in HALF for var in (*op.inputs, *op.outputs)):
+            self.kernels.add(name)
+        return definition_of(op)
 
 
 def kept(leaves: Leaves) -> Leaves:

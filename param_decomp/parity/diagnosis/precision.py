@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..comparison.host import widened
+from ..comparison.host import to_host, widened
 from ..comparison.pairs import Pair
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
@@ -26,10 +26,16 @@ _CANCELS = 8.0
 # A sum that cancels magnifies the errors of its terms along with its own, and a long sum gives those up to 30
 # times as much. So it is to blame if its own rounding is this share of the whole variance.
 _SHARE_OF_CANCELLING = 1e-3
+# A sum that stalls rounds one way at every step, and errs by tens of times its random noise. This ratio of
+# the squared error to the magnified variance is 400 times that noise, which no rounding explains.
+_BEYOND_ROUNDING = 1e4
 
 
-def where_precision_is_lost(candidate: Program, path: Path, budget: Budget) -> Divergence:
-    """The line whose rounding moves one output most, found by giving noise to one line at a time."""
+def where_precision_is_lost(candidate: Program, path: Path, actual: Any, budget: Budget) -> Divergence:
+    """The line whose rounding moves one output most, found by giving noise to one line at a time.
+
+    `actual` is what the candidate gave for that output.
+    """
     sampler, factors = Sampler(candidate), _cancellations(candidate, budget)
     groups: dict[tuple[Source | None, bool], list[Op]] = collections.defaultdict(list)
     for op in sampler.model.of_kind(Kind.ROUNDING, Kind.UNKNOWN):
@@ -38,7 +44,13 @@ def where_precision_is_lost(candidate: Program, path: Path, budget: Budget) -> D
     for key, variance in zip(groups, sampler.variances_from(list(groups.values()), path), strict=True):
         budget.spend()
         variances[key] = variance
-    if not (total := sum(variances.values())) > 0:
+    total, exact = sum(variances.values()), _exact(candidate, path, np.shape(actual))
+    if exact is not None and _distance(to_host(actual), exact) ** 2 * exact.size > _BEYOND_ROUNDING * total:
+        return Divergence(
+            "The line cannot be told: the candidate's own operations do not give its output. Either the "
+            "compiler miscompiled it, it depends on hidden state, or a kernel differs from its rule"
+        )
+    if not total > 0:
         return Divergence(
             "The line that loses the precision cannot be told: no operation's rounding explains it"
         )

@@ -26,7 +26,7 @@ from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Leaves
 from ..errors import Damaged, PinError
 from ..noise.baseline import Baseline, only_coarsely
-from ..noise.levels import Cause, Constant, LeafNoise, Levels, Noise, Standing
+from ..noise.levels import Cause, LeafNoise, Levels, Noise, Standing, TableSummary
 from .disk import reading
 from .entries import (
     ARRAY_KINDS,
@@ -47,6 +47,9 @@ FORMAT = 2
 MANIFEST = "parity-pin.json"
 # A leaf takes about 200 bytes, so this is room for 300,000 of them.
 MANIFEST_BYTES = 64 << 20
+
+# Relative noise above this is a fifth of a float16 roundoff, and over a thousand of float32's.
+_COARSE = 1e-4
 
 T = TypeVar("T")
 # Puts an array in the archive, and returns the name of its member.
@@ -80,7 +83,10 @@ class PinRecord:
     def baseline(self) -> Baseline:
         """The outputs and their noise, as the checks take them."""
         weakened, dtypes = self.weakened, {entry.dtype for entry in (*self.inputs, *self.outputs)}
-        if self.noise and self.noise.is_coarse is None and dtypes & {"float16", "bfloat16"}:
+        # An early pin does not say whether there is half precision inside, but its noise shows that.
+        relative = max((leaf.relative for leaf in self.noise.leaves.values()), default=0) if self.noise else 0
+        is_half = dtypes & {"float16", "bfloat16"} or relative > _COARSE
+        if self.noise and self.noise.is_coarse is None and is_half:
             weakened = (only_coarsely("the pin has no wide result, which `parity regen --force` would add"),)
         return Baseline(as_leaves(self.outputs), self.noise, self.notes, weakened, self.wide)
 
@@ -150,8 +156,8 @@ class _StoredNoise(Struct):
 class _StoredWide(Struct):
     outputs: list[_StoredEntry]
     noise: _StoredNoise
-    constants: tuple[tuple[Annotated[float, Meta(gt=0)], _StoredFloat, float], ...]
-    tables: tuple[int, float]
+    constants: tuple[tuple[Annotated[float, Meta(gt=0)], _StoredFloat], ...]
+    tables: TableSummary
 
 
 class _StoredOptions(Struct):
@@ -440,8 +446,7 @@ def _wide(
         is_array = isinstance(entry.value, np.ndarray) and shapes.get(entry.path) == entry.shape
         if not is_array or not all(leaf and leaf.fits(entry.value) for leaf in leaves):
             raise Damaged(f"its wide result for {entry.name} does not fit that output or its noise")
-    constants = tuple(Constant(*constant) for constant in stored.constants)
-    return Baseline(as_leaves(entries), noise, constants=constants, tables=stored.tables)
+    return Baseline(as_leaves(entries), noise, constants=stored.constants, tables=stored.tables)
 
 
 def _require_trees(inputs: tuple[PinEntry, ...], outputs: tuple[PinEntry, ...]) -> None:

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import msgspec
+
 from ..comparison.close import all_nan_notes, compare_leaves, judge_fixed
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import Options, is_inexact
@@ -10,7 +12,8 @@ from ..comparison.trees import Leaves
 from ..programs.calls import output_leaves
 from ..reports.ledger import record
 from ..reports.report import LeafReport, Report
-from .levels import Constant, Noise
+from .boundaries import look_like_flips
+from .levels import Noise, TableSummary
 from .verdicts import judge_measured
 
 
@@ -25,9 +28,9 @@ class Baseline:
     # For a reference in half precision: its result when run in float32, with float32's noise.
     wide: "Baseline | None" = None
     # A wide result that is pinned outlives its reference, and so keeps what is needed of its constants: the
-    # scalars, and the digest and reach of the arrays.
-    constants: tuple[Constant, ...] = ()
-    tables: tuple[int, float] = (0, 0.0)
+    # size and dtype of each scalar, and a summary of the arrays.
+    constants: tuple[tuple[float, str], ...] = ()
+    tables: TableSummary = dataclasses.field(default_factory=TableSummary)
 
     def compare(self, outputs: Any, *, allow_nan: bool = False) -> Report:
         """The `Report` on what another program returned for the same arguments."""
@@ -35,7 +38,8 @@ class Baseline:
         is_coarse = self.noise is not None and self.noise.is_coarse
         weakened = (only_coarsely("values cannot be run wider, as a function can"),) if is_coarse else ()
         baseline = dataclasses.replace(self, expected=expected, weakened=weakened)
-        return record(judge_leaves(output_leaves(outputs), baseline, allow_nan))
+        actual = output_leaves(outputs)
+        return record(without_flips(judge_leaves(actual, baseline, allow_nan), actual, baseline))
 
     def __repr__(self) -> str:
         noise = self.noise or Noise({}, 0.0)
@@ -46,6 +50,27 @@ class Baseline:
 def only_coarsely(reason: str) -> str:
     """The sentence for a half-precision check that could not ask whether the formula is the same."""
     return f"{reason}; only half precision's noise judged it, in which a bug of a percent or two can hide"
+
+
+def without_flips(report: Report, actual: Leaves, baseline: Baseline) -> Report:
+    """Pass the leaves whose errors look like a quantiser's flips, where no second program can tell."""
+    doubtful = {leaf.path for leaf in report.leaves if leaf.verdict == "inconclusive" and leaf.used > 1}
+    if not doubtful or (noise := baseline.noise) is None:
+        return report
+    excused = {
+        pair.path: pair.name
+        for pair in pairs({p: actual[p] for p in doubtful}, {p: baseline.expected[p] for p in doubtful})
+        if isinstance(pair, Pair)
+        and look_like_flips(pair, noise.leaves[pair.path], noise.element_limit, bool(noise.is_coarse))
+    }
+    passed = {"verdict": "pass", "used": 0.0, "findings": (), "error_map": None}
+    leaves = (msgspec.structs.replace(x, **passed) if x.path in excused else x for x in report.leaves)
+    reasons = (
+        f"{name} differs where rounding can take a value across a quantiser's boundary, and was not "
+        "checked further there"
+        for name in excused.values()
+    )
+    return dataclasses.replace(report, leaves=tuple(leaves), weakened=(*report.weakened, *reasons))
 
 
 def verdict(actual: Leaves, baseline: Baseline, options: Options) -> Report:

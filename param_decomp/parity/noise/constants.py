@@ -8,7 +8,7 @@ the other program has, or else to whatever value within its rounding makes the t
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize
@@ -19,11 +19,13 @@ from ..engine.arithmetic import wide
 from ..engine.rules.rule import ROUNDING, Kind
 from ..engine.rules.table import kind_of
 from ..engine.rules.widths import HALF, unit_roundoff
-from ..engine.stepwise import Sighting, run_stepwise
+from ..engine.stepwise import run_stepwise
 from ..programs.program import Block, Op, Program, Var
 from .baseline import Baseline
-from .levels import Constant, Levels, Noise
+from .boundaries import nudged
+from .levels import Levels, Noise
 from .samples import place_of
+from .tables import Tables, described, lone_tables, summary, tables_of
 from .wide import wide_outputs
 
 # The ways in which one program may write a number that the other has: x / 10 for x * 0.1, and so on.
@@ -35,20 +37,25 @@ _PLAIN = 7
 _FITTED_ELEMENTS = 4096
 # Each round of the fit gains two digits or more, from the 1e-3 of a rounding to float32's 1e-7.
 _ROUNDS = 4
+# Numbers closer than this are one number, as float32 computes it in two ways.
+_UNMOVED = 1e-5
 # Runs with a table's rounding drawn anew. They give its effect to within a quarter.
 _TABLE_SAMPLES = 8
 
 
-Tables = list[tuple[Var, Any]]
-"""Arrays that a program closes over, each with its variable."""
-
-
 class Scalar(NamedTuple):
-    """A constant's magnitude, and the name of its dtype. With a `place`, only its use there is meant."""
+    """A constant's magnitude, and the name of its dtype. With a `site`, only its use there is meant."""
 
     size: float
     dtype: str
-    place: str = ""
+    site: tuple[tuple[str, int, int], ...] = ()
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The least and the largest number that round to it."""
+        own, ends = np.asarray(self.size, self.dtype), np.asarray([0, np.inf], self.dtype)
+        below, above = np.nextafter(own, ends).astype(float)
+        return (below + self.size) / 2, (self.size + min(above, 2 * self.size)) / 2
 
     def rounds(self, value: float) -> bool:
         """Whether it is what `value` rounds to."""
@@ -56,14 +63,14 @@ class Scalar(NamedTuple):
             return float(np.asarray(value).astype(self.dtype)) == self.size
 
     @property
-    def roundoff(self) -> float:
-        return unit_roundoff(self.dtype)
-
-    @property
     def significand(self) -> int:
         """Its bits as an odd number. Of 0.1 and 10, the one with more bits is the one that was rounded."""
         numerator = self.size.as_integer_ratio()[0]
         return numerator // (numerator & -numerator)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.significand <= _PLAIN
 
     @property
     def is_half(self) -> bool:
@@ -79,8 +86,13 @@ class _Use(NamedTuple):
     reader: Op | None
 
     @property
-    def placed(self) -> Scalar:
-        return self.scalar._replace(place=place_of(self.reader) if self.reader else "an output")
+    def sited(self) -> Scalar:
+        stack = self.reader.stack if self.reader else ()
+        return self.scalar._replace(site=(("", 0, 0), *((s.file, s.line, s.offset) for s in stack)))
+
+    @property
+    def place(self) -> str:
+        return place_of(self.reader) if self.reader else "an output"
 
     @property
     def role(self) -> tuple[Scalar, str]:
@@ -94,37 +106,46 @@ class Restored:
     role: str
     program: Program
     scalars: dict[Scalar, float] = dataclasses.field(default_factory=dict)
+    # The scalars whose value is only a first guess, each with the least and the largest that it may be.
+    free: dict[Scalar, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    # The scalars that imitate the rounding of a reference that is gone, each with a sentence on it.
+    imitations: dict[Scalar, str] = dataclasses.field(default_factory=dict)
     tables: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    nudge: float = 0.0
 
     def applied(self, unrolled: bool = False) -> Program:
         """The program with the new values. Scalars become inputs, so one compilation serves every value."""
         program = self.program.unrolled if unrolled else self.program
-        if not self.scalars and not self.tables:
-            return program
-        values = dict(zip(program.block.inputs, program.inputs, strict=True))
-        values |= {var: self.tables[id(x)] for var, x in values.items() if id(x) in self.tables}
-        for use in _uses(program):
-            if size := self.scalars.get(use.scalar) or self.scalars.get(use.placed):
-                values[use.var] = np.full(use.var.shape, math.copysign(size, use.value), np.float32)
-        block = Block(list(values), program.block.ops, program.block.outputs)
-        return dataclasses.replace(program, block=block, inputs=list(values.values()), unroll=None)
+        if self.scalars or self.tables:
+            values = dict(zip(program.block.inputs, program.inputs, strict=True))
+            values |= {var: self.tables[id(x)] for var, x in values.items() if id(x) in self.tables}
+            for use in _uses(program):
+                if size := self.scalars.get(use.sited) or self.scalars.get(use.scalar):
+                    values[use.var] = np.full(use.var.shape, math.copysign(size, use.value), np.float32)
+            block = Block(list(values), program.block.ops, program.block.outputs)
+            program = dataclasses.replace(program, block=block, inputs=list(values.values()), unroll=None)
+        return nudged(program, self.nudge) if self.nudge else program
 
-    def notes(self) -> list[str]:
-        """A sentence on each constant that had to change."""
-        places = {use.scalar: use.placed.place for use in _uses(self.program)}
+    def notes(self, with_guesses: bool) -> list[str]:
+        """A sentence on each constant that had to change. Only a pass bears out the guesses."""
+        places = {key: use.place for use in _uses(self.program) for key in (use.scalar, use.sited)}
         return [
             *(
-                f"only the {self.role} rounds a constant: it has {scalar.size:.6g} in {scalar.dtype} for "
-                f"{value:.5g} ({scalar.place or places[scalar]})"
+                self.imitations.get(scalar) or _rounded(self.role, scalar, value, places[scalar])
                 for scalar, value in self.scalars.items()
-                if scalar.is_half and abs(value / scalar.size - 1) > scalar.roundoff / 64
+                if abs(value / scalar.size - 1) > _UNMOVED and (with_guesses or scalar not in self.free)
             ),
             *(
                 f"only the {self.role} stores an array rounded: {described(var, self.program)}"
-                for var, table in _tables(self.program)
+                for var, table in tables_of(self.program)
                 if id(table) in self.tables
             ),
         ]
+
+
+def _rounded(role: str, scalar: Scalar, value: float, place: str) -> str:
+    both = f"it has {scalar.size:.6g} in {scalar.dtype} for {value:.5g}"
+    return f"only the {role} rounds a constant: {both} ({place})"
 
 
 def holds_half(program: Program) -> bool:
@@ -159,50 +180,68 @@ def _uses(program: Program) -> Iterator[_Use]:
                 yield _Use(Scalar(abs(number), var.dtype.name), var, number, readers.get(var))
 
 
-def _tables(program: Program) -> Tables:
-    """The arrays in half precision that a program closes over."""
-    constants = list(zip(program.block.inputs, program.inputs, strict=True))[program.arguments :]
-    return [(var, value) for var, value in constants if var.size > 1 and var.dtype in HALF]
-
-
-def described(var: Var, program: Program) -> str:
-    reader = next((op for op in program.block.walk() if var in op.inputs), None)
-    return f"{var.dtype}{list(var.shape)}" + (f", read by {place_of(reader)}" if reader else "")
-
-
 def restore_scalars(sides: Sequence[Restored], own: set[Scalar], others: set[Scalar]) -> None:
     """Give each side its lone constants, as a power of one of the other side's wherever that rounds to it."""
     sets = own, others
-    lone = [(scalar, i) for i in range(len(sides)) for scalar in _lone_scalars(sets[i], sets[1 - i])]
+    lone = [(scalar, i) for i in range(len(sides)) for scalar in lone_scalars(sets[i], sets[1 - i])]
     values = [{scalar: scalar.size for scalar in sorted(scalars)} for scalars in sets]
     for scalar, i in sorted(lone, key=lambda pair: -pair[0].significand):
-        forms = (value**power for power in _POWERS for value in values[1 - i].values())
-        value = next(filter(scalar.rounds, forms), scalar.size)
-        if value != scalar.size or scalar.significand > _PLAIN:
-            sides[i].scalars[scalar] = values[i][scalar] = value
+        forms = [(x**power, power) for power in _POWERS for x in values[1 - i].values()]
+        found = [(x, power) for x, power in forms if scalar.rounds(x)] or [(scalar.size, 0.0)]
+        if found[0][0] == scalar.size and scalar.is_plain:
+            continue
+        sides[i].scalars[scalar] = values[i][scalar] = found[0][0]
+        # A root or a square may match by chance, and so may one of several numbers.
+        if abs(found[0][1]) != 1 or any(abs(x / found[0][0] - 1) > _UNMOVED for x, _ in found):
+            sides[i].free[scalar] = scalar.interval
     for i, side in enumerate(sides):
-        other = sides[1 - i].program if len(sides) == 2 else None
-        side.scalars |= _shared_uses(side.program, other, own & others, sets[1 - i] - sets[i])
+        _free_shared(side, sides[1 - i] if len(sides) == 2 else side, own & others, sets[1 - i] - sets[i])
+    if len(sides) == 1:
+        _imitate(sides[0], own - others, others)
 
 
-def _shared_uses(
-    program: Program, other: Program | None, shared: set[Scalar], unrounded: set[Scalar]
-) -> dict[Scalar, float]:
-    """The uses of each constant that the other side holds both rounded and not. Each may stand for either.
+def _free_shared(side: Restored, other: Restored, shared: set[Scalar], unrounded: set[Scalar]) -> None:
+    """Free each use of a constant that the other side holds both rounded and not. It may stand for either.
 
     Adam multiplies by 0.1, and divides by 1 - 0.9, which one side may compute. An operation that the other
-    side never applies the constant to is taken to mean the unrounded number.
+    side never applies the constant to is first taken to mean the unrounded number.
     """
     numbers = {s: x.size for s in shared for x in sorted(unrounded) if s.is_half and s.rounds(x.size)}
-    roles = {use.role for use in _uses(other or program)}
-    return {
-        use.placed: use.scalar.size if use.role in roles else numbers[use.scalar]
-        for use in _uses(program)
-        if numbers.get(use.scalar, use.scalar.size) != use.scalar.size
-    }
+    roles = {use.role for use in _uses(other.program)}
+    for use in _uses(side.program):
+        size = use.scalar.size
+        if (number := numbers.get(use.scalar, size)) != size:
+            side.scalars[use.sited] = size if use.role in roles else number
+            side.free[use.sited] = min(size, number), max(size, number)
 
 
-def _lone_scalars(own: set[Scalar], others: set[Scalar]) -> list[Scalar]:
+def free_factors_of_one(side: Restored, other: Restored) -> list[str]:
+    """Free each factor of 1, which is what bfloat16 makes of a decay such as 0.999. Returns their places."""
+    roles = {use.role for use in _uses(other.program)} if other is not side else set()
+    ones = [use for use in _uses(side.program) if use.scalar.is_half and use.value == 1]
+    lone = [
+        use for use in ones if use.role[1] == "mul" and use.role not in roles and use.sited not in side.free
+    ]
+    for use in lone:
+        side.scalars[use.sited], side.free[use.sited] = 1.0, use.scalar.interval
+    return [use.place for use in lone]
+
+
+def _imitate(side: Restored, lone: set[Scalar], others: set[Scalar]) -> None:
+    """A reference that is gone cannot be restored, so let the candidate round the numbers that it rounded."""
+    forms = [(other, power) for power in _POWERS for other in sorted(others) if other.is_half]
+    for use in _uses(side.program):
+        size = side.scalars.get(use.scalar, use.scalar.size)
+        for other, power in forms if use.scalar in lone else ():
+            if other.rounds(size**power):
+                if abs((value := other.size ** (1 / power)) / size - 1) > _UNMOVED:
+                    side.scalars[use.sited] = value
+                    side.free[use.sited] = min(size, value), max(size, value)
+                    side.imitations[use.sited] = _rounded("reference", other, size**power, use.place)
+                break
+
+
+def lone_scalars(own: set[Scalar], others: set[Scalar]) -> list[Scalar]:
     """The half-precision constants of one side that may stand for a number which the other has unrounded.
 
     One number is rounded alike on both sides. So a constant is left out if the other side has it, and also
@@ -214,21 +253,22 @@ def _lone_scalars(own: set[Scalar], others: set[Scalar]) -> list[Scalar]:
         for scalar in own - others
         if scalar.is_half
         and not any(
-            r.dtype == scalar.dtype and abs(r.size / scalar.size - 1) <= 2 * r.roundoff for r in rivals
+            r.dtype == scalar.dtype and abs(r.size / scalar.size - 1) <= 2 * unit_roundoff(r.dtype)
+            for r in rivals
         )
     )
 
 
 def fit(sides: Sequence[Restored], expected: Leaves, noise: Noise, bits: int) -> int:
-    """Move the sides' scalars, each within its rounding, so that the candidate agrees best.
+    """Move the sides' free scalars, each within its bounds, so that the candidate agrees best.
 
     It is held to the second side if there is one, and else to `expected`. Returns how many elements
     the scalars can move.
     """
-    unknowns = [(side, scalar) for side in sides for scalar in side.scalars]
-    bound = np.array([scalar.roundoff for _, scalar in unknowns])
+    unknowns = [(side, scalar) for side in sides for scalar in side.free]
+    low, high = np.array([np.divide(side.free[scalar], scalar.size) - 1 for side, scalar in unknowns]).T
     # Where two constants could do the same, the one with more bits is the one to move.
-    prior = np.array([scalar.significand for _, scalar in unknowns]) * bound**2
+    prior = np.array([scalar.significand for _, scalar in unknowns]) * (high - low)
 
     def misfit(moves: np.ndarray) -> np.ndarray:
         for (side, scalar), move in zip(unknowns, moves, strict=True):
@@ -236,14 +276,12 @@ def fit(sides: Sequence[Restored], expected: Leaves, noise: Noise, bits: int) ->
         actual, *theirs = (wide_outputs(side.applied(), bits) for side in sides)
         return sigmas_between(actual, theirs[0] if theirs else expected, noise)
 
-    moves = np.array([side.scalars[scalar] / scalar.size - 1 for side, scalar in unknowns]).clip(
-        -bound, bound
-    )
+    moves = np.array([side.scalars[scalar] / scalar.size - 1 for side, scalar in unknowns])
     errors = misfit(moves)
-    slopes = np.stack([(misfit(moves + step) - errors) / step.sum() for step in np.diag(bound / 16)], 1)
+    slopes = np.stack([(misfit(moves + step) - errors) / step.sum() for step in np.diag((high - low) / 8)], 1)
     for _ in range(_ROUNDS):
         system = np.vstack([slopes, np.diag(1 / prior)]), -np.concatenate([errors, moves / prior])
-        moves = moves + optimize.lsq_linear(*system, bounds=(-bound - moves, bound - moves), method="bvls").x
+        moves = moves + optimize.lsq_linear(*system, bounds=(low - moves, high - moves), method="bvls").x
         before, errors = errors, misfit(moves)
         if np.linalg.norm(errors) > np.linalg.norm(before) / 2:
             break
@@ -262,51 +300,6 @@ def sigmas_between(actual: Leaves, expected: Leaves, noise: Noise) -> np.ndarray
                     ((ours - theirs) / leaf.sigma.table[leaf.sigma.codes.reshape(-1)[sample]]).view(float)
                 )
     return np.nan_to_num(np.concatenate(parts), nan=0.0, posinf=0.0, neginf=0.0)
-
-
-def lone_tables(own: Program, other: Program | None) -> Tables:
-    """The half-precision arrays that hold fractions, and that the other side does not hold in any layout."""
-    tables = [(var, table, np.asarray(table)) for var, table in _tables(own)]
-    held = [np.asarray(table) for _, table in _tables(other)] if other else []
-    known = np.concatenate([np.zeros(0, np.uint64), *(sums for table in held for sums in _line_sums(table))])
-    return [
-        (var, table)
-        for var, table, array in tables
-        if not any(np.isin(sums, known).all() for sums in _line_sums(array))
-        and (array != np.round(array)).any()
-    ]
-
-
-def _line_sums(table: np.ndarray) -> list[np.ndarray]:
-    """For each axis, a hash of each line along it. Stacking, transposing or joining leaves one whole."""
-    bits = _hashed(table)
-    return [bits.sum(axis, np.uint64).reshape(-1) for axis in range(table.ndim) if table.shape[axis] > 1]
-
-
-def _hashed(table: Any) -> Any:
-    bits = np.asarray(table).view(np.uint16).astype(np.uint32) * np.uint32(0x9E3779B1)  # The golden ratio.
-    return np.square(bits ^ (bits >> np.uint32(15)))
-
-
-def unrounded_tables(tables: Tables, other: Program) -> dict[int, np.ndarray]:
-    """For each table that rounds a value of the other program, that value."""
-    found: dict[int, tuple[float, np.ndarray]] = {}
-
-    def look(seen: Sighting) -> None:
-        for var, table in tables:
-            if seen.value.size != var.size or seen.value.dtype != np.float32:
-                continue
-            stored = np.asarray(table).astype(np.float32)
-            # The other side's float32 arithmetic leaves errors of up to about 1e-5 in a table of angles.
-            allowed = unit_roundoff(var.dtype) * np.abs(stored) + 1e-5 * np.abs(stored).max()
-            for value in (seen.value.reshape(var.shape), seen.value.T.reshape(var.shape)):
-                off = np.abs(value - stored)
-                if (off <= allowed).all() and off.sum() < found.get(id(table), (np.inf,))[0]:
-                    found[id(table)] = float(off.sum()), value
-
-    if tables:
-        run_stepwise(other, wide(32), watch=look)
-    return {key: value for key, (_, value) in found.items()}
 
 
 def with_table_noise(noise: Noise, side: Restored, tables: Tables, bits: int) -> Noise:
@@ -343,27 +336,12 @@ def _shaken(tables: Tables, seed: int) -> dict[int, np.ndarray]:
     }
 
 
-def digest(program: Program) -> int:
-    """Equal for programs that hold the same half-precision arrays, in any layout."""
-    return sum(int(_hashed(table).sum(dtype=np.uint64)) for _, table in lone_tables(program, None)) % 2**52
-
-
 def with_constants(truth: Baseline, program: Program) -> Baseline:
     """A wide result with what a pin must keep of its reference's constants."""
     assert truth.noise is not None
-    noise, scalars = truth.noise, sorted(constants_of(program))
-    side = Restored("reference", program, {scalar: scalar.size for scalar in scalars if scalar.is_half})
-
-    def reach(**changes: Any) -> float:
-        start, moved = (
-            wide_outputs(each.applied(), 32) for each in (side, dataclasses.replace(side, **changes))
-        )
-        return float(f"{np.abs(sigmas_between(moved, start, noise)).max(initial=0):.2g}")
-
-    reaches = {s: reach(scalars=side.scalars | {s: s.size * (1 + s.roundoff)}) for s in side.scalars}
-    tables = lone_tables(program, None)
-    return dataclasses.replace(
-        truth,
-        constants=tuple(Constant(*scalar[:2], reaches.get(scalar, 0.0)) for scalar in scalars),
-        tables=(digest(program), reach(tables=_shaken(tables, 0)) if tables else 0.0),
-    )
+    reach = 0.0
+    if tables := lone_tables(program, None):
+        moved = wide_outputs(Restored("reference", program, tables=_shaken(tables, 0)).applied(), 32)
+        reach = float(f"{np.abs(sigmas_between(moved, truth.expected, truth.noise)).max(initial=0):.2g}")
+    scalars = tuple(scalar[:2] for scalar in sorted(constants_of(program)))
+    return dataclasses.replace(truth, constants=scalars, tables=summary(program)._replace(reach=reach))

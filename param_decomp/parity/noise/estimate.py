@@ -42,7 +42,8 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
     for op, cause in sampler.causes.items():
         groups.setdefault(cause, []).append(op)
     reaches = {cause: sampler.reaches(groups[cause]) for cause in sorted(groups)}
-    leaves, hidden, is_coarse = {}, {}, False
+    leaves, hidden = {}, {}
+    is_coarse = any(not sampler.model.facts.coarse.isdisjoint(op.inputs) for op in sampler.causes)
     for i, ((path, spread), var) in enumerate(zip(spreads.items(), program.block.outputs, strict=True)):
         roundoff = unit_roundoff(var.dtype) if is_inexact(var.dtype) else 0.0
         # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.

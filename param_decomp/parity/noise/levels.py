@@ -19,12 +19,13 @@ Cause = Literal["branch", "quantiser", "solver"]
 """A kind of decision. Those of a solver lie in a while loop, and any that is no quantiser's is a branch."""
 
 
-class Constant(NamedTuple):
-    """A reference's scalar constant. Its rounding can move some wide output by `reach` sigmas."""
+class TableSummary(NamedTuple):
+    """The half-precision arrays that a program closes over. Their rounding moves it by `reach` sigmas."""
 
-    size: float
-    dtype: str
-    reach: float
+    digest: int = 0
+    size: int = 0
+    norm: float = 0.0
+    reach: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

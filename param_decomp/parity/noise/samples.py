@@ -32,6 +32,7 @@ _FLIP_GAINS = 8.0, 4.0
 # ends anywhere. On BFGS the second kind moved by more than the solution's own size, and nearly all of the
 # first lay within 30 times their lower quartile.
 _FAR, _BROKEN = 0.1, 30.0
+_PICKING = ("argmax", "argmin", "top_k", "approx_top_k")
 # Lanes share one pass over the weights, but each has its own activations. Together they may take this
 # many bytes, or 60% of what the inputs take.
 _LANE_MEMORY = 1 << 27
@@ -129,8 +130,10 @@ class Sampler:
         return [host.data if isinstance(host := to_host(lanes), Keys) else host for lanes in self._run(lane)]
 
     def _is_solver(self, op: Op) -> bool:
-        """Whether this is a loop that stops by a test on noisy values."""
-        return op.name == "while" and op.bodies[0].outputs[0] in self.model.facts.noisy
+        """Whether this loop stops by a test on noisy values, and does not pick as decoding does."""
+        if op.name != "while" or op.bodies[0].outputs[0] not in self.model.facts.noisy:
+            return False
+        return not any(inner.name in _PICKING for inner in op.bodies[1].walk())
 
     def _width(self) -> int:
         """How many noisy lanes run at once."""
@@ -173,14 +176,16 @@ class _Sums:
 
     def __init__(self, clean: np.ndarray) -> None:
         self.clean = clean
-        self.squares = np.zeros(clean.shape)
+        self.is_double = clean.dtype in (np.float64, np.complex128)
+        # A leaf of doubles may span so many decades that no one scale keeps all its squares in range.
+        self.squares = np.zeros(clean.shape, np.longdouble if self.is_double else float)
         self.lost = np.zeros(clean.shape, np.uint8)
         self.energies: list[float] = []
 
     @functools.cached_property
     def scale(self) -> float:
         """Squares of float32 fit a float64, and those of float64 do once they are rescaled."""
-        if self.clean.dtype not in (np.float64, np.complex128):
+        if not self.is_double:
             return 1.0
         sizes = np.abs(self.clean[np.isfinite(self.clean) & (self.clean != 0)])
         return float(np.median(sizes)) if sizes.size else 1.0
@@ -194,12 +199,14 @@ class _Sums:
             clean = self.clean[index]
             with np.errstate(all="ignore"):
                 moved = widened(lanes[(slice(None), *index)] - clean).reshape(len(lanes), -1) / self.scale
-                squares = np.square(np.abs(moved) if moved.dtype.kind == "c" else moved)
+                squares = np.square(
+                    np.abs(moved) if moved.dtype.kind == "c" else moved, dtype=self.squares.dtype
+                )
             if not (usable := np.isfinite(squares)).all():
                 squares[~usable] = 0
                 self.lost[index] += (~usable).sum(0, np.uint8).reshape(clean.shape) * np.isfinite(clean)
             self.squares[index] += squares.sum(0).reshape(clean.shape)
-            energies += squares.sum(1)
+            energies += squares.sum(1).clip(max=1e150)
         self.energies.extend(energies)
 
     def spread(self, coarse: bool) -> Spread:
@@ -212,4 +219,4 @@ class _Sums:
         if any(self.energies):
             # A chi-squared variable with n degrees of freedom has a squared relative spread of 2 / n.
             freedom = min(freedom, 2 / max(np.var(np.array(self.energies) / np.mean(self.energies)), 1e-9))
-        return Spread(self.clean, sigma, max(freedom, 1.0), coarse)
+        return Spread(self.clean, sigma.astype(float, copy=False), max(freedom, 1.0), coarse)

@@ -102,6 +102,13 @@ def sub_programs(eqn: Any) -> list[Any]:
     return list(within(list(eqn.params.values())))
 
 
+def has_custom_vjp(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive.name.startswith("custom_vjp") or any(map(has_custom_vjp, sub_programs(eqn)))
+        for eqn in jaxpr.eqns
+    )
+
+
 def called(eqn: Any) -> tuple[Any, Sequence[int]] | None:
     """For an equation that only calls a jaxpr: that jaxpr, and which of the operands it takes."""
     name, params, count = eqn.primitive.name, eqn.params, len(eqn.invars)

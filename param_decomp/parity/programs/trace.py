@@ -11,7 +11,7 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path, is_array, rebuild
 from ..reports.ledger import muted
 from .calls import Call, differentiate, observe
-from .jax_internals import is_unreduced, without_refs
+from .jax_internals import has_custom_vjp, is_unreduced, without_refs
 from .jaxprs import Definitions, from_jaxpr
 from .program import Program
 
@@ -83,11 +83,13 @@ def _jaxpr(call: Call, integers: bool) -> tuple[Any, list[Any], dict[Path, str]]
             for (path, array), value in zip(arrays.items(), values, strict=True)
         }
         traced = dataclasses.replace(call, fn=guarded, args=rebuild(call.args, given.get))
-        leaves = differentiate(traced) if call.grad else observe(traced)
+        leaves = differentiate(traced) if is_one_pass else observe(traced)
         names.update((path, leaf.name) for path, leaf in leaves.items() if _is_numeric(leaf.value))
         return [_accepted(leaves[path].value) for path in names]
 
     rebuild(call.args, collect)
+    # One forward pass serves outputs and gradients, but a custom_vjp's forward rule need not be its function.
+    is_one_pass = call.grad and not has_custom_vjp(_jaxpr(dataclasses.replace(call, grad=False), integers)[0])
     try:
         return jax.make_jaxpr(program)(*arrays.values()), list(arrays.values()), names
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:

@@ -10,6 +10,7 @@ import jax.scipy.signal
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
 
 from param_decomp import parity
 
@@ -359,3 +360,123 @@ def test_a_constant_that_both_sides_hold_may_also_stand_for_a_number_that_one_co
     report = report_of(lambda x: corrected(x, 0.1), reference, X)
     assert report.ok and "it has 0.100098 in bfloat16 for 0.1 (div at" in str(report)
     assert "decay * x" in line_of(report_of(lambda x: corrected(x, 0.1, 0.51), reference, X))
+
+
+def widely(fn):
+    return lambda x: fn(x.astype("float32")).astype(x.dtype)
+
+
+@undiagnosed
+def test_a_constant_moves_only_within_the_numbers_that_round_to_it():
+    assert report_of(lambda x: x * 0.99, widely(lambda x: x * 0.992), X).verdict == "fail"
+    # A subnormal's rounding is 1.3% here, and not float16's usual 0.05%.
+    x = normal(8, 48, dtype="float16", scale=0.01)
+    folded = widely(lambda x: x * 48**0.5 * lax.rsqrt((x * x).sum(-1, keepdims=True) + 48e-6))
+    assert report_of(folded, lambda x: x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6), x).ok
+
+
+@undiagnosed
+def test_one_of_two_uses_of_a_function_may_be_widened():
+    twice = lambda x: jax.nn.gelu(jax.nn.gelu(x))
+    assert report_of(lambda x: widely(jax.nn.gelu)(jax.nn.gelu(x)), twice, X).ok
+    above = lambda x: jnp.where(x > 0.3, x, 0)
+    assert report_of(widely(above), above, X.at[0].set(0.3)).ok
+
+
+@undiagnosed
+def test_a_decay_that_rounds_to_one_passes_and_is_named():
+    report = report_of(lambda m, g: m + 0.001 * (g - m), lambda m, g: 0.999 * m + 0.001 * g, X, X[::-1])
+    assert report.ok and "the reference multiplies by 1" in report.weakened[0]
+
+
+@undiagnosed
+def test_biases_that_one_side_joins_lend_no_noise():
+    first, second, joined = W[0], W[1], W[:2].ravel()
+    fused = lambda x: jax.nn.gelu(jnp.tile(x, 2) + joined)
+    apart = lambda x: jax.nn.gelu(jnp.hstack([x + first, x + second]), approximate=False)
+    assert report_of(fused, apart, X).verdict == "fail"
+
+
+def four_bits(x, w, activation=jnp.tanh, steps=lambda w, top: w / (top / 7)):
+    top = jnp.abs(w).max(0)
+    return activation(x @ (jnp.round(steps(w, top)) * (top / 7)))
+
+
+@undiagnosed
+def test_ties_that_reach_every_output_neither_fail_nor_excuse_a_bug():
+    rewrite = functools.partial(four_bits, steps=lambda w, top: w * (7 / top))
+    assert report_of(rewrite, four_bits, X, W).ok
+    one_row = functools.partial(four_bits, activation=lambda h: jnp.tanh(h).at[-1].multiply(1.008))
+    assert report_of(one_row, four_bits, X, W).verdict == "fail"
+
+
+@undiagnosed
+def test_half_precision_is_not_forgotten_behind_an_integer():
+    steps = lambda scaled: lambda x: jnp.round(scaled(x)).astype("int8").astype("float32")
+    assert (
+        report_of(steps(lambda x: x.astype("float32") * 30.1), steps(lambda x: x * 30), X).verdict == "fail"
+    )
+
+
+def test_values_alone_are_excused_only_where_few_elements_could_flip():
+    step = 1 + jnp.abs(normal(64, 1, dtype="float32"))
+    x = normal(64, 16, dtype="float32").at[:, :1].set(8.5 * step)
+    flipped = jnp.round(x / step).at[:, 0].set(9.0)
+    report = parity.measure(lambda x, step: jnp.round(x / step), x, step).compare(flipped)
+    assert report.ok and "across a quantiser's boundary" in report.weakened[0]
+    summed = parity.measure(lambda x, step: jnp.round(x / step).sum(1), x, step)
+    assert summed.compare(flipped.sum(1)).verdict == "inconclusive"
+
+
+@undiagnosed
+def test_flips_that_could_hide_lost_precision_weaken_the_check():
+    gated = lambda x, w: jnp.where(x @ w > 0, x, 0)
+    report = report_of(
+        lambda *xs: running_sum(gated(*xs)), lambda *xs: (gated(*xs) * 2).sum(0), normal(512, 64), W
+    )
+    assert report.ok and "could hide a loss of precision" in report.weakened[0]
+
+
+@undiagnosed
+def test_one_wrong_element_is_not_diluted_by_a_long_row():
+    cut = lambda dtype: lambda x: jnp.where(jnp.arange(x.size).astype(dtype) < 300, 0, jnp.tanh(x))
+    assert report_of(cut(BF16), cut("float32"), normal(16384).at[299].set(1)).verdict == "fail"
+
+
+@undiagnosed
+def test_a_reference_that_overflows_is_not_matched_by_a_finite_candidate():
+    x = normal(8, 32, dtype="float16", scale=200)
+    assert report_of(lambda x: x * (x / 1024), lambda x: x * x / 1024, x).verdict == "fail"
+
+
+@undiagnosed
+def test_a_faint_update_of_an_argument_that_the_candidate_forgets_fails():
+    def step(state):
+        state["w"] = state["w"] * 1.008
+        return state["w"].size
+
+    with pytest.raises(parity.Mismatch, match="another formula"):
+        parity.assert_parity(lambda state: state["w"].size, step, {"w": X})
+
+
+@undiagnosed
+def test_the_function_of_a_custom_vjp_is_asked_and_not_only_its_forward_rule():
+    wrong = jax.custom_vjp(lambda x: x * jax.nn.sigmoid(1.01 * x))
+    wrong.defvjp(lambda x: (jax.nn.silu(x), x), lambda x, c: jax.vjp(jax.nn.silu, x)[1](c))
+    assert [leaf.name for leaf in report_of(wrong, jax.nn.silu, X, grad=True).bad_leaves] == ["output"]
+
+
+def test_a_kernel_that_only_its_registered_function_stands_for_weakens_the_check(monkeypatch):
+    monkeypatch.setattr("param_decomp.parity.engine.rules.table._registered", {})
+    kernel = Primitive("own_tanh")
+    kernel.def_impl(jnp.tanh)
+    kernel.def_abstract_eval(lambda x: x)
+    parity.register_rule(kernel, jnp.tanh)
+    assert "registered function for own_tanh" in parity.assert_parity(kernel.bind, jnp.tanh, X).weakened[0]
+    assert not parity.assert_parity(kernel.bind, jnp.tanh, X.astype("float32")).weakened
+
+
+def test_doubles_that_span_hundreds_of_decades_keep_their_noise():
+    with jax.enable_x64(True):
+        x = jnp.linspace(-690.0, 100.0, 64)
+        assert parity.measure(jnp.exp2, x * 1.44).compare(np.exp2(np.asarray(x * 1.44))).ok

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -49,12 +50,53 @@ def test_a_float32_pin_stays_format_1_and_passes_a_rewrite_of_the_same_precision
     )
 
 
-def test_a_constant_that_only_a_lost_reference_rounds_weakens_the_check_and_says_so(bench):
+def test_a_constant_that_only_a_lost_reference_rounds_is_imitated_or_named(bench):
     pin = bench.write(lambda: parity.Case(lambda x: jnp.exp2(x * 1.442695), X))
     assert "only the reference rounds a constant" in str(report := pin.check(jnp.exp)) and not report.weakened
-    assert "it is gone" in parity.frozen(bench.file).check(jnp.exp).weakened[0]
+    report = parity.frozen(bench.file).check(
+        lambda x: jnp.exp2(x.astype("float32") * 1.442695).astype(x.dtype)
+    )
+    assert "it has 1.44531 in bfloat16 for 1.4427" in str(report) and not report.weakened
+    with pytest.raises(parity.Mismatch, match=r"rounded constants that the candidate lacks \(1.44531"):
+        parity.frozen(bench.file).check(jnp.exp)
+
+
+W = jnp.asarray(np.random.default_rng(1).normal(size=(32, 32)) / 5, "bfloat16")
+
+
+def layer(x, w=W, width=32, approximate=False):
+    return jax.nn.gelu(x @ w * width**-0.5, approximate)
+
+
+@pytest.mark.parametrize(
+    "edit", [{"approximate": True}, {"width": 31.5}, {"w": W * 1.008}], ids=["gelu", "scale", "weights"]
+)
+def test_an_edited_reference_does_not_take_the_place_of_its_pin(bench, edit):
+    bench.write(lambda: parity.Case(layer, X))
+    edited = functools.partial(layer, **edit)
+    for pin in (bench.define(lambda: parity.Case(edited, X)), parity.frozen(bench.file)):
+        with pytest.raises(parity.Mismatch, match="another formula"):
+            pin.check(edited)
+    assert bench.regen().status == "moved"
+
+
+def test_a_table_that_only_a_lost_reference_held_weakens_the_check(bench):
+    table = jnp.asarray(np.cos(np.arange(32)), "bfloat16")
+    pin = bench.write(lambda: parity.Case(lambda x: x * table, X))
+    computed = lambda x: x * jnp.cos(jnp.arange(32.0)).astype(x.dtype)
+    assert not pin.check(computed).weakened
+    assert "which is gone, held rounded arrays" in parity.frozen(bench.file).check(computed).weakened[0]
     with pytest.raises(parity.Mismatch):
-        parity.frozen(bench.file).check(lambda x: jnp.exp(x) * 1.25)
+        parity.frozen(bench.file).check(lambda x: computed(x) * 1.25)
+
+
+def test_an_early_pin_with_half_precision_only_inside_is_weakened_too(bench):
+    mixed = lambda x: norm(x.astype("bfloat16")).astype("float32")
+    pin = bench.write(lambda: parity.Case(mixed, X.astype("float32")))
+    record = read_pin(bench.file)
+    early = dataclasses.replace(record, wide=None, noise=dataclasses.replace(record.noise, is_coarse=None))
+    bench.file.write_bytes(encode(early))
+    assert "regen --force" in pin.check(mixed).weakened[0]
 
 
 def test_a_faint_change_to_code_that_both_sides_share_fails_and_moves_the_pin(bench, pin):

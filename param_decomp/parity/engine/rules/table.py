@@ -487,6 +487,12 @@ def kind_of(op: Op) -> Kind:
     return Kind.UNKNOWN if kind is Kind.ROUNDING and not gives_floats else kind
 
 
+def registered_name(op: Op) -> str | None:
+    """The name under which the user has registered a function for this operation, if they have."""
+    name = jax_internals.target_of(op.name, op.params)[0]
+    return name if name in _registered else None
+
+
 def definition_of(op: Op) -> Callable[..., Any] | None:
     """The plain JAX function that should be traced in an operation's place, if there is one."""
     name, params = jax_internals.target_of(op.name, op.params)
