@@ -44,7 +44,7 @@ class Formula:
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class WideTrial:
     """What wide runs are held to. `truth` is the reference's result at float32 or better, with its `noise`.
 
     `untouched` are arguments that the reference changes and the candidate does not.
@@ -107,15 +107,15 @@ class Comparison:
 
 
 def compare_formulas(
-    candidate: Program, comparison: Comparison, find_reference: Callable[[], Program | None], is_narrow: bool
+    candidate: Program, trial: WideTrial, find_reference: Callable[[], Program | None], is_narrow: bool
 ) -> Formula:
     """Raises `NoWideRun`. `find_reference` is called only if the candidate does not simply agree."""
     sides = [Restored("candidate", candidate)]
-    first = comparison.attempt(sides, 32 if is_narrow else 64)
+    first = trial.attempt(sides, 32 if is_narrow else 64)
     may_be_constants = is_narrow or constants.holds_half(candidate)
     if first.report.ok or (first.report.verdict == "fail" and not may_be_constants):
         return first
-    truth, own = comparison.truth, constants.constants_of(candidate)
+    truth, own = trial.truth, constants.constants_of(candidate)
     if (reference := find_reference()) is None:
         others = {Scalar(*constant) for constant in truth.constants}
         lone = [tables.lone_tables(candidate, None) if _may_differ_in_tables(candidate, truth) else []]
@@ -127,24 +127,24 @@ def compare_formulas(
         side.tables = tables.unrounded_tables(some, other.applied())
     # In float64 a candidate that is merely unstable in float32 agrees too.
     try:
-        bits, best = 64, comparison.attempt(sides, 64)
+        bits, best = 64, trial.attempt(sides, 64)
     except NoWideRun:
-        bits, best = 32, comparison.attempt(sides, 32)
+        bits, best = 32, trial.attempt(sides, 32)
     if not best.report.ok:
-        freer = functools.partial(_with_freer_constants, sides, lone, comparison, bits)
+        freer = functools.partial(_with_freer_constants, sides, lone, trial, bits)
         best = freer(with_ones=False) or freer(with_ones=True) or best
     if reference is None and not best.report.ok:
-        best = _without_the_reference(best, comparison, own, others)
+        best = _without_the_reference(best, trial, own, others)
     notes = [note for side in best.sides for note in side.notes(with_guesses=best.report.ok)]
     return best.with_report(best.report.with_notes(*notes))
 
 
 def _with_freer_constants(
-    sides: list[Restored], lone: list[tables.Tables], comparison: Comparison, bits: int, with_ones: bool
+    sides: list[Restored], lone: list[tables.Tables], trial: WideTrial, bits: int, with_ones: bool
 ) -> Formula | None:
     """A pass, if the rounding of constants that could not be restored outright explains the difference."""
     sides = [dataclasses.replace(side, scalars=dict(side.scalars), free=dict(side.free)) for side in sides]
-    noise, weakened = comparison.noise, []
+    noise, weakened = trial.noise, []
     if with_ones:
         weakened = [
             f"the {side.role} multiplies by 1 ({place}), which was taken for a number that rounds to 1. "
@@ -162,7 +162,7 @@ def _with_freer_constants(
                 "rounding counts as noise, which limits the check of the formula; store it in float32"
             )
     if unknowns := sum(len(side.free) for side in sides):
-        elements = constants.fit(sides, comparison.truth.expected, noise, bits)
+        elements = constants.fit(sides, trial.truth.expected, noise, bits)
         if elements < _ELEMENTS_PER_UNKNOWN * unknowns:
             weakened.append(
                 "the outputs are too few to tell a constant that only one side rounds from a small bug; "
@@ -170,7 +170,7 @@ def _with_freer_constants(
             )
     if not (unknowns or weakened):
         return None
-    result = dataclasses.replace(comparison, noise=noise).attempt(sides, bits)
+    result = dataclasses.replace(trial, noise=noise).attempt(sides, bits)
     report = dataclasses.replace(result.report, weakened=tuple(weakened))
     return result.with_report(report) if report.ok else None
 
@@ -184,12 +184,10 @@ def _may_differ_in_tables(candidate: Program, truth: Baseline) -> bool:
     return ours.digest != theirs.digest and not has_other_values
 
 
-def _without_the_reference(
-    best: Formula, comparison: Comparison, own: set[Scalar], others: set[Scalar]
-) -> Formula:
+def _without_the_reference(best: Formula, trial: WideTrial, own: set[Scalar], others: set[Scalar]) -> Formula:
     """A pinned reference that is gone cannot be restored or nudged. Raises `LostTables`."""
-    truth, candidate = comparison.truth, best.sides[0]
-    is_faint = best.report.used * comparison.noise.element_limit <= 4 * truth.tables.reach
+    truth, candidate = trial.truth, best.sides[0]
+    is_faint = best.report.used * trial.noise.element_limit <= 4 * truth.tables.reach
     if is_faint and _may_differ_in_tables(candidate.program, truth):
         raise LostTables(
             "the pinned reference, which is gone, held rounded arrays that the candidate does not"

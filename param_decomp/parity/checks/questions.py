@@ -21,7 +21,7 @@ from ..noise.wide import NoWideRun, in_float64, require_widenable
 from ..programs.program import Program
 from ..programs.trace import Untraceable
 from ..reports.report import LeafReport, Report
-from .formula import Comparison, Formula, LostTables, compare_formulas
+from .formula import Formula, LostTables, WideTrial, compare_formulas
 from .sides import Side
 
 # In float64 the candidate has no rounding of its own, which is half of what a tolerance is for. So a float32
@@ -64,8 +64,8 @@ def with_questions(
         asked = {p: leaf for p, leaf in measured.items() if p in program.computed or p in untouched}
         if not asked:
             raise NoWideRun("JAX computes none of the candidate's outputs")
-        comparison = Comparison(dataclasses.replace(truth, expected=asked), truth.noise, untouched)
-        formula = compare_formulas(program, comparison, find_reference, is_narrow)
+        trial = WideTrial(dataclasses.replace(truth, expected=asked), truth.noise, untouched)
+        formula = compare_formulas(program, trial, find_reference, is_narrow)
     except (Untraceable, NoWideRun) as error:
         reason = (
             str(error) if isinstance(error, LostTables) else f"the candidate cannot be run wider ({error})"

@@ -19,11 +19,13 @@ from ..reports.divergence import Divergence, Place
 from .fingerprints import relative_error
 from .matches import Matcher, sigmas
 from .pieces import blame_in_pieces
-from .search import Parting, find, misplaced_stop
+from .search import Parting, find, misplaced_stop, rewritten_stretch
 from .trail import Budget, Iteration, Node, iterations, trail_of
 
 # The unit roundoffs of the formats that a float32 program may drop into by mistake.
 _ROUNDINGS = {"bfloat16": 2.0**-8, "float16 or TF32": 2.0**-11}
+# A hint lists this many lines, which fit on one or two of the terminal's.
+_MOST_DOUBTS = 4
 
 
 def unknown(reason: str) -> Divergence:
@@ -72,13 +74,16 @@ def diverge(
         return miscounted
     stop = misplaced_stop(parting, ours, theirs, matcher)
     summary, nodes = stop or (_summary(parting), (parting.candidate, parting.reference))
+    hints = [] if stop or widened else _hints(parting)
+    if not stop and (doubts := _doubts(parting, matcher)):
+        summary, hints = summary.replace("They part at", "They have parted by here, at", 1), doubts
     at_output = candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])
     return Divergence(
         summary,
         _place(nodes[0], trips),
         _place(nodes[1], trips),
         tuple(point for point in (*_growth(parting, matcher, trips), at_output) if math.isfinite(point[1])),
-        () if stop or widened else tuple(_hints(parting)),
+        tuple(hints),
     )
 
 
@@ -125,6 +130,20 @@ def _hints(parting: Parting) -> list[str]:
         if rule_of(op).on_matrix_unit and 0.5 < error / (ROUNDING * size) < 2.5:
             return [f"the error is {name}-sized; look for a lower precision or a cast"]
     return []
+
+
+def _doubts(parting: Parting, matcher: Matcher) -> list[str]:
+    """If the two sides reach the parting by different ways, the earlier lines that are no less suspect."""
+    if parting.counterpart is None or parting.permuted:
+        return []
+    doubts = []
+    for role, node in (("candidate", parting.candidate), ("reference", parting.counterpart)):
+        own = node.op and node.op.source
+        sources = (x.op.source for x in rewritten_stretch(node, matcher) if x.op)
+        if lines := list(dict.fromkeys(source.position for source in sources if source and source != own)):
+            shown = ", ".join(lines[:_MOST_DOUBTS]) + " and more" * (len(lines) > _MOST_DOUBTS)
+            doubts.append(f"the fault may lie earlier in the {role}, whose values match nothing at {shown}")
+    return doubts
 
 
 def _roundoff(op: Op) -> float:

@@ -46,7 +46,7 @@ class Part(enum.Enum):
     STATE = "is what becomes it by the last iteration, as a running sum does"
 
 
-class Link(NamedTuple):
+class PieceLink(NamedTuple):
     """A piece is a `part` of `factor` times the `whole`. Four micro-batch means make four times the mean."""
 
     whole: Node
@@ -55,17 +55,17 @@ class Link(NamedTuple):
     turns: int = 1  # How many pieces were joined or summed to find that.
 
 
-class _Pair(NamedTuple):
+class _Couple(NamedTuple):
     """A piece and the whole that it should be of. Its `kin` stand in its place on every iteration."""
 
     piece: Node
     whole: Node
     kin: list[Node]
 
-    def operands(self, wholes: Sequence[Node]) -> Iterator["_Pair"]:
+    def operands(self, wholes: Sequence[Node]) -> Iterator["_Couple"]:
         for i, (piece, whole) in enumerate(zip(self.piece.parents, wholes, strict=True)):
             kin = [_bare(node.parents[i]) for node in self.kin if i < len(node.parents)]
-            yield _Pair(_bare(piece), _bare(whole), kin)
+            yield _Couple(_bare(piece), _bare(whole), kin)
 
 
 def blame_in_pieces(
@@ -96,7 +96,10 @@ def blame_in_pieces(
         return _untold("following them takes more memory; raise locate_megabytes in [tool.parity]")
     inquiry = _Inquiry(pieces, [*cuts[side]], walks[1 - side])
     blame = inquiry.blame(root, outputs[side][0], outputs[1 - side][0])
-    return blame._replace(places=blame.places[::-1]) if side else blame
+    places = blame.places[::-1] if side else blame.places
+    if places and places[0].op is None:
+        return _untold("they lead back to a constant, which has no line")
+    return blame._replace(places=places)
 
 
 def _cuts(unmatched: list[Node], run: Trail, other: Trail) -> dict[Node, int]:
@@ -162,7 +165,7 @@ class _Pieces:
         values = values[values != 0] if may_be_padded else values
         return _found(values, self.elements(whole), max(_noise(piece), _noise(whole)))
 
-    def make_up(self, pair: _Pair) -> bool:
+    def make_up(self, pair: _Couple) -> bool:
         """Whether a piece, with its kin, amounts to the whole and leaves nothing of it out."""
         piece, whole, kin = pair
         links = [link for link in self.links(piece) if _bare(link.whole) is whole]
@@ -185,16 +188,18 @@ class _Pieces:
             return not (np.abs(joined - wanted) > _FOUND * noise).any()
         return joined.size > wanted.size and _found(wanted, joined, noise)
 
-    def best_link(self, node: Node) -> Link | None:
+    def best_link(self, node: Node) -> PieceLink | None:
         """The likeliest account of a value."""
 
-        def rank(link: Link) -> tuple[int, ...]:
+        def rank(link: PieceLink) -> tuple[int, ...]:
             is_alike = link.whole.name == node.name
             return link.part is not Part.SLICE, link.factor == 1, is_alike, link.whole.position
 
         # An equal whole is the plainest account, but a count on one iteration may well have one by chance.
         equals = [] if self._varies(node) else self._matcher.matches(node)
-        return max([Link(whole, Part.SLICE) for whole in equals] or self.links(node), key=rank, default=None)
+        return max(
+            [PieceLink(whole, Part.SLICE) for whole in equals] or self.links(node), key=rank, default=None
+        )
 
     def _varies(self, node: Node) -> bool:
         series = self._series[self._turns[node][0]] if node in self._turns else []
@@ -203,9 +208,11 @@ class _Pieces:
     def _elements(self, node: Node) -> np.ndarray:
         return np.zeros(0) if node.kept is None else sorted_elements(node.kept)
 
-    def _links(self, node: Node) -> list[Link]:
+    def _links(self, node: Node) -> list[PieceLink]:
         self._budget.spend()
-        links = [Link(whole, Part.SLICE) for whole in (*self._matcher.matches(node), *self._holders(node))]
+        links = [
+            PieceLink(whole, Part.SLICE) for whole in (*self._matcher.matches(node), *self._holders(node))
+        ]
         if node.name in _CUTS and node.parents:
             # What is cut from a piece is a piece too. A scan also stacks its results, and terms stay terms.
             is_cut = node.var.size < node.parents[0].var.size
@@ -234,7 +241,7 @@ class _Pieces:
             if _found(values[[0, -1]], among, noise[i]) and _found(values, among, noise[i]):
                 yield whole
 
-    def _combine(self, key: object, turns: range) -> list[Link]:
+    def _combine(self, key: object, turns: range) -> list[PieceLink]:
         """The wholes that some values of one expression give when joined or summed, or by their last."""
         nodes = [self._series[key][turn] for turn in turns]
         arrays = np.stack([node.kept for node in nodes if node.kept is not None])
@@ -245,7 +252,7 @@ class _Pieces:
             if nodes[-1].depth > nodes[0].depth:  # It is built on what earlier iterations gave.
                 ways[Part.STATE] = arrays[-1]
         return [
-            Link(whole, part, factor, len(nodes))
+            PieceLink(whole, part, factor, len(nodes))
             for part, x in ways.items()
             for whole, factor in self._multiples(x, noise)
         ]
@@ -298,7 +305,7 @@ class _Inquiry:
         read = [output] if root is None else root.parents
         links = {node: link for node in read if (link := self.pieces.best_link(node))}
         if term := next((link for link in links.values() if link.part is Part.TERM), None):
-            if root is None:
+            if root is None or _bare(root) is not root:
                 return _untold("its output is only one of the terms that add up to the other's")
             summary = "They part at a partial sum, which should only be added to the others"
             return Blame(summary, (root, self._counterpart(root) or term.whole))
@@ -379,7 +386,7 @@ class _Inquiry:
         Gives each piece at which that ends, with its whole, or with None if the piece may well be innocent.
         """
         pieces, seen = self.pieces, set()
-        steps = [_Pair(root, counterpart, pieces.made_by[expression(root)])] if counterpart else []
+        steps = [_Couple(root, counterpart, pieces.made_by[expression(root)])] if counterpart else []
         while steps:
             piece, whole, _ = pair = steps.pop()
             if piece.op is None or (piece, whole) in seen:
@@ -407,11 +414,11 @@ class _Inquiry:
                 yield piece, whole if any(node.name in after for node in self.readers[piece]) else None
 
     def _ends_at(
-        self, piece: Node, whole: Node, odd: list[_Pair]
-    ) -> Generator[tuple[Node, Node | None], None, list[_Pair]]:
+        self, piece: Node, whole: Node, odd: list[_Couple]
+    ) -> Generator[tuple[Node, Node | None], None, list[_Couple]]:
         """For two like operations with `odd` operands: the end, if it is here, and what to follow further."""
         for x, y, kin in odd:
-            earlier = (_Pair(x, _bare(z), kin) for z in y.parents if z.var.literal is None)
+            earlier = (_Couple(x, _bare(z), kin) for z in y.parents if z.var.literal is None)
             if x.name != y.name and any(map(self.pieces.make_up, earlier)):
                 yield piece, y  # The other run has one more operation before this one.
                 return []

@@ -209,7 +209,18 @@ def deepest_root(region: list[Node], harmless: set[object]) -> Node:
     roots = [root for root in reach if reach[root] >= 0.9 * max(reach.values())]
     # A cast or a reshape on the way makes a value a step or two deeper, and no more suspect.
     deepest = max(root.depth for root in roots)
-    return next(root for root in roots if root.depth >= deepest - 2 * (deepest > 3))
+    found = next(root for root in roots if root.depth >= deepest - 2 * (deepest > 3))
+    # A wrong value may be computed twice, as a mean is by `mean` and then by `var`.
+    return next(x for x in region if x is found or (x.name == found.name and _are_equal(x, found)))
+
+
+def _are_equal(one: Node, other: Node) -> bool:
+    return one.print.family == other.print.family and bool((one.print.bins == other.print.bins).all())
+
+
+def rewritten_stretch(node: Node, matcher: Matcher) -> list[Node]:
+    """The values on the way to this one that stand nowhere in the other run, and so could not be checked."""
+    return [x for x in walk_back([node], lambda x: not matcher.matches(x)) if x.op and not x.is_copied]
 
 
 def _same_step(node: Node, missing: list[Node], matcher: Matcher) -> Node | None:

@@ -259,3 +259,23 @@ def test_widened_programs_show_a_fault_that_bfloat16s_noise_hides():
     found = lambda **how: diverge(ours, theirs, [*ours.names], Baseline({}, None), Budget(99, 99), **how)
     assert found().line is None
     assert "scaled =" in text(found(widened=True)) and not found(widened=True).hints
+
+
+def test_a_fault_in_a_rewritten_stretch_lists_the_lines_that_could_not_be_checked():
+    def tanh(x):
+        growth = jnp.exp(2.002 * x)
+        return (growth - 1) / (growth + 1)
+
+    divergence = parity.locate(tanh, jnp.tanh, X)
+    first = tanh.__code__.co_firstlineno
+    assert "have parted by here" in str(divergence) and f"test_locate.py:{first + 1}" in divergence.hints[0]
+
+
+def test_a_wrong_value_that_is_computed_twice_is_blamed_where_it_first_is():
+    def norm(x, axis):
+        centred = x - x.mean(axis, keepdims=True)
+        return centred / x.var(axis, keepdims=True) ** 0.5
+
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(8, 8)), "bfloat16")
+    divergence = parity.locate(lambda x: norm(x, 0), lambda x: norm(x, 1), x)
+    assert divergence.line == norm.__code__.co_firstlineno + 1
