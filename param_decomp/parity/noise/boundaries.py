@@ -20,6 +20,9 @@ from .levels import LeafNoise
 
 # Both are far above the 6e-8 by which float32's constants differ, and far below the step of any quantiser.
 NUDGES = (2.0**-17, 2.0**-15)
+# A flip moves a value by a whole step, and a reach is that of a few flips together. An error under this
+# share of it is something else.
+_LEAST_FLIP = 0.1
 FLIPPED_SHARE = 0.25
 """Flips are rare. If they must excuse over this share of a leaf, they could be hiding something else."""
 
@@ -60,16 +63,20 @@ def nudged(program: Program, share: float) -> Program:
 
 
 def look_like_flips(pair: Pair, noise: LeafNoise, limit: float, is_coarse: bool) -> bool:
-    """Whether errors that lie within the quantisers' reach are confined enough to be taken for flips.
+    """Whether errors that lie within the quantisers' reach are as large as flips, and as confined.
 
-    Half precision can flip something in every element, so there it is the errors that must be few.
+    Most of the leaf must be out of that reach, and so have been checked. Half precision can flip something
+    in every element, so there it is the errors that must be few.
     """
     if noise.causes != ("quantiser",) or noise.reach is None:
         return False
-    actual, expected = widened(pair.actual).reshape(-1), widened(pair.expected).reshape(-1)
+    actual, expected, reach = widened(pair.actual), widened(pair.expected), noise.reach.flat()
+    errors = np.abs(actual - expected)
+    is_off = errors > (limit * noise.sigma.flat() if noise.sigma else 0)
+    # Zeros on both sides, as under `where=`, must not make a share look small.
+    count = np.count_nonzero((actual != 0) | (expected != 0))
     if is_coarse:
-        doubtful = np.abs(actual - expected) > (limit * noise.sigma.flat() if noise.sigma else 0)
-    else:
-        doubtful = noise.reach.flat() > 0
-    # Zeros on both sides, as under `where=`, must not make the share look small.
-    return bool(doubtful.sum() <= FLIPPED_SHARE * np.count_nonzero((actual != 0) | (expected != 0)))
+        return bool(is_off.sum() <= FLIPPED_SHARE * count)
+    return bool(
+        2 * np.count_nonzero(reach) < count and errors[is_off].sum() > _LEAST_FLIP * reach[is_off].sum()
+    )

@@ -424,6 +424,10 @@ def test_values_alone_are_excused_only_where_few_elements_could_flip():
     flipped = jnp.round(x / step).at[:, 0].set(9.0)
     report = parity.measure(lambda x, step: jnp.round(x / step), x, step).compare(flipped)
     assert report.ok and "across a quantiser's boundary" in report.weakened[0]
+    faint = jnp.round(x / step).at[:, 0].multiply(1.001)
+    assert (
+        parity.measure(lambda x, step: jnp.round(x / step), x, step).compare(faint).verdict == "inconclusive"
+    )
     summed = parity.measure(lambda x, step: jnp.round(x / step).sum(1), x, step)
     assert summed.compare(flipped.sum(1)).verdict == "inconclusive"
 
