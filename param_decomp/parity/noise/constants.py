@@ -121,6 +121,7 @@ class Restored:
             values |= {var: self.tables[id(x)] for var, x in values.items() if id(x) in self.tables}
             for use in _uses(program):
                 if size := self.scalars.get(use.sited) or self.scalars.get(use.scalar):
+                    size = min(size, float(np.finfo(np.float32).max))  # A fill may be the largest float.
                     values[use.var] = np.full(use.var.shape, math.copysign(size, use.value), np.float32)
             block = Block(list(values), program.block.ops, program.block.outputs)
             program = dataclasses.replace(program, block=block, inputs=list(values.values()), unroll=None)

@@ -175,6 +175,7 @@ class Batch:
     def shaken(self, gain=1.0, stepwise=False):
         return self.run(self.noisy, self.lanes([0, *[gain] * (LANES - 1)]), stepwise)
 
+    @np.errstate(invalid="ignore")  # An infinity that is right has no error to count.
     def ratios(self, **options):
         """For each use that rounds, the root mean square of its real errors over their predicted size."""
         shaken, found = self.shaken(**options), {}
