@@ -176,7 +176,7 @@ def _with_freer_constants(
 
 
 def _may_differ_in_tables(candidate: Program, truth: Baseline) -> bool:
-    """False if it closes over the pinned reference's arrays, or over as many values of another size."""
+    """False if it closes over the pinned reference's arrays, or over as many values with another norm."""
     ours, theirs = tables.summary(candidate), truth.tables
     has_other_values = ours.size == theirs.size and not math.isclose(
         ours.norm, theirs.norm, rel_tol=_SAME_NORM

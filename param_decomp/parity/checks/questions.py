@@ -71,12 +71,11 @@ def with_questions(
             str(error) if isinstance(error, LostTables) else f"the candidate cannot be run wider ({error})"
         )
         report = without_flips(report, plain.actual, baseline)
-        plain = dataclasses.replace(plain, report=report)
         if is_narrow:
-            return _changed(plain, weakened=(*report.weakened, only_coarsely(reason)))
-        return _changed(
-            plain, notes=(*report.notes, f"{reason}, so lost precision cannot be told from a bug")
-        )
+            report = dataclasses.replace(report, weakened=(*report.weakened, only_coarsely(reason)))
+        else:
+            report = report.with_notes(f"{reason}, so lost precision cannot be told from a bug")
+        return dataclasses.replace(plain, report=report)
 
     answers = {leaf.path: _headed(leaf) for leaf in formula.report.leaves}
     if is_narrow:
@@ -174,7 +173,3 @@ def _with_leaves(report: Report, changed: dict[Path, LeafReport]) -> Report:
         msgspec.structs.replace(changed.get(leaf.path, leaf), dtype=leaf.dtype) for leaf in report.leaves
     )
     return dataclasses.replace(report, leaves=tuple(leaves))
-
-
-def _changed(judgement: Judgement, **fields: tuple[str, ...]) -> Judgement:
-    return dataclasses.replace(judgement, report=dataclasses.replace(judgement.report, **fields))  # type: ignore[arg-type]

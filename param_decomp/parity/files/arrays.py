@@ -12,7 +12,8 @@ import numpy as np
 import safetensors
 
 from ..errors import Damaged, PinError
-from .disk import reading, shown
+from ..reports.paths import shown
+from .disk import reading
 from .entries import PinEntry, as_dtype, numeric_dtype, words
 from .npz import NPY_MAGIC, ZIP_MAGICS, member_array_or_bytes, read_npy, unpacking
 from .pin_format import MANIFEST, MANIFEST_BYTES, PinRecord, decode

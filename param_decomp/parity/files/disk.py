@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import Damaged, PinError
+from ..reports.paths import shown
 
 _LFS_POINTER = b"version https://git-lfs"
 _DRAFT = ".parity-draft"
@@ -64,12 +65,6 @@ def write_atomically(file: Path, content: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-
-
-def shown(file: Path) -> str:
-    """A path as the user would type it here."""
-    here = Path.cwd()
-    return str(file.relative_to(here) if file.is_relative_to(here) else file)
 
 
 def regen_command(name: str, *flags: str) -> str:

@@ -21,7 +21,7 @@ from ..checks.sides import Side
 from ..comparison import where
 from ..comparison.tolerances import Options
 from ..errors import PinError
-from ..files.disk import reading, regen_command, shown
+from ..files.disk import reading, regen_command
 from ..files.drift import allowing_for, input_drift
 from ..files.entries import input_entries, is_stateless
 from ..files.pin_format import PinRecord, decode
@@ -29,6 +29,7 @@ from ..noise.baseline import Baseline
 from ..processes.machine import describe, differences
 from ..programs.calls import argument_leaves
 from ..reports.ledger import conclude
+from ..reports.paths import shown
 from ..reports.report import Report, listed
 from ..settings import project_root
 from .arguments import nested, restored, structure_changes

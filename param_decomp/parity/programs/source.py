@@ -5,6 +5,8 @@ import functools
 import sysconfig
 from pathlib import Path
 
+from ..reports.paths import shown
+
 _FRAMEWORK = Path(__file__).parents[1]
 # A user cannot mend a line inside these, so their call to one of them is the line to show.
 _LIBRARIES = frozenset(
@@ -25,9 +27,7 @@ class Source:
     @property
     def position(self) -> str:
         """`file:line`, relative to the working folder where the file lies under it."""
-        file = Path(self.file)
-        inside = file.is_relative_to(Path.cwd())
-        return f"{file.relative_to(Path.cwd()).as_posix() if inside else file}:{self.line}"
+        return f"{shown(Path(self.file))}:{self.line}"
 
     def __str__(self) -> str:
         return f"{self.position}: {self.text}" if self.text else self.position

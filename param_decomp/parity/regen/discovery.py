@@ -26,7 +26,7 @@ import pytest
 from packaging.utils import canonicalize_name
 
 from ..errors import UnusableError
-from ..files.disk import shown
+from ..reports.paths import shown
 from ..settings import Settings, byte_order_advice, import_from, pyproject, settings
 
 if TYPE_CHECKING:

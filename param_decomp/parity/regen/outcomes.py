@@ -14,11 +14,12 @@ from ..checks.audit import audit
 from ..checks.sides import Side
 from ..diagnosis.audit import LineAudit
 from ..errors import Inconclusive, PinError, UnusableError
-from ..files.disk import shown, write_atomically
+from ..files.disk import write_atomically
 from ..files.pin_format import read_pin
 from ..pins.case import Case, needs_x64, x64_as
 from ..pins.pin import Pin
 from ..reports.ledger import muted
+from ..reports.paths import shown
 from .content import DISAGREES, expected_values, record_case, staleness
 from .discovery import USER_ERRORS, Discovery, excuse, explanation
 from .selection import Unclaimed, is_named, module_of, resolved, select

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import PinError, UnusableError
-from ..files.disk import reading, regen_command, shown
+from ..files.disk import reading, regen_command
 from ..files.npz import unpacking
 from ..files.pin_format import MANIFEST
 from ..pins.pin import Pin
+from ..reports.paths import shown
 from ..settings import suggestion
 from .discovery import Discovery, explanation, files_in
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .codec import plain
+from .paths import shown
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +27,7 @@ class Place:
     @property
     def short_file(self) -> str:
         """The file, relative to the working folder if it lies under it."""
-        file = Path(self.file)
-        return file.relative_to(Path.cwd()).as_posix() if file.is_relative_to(Path.cwd()) else self.file
+        return self.file and shown(Path(self.file))
 
     @property
     def details(self) -> list[str]:
@@ -105,8 +105,8 @@ class Divergence:
         for side, place in (("candidate", self.candidate), ("reference", self.reference)):
             lines += place.lines(side) if place else []
         if len(self.growth) > 1:
-            shown = [*self.growth[: -1 : len(self.growth) // 7 + 1], self.growth[-1]]
+            points = [*self.growth[: -1 : len(self.growth) // 7 + 1], self.growth[-1]]
             lines.append(
-                "  error over noise, roughly: " + ", ".join(f"{ratio:.3g} at {at}" for at, ratio in shown)
+                "  error over noise, roughly: " + ", ".join(f"{ratio:.3g} at {at}" for at, ratio in points)
             )
         return "\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)])

@@ -11,9 +11,9 @@ import click
 from ..diagnosis.audit import LineAudit
 from ..files.arrays import read_arrays
 from ..files.description import describe_arrays, describe_pin
-from ..files.disk import shown
 from ..regen.discovery import Discovery
 from ..regen.outcomes import EXIT_STATUS, PinOutcome, no_generators, seen_lines
+from ..reports.paths import shown
 from .terminal import printable
 
 _ADVICE = {

@@ -1,0 +1,9 @@
+"""How a message names a file."""
+
+from pathlib import Path
+
+
+def shown(file: Path) -> str:
+    """A path as the user would type it here."""
+    here = Path.cwd()
+    return str(file.relative_to(here) if file.is_relative_to(here) else file)
