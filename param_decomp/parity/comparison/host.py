@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from .tolerances import is_long
+from .trees import is_tensor
 
 # Four float32 pieces of this size stay in cache, and each NumPy call still outlasts its own overhead.
 BLOCK = 1 << 16
@@ -38,13 +39,35 @@ def to_host(value: Any) -> Any:
         raise Unreadable("is a masked array; compare its .filled() values and its .mask")
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu()
-        if tensor.dtype == torch.bfloat16:
-            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-        return tensor.resolve_conj().numpy()
-    return value
+    return _from_torch(value) if is_tensor(value) else value
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if tensor.is_meta:
+        raise Unreadable("is a tensor on the meta device, which has no values")
+    if tensor.is_nested:
+        raise Unreadable("is a nested tensor; compare its .unbind()")
+    tensor = tensor.detach().cpu()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.dtype == torch.complex32:  # NumPy has no such dtype, and complex64 holds every value of it.
+        tensor = tensor.to(torch.complex64)
+    tensor = tensor.resolve_conj().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    try:
+        # ml_dtypes has these under the same names and with the same bits.
+        if name == "bfloat16" or name.startswith("float8_"):
+            bits = tensor.view(torch.int16 if name == "bfloat16" else torch.int8)
+            return np.asarray(bits.numpy().view(getattr(ml_dtypes, name)))
+        return np.asarray(tensor.numpy())
+    except (TypeError, RuntimeError) as error:  # Packed dtypes, and subclasses that wrap other tensors.
+        raise Unreadable(
+            f"is a {type(tensor).__name__} of {name} that NumPy cannot read ({error}); "
+            "convert it to a plain tensor of a common dtype"
+        ) from error
 
 
 def _from_jax(array: jax.Array) -> np.ndarray | Keys:

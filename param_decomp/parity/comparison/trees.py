@@ -42,6 +42,12 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic | jax.Array)
 
 
+def is_tensor(value: object) -> bool:
+    """Whether this is a PyTorch tensor. There can be none unless the user has imported PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
 def signature(array: Any) -> str:
     """An array's dtype and shape as messages write them, such as "float32[2, 3]"."""
     return f"{array.dtype}{list(array.shape)}"

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..comparison.close import compare_leaves
 from ..comparison.tolerances import is_inexact
-from ..comparison.trees import Leaf, Leaves, Masks, Path, flatten, is_array, rebuild
+from ..comparison.trees import Leaf, Leaves, Masks, Path, flatten, is_array, is_tensor, rebuild
 from ..comparison.where import masked, require_fit
 from ..settings import settings
 from .copies import fresh_named, guarding_uncopied
@@ -111,12 +111,26 @@ def _mutations(original: Leaves, before: Leaves, after: Leaves) -> Leaves:
 
 
 def _has_changed(original: Any, before: Any, after: Any) -> bool:
-    if after is before and not isinstance(after, np.ndarray):
+    if after is before and is_tensor(after):
+        original, after = _stored(original), _stored(after)
+    elif after is before and not isinstance(after, np.ndarray):
         return False
     if isinstance(original, jax.core.Tracer) or isinstance(after, jax.core.Tracer):
         return True
     # nnx.jit puts a new array in every variable, and NumPy changes an array in place: only values tell.
     return bool(compare_leaves(flatten(after), flatten(original), rtol=0, atol=0, allow_nan=True).bad_leaves)
+
+
+def _stored(tensor: Any) -> Any:
+    """What a tensor holds. A sparse one may be far too large to compare as a dense array."""
+    if tensor.is_meta:
+        return tuple(tensor.shape)
+    if tensor.is_nested:
+        return tensor.unbind()
+    if "sparse" not in str(tensor.layout):
+        return tensor
+    entries = tensor.detach().to_sparse_coo().coalesce()
+    return tuple(tensor.shape), entries.indices(), entries.values()
 
 
 def _is_differentiable(value: Any) -> bool:

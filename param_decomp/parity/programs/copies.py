@@ -1,7 +1,10 @@
 """`fresh`: a copy of a tree on new buffers."""
 
+import collections
 import contextlib
+import copy
 import itertools
+import sys
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -9,17 +12,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..comparison.trees import Leaves, Path, flatten, is_array, rebuild
+from ..comparison.trees import Leaves, Path, flatten, is_array, is_tensor, rebuild
 from ..errors import DonationError
 
 Tree = TypeVar("Tree")
+
+# A tensor keeps its strides by taking its whole storage along. Past this many unused bytes, which take
+# about 10 ms to copy, it is a batch cut from a data set, and only its own elements are copied.
+_MOST_UNUSED = 1 << 24
 
 
 def fresh(tree: Tree) -> Tree:
     """A copy on new buffers, safe to donate or mutate, with each array's kind, sharding and weak type.
 
     Leaves that shared a buffer share one in the copy, so that a step which cannot take them still fails.
-    Tied Flax NNX weights stay tied. Leaves that are not arrays pass through.
+    Tied Flax NNX weights stay tied. A PyTorch tensor keeps its strides, `requires_grad` and `.grad`.
+    Other leaves pass through.
     """
     __tracebackhide__ = True
     return cast(Tree, fresh_named(tree, ""))
@@ -47,7 +55,10 @@ def fresh_named(tree: Any, name: str) -> Any:
             "or give the step parity.fresh(state)."
         )
     copies = dict(zip(originals, _copied(list(originals.values())), strict=True))
-    return rebuild(tree, lambda path, leaf: copies[buffers[path]] if path in buffers else leaf)
+    tensors = _copied_tensors({id(leaf): leaf for _, leaf in leaves.values() if is_tensor(leaf)})
+    return rebuild(
+        tree, lambda path, leaf: copies[buffers[path]] if path in buffers else tensors.get(id(leaf), leaf)
+    )
 
 
 @contextlib.contextmanager
@@ -98,3 +109,37 @@ def _copied(arrays: list[Any]) -> list[Any]:
         next(together) if is_simple else x.copy(order="K") if isinstance(x, np.ndarray) else jnp.copy(x)
         for x, is_simple in zip(arrays, simple, strict=True)
     ]
+
+
+def _copied_tensors(tensors: dict[int, Any]) -> dict[int, Any]:
+    """Copies outside the caller's autograd graph, by the same keys. Views of one storage still share one."""
+    if not tensors:
+        return {}
+    torch = sys.modules["torch"]
+    storages = {
+        key: tensor.untyped_storage()
+        for key, tensor in tensors.items()
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    }
+    views = collections.Counter(storage.data_ptr() for storage in storages.values())
+    memo: dict[int, Any] = {}  # Through this, deepcopy copies each storage once.
+    copies = {}
+    for key, tensor in tensors.items():
+        storage = storages.get(key)
+        keeps_storage = storage is not None and (
+            views[storage.data_ptr()] > 1 or storage.nbytes() - tensor.nbytes <= _MOST_UNUSED
+        )
+        new = copy.deepcopy(tensor.detach(), memo) if keeps_storage else tensor.detach().clone()
+        new.requires_grad_(tensor.requires_grad)
+        if isinstance(tensor, torch.nn.Parameter):
+            new = torch.nn.Parameter(new, tensor.requires_grad)
+        if not tensor.is_leaf:  # PyTorch lets a function change such a tensor in place, but not a leaf.
+            with torch.enable_grad():
+                new = new.clone()
+        elif tensor.grad is not None:
+            new.grad = tensor.grad.detach().clone()
+        vars(new).update(vars(tensor) | vars(new))  # A subclass's clone has its own inner tensors.
+        copies[key] = new
+    return copies
