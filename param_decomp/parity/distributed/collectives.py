@@ -12,6 +12,7 @@ from ..comparison.trees import Path, flatten, is_array, rebuild
 from ..errors import CollectiveError
 from ..programs.calls import Function
 from ..programs.jaxprs import from_jaxpr
+from ..reports.ledger import checking
 from .schedules import Schedule, agree, compiled_schedule, side_by_side
 from .variation import Analysis, analyse
 
@@ -27,9 +28,15 @@ def assert_collectives_agree(programs: Function | Sequence[Function], *args: Any
     functions = [programs] if callable(programs) else programs
     if not isinstance(functions, Sequence) or not functions or not all(map(callable, functions)):
         raise TypeError("programs must be a function, or a list with one function per rank.")
-    _check({n: _trace(fn, args) for n, fn in enumerate(functions)}, len(functions), "")
-    if not grad:
-        return
+    with checking("assert_collectives_agree", CollectiveError) as weakened:
+        weakened += _check({n: _trace(fn, args) for n, fn in enumerate(functions)}, len(functions), "")
+        if grad:
+            weakened += _check_backward(functions, args)
+
+
+def _check_backward(functions: Sequence[Function], args: tuple[Any, ...]) -> list[str]:
+    """Raise `CollectiveError`, or return a sentence for what could not be checked."""
+    __tracebackhide__ = True
     attempts = [_backward(functions, args, range(len(args)))]
     if len(attempts[0]) < len(functions) and len(args) > 1:
         # What stands in the way may touch the data alone, while training differentiates the weights.
@@ -40,6 +47,15 @@ def assert_collectives_agree(programs: Function | Sequence[Function], *args: Any
     except CollectiveError as error:
         advice = "The forward pass agrees. If this program is never differentiated, pass grad=False."
         raise CollectiveError(f"{error}\n{advice}") from None
+    if len(attempts[0]) == len(functions):
+        return []
+    lacking = [
+        f"args[{n}]" for n, ranks in enumerate(attempts[1:] or attempts) if len(ranks) < len(functions)
+    ]
+    return [
+        f"JAX derives no backward pass for {', '.join(lacking) or 'all arguments at once'}, so its "
+        "collectives were not checked; if the program is never differentiated, pass grad=False"
+    ]
 
 
 def _backward(functions: Sequence[Function], args: tuple[Any, ...], wrt: Sequence[int]) -> dict[int, Traced]:
@@ -91,7 +107,8 @@ def _is_inexact(value: Any) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.inexact))
 
 
-def _check(ranks: dict[int, Traced], count: int, when: str) -> None:
+def _check(ranks: dict[int, Traced], count: int, when: str) -> list[str]:
+    """Raise `CollectiveError`, or return a sentence for what could not be checked."""
     __tracebackhide__ = True
     analyses = {
         number: analyse(from_jaxpr(traced.jaxpr, keep_dead=True)[0]) for number, traced in ranks.items()
@@ -106,6 +123,9 @@ def _check(ranks: dict[int, Traced], count: int, when: str) -> None:
         modules = {number: _compile(traced, analyses[number]) for number, traced in ranks.items()}
         schedules = {number: compiled_schedule(module) for number, module in modules.items() if module}
         _compare(schedules, f"in the compiled module{when}")
+        if len(schedules) < len(ranks):
+            return ["a program on an AbstractMesh cannot be compiled, so only its jaxpr was compared"]
+    return []
 
 
 def _compile(traced: Traced, analysis: Analysis) -> str | None:

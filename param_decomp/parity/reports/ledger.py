@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from ..errors import Inconclusive, Mismatch
 from .record import Check
-from .report import Report, Verdict
+from .report import LeafReport, Report, Verdict
 
 
 class Ledger:
@@ -63,6 +63,29 @@ def conclude(report: Report, name: str | None = None) -> Report:
 
 def record(report: Report) -> Report:
     """Enter the report in the open ledger, if there is one, and return it."""
+    _enter(report, has_tolerance=True)
+    return report
+
+
+@contextlib.contextmanager
+def checking(name: str, failure: type[AssertionError]) -> Iterator[list[str]]:
+    """A context that is one check without a tolerance, which passes unless `failure` is raised in it.
+
+    It yields a list to which the check adds a sentence for each part that it had to leave out.
+    """
+    __tracebackhide__ = True
+    weakened: list[str] = []
+    try:
+        yield weakened
+    except failure as error:
+        leaf = LeafReport.broken((), name, str(error))
+        _enter(Report((leaf,), name=name, text=str(error)), has_tolerance=False)
+        raise
+    leaf = LeafReport((), name, "pass", 0.0, size=1)
+    _enter(Report((leaf,), name=name, weakened=tuple(weakened)), has_tolerance=False)
+
+
+def _enter(report: Report, has_tolerance: bool) -> None:
     if _open and not _muted.get():
         verdict = report.verdict
         check = Check(
@@ -74,9 +97,9 @@ def record(report: Report) -> Report:
             dtypes=report.dtypes,
             report=None if verdict == "pass" else report.abridged(),
             weakened=report.weakened,
+            has_tolerance=has_tolerance,
         )
         absorb([check])
-    return report
 
 
 def absorb(checks: Iterable[Check]) -> None:

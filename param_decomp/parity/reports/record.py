@@ -37,6 +37,8 @@ class Check:
     report: Report | None = None
     # The reasons of all `count` checks, and not only the worst one's.
     weakened: tuple[str, ...] = ()
+    # False for a check that simply holds or not, as of donation. Its `used` is 0 or infinite.
+    has_tolerance: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

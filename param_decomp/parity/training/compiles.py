@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from ..errors import DispatchError
+from ..reports.ledger import checking
 from ..reports.report import counted, listed
 from .user_code import stack_of, users_frames
 
@@ -54,14 +55,15 @@ def max_compiles(n: int) -> Iterator[None]:
         raise ValueError(f"max_compiles takes a number of compilations, 0 or more, not {n!r}.")
     with recording() as record:
         yield
-    if (count := len(record.programs)) > n:
-        programs = collections.Counter(record.programs).most_common()
-        raise DispatchError(
-            f"{counted(count, 'compilation')}, where at most {n} {'is' if n == 1 else 'are'} allowed:"
-            f"{listed(f'{times} x {program}' for program, times in programs)}"
-            "Warm up before counting. A function compiles again when a shape, dtype, weak type, sharding or "
-            "static argument changes, or when it is defined anew; jax_explain_cache_misses says which."
-        )
+    with checking(f"max_compiles({n})", DispatchError):
+        if (count := len(record.programs)) > n:
+            programs = collections.Counter(record.programs).most_common()
+            raise DispatchError(
+                f"{counted(count, 'compilation')}, where at most {n} {'is' if n == 1 else 'are'} allowed:"
+                f"{listed(f'{times} x {program}' for program, times in programs)}"
+                "Warm up before counting. A function compiles again when a shape, dtype, weak type, sharding "
+                "or static argument changes, or when it is defined anew; jax_explain_cache_misses says which."
+            )
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from ..errors import DispatchError
 from ..programs.copies import fresh_named
 from ..programs.jax_internals import WAITS
 from ..programs.source import is_users
+from ..reports.ledger import checking
 from ..reports.report import listed
 from .buffers import wait_for
 from .busy_device import Hold, hold, queue_is_full
@@ -47,6 +48,12 @@ def assert_nonblocking(fn: Callable[..., Any], *args: Any) -> None:
     """
     __tracebackhide__ = True
     require_function(fn, "assert_nonblocking")
+    with checking("assert_nonblocking", DispatchError):
+        _require_early_return(fn, args)
+
+
+def _require_early_return(fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    __tracebackhide__ = True
     usual = 0.0
     for attempt, seconds in enumerate(_HOLD_SECONDS):
         usual = max(usual, _unheld_seconds(fn, args, warming_up=not attempt))

@@ -18,6 +18,7 @@ from ..comparison.trees import flatten, is_array, rebuild, signature
 from ..errors import DonationError
 from ..programs.copies import fresh_named, guarding_uncopied
 from ..programs.donations import unmarked_reasons
+from ..reports.ledger import checking
 from ..reports.report import listed
 from .buffers import ArraySlot, addresses, is_deleted, is_on_device, sharing, slots
 from .user_code import require_function
@@ -35,6 +36,12 @@ def assert_donates(step: Callable[..., Any], *args: Any, donated: int | Iterable
     __tracebackhide__ = True
     require_function(step, "assert_donates")
     positions = _positions(donated, len(args))
+    with checking("assert_donates", DonationError):
+        _require_reuse(step, args, positions)
+
+
+def _require_reuse(step: Callable[..., Any], args: tuple[Any, ...], positions: set[str | int]) -> None:
+    __tracebackhide__ = True
     copies = fresh_named(args, "args")
     _refuse_shared(slots(args, "args"), positions)
     given = [slot for slot in slots(copies, "args") if slot.path[0] in positions and slot.array.size]

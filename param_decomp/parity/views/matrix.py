@@ -85,7 +85,9 @@ def weakened(runs: Sequence[ProfileRun]) -> dict[str, list[str]]:
 def _result(check: Check) -> str:
     if check.verdict == "inconclusive":
         return "inconclusive"
-    return percent(check.used) if check.verdict == "pass" else f"FAIL {times(check.used)}".strip()
+    if check.verdict == "pass":
+        return percent(check.used) if check.has_tolerance else "pass"
+    return f"FAIL {times(check.used)}".strip()
 
 
 def percent(share: float) -> str:
@@ -127,7 +129,7 @@ def conclusion(runs: Sequence[ProfileRun]) -> list[str]:
     table, shown = rows(runs), columns(runs)
     cells = [(check, row, name) for row in table for name, check in row.cells.items() if not check.expected]
     lines = []
-    if cells:
+    if cells := [entry for entry in cells if entry[0].has_tolerance or entry[0].verdict != "pass"]:
         check, row, name = max(cells, key=lambda entry: _gravity(entry[0]))
         used = f"{percent(check.used)} of the tolerance" if check.verdict == "pass" else _result(check)
         lines.append(f"Worst margin: {used}, under {name}, in {row.test} ({row.label}).")

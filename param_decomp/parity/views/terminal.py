@@ -161,7 +161,9 @@ def summary_title(checks: Sequence[Check]) -> str:
 
 def summary_lines(checks: Sequence[Check]) -> list[str]:
     """What pytest closes with: the checks closest to their limit, and every reason for a weaker rule."""
-    ranked = sorted(checks, key=lambda check: (check.verdict == "pass", -check.used, check.test))
+    ranked = sorted(
+        checks, key=lambda check: (check.verdict == "pass", -check.used, not check.has_tolerance, check.test)
+    )
     shown = [
         _summary_line(check) + "  (weakened)" * bool(check.weakened) for check in ranked[:_CLOSEST_SHOWN]
     ]
@@ -177,6 +179,6 @@ def summary_lines(checks: Sequence[Check]) -> list[str]:
 
 
 def _summary_line(check: Check) -> str:
-    share = f"{check.used:.1%}" if check.verdict == "pass" else check.verdict
+    share = f"{check.used:.1%}" if check.verdict == "pass" and check.has_tolerance else check.verdict
     what = check.name or (f"line {check.line}" if check.line else "")
     return f"{share:>12}  {check.test}  {what}".rstrip()
