@@ -58,15 +58,18 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False, None),
     "mlp_bias": (False, None),
+    "is_causal": (True,),
     "sliding_window": (None,),
+    "per_layer_config": (None, {}),
     "rope_interleaved": (False, None),
     "partial_rotary_factor": (1, None),
     "quantization_config": (None,),
     "tie_word_embeddings": (False, True),
 }
 # What `transformers` assumes where a file is silent.
-_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}
-_MISTRAL_DEFAULTS = {"sliding_window": 4096, "num_key_value_heads": 8}
+_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_position_embeddings": 2048}
+_MISTRAL_DEFAULTS = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_CONTEXT = "original_max_position_embeddings"
 
 
 def parse_config(file: Mapping[str, Any]) -> Config:
@@ -77,7 +80,14 @@ def parse_config(file: Mapping[str, Any]) -> Config:
     rope = file.get(rope_name) or {}
     if not isinstance(rope, Mapping):
         raise ConfigError(f"{rope_name} must be an object, not {rope!r}.")
-    values = {**_DEFAULTS, **(_MISTRAL_DEFAULTS if mistral else {}), **file, **rope}
+    if nested := [name for name, value in rope.items() if isinstance(value, Mapping)]:
+        raise ConfigError(
+            f"{rope_name} has settings for {nested[0]} layers alone, which is not implemented. "
+            "Use a checkpoint with one RoPE for all layers."
+        )
+    # These two may stand in either place, and the RoPE settings win.
+    shared = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    values = {**_DEFAULTS, **(_MISTRAL_DEFAULTS if mistral else {}), **file, **shared}
     for name, implemented in _IMPLEMENTED.items():
         _require(name, values.get(name, implemented[0]), implemented)
 
@@ -85,7 +95,10 @@ def parse_config(file: Mapping[str, Any]) -> Config:
     _require(f"{rope_name}.rope_type", rope_type, ("default", "llama3"))
     scaling = None
     if rope_type == "llama3":
-        scaling = RopeScaling(*(_amount(values, field.name) for field in dataclasses.fields(RopeScaling)))
+        # For this one the top of the file wins, and the model's own length is the last resort.
+        context = file.get(_CONTEXT, rope.get(_CONTEXT, values["max_position_embeddings"]))
+        settings = {**rope, _CONTEXT: context}
+        scaling = RopeScaling(*(_amount(settings, field.name) for field in dataclasses.fields(RopeScaling)))
 
     width, heads = _count(values, "hidden_size"), _count(values, "num_attention_heads")
     return Config(

@@ -39,6 +39,29 @@ def test_llama_3_scaling_is_read_from_either_layout(rope):
     assert parse_config({**MINIMAL, **rope}) == expected
 
 
+CONTEXT = "original_max_position_embeddings"
+
+
+@pytest.mark.parametrize(
+    "top, inner, expected",
+    [
+        ({CONTEXT: 64}, {CONTEXT: 8192}, 64),
+        ({CONTEXT: 64}, {}, 64),
+        ({"max_position_embeddings": 512}, {CONTEXT: 8192}, 8192),
+        ({"max_position_embeddings": 512}, {}, 512),
+        ({}, {}, 2048),
+    ],
+)
+def test_the_original_context_is_taken_from_where_transformers_takes_it(top, inner, expected):
+    rope = {key: value for key, value in LLAMA3.items() if key != CONTEXT} | inner
+    config = parse_config({**MINIMAL, **top, "is_causal": True, "rope_scaling": rope})
+    assert config.rope_scaling.original_max_position_embeddings == expected
+
+
+def test_the_rope_settings_own_theta_wins():
+    assert parse_config({**MINIMAL, "rope_theta": 10, "rope_parameters": {"rope_theta": 20}}).rope_theta == 20
+
+
 def test_mistral_is_a_llama_once_its_window_is_off():
     mistral = {**MINIMAL, "model_type": "mistral", "num_key_value_heads": 4}
     assert parse_config({**mistral, "sliding_window": None}) == parse_config(MINIMAL)
@@ -52,6 +75,12 @@ def test_mistral_is_a_llama_once_its_window_is_off():
         ({"model_type": "gemma"}, "model_type='gemma' is not implemented"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"attention_bias": True}, "attention_bias=True"),
+        ({"is_causal": False}, "is_causal=False is not implemented"),
+        ({"is_causal": None}, "is_causal=None"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config="),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5e5}}}, "settings for full_attention layers"),
+        ({"attention_bias": True, "rope_parameters": {"attention_bias": False}}, "attention_bias=True"),
+        ({"factor": 8, "rope_scaling": {"rope_type": "llama3"}}, "factor must be a positive number"),
         ({"mlp_bias": True}, "mlp_bias=True"),
         ({"rope_interleaved": True}, "rope_interleaved=True"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),

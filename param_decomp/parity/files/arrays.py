@@ -119,7 +119,7 @@ def _read_zip(stream: IO[bytes], size: int) -> ArrayFile:
     with unpacking(stream, size) as archive:
         # macOS adds its own folder when it zips, and any zip tool may list folders.
         names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX/" not in name]
-        if any(name.endswith(".pkl") for name in names):
+        if any(name.rpartition("/")[2] == "data.pkl" for name in names):
             raise _pickled("it is a PyTorch checkpoint, which is a pickle")
         if MANIFEST not in names and not archive.comment.startswith(b"sha256:"):
             arrays = {name.removesuffix(".npy"): member_array_or_bytes(archive, name) for name in names}

@@ -107,6 +107,12 @@ def test_a_member_that_is_not_an_array_gives_its_bytes_as_in_numpy(file, note):
     np.testing.assert_array_equal(loaded["x"], X)
 
 
+def test_a_pickle_beside_the_arrays_is_only_bytes_as_in_numpy(file):
+    file.write_bytes(zipped({"x.npy": saved(np.save, X), "settings.pkl": pickle.dumps(Explosive())}))
+    with np.load(file) as theirs:
+        assert parity.load(file)["settings.pkl"].item() == theirs["settings.pkl"]
+
+
 @pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
 @pytest.mark.parametrize(
     "array", [np.ones((300, 300), ml_dtypes.float8_e5m2, order="F"), np.ones(2, [("π", "f4")])]
