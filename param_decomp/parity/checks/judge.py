@@ -22,6 +22,7 @@ from ..reports.ledger import conclude
 from ..reports.report import Report
 from .explanation import explained, located
 from .measure import borrowed_noise, reference_noise, require_repeatable, with_wide_result
+from .omissions import with_omissions
 from .questions import Judgement, with_questions
 from .sides import Side, kept
 
@@ -98,7 +99,7 @@ def judge(
         )
 
     judgement = _judged(candidate, baseline, options, trusted)
-    report = judgement.report
+    report = with_omissions(judgement.report, judgement.baseline.expected, candidate.call.args)
     for caution in report.warnings if diagnose else ():
         warnings.warn(caution, stacklevel=3)
     if report.verdict != "fail" or not diagnose:

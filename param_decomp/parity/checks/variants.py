@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from typing import Any
 
 import jax
@@ -149,8 +149,9 @@ def _write_back(old: Any, new: Any, returned: set[Path], path: Path = ()) -> Non
         nnx.update([old], {0: new})
     elif nnx and isinstance(old, nnx.Module | nnx.Object):
         nnx.update(old, nnx.state(new))
-    elif path in returned and isinstance(old, list):
-        old[:] = new
+    elif path in returned and isinstance(old, MutableSequence):
+        old.clear()
+        old.extend(new)
     elif path in returned and isinstance(old, dict):
         old.clear()
         old.update(new)

@@ -14,12 +14,12 @@ import msgspec
 import numpy as np
 
 from ..reports.ledger import conclude, record
-from ..reports.report import LeafReport, Report
+from ..reports.report import LeafReport, Report, abridged
 from .findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_element
 from .host import BLOCK, Unreadable, blocks, to_host, widened
-from .pairs import Pair, container_faults, dtype_name, pairs
+from .pairs import Pair, container_faults, dtype_name, ignored_attributes, pairs
 from .tolerances import Tolerance, is_inexact, tolerance_for, validated
-from .trees import Leaves, Masks, flatten, is_array
+from .trees import Leaves, Masks, flatten, is_array, is_tensor
 from .where import empty_masks, masked, masks_of, require_fit
 
 # Below this many elements a leaf's cost is NumPy's overhead per call, so such leaves are compared together.
@@ -29,6 +29,8 @@ _THREADS = 4
 # `_screen` works in float32, whose few roundings move a share by under 1e-6. A share within this distance
 # of 1 could lie on either side of it, and is computed again in float64.
 _DOUBT = 1e-5
+# As many names as keep a note to a line or two.
+_MOST_NAMED = 5
 
 
 def assert_close(
@@ -90,12 +92,49 @@ def all_nan_notes(expected: Leaves) -> tuple[str, ...]:
     notes = []
     for name, value in expected.values():
         with contextlib.suppress(Unreadable):
-            host = to_host(value) if is_array(value) and is_inexact(value.dtype) and value.size else None
-            if host is not None and np.isnan(host.flat[0]) and np.isnan(host).all():
+            host = to_host(value) if is_array(value) or is_tensor(value) else None
+            if not (isinstance(host, np.ndarray) and is_inexact(host.dtype) and host.size):
+                continue
+            if np.isnan(host.flat[0]) and np.isnan(host).all():
                 notes.append(
                     f"{name or 'value'} is expected to be all NaN, so none of its numbers is checked"
                 )
     return tuple(notes)
+
+
+def with_blanks_named(report: Report, expected: Leaves, *, may_weaken: bool = True) -> Report:
+    """A passing report that names the leaves of only zeros and infinities, on which any programs may agree.
+
+    If there are no others the check counts as weakened, since nobody reads the notes of a test that passes.
+    """
+    compared = [leaf for leaf in report.leaves if leaf.size] if report.ok else []
+    blank = [x.name or "the value" for x in compared if not x.used and _is_blank(expected[x.path].value)]
+    if not blank:
+        return report
+    sentence = (
+        f"nothing was learnt from {', '.join(abridged(blank, _MOST_NAMED))}: every element is zero or "
+        "infinite on both sides, as it would be for any two programs that underflow or overflow"
+    )
+    if may_weaken and len(blank) == len(compared):
+        return dataclasses.replace(report, weakened=(*report.weakened, sentence))
+    return report.with_notes(sentence)
+
+
+def _is_blank(value: Any) -> bool:
+    # To read an array that spans processes is a collective, which the other ranks may not join.
+    if not getattr(value, "is_fully_addressable", True):
+        return False
+    host = to_host(value)
+    host = np.asarray(host) if isinstance(host, float | complex) else host
+    if not isinstance(host, np.ndarray):
+        return False
+    if not is_inexact(host.dtype):  # A lone zero is a counter or a flag, and says as much as any other.
+        return host.size > 1 and host.dtype.kind in "biu" and not host.any()
+    if 0 < abs(complex(host.flat[0]).real) < math.inf:
+        return False
+    pieces = (widened(host[index]) for _, index in blocks(host.shape))
+    has_numbers = any((np.isfinite(piece) & (piece != 0)).any() for piece in pieces)
+    return not has_numbers and not np.isnan(host).all()  # NaN alone has a note of its own.
 
 
 def _compare_trees(
@@ -106,19 +145,24 @@ def _compare_trees(
     leaves = [flatten(actual, containers=found), flatten(expected, containers=wanted)]
     require_fit(leaves[1], masks)
     faults = [*container_faults(found, wanted, *leaves), *empty_masks(masks)]
+    ignored = ignored_attributes(found, wanted, leaves[1])
     # A list of numbers against an array is one fault, and not one more for each number.
     if clashes := (found.keys() & leaves[1].keys()) | (wanted.keys() & leaves[0].keys()):
         leaves = [
             {p: leaf for p, leaf in side.items() if clashes.isdisjoint(p[:n] for n in range(len(p)))}
             for side in leaves
         ]
-    report = compare_leaves(
-        *(masked(side, masks) for side in leaves), rtol=rtol, atol=atol, allow_nan=allow_nan
-    )
+    ours, theirs = (masked(side, masks) for side in leaves)
+    report = compare_leaves(ours, theirs, rtol=rtol, atol=atol, allow_nan=allow_nan)
     if faults:
         faulty = {fault.path for fault in faults}
         others = (leaf for leaf in report.leaves if leaf.path not in faulty)
         report = dataclasses.replace(report, leaves=(*faults, *others))
+    # Zeros may be just what the caller wrote down as expected.
+    report = with_blanks_named(report, theirs, may_weaken=False)
+    if report.ok and ignored:
+        names = ", ".join(abridged(ignored, _MOST_NAMED))
+        report = report.with_notes(f"not compared, being no part of the tree, but different: {names}")
     for caution in report.warnings:
         warnings.warn(caution, stacklevel=3)
     return report

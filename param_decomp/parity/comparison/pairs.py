@@ -15,7 +15,7 @@ import numpy as np
 from ..reports.report import LeafReport
 from .host import Keys, Unreadable, to_host
 from .tolerances import is_inexact
-from .trees import Leaves, Path, is_array, open_node, signature, static_data
+from .trees import MUTABLE_LEAVES, Leaves, Path, is_array, open_node, signature, static_data
 
 _SCALARS = (bool, int, float, complex)
 # A Python scalar may take an array's dtype if both are of one kind (bool, integer, float or complex), or if
@@ -23,6 +23,8 @@ _SCALARS = (bool, int, float, complex)
 _PROMOTIONS = ("bb", "ii", "ff", "cc", "if")
 
 _PLAIN = (int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype)
+# Leaves that are not arrays and yet are results, so that a check of nothing else has compared something.
+_DATA = (str, bytes, frozenset, *MUTABLE_LEAVES)
 
 
 class Pair(NamedTuple):
@@ -108,8 +110,8 @@ def _kind(dtype: np.dtype) -> str:
 def _compare_objects(path: Path, name: str, actual: Any, expected: Any) -> LeafReport:
     has_array = any(isinstance(side, np.ndarray | Keys) for side in (actual, expected))
     if not has_array and are_same(actual, expected):
-        return LeafReport(path, name, "pass", 0.0, int(isinstance(expected, str | bytes)))
-    is_plain = isinstance(expected, str | bytes | enum.Enum) or inspect.isroutine(expected)
+        return LeafReport(path, name, "pass", 0.0, int(isinstance(expected, _DATA)))
+    is_plain = isinstance(expected, (*_DATA, enum.Enum)) or inspect.isroutine(expected)
     finding = f"found {_described(actual)}, expected {_described(expected)}"
     advice = () if has_array or is_plain else ("If it holds arrays, register it as a pytree.",)
     return LeafReport.broken(path, name, finding, *advice)
@@ -145,6 +147,37 @@ def container_faults(
             wanted = _sort_of(expected_leaves[path].value) if path in expected_leaves else "nothing"
             faults.append(LeafReport.broken(path, name, f"structure: {_sort_of(found)}, expected {wanted}"))
     return faults
+
+
+def ignored_attributes(actual: Leaves, expected: Leaves, leaves: Leaves) -> list[str]:
+    """What differs in two trees' containers, but is neither a child nor a static field that is compared.
+
+    `leaves` are the expected tree's. Functions and private attributes are meant to differ, and are left out.
+    """
+    names = []
+    for path, (name, wanted) in expected.items():
+        # A mapping's attributes are the way that it stores its items.
+        if path not in actual or isinstance(wanted, Mapping):
+            continue
+        found = actual[path].value
+        ours, theirs = getattr(found, "__dict__", {}), getattr(wanted, "__dict__", {})
+        for key in theirs | ours:
+            if key[:1] == "_" or (*path, key) in leaves or (*path, key) in expected:
+                continue
+            one, other = ours.get(key), theirs.get(key)
+            if one is other or callable(other) or _is_among_children(other, wanted) or are_same(one, other):
+                continue
+            if key not in _static_fields(found) or key not in _static_fields(wanted):
+                names.append(f"{name}.{key}")
+    return names
+
+
+def _is_among_children(value: Any, node: Any) -> bool:
+    """A pytree may give an attribute, or each of its items, as a child under another key."""
+    whole, part = open_node(node), open_node(value)
+    children = {id(child) for _, _, child in whole.children} if whole else set()
+    items = {id(child) for _, _, child in part.children} if part else set()
+    return id(value) in children or bool(items and items <= children)
 
 
 def _differences(actual: Any, expected: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """Taking trees apart and putting them together: pytrees, and the plain containers that JAX sees as leaves."""
 
+import array
 import collections
 import copy
 import dataclasses
@@ -35,6 +36,18 @@ class Opened(NamedTuple):
 
 
 _ATOMS = (np.ndarray, np.generic, jax.Array, float, int, complex, str, bytes)
+SEQUENCES = (list, tuple, collections.deque, collections.UserList)
+MUTABLE_LEAVES = (set, bytearray, array.array)
+"""Containers that count as one leaf, which is copied whole and compared with `==`."""
+# A shallow copy of one of these can be given other children without touching the original.
+_REFILLABLE = (
+    dict,
+    list,
+    collections.deque,
+    collections.UserList,
+    collections.UserDict,
+    collections.ChainMap,
+)
 
 
 def is_array(value: object) -> bool:
@@ -48,9 +61,9 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def signature(array: Any) -> str:
+def signature(value: Any) -> str:
     """An array's dtype and shape as messages write them, such as "float32[2, 3]"."""
-    return f"{array.dtype}{list(array.shape)}"
+    return f"{value.dtype}{list(value.shape)}"
 
 
 def flatten(tree: Any, path: Path = (), name: str = "", containers: Leaves | None = None) -> Leaves:
@@ -101,7 +114,7 @@ def open_node(node: Any) -> Opened | None:
     """The children of a container; None for a leaf."""
     kind = type(node)
     if kind is dict:
-        return Opened(_items(node.items()), lambda new: dict(zip(node, new, strict=True)))
+        return Opened(_entries(node), lambda new: dict(zip(node, new, strict=True)))
     if kind is list or kind is tuple:
         return Opened(_items(enumerate(node)), kind)
     if kind is collections.defaultdict:  # JAX would sort its keys, which need not have an order.
@@ -136,8 +149,8 @@ def _open_unregistered(node: Any) -> Opened | None:
     if isinstance(node, types.SimpleNamespace):
         return _attributes(node, list(vars(node)))
     if isinstance(node, Mapping):
-        return Opened(_items(node.items()), lambda new: _refill(node, list(node), new))
-    if isinstance(node, list | tuple):
+        return Opened(_entries(node), lambda new: _refill(node, list(node), new))
+    if isinstance(node, SEQUENCES):
         return Opened(_items(enumerate(node)), lambda new: _refill(node, range(len(node)), new))
     return None
 
@@ -157,7 +170,7 @@ def _attributes(node: Any, names: list[str]) -> Opened:
 
 def _refill(node: Any, keys: Iterable[Any], new: list[Any]) -> Any:
     pairs = dict(zip(keys, new, strict=True))
-    if not isinstance(node, dict | list):
+    if not isinstance(node, _REFILLABLE):
         if all(node[key] is value for key, value in pairs.items()):
             return node
         return type(node)(new if isinstance(node, tuple) else pairs)
@@ -169,6 +182,25 @@ def _refill(node: Any, keys: Iterable[Any], new: list[Any]) -> Any:
 
 def _items(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[str | int, str, Any]]:
     return [(_plain_key(key), f"[{key!r}]", child) for key, child in pairs]
+
+
+def _entries(mapping: Mapping[Any, Any]) -> list[tuple[str | int, str, Any]]:
+    """A mapping's children. Keys that are written alike are numbered, or their values would be one leaf."""
+    children = _items(mapping.items())
+    taken = {key for key, _, _ in children}
+    if len(taken) == len(children):
+        return children
+    # Two sides may insert their keys in different orders, so what the keys hold decides first.
+    traits = [(type(key).__qualname__, repr(object.__getstate__(key))) for key in mapping]
+    counts: collections.Counter[str | int] = collections.Counter()
+    for index in sorted(range(len(children)), key=traits.__getitem__):
+        key, spelling, child = children[index]
+        counts[key] += 1
+        if counts[key] > 1:
+            while f"{key} #{counts[key]}" in taken:
+                counts[key] += 1
+            children[index] = f"{key} #{counts[key]}", f"{spelling[:-1]} #{counts[key]}]", child
+    return children
 
 
 def _plain_key(key: object) -> str | int:

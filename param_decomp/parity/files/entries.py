@@ -14,7 +14,7 @@ from numpy.lib import format as npy_format
 
 from ..comparison.host import Keys, Unreadable, to_host
 from ..comparison.pairs import dtype_name
-from ..comparison.trees import Leaf, Leaves, Path, is_array, open_node
+from ..comparison.trees import SEQUENCES, Leaf, Leaves, Path, is_array, open_node
 from ..errors import PinError
 from .summaries import summarise
 
@@ -82,7 +82,7 @@ def input_entries(args: tuple[Any, ...], *, store: bool = True) -> tuple[PinEntr
         if node is not None and (opened := open_node(node)) is not None:
             keys = [key for key, _, _ in opened.children]
             is_list = keys == list(range(len(keys))) and not hasattr(node, "keys")
-            is_list &= bool(keys) or isinstance(node, list | tuple)
+            is_list &= bool(keys) or isinstance(node, SEQUENCES)
             entries.append(PinEntry(path, name, "list" if is_list else "dict"))
             for key, spelling, child in opened.children:
                 visit(child, (*path, key), name + spelling)

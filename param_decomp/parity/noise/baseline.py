@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ..comparison.close import all_nan_notes, compare_leaves, judge_fixed
+from ..comparison.close import all_nan_notes, compare_leaves, judge_fixed, with_blanks_named
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import Options, is_inexact
 from ..comparison.trees import Leaves
@@ -39,7 +39,8 @@ class Baseline:
         weakened = (only_coarsely("values cannot be run wider, as a function can"),) if is_coarse else ()
         baseline = dataclasses.replace(self, expected=expected, weakened=weakened)
         actual = output_leaves(outputs)
-        return record(without_flips(judge_leaves(actual, baseline, allow_nan), actual, baseline))
+        report = without_flips(judge_leaves(actual, baseline, allow_nan), actual, baseline)
+        return record(with_blanks_named(report, expected))
 
     def __repr__(self) -> str:
         noise = self.noise or Noise({}, 0.0)

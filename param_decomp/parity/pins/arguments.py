@@ -22,6 +22,11 @@ def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> li
             changes.append(f"{entry.name}: gone; the pin has {entry.signature}")
         elif entry.is_array and (now := _signature(arrays.pop(entry.path).value)) != entry.signature:
             changes.append(f"{entry.name}: now {now}; the pin has {entry.signature}")
+    # Release 0.1.0 did not look inside a deque, so its pins leave the arrays there to the generator.
+    closed = {
+        entry.path for entry in stored if entry.kind == "opaque" and entry.value in ("deque", "UserList")
+    }
+    arrays = {p: leaf for p, leaf in arrays.items() if closed.isdisjoint(p[:n] for n in range(len(p)))}
     return changes + [f"{name}: new, {_signature(value)}; not in the pin" for name, value in arrays.values()]
 
 

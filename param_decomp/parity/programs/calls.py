@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,17 @@ import numpy as np
 
 from ..comparison.close import compare_leaves
 from ..comparison.tolerances import is_inexact
-from ..comparison.trees import Leaf, Leaves, Masks, Path, flatten, is_array, is_tensor, rebuild
+from ..comparison.trees import (
+    MUTABLE_LEAVES,
+    Leaf,
+    Leaves,
+    Masks,
+    Path,
+    flatten,
+    is_array,
+    is_tensor,
+    rebuild,
+)
 from ..comparison.where import masked, require_fit
 from ..settings import settings
 from .copies import fresh_named, guarding_uncopied
@@ -37,15 +47,17 @@ def observe(call: Call) -> Leaves:
     """Make the call on copies of its arguments. Paths start with "output", "args" (mutated) or "grad"."""
     __tracebackhide__ = True
     copies = fresh_named(call.args, "args")
-    before = argument_leaves(copies)
-    with guarding_uncopied(before), _precision():
+    containers: Leaves = {}
+    original, before = argument_leaves(call.args), argument_leaves(copies, containers)
+    with guarding_uncopied(before, containers), _precision():
         outputs = call.fn(*copies)
+    mutations = _mutations(original, before, argument_leaves(copies))
+    if mutations:
+        _refuse_shared(mutations, containers, call.args)
     leaves = output_leaves(outputs)
     if call.is_reference:
         require_fit(leaves, call.where)
-    leaves = masked(leaves, call.where) | _mutations(
-        argument_leaves(call.args), before, argument_leaves(copies)
-    )
+    leaves = masked(leaves, call.where) | mutations
     if call.grad:
         # The outputs above stay: a custom_vjp's forward rule need not be the function itself.
         leaves |= {path: leaf for path, leaf in differentiate(call).items() if path[0] == "grad"}
@@ -88,9 +100,9 @@ def differentiate(call: Call) -> Leaves:
     }
 
 
-def argument_leaves(args: Sequence[Any]) -> Leaves:
+def argument_leaves(args: Sequence[Any], containers: Leaves | None = None) -> Leaves:
     """The arguments' leaves, under the paths that `observe` gives to mutated ones."""
-    return flatten(tuple(args), ("args",), "args")
+    return flatten(tuple(args), ("args",), "args", containers)
 
 
 def output_leaves(outputs: Any) -> Leaves:
@@ -110,10 +122,24 @@ def _mutations(original: Leaves, before: Leaves, after: Leaves) -> Leaves:
     return changed
 
 
+def _refuse_shared(mutations: Leaves, containers: Leaves, args: Sequence[Any]) -> None:
+    """`fresh` passes on a mapping of an unknown class that holds no array, and with it any change to it."""
+    __tracebackhide__ = True
+    callers: Leaves = {}
+    argument_leaves(args, callers)
+    for path, (name, _) in mutations.items():
+        for parent in (path[:n] for n in range(len(path)) if path[:n] in containers and path[:n] in callers):
+            if isinstance(owner := containers[parent].value, Mapping) and owner is callers[parent].value:
+                raise TypeError(
+                    f"The function changed {name}, inside a {type(owner).__name__} that cannot be copied, "
+                    "so the other side would see the change too. Pass a dict in its place."
+                )
+
+
 def _has_changed(original: Any, before: Any, after: Any) -> bool:
     if after is before and is_tensor(after):
         original, after = _stored(original), _stored(after)
-    elif after is before and not isinstance(after, np.ndarray):
+    elif after is before and not isinstance(after, (np.ndarray, *MUTABLE_LEAVES)):
         return False
     if isinstance(original, jax.core.Tracer) or isinstance(after, jax.core.Tracer):
         return True

@@ -3,16 +3,19 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import itertools
 import sys
+import types
+import zlib
 from collections.abc import Hashable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..comparison.trees import Leaves, Path, flatten, is_array, is_tensor, rebuild
+from ..comparison.trees import MUTABLE_LEAVES, SEQUENCES, Leaves, Path, flatten, is_array, is_tensor, rebuild
 from ..errors import DonationError
 
 Tree = TypeVar("Tree")
@@ -20,6 +23,11 @@ Tree = TypeVar("Tree")
 # A tensor keeps its strides by taking its whole storage along. Past this many unused bytes, which take
 # about 10 ms to copy, it is a batch cut from a data set, and only its own elements are copied.
 _MOST_UNUSED = 1 << 24
+# An object that cannot be copied may lead to all the rest of a program, so the search for its arrays ends
+# at this depth and after this many objects. A PyTorch model of 100 layers needs about 12 and 20,000.
+_DEEPEST, _MOST_SEARCHED = 24, 50_000
+# A checksum reads about 1 GB a second. A larger array in such an object is watched for replacement alone.
+_MOST_SUMMED = 1 << 26
 
 
 def fresh(tree: Tree) -> Tree:
@@ -27,7 +35,7 @@ def fresh(tree: Tree) -> Tree:
 
     Leaves that shared a buffer share one in the copy, so that a step which cannot take them still fails.
     Tied Flax NNX weights stay tied. A PyTorch tensor keeps its strides, `requires_grad` and `.grad`.
-    Other leaves pass through.
+    Sets, bytearrays and `array.array`s are copied too, and other leaves pass through.
     """
     __tracebackhide__ = True
     return cast(Tree, fresh_named(tree, ""))
@@ -55,31 +63,99 @@ def fresh_named(tree: Any, name: str) -> Any:
             "or give the step parity.fresh(state)."
         )
     copies = dict(zip(originals, _copied(list(originals.values())), strict=True))
-    tensors = _copied_tensors({id(leaf): leaf for _, leaf in leaves.values() if is_tensor(leaf)})
+    others = _copied_tensors({id(leaf): leaf for _, leaf in leaves.values() if is_tensor(leaf)})
+    others |= {id(leaf): copy.copy(leaf) for _, leaf in leaves.values() if isinstance(leaf, MUTABLE_LEAVES)}
     return rebuild(
-        tree, lambda path, leaf: copies[buffers[path]] if path in buffers else tensors.get(id(leaf), leaf)
+        tree, lambda path, leaf: copies[buffers[path]] if path in buffers else others.get(id(leaf), leaf)
     )
 
 
+def is_copied(leaf: object) -> bool:
+    """Whether `fresh` gives a new one of this leaf."""
+    return is_array(leaf) or is_tensor(leaf) or isinstance(leaf, MUTABLE_LEAVES)
+
+
 @contextlib.contextmanager
-def guarding_uncopied(leaves: Leaves) -> Iterator[None]:
-    """A context that fails if an array is replaced inside an object that `fresh` had to pass through."""
+def guarding_uncopied(leaves: Leaves, containers: Leaves) -> Iterator[None]:
+    """A context that fails if an array is replaced or changed where `fresh` could not copy it.
+
+    That is inside an object that is no container, and in a dataclass's attributes that are not fields.
+    """
     __tracebackhide__ = True
-    hidden = [
-        (f"{name}.{attribute}", owner, attribute, value)
-        for name, owner in leaves.values()
-        if not is_array(owner)
-        for attribute, value in getattr(owner, "__dict__", {}).items()
-    ]
+    hidden = [(name, owner, owner) for name, owner in leaves.values() if not is_copied(owner)]
+    for path, (name, owner) in containers.items():
+        if dataclasses.is_dataclass(owner):
+            attributes = getattr(owner, "__dict__", {})
+            extra = {
+                k: v
+                for k, v in attributes.items()
+                if (*path, k) not in leaves and (*path, k) not in containers
+            }
+            hidden += [(name, owner, types.SimpleNamespace(**extra))] if extra else []
+    seen: dict[int, bool] = {}
+    watched = [(owner, holding) for name, owner, node in hidden for holding in _holdings(node, name, seen)]
     yield
-    for name, owner, attribute, value in hidden:
-        if vars(owner).get(attribute) is not value and any(
-            is_array(leaf.value) for leaf in flatten(value).values()
-        ):
-            raise TypeError(
-                f"The function changed {name}, inside a {type(owner).__name__} that can be neither copied "
-                "nor compared. Make it a dataclass or register it as a pytree, or return the new value."
-            )
+    for owner, holding in watched:
+        now = _members(holding.node)
+        for key, (value, stamp) in holding.members.items():
+            if now.get(key) is not value or _stamp(value) != stamp:
+                raise TypeError(
+                    f"The function changed {holding.name}{_spelled(holding.node, key)}, inside a "
+                    f"{type(owner).__name__} that can be neither copied nor compared. Make it a field of a "
+                    "dataclass or register it as a pytree, or return the new value."
+                )
+
+
+class _Holding(NamedTuple):
+    """An object, and those of its members that are or lead to arrays, each with its `_stamp`."""
+
+    name: str
+    node: Any
+    members: dict[Any, tuple[Any, int | None]]
+
+
+def _holdings(node: Any, name: str, seen: dict[int, bool], depth: int = 0) -> list[_Holding]:
+    """Whatever leads to an array from `node`. `seen` tells by id whether an object that was searched does."""
+    if id(node) in seen or depth > _DEEPEST or len(seen) > _MOST_SEARCHED:
+        return []
+    seen[id(node)] = False
+    below, held = [], {}
+    for key, value in _members(node).items():
+        if value is None or isinstance(value, str | int | float):
+            continue
+        if not (is_array(value) or is_tensor(value)):
+            below += _holdings(value, name + _spelled(node, key), seen, depth + 1)
+            if not seen.get(id(value)):
+                continue
+        held[key] = value, _stamp(value)
+    seen[id(node)] = bool(held)
+    return [_Holding(name, node, held), *below] if held else []
+
+
+def _members(node: Any) -> dict[Any, Any]:
+    """A container's items, or an object's attributes, those in slots too."""
+    if isinstance(node, dict):
+        return node
+    if isinstance(node, SEQUENCES):
+        return dict(enumerate(node))
+    if isinstance(node, type | types.ModuleType):
+        return {}
+    state: Any = object.__getstate__(node)
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    return {**(attributes or {}), **(slots or {})}
+
+
+def _spelled(node: Any, key: Any) -> str:
+    return f"[{key!r}]" if isinstance(node, (dict, *SEQUENCES)) else f".{key}"
+
+
+def _stamp(value: Any) -> int | None:
+    """A number that changes when an array is written to."""
+    if is_tensor(value):
+        return None if value.is_inference() else int(value._version)
+    if isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MOST_SUMMED:
+        return zlib.crc32(np.asarray(value).tobytes())
+    return None
 
 
 def _buffer(array: np.ndarray | jax.Array) -> Hashable:

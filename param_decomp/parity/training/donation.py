@@ -14,9 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..comparison.trees import flatten, is_array, rebuild, signature
+from ..comparison.trees import Leaves, flatten, is_array, rebuild, signature
 from ..errors import DonationError
-from ..programs.copies import fresh_named, guarding_uncopied
+from ..programs.copies import fresh_named, guarding_uncopied, is_copied
 from ..programs.donations import unmarked_reasons
 from ..reports.ledger import checking
 from ..reports.report import listed
@@ -157,7 +157,9 @@ def rollout(step: StepFunction, state: Any, batches: Iterable[Any]) -> tuple[Any
     state = fresh_named(_built(state) if is_built else state, "state")
     outs: list[Any] = []
     kept: list[ArraySlot] = []
-    with guarding_uncopied({} if is_built else flatten(state, name="state")):
+    containers: Leaves = {}
+    leaves = {} if is_built else flatten(state, name="state", containers=containers)
+    with guarding_uncopied(leaves, containers):
         for index, batch in enumerate(batches):
             state, out = _advance(step, state, fresh_named(batch, f"batches[{index}]"), index, kept)
             outs.append(_as_it_stands(out))
@@ -187,8 +189,13 @@ def _takes_nothing(fn: Callable[..., Any]) -> bool:
 
 
 def _as_it_stands(out: Any) -> Any:
-    """A later step may change a container or a NumPy array in place, and with it every earlier out."""
-    return rebuild(out, lambda _, leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
+    """A later step may change a container or an array in place, and with it every earlier out."""
+    return rebuild(
+        out,
+        lambda _, leaf: (
+            leaf if isinstance(leaf, jax.Array) or not is_copied(leaf) else fresh_named(leaf, "out")
+        ),
+    )
 
 
 def _built(build: Callable[[], Any]) -> Any:

@@ -6,6 +6,8 @@ import torch
 
 from param_decomp import parity
 
+from ..comparison.test_any_change import require_every_change_to_fail
+
 # PyTorch warns that sparse, nested, quantised and complex32 tensors are in beta or on their way out.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -134,3 +136,30 @@ def test_meta_and_nested_arguments_do_not_count_as_changed():
     args = torch.ones(2, device="meta"), torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
     report = parity.assert_parity(lambda *_: np.ones(1), lambda *_: np.ones(1), *args, **FIXED)
     assert [leaf.name for leaf in report.leaves] == ["output"]
+
+
+def test_a_change_to_any_element_of_any_tensor_fails():
+    dtypes = [torch.int64, torch.float16, torch.bfloat16, torch.float8_e5m2, torch.float64]
+    leaves = {str(dtype): lambda v, dtype=dtype: torch.tensor(v).to(dtype) for dtype in dtypes}
+    leaves |= {name: lambda v, make=make: make(torch.tensor([v]).float()) for name, make in KINDS.items()}
+    require_every_change_to_fail(("deque", list(leaves)), leaves)
+
+
+def test_a_module_among_the_arguments_may_run_but_not_change_its_buffers():
+    run = lambda module, x: module(x)
+    x, norm = torch.arange(6.0).reshape(3, 2), torch.nn.Sequential(torch.nn.BatchNorm1d(2))
+    assert "no pytree or array: args[0]" in str(parity.assert_parity(run, run, norm.eval(), x, **FIXED))
+    with pytest.raises(TypeError, match=r"changed args\[0\].*inside a Sequential"):
+        parity.assert_parity(run, run, norm.train(), x, **FIXED)
+
+
+def test_each_out_of_a_rollout_is_a_tensor_as_it_stood():
+    start = torch.zeros(1)
+    _, outs = parity.rollout(lambda state, batch: (state.add_(batch), state), start, [1, 1])
+    assert [tensor.item() for tensor in (start, *outs)] == [0, 1, 2]
+
+
+def test_a_tensor_of_nan_or_zeros_is_noted():
+    tensors = [torch.full((2,), torch.nan), torch.zeros(2)]
+    first, second = parity.assert_close(tensors, tensors, allow_nan=True).notes
+    assert "[0] is expected to be all NaN" in first and "nothing was learnt from [1]:" in second
