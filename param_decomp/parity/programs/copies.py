@@ -165,13 +165,19 @@ def _buffer(array: np.ndarray | jax.Array) -> Hashable:
     if isinstance(array, np.ndarray):
         layout: tuple[Any, ...] = array.shape, array.strides, array.dtype, type(array)
         return array.__array_interface__["data"][0], layout
+    return pointers(array) or id(array), jax.typeof(array), array.sharding
+
+
+def pointers(array: jax.Array) -> tuple[int, ...]:
+    """Where each of an array's shards lies; nothing if its device does not say."""
     # Asking a pending array for its pointer waits with the GIL held, which a host callback may need.
     array.block_until_ready()
-    if len(array.sharding.device_set) == 1:
-        pointers: Hashable = array.unsafe_buffer_pointer()
-    else:
-        pointers = tuple(shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards)
-    return pointers, jax.typeof(array), array.sharding
+    is_whole = len(array.sharding.device_set) == 1
+    shards = [array] if is_whole else [shard.data for shard in array.addressable_shards]
+    try:
+        return tuple(shard.unsafe_buffer_pointer() for shard in shards)
+    except (jax.errors.JaxRuntimeError, NotImplementedError):
+        return ()
 
 
 def _copied(arrays: list[Any]) -> list[Any]:

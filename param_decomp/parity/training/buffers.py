@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ..comparison.trees import Path, flatten, is_array, rebuild
+from ..programs.copies import pointers
 
 
 class ArraySlot(NamedTuple):
@@ -47,11 +48,12 @@ def wait_for(tree: Any) -> None:
 
 
 def addresses(*values: Any) -> set[int]:
-    """Where the shards of some arrays lie. Whatever has no live device memory adds nothing."""
+    """Where the shards of some arrays lie. Whatever has no live device memory adds nothing.
+
+    On a device that does not say, each array gets a negative number of its own.
+    """
     live = [value for value in values if is_on_device(value) and not value.is_deleted() and value.size]
-    # Asking a pending array for its pointer waits with the GIL held, which would deadlock a host callback.
-    jax.block_until_ready(live)
-    return {shard.data.unsafe_buffer_pointer() for array in live for shard in array.addressable_shards}
+    return {address for array in live for address in pointers(array) or (-id(array),)}
 
 
 def sharing(candidates: Iterable[ArraySlot]) -> list[list[ArraySlot]]:

@@ -36,11 +36,13 @@ def assert_donates(step: Callable[..., Any], *args: Any, donated: int | Iterable
     __tracebackhide__ = True
     require_function(step, "assert_donates")
     positions = _positions(donated, len(args))
-    with checking("assert_donates", DonationError):
-        _require_reuse(step, args, positions)
+    with checking("assert_donates", DonationError) as weakened:
+        _require_reuse(step, args, positions, weakened)
 
 
-def _require_reuse(step: Callable[..., Any], args: tuple[Any, ...], positions: set[str | int]) -> None:
+def _require_reuse(
+    step: Callable[..., Any], args: tuple[Any, ...], positions: set[str | int], weakened: list[str]
+) -> None:
     __tracebackhide__ = True
     copies = fresh_named(args, "args")
     _refuse_shared(slots(args, "args"), positions)
@@ -48,6 +50,9 @@ def _require_reuse(step: Callable[..., Any], args: tuple[Any, ...], positions: s
     if empty := sorted(positions - {slot.path[0] for slot in given}):
         raise DonationError(f"args[{empty[0]}] holds no array to donate. Say which do, with donated=(...).")
     memory = {slot.path: addresses(slot.array) for slot in given}
+    unseen = {path for path, places in memory.items() if min(places, default=0) < 0}
+    if unseen:
+        weakened.append("the device does not say where its buffers lie, so a deleted one counts as reused")
     types = {slot.path: signature(slot.array) for slot in given}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")  # Our error says more.
@@ -70,7 +75,7 @@ def _require_reuse(step: Callable[..., Any], args: tuple[Any, ...], positions: s
         for s in given
         if not (memory[s.path] and memory[s.path] <= occupied and s.path[0] in donating)
         # JAX may give a scalar to a result that we never see: Equinox's hidden int32 takes Adam's count.
-        and not (s.array.ndim == 0 and is_deleted(s.array))
+        and not ((s.array.ndim == 0 or s.path in unseen) and is_deleted(s.array))
     ]
     if wasted:
         reused = set[int]().union(*memory.values())
