@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .pins.generator import pin as pin
     from .pins.pin import frozen as frozen
     from .programs.copies import fresh as fresh
+    from .programs.pytorch.wrapper import from_torch as from_torch
     from .reports.divergence import Divergence as Divergence
     from .reports.report import Report as Report
     from .training.compiles import max_compiles as max_compiles

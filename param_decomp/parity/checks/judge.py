@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ from ..reports.ledger import conclude
 from ..reports.report import Report
 from .explanation import explained, located
 from .measure import borrowed_noise, reference_noise, require_repeatable, with_wide_result
-from .omissions import with_omissions
+from .omissions import with_notices, with_omissions
 from .questions import Judgement, with_questions
 from .sides import Side, kept
 
@@ -37,6 +38,11 @@ _CHANGED = (
 
 def establish(reference: Side, options: Options, expected: Any = None) -> Baseline:
     """Run and measure a reference. With `expected`, those are the outputs, and it only lends its noise."""
+    __tracebackhide__ = True
+    return with_notices(_measured(reference, options, expected), reference)
+
+
+def _measured(reference: Side, options: Options, expected: Any) -> Baseline:
     __tracebackhide__ = True
     if empty := empty_masks(options.where):
         conclude(Report(empty))
@@ -57,10 +63,17 @@ def establish(reference: Side, options: Options, expected: Any = None) -> Baseli
     except Untraceable as error:
         if expected is None:
             require_repeatable(reference, leaves)
-        return Baseline(leaves, None, weakened=(f"the reference cannot be traced ({error})",))
+        return Baseline(
+            leaves, None, weakened=(f"the reference cannot be traced ({error}){_advice(reference)}",)
+        )
     weakened = (only_coarsely("outputs made elsewhere cannot be run wider"),) if noise.is_coarse else ()
     note = "the outputs were made elsewhere; the noise was measured on the JAX side"
     return Baseline(leaves, noise, (note,), weakened)
+
+
+def _advice(reference: Side) -> str:
+    may_be_pytorch = "torch" in sys.modules and not reference.notices.is_pytorch
+    return "; if it is PyTorch code, wrap it in parity.from_torch" * may_be_pytorch
 
 
 def judge(
@@ -100,6 +113,7 @@ def judge(
 
     judgement = _judged(candidate, baseline, options, trusted)
     report = with_omissions(judgement.report, judgement.baseline.expected, candidate.call.args)
+    report = with_notices(report, candidate)
     for caution in report.warnings if diagnose else ():
         warnings.warn(caution, stacklevel=3)
     if report.verdict != "fail" or not diagnose:
@@ -157,8 +171,9 @@ def _aligned(candidate: Side, baseline: Baseline) -> tuple[Leaves, Baseline]:
     """The candidate's leaves and the baseline, with the same mutated arguments and in the same widths."""
     __tracebackhide__ = True
     actual, expected = candidate.run(), baseline.expected
-    if not candidate.call.grad:
-        expected = {path: leaf for path, leaf in expected.items() if path[0] != "grad"}
+    # Both sides have the same arguments, so a gradient that one lacks is that of a PyTorch buffer.
+    lone = {path for path in actual.keys() ^ expected.keys() if path[0] == "grad"}
+    actual, expected = ({p: leaf for p, leaf in side.items() if p not in lone} for side in (actual, expected))
     if mutated := {path for path in actual.keys() ^ expected.keys() if path[0] == "args"}:
         # What one side mutated and the other left alone is compared with its first value.
         unchanged = {p: leaf for p, leaf in argument_leaves(candidate.call.args).items() if p in mutated}

@@ -25,6 +25,7 @@ from ..programs.calls import Function, argument_leaves
 from ..programs.program import Program
 from ..programs.trace import Untraceable, first_line
 from ..reports.report import LeafReport, Report
+from .omissions import with_notices
 from .sides import Side
 
 
@@ -38,11 +39,12 @@ def measure(reference: Function, *args: Any) -> Baseline:
     side = Side(reference, args, Options())
     expected = side.expected()
     try:
-        return Baseline(expected, reference_noise(side, expected))
+        return with_notices(Baseline(expected, reference_noise(side, expected)), side)
     except Untraceable as error:
         raise TypeError(
             f"measure needs a function that JAX can trace, and this one gave {error}. Measure the JAX "
-            "side, or use assert_parity(candidate, reference, *args), which does so by itself."
+            "side, or use assert_parity(candidate, reference, *args), which does so by itself. PyTorch code "
+            "can be measured through parity.from_torch."
         ) from None
 
 
@@ -65,6 +67,10 @@ def reference_noise(reference: Side, expected: Leaves) -> Noise:
     if report.verdict != "fail":
         return _with_drift(noise, clean, expected)
     require_repeatable(reference, expected)
+    if reference.notices.is_pytorch:
+        raise Untraceable(
+            f"PyTorch's operations, replayed in JAX, do not give its {report.bad_leaves[0].name}"
+        )
     raise _refusal(
         report,
         "it disagrees with its own operations, evaluated one by one (shown as actual). Either the compiler "

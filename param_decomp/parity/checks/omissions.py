@@ -1,15 +1,28 @@
 """What a check between functions passed without really looking at, named in its report."""
 
+import dataclasses
 import types
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ..comparison.close import with_blanks_named
 from ..comparison.trees import Leaves
 from ..files.entries import is_stateless
+from ..noise.baseline import Baseline
 from ..programs.calls import argument_leaves
 from ..programs.copies import is_copied
 from ..reports.report import Report, abridged
+from .sides import Side
+
+_Noted = TypeVar("_Noted", Report, Baseline)
+
+
+def with_notices(noted: _Noted, side: Side) -> _Noted:
+    """A report or a baseline, with what a side's PyTorch calls had to say."""
+    notes, weakened = (*noted.notes, *side.notices.notes), (*noted.weakened, *side.notices.weakened)
+    return dataclasses.replace(
+        noted, notes=tuple(dict.fromkeys(notes)), weakened=tuple(dict.fromkeys(weakened))
+    )
 
 
 def with_omissions(report: Report, expected: Leaves, args: Sequence[Any]) -> Report:

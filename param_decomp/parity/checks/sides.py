@@ -3,6 +3,7 @@
 What lies below takes the leaves and the `Program` that come from here, and never the function itself.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,12 +12,14 @@ import numpy as np
 
 from ..comparison.host import Keys, Unreadable, to_host
 from ..comparison.tolerances import Options
-from ..comparison.trees import Leaf, Leaves
+from ..comparison.trees import Leaf, Leaves, is_tensor
 from ..engine.rules.table import definition_of, registered_name
 from ..engine.rules.widths import HALF
 from ..errors import Mismatch
-from ..programs.calls import Call, Function, observe
+from ..programs.calls import Call, Function, argument_leaves, observe
+from ..programs.notices import Notices, heard_by
 from ..programs.program import Op, Program
+from ..programs.pytorch.wrapper import from_torch, is_module
 from ..programs.trace import Untraceable, trace
 from ..reports.report import LeafReport, Report
 
@@ -25,7 +28,10 @@ class Side:
     """A candidate or a reference, with its arguments. It is traced once, and only if that is needed."""
 
     def __init__(self, fn: Function, args: Sequence[Any], options: Options) -> None:
-        self.call = Call(fn, tuple(args), options.grad, options.where)
+        # A module that is given tensors is called as it is, since the other side must take those too.
+        is_bare = is_module(fn) and not any(is_tensor(leaf.value) for leaf in argument_leaves(args).values())
+        self.call = Call(_wrapped(fn) if is_bare else fn, tuple(args), options.grad, options.where)
+        self.notices = Notices()
         self._traces: dict[bool, Program | Untraceable] = {}
         # Those in half precision whose place a registered function has taken in the trace.
         self.kernels: set[str] = set()
@@ -33,12 +39,14 @@ class Side:
     def run(self) -> Leaves:
         """What a new call returns, mutates and differentiates to."""
         __tracebackhide__ = True
-        return observe(self.call)
+        with heard_by(self.notices):
+            return observe(self.call)
 
     def expected(self) -> Leaves:
         """The same for a reference, whose outputs the masks must fit, as copies on the host."""
         __tracebackhide__ = True
-        return kept(observe(dataclasses.replace(self.call, is_reference=True)))
+        with heard_by(self.notices):
+            return kept(observe(dataclasses.replace(self.call, is_reference=True)))
 
     def program(self, expected: Leaves) -> Program:
         """The traced function, for outputs like the `expected` ones. Raises `Untraceable`."""
@@ -47,7 +55,8 @@ class Side:
         x64 = any(array.dtype in (np.float64, np.complex128) for array in arrays)
         if x64 not in self._traces:
             try:
-                self._traces[x64] = trace(self.call, self._definition_of, x64=x64)
+                with heard_by(self.notices):
+                    self._traces[x64] = trace(self.call, self._definition_of, x64=x64)
             except Untraceable as error:
                 self._traces[x64] = error
         if isinstance(traced := self._traces[x64], Untraceable):
@@ -64,6 +73,22 @@ class Side:
         if (name := registered_name(op)) and any(var.dtype in HALF for var in (*op.inputs, *op.outputs)):
             self.kernels.add(name)
         return definition_of(op)
+
+
+def _wrapped(module: Function) -> Function:
+    """A PyTorch module on JAX arrays. One that is written to take NumPy arrays still gets them."""
+    program = from_torch(module)
+
+    def call(*args: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return program(*args)
+        except (TypeError, AttributeError):
+            with contextlib.suppress(Exception):  # It is the user's code, and the first error says more.
+                return module(*args)
+            raise
+
+    return call
 
 
 def kept(leaves: Leaves) -> Leaves:

@@ -89,13 +89,18 @@ def diverge(
 
 def _place(node: Node, trips: Mapping[Node, Iteration]) -> Place:
     stack = node.op.stack if node.op else []
-    return Place(
+    place = Place(
         *_line(stack[0] if stack else None),
         node.name,
         trips[node].number if node in trips else None,
         node.op.scope if node.op else "",
         tuple(str(line) for line in stack[1:2] if line != stack[0]),
     )
+    if not (origin := node.op and node.op.origin):
+        return place
+    layer = next((int(part) for part in origin.module.split(".") if part.isdigit()), None)
+    iteration = layer if origin.module else place.iteration
+    return dataclasses.replace(place, iteration=iteration, scope=origin.operation, module=origin.module)
 
 
 def _line(source: Source | None) -> tuple[str, int, str]:

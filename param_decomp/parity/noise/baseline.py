@@ -37,7 +37,7 @@ class Baseline:
         expected = {path: leaf for path, leaf in self.expected.items() if path[0] == "output"}
         is_coarse = self.noise is not None and self.noise.is_coarse
         weakened = (only_coarsely("values cannot be run wider, as a function can"),) if is_coarse else ()
-        baseline = dataclasses.replace(self, expected=expected, weakened=weakened)
+        baseline = dataclasses.replace(self, expected=expected, weakened=(*self.weakened, *weakened))
         actual = output_leaves(outputs)
         report = without_flips(judge_leaves(actual, baseline, allow_nan), actual, baseline)
         return record(with_blanks_named(report, expected))

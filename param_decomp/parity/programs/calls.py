@@ -23,8 +23,10 @@ from ..comparison.trees import (
     rebuild,
 )
 from ..comparison.where import masked, require_fit
+from ..reports.report import abridged
 from ..settings import settings
 from .copies import fresh_named, guarding_uncopied
+from .notices import heard_by, notices
 
 Function = Callable[..., Any]
 
@@ -72,10 +74,13 @@ def differentiate(call: Call) -> Leaves:
     rebuild(copies, lambda path, leaf: primals.setdefault(path, leaf) if _is_differentiable(leaf) else leaf)
     seen: Leaves = {}
     paths: list[Path] = []
+    heard, buffers = notices(), set[Path]()
 
     def forward(*values: Any) -> tuple[list[Any], list[Any]]:
         given = dict(zip(primals, values, strict=True))
-        leaves = observe(dataclasses.replace(call, args=rebuild(copies, given.get), grad=False))
+        with heard_by(heard):
+            leaves = observe(dataclasses.replace(call, args=rebuild(copies, given.get), grad=False))
+            buffers.update(path for path, x in given.items() if any(x is other for other in heard.buffers))
         paths.extend(path for path, leaf in leaves.items() if _takes_cotangent(path, leaf))
         # A tracer that is kept here would count as leaked.
         seen.update((path, Leaf(n, _ARRAY if is_array(v) else v)) for path, (n, v) in leaves.items())
@@ -94,9 +99,13 @@ def differentiate(call: Call) -> Leaves:
     with _precision(), jax.transfer_guard("allow"):
         gradients = pullback([_cotangent(path, out) for path, out in zip(paths, outputs, strict=True)])
     values, names = iter(arrays), argument_leaves(call.args)
+    if left_out := [names["args", *path].name for path in primals if path in buffers]:
+        listing = ", ".join(abridged(left_out, 3))
+        heard.notes.append(f"PyTorch gives its buffers no gradient, so none is compared for {listing}")
     return {path: Leaf(n, next(values) if v is _ARRAY else v) for path, (n, v) in seen.items()} | {
         ("grad", *path): Leaf(f"gradient of {names['args', *path].name}", gradient)
         for path, gradient in zip(primals, gradients, strict=True)
+        if path not in buffers
     }
 
 

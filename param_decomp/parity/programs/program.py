@@ -44,6 +44,16 @@ class Var:
         return math.prod(self.shape)
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where in a PyTorch model an operation comes from. `operation` is PyTorch's, and may be a fused one."""
+
+    stack: tuple[Source, ...]
+    module: str  # Its path, such as "encoder.layer.3.attention".
+    operation: str
+    is_backward: bool
+
+
 @dataclasses.dataclass(eq=False)
 class Op:
     """One operation. The `bodies` of control flow may read any variable of the blocks around them.
@@ -68,6 +78,7 @@ class Op:
     bodies: tuple["Block", ...] = ()
     carried: int = 0
     hidden: tuple["Block", ...] = ()
+    origin: Origin | None = None
 
     @functools.cached_property
     def reads(self) -> list[Var]:
@@ -77,7 +88,7 @@ class Op:
     @functools.cached_property
     def stack(self) -> list[Source]:
         """The user's lines that led here, innermost first."""
-        return self.find_stack()
+        return list(self.origin.stack) if self.origin else self.find_stack()
 
     @property
     def source(self) -> Source | None:
@@ -86,7 +97,7 @@ class Op:
     @property
     def is_backward(self) -> bool:
         """Whether the operation belongs to a backward pass."""
-        return "transpose(" in self.scope
+        return self.origin.is_backward if self.origin else "transpose(" in self.scope
 
     @functools.cached_property
     def signature(self) -> Hashable:
@@ -175,6 +186,7 @@ class Program:
     x64: bool
     unroll: Callable[[], "Program"] | None = None
     masks: tuple[np.ndarray, ...] = ()  # Those of `where=`, which the block applies to its outputs.
+    weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Of its PyTorch models.
 
     @functools.cached_property
     def computed(self) -> set[Path]:

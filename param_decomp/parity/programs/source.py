@@ -11,7 +11,7 @@ _FRAMEWORK = Path(__file__).parents[1]
 # A user cannot mend a line inside these, so their call to one of them is the line to show.
 _LIBRARIES = frozenset(
     "jax jaxlib numpy scipy flax equinox optax haiku chex einops jaxtyping opt_einsum "
-    "diffrax lineax optimistix _pytest pluggy hypothesis".split()
+    "diffrax lineax optimistix torch _pytest pluggy hypothesis".split()
 )
 
 

@@ -1,6 +1,8 @@
 """A user's function as a `Program`: what `observe` would gather, with the arguments' arrays as inputs."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,9 +16,14 @@ from .calls import Call, differentiate, observe
 from .jax_internals import has_custom_vjp, is_unreduced, without_refs
 from .jaxprs import Definitions, from_jaxpr
 from .program import Program
+from .pytorch.deck import Deck, NotRecorded
 
 NARROWED = "narrowed argument"
 """The name that marks a 64-bit argument as rounded to 32 bits on entry."""
+
+
+_Traced = tuple[Any, dict[Path, Any], dict[Path, str]]
+"""A jaxpr, the arrays that it takes, and the names of its outputs."""
 
 
 class Untraceable(Exception):
@@ -25,19 +32,14 @@ class Untraceable(Exception):
 
 def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program:
     """Trace a call without touching its arguments. Raises `Untraceable`."""
-    x64 = x64 or bool(jax.config.read("jax_enable_x64"))
+    x64, deck = x64 or bool(jax.config.read("jax_enable_x64")), Deck()
     with jax.enable_x64(x64), jax.transfer_guard("allow"), jax.check_tracer_leaks(False), muted():
         try:
-            jaxpr, arrays, names = _jaxpr(call, integers=True)
-        except Untraceable as error:
-            if "compiler_options" in str(error) and hasattr(call.fn, "__wrapped__"):
-                # JAX cannot nest a jit that has options, but it can trace the function inside.
-                return trace(dataclasses.replace(call, fn=call.fn.__wrapped__), definitions, x64=x64)
-            try:
-                # Integers that index a NumPy table or steer Python can stay concrete, as they have no noise.
-                jaxpr, arrays, names = _jaxpr(call, integers=False)
-            except Untraceable:
-                raise error from None
+            jaxpr, arrays, names = _any_jaxpr(call, deck)
+        except NotRecorded:
+            with _running_users_code(), deck.recording():
+                differentiate(call) if call.grad else observe(call)
+            jaxpr, arrays, names = _any_jaxpr(call, deck)
         jaxpr, held = without_refs(jaxpr)
 
     def program(roll: bool) -> Program:
@@ -45,10 +47,15 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
             block, constants = from_jaxpr(jaxpr, definitions, roll=roll)
         if any(is_unreduced(var.type) for op in block.walk() for var in op.outputs):
             raise Untraceable("JAX allows only linear operations on an unreduced value, and noise is not one")
-        block = dataclasses.replace(block, outputs=block.outputs[: len(names)])
+        deck.label(block)
+        # nnx.jit puts a new tracer in every variable, and most of them are only the argument itself.
+        given = {("args", *path): var for path, var in zip(arrays, block.inputs, strict=False)}
+        kept = {path: i for i, path in enumerate(names) if block.outputs[i] is not given.get(path)}
+        block = dataclasses.replace(block, outputs=[block.outputs[i] for i in kept.values()])
         unroll = (lambda: program(roll=False)) if roll else None
+        inputs, masks = [*arrays.values(), *held, *constants], tuple(call.where.values())
         return Program(
-            block, [*arrays, *held, *constants], len(arrays), names, x64, unroll, tuple(call.where.values())
+            block, inputs, len(arrays), {p: names[p] for p in kept}, x64, unroll, masks, deck.weights
         )
 
     return program(roll=True)
@@ -59,8 +66,31 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}".rstrip(".: ")
 
 
-def _jaxpr(call: Call, integers: bool) -> tuple[Any, list[Any], dict[Path, str]]:
-    """The jaxpr, the arrays that it takes, and the names of its outputs."""
+@contextlib.contextmanager
+def _running_users_code() -> Iterator[None]:
+    try:
+        yield
+    except NotRecorded:
+        raise
+    except Exception as error:  # The function has run on real arrays, so it is being watched that it refuses.
+        raise Untraceable(first_line(error)) from None
+
+
+def _any_jaxpr(call: Call, deck: Deck) -> _Traced:
+    try:
+        return _jaxpr(call, deck, integers=True)
+    except Untraceable as error:
+        if "compiler_options" in str(error) and hasattr(call.fn, "__wrapped__"):
+            # JAX cannot nest a jit that has options, but it can trace the function inside.
+            return _any_jaxpr(dataclasses.replace(call, fn=call.fn.__wrapped__), deck)
+        try:
+            # Integers that index a NumPy table or steer Python can stay concrete, as they have no noise.
+            return _jaxpr(call, deck, integers=False)
+        except Untraceable:
+            raise error from None
+
+
+def _jaxpr(call: Call, deck: Deck, integers: bool, forward_only: bool = False) -> _Traced:
     arrays: dict[Path, Any] = {}
     names: dict[Path, str] = {}
 
@@ -70,12 +100,8 @@ def _jaxpr(call: Call, integers: bool) -> tuple[Any, list[Any], dict[Path, str]]
         return leaf
 
     def guarded(*args: Any) -> Any:
-        try:
+        with _running_users_code(), deck.playing(forward_only):
             return call.fn(*args)
-        except (
-            Exception
-        ) as error:  # The user's function ran on real arrays, so it is tracers that it refuses.
-            raise Untraceable(first_line(error)) from None
 
     def program(*values: Any) -> list[Any]:
         given = {
@@ -89,9 +115,10 @@ def _jaxpr(call: Call, integers: bool) -> tuple[Any, list[Any], dict[Path, str]]
 
     rebuild(call.args, collect)
     # One forward pass serves outputs and gradients, but a custom_vjp's forward rule need not be its function.
-    is_one_pass = call.grad and not has_custom_vjp(_jaxpr(dataclasses.replace(call, grad=False), integers)[0])
+    plain = dataclasses.replace(call, grad=False)
+    is_one_pass = call.grad and not has_custom_vjp(_jaxpr(plain, deck, integers, forward_only=True)[0])
     try:
-        return jax.make_jaxpr(program)(*arrays.values()), list(arrays.values()), names
+        return jax.make_jaxpr(program)(*arrays.values()), arrays, names
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         # A custom derivative runs outside the function's own call.
         raise Untraceable(first_line(error)) from None

@@ -13,7 +13,8 @@ class Place:
     """An operation of one side, and the user's line that it came from.
 
     `file` is an absolute path, or "" (with `line` 0) if the operation has no source line. Each of the
-    `callers` is a line that led there, as it is to be printed.
+    `callers` is a line that led there, as it is to be printed. In a PyTorch model, `module` is the path of
+    the module, `scope` is PyTorch's own operation, and `iteration` is the first number in that path.
     """
 
     file: str
@@ -23,6 +24,7 @@ class Place:
     iteration: int | None = None
     scope: str = ""
     callers: tuple[str, ...] = ()
+    module: str | None = None
 
     @property
     def short_file(self) -> str:
@@ -34,9 +36,11 @@ class Place:
         """The operation, with its iteration and scope if it has them."""
         details = [self.operation]
         if self.iteration is not None:
-            details.append(f"iteration {self.iteration}")
+            details.append(f"{'layer' if self.module else 'iteration'} {self.iteration}")
         if self.scope:
-            details.append(f"scope {self.scope}")
+            details.append(f"scope {self.scope}" if self.module is None else f"in PyTorch's {self.scope}")
+        if self.module:
+            details.insert(0, f"module {self.module}")
         return details
 
     def lines(self, side: str) -> list[str]:
@@ -80,7 +84,8 @@ class Divergence:
     def iteration(self) -> int | None:
         # An unrolled candidate has no iteration, but the same operation in the reference's loop may have one.
         places = (self.candidate, self.reference)
-        numbers = (place.iteration for place in places if place and place.operation == self.operation)
+        alike = (place for place in places if place and (place.module or place.operation == self.operation))
+        numbers = (place.iteration for place in alike)
         return next((number for number in numbers if number is not None), None)
 
     def abridged(self) -> "Divergence":

@@ -1,0 +1,411 @@
+"""PyTorch's operations as JAX functions, under their names in ATen.
+
+Each takes the `Slot` of its first result and then the operation's own arguments, and the caller casts what it
+returns. Half precision is rounded where PyTorch's kernels round it. An operation that is not here is replaced
+by PyTorch's own decomposition of it, so a row is needed only for a basic operation, or for a fused one that a
+port is likely to spell out.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .tape import Slot, at_least_float32
+
+Operation = Callable[..., Any]
+
+
+def _wide(x: Any) -> Any:
+    return x.astype(at_least_float32(x.dtype)) if isinstance(x, jax.Array) else x
+
+
+def _single(function: Operation) -> Operation:
+    """One step on single elements. A Python number in it is not rounded to half precision."""
+
+    def operation(out: Slot, *operands: Any) -> Any:
+        are_alike = all(getattr(x, "dtype", None) == out.dtype for x in operands)
+        return _fused(function)(out, *operands) if not are_alike else function(*operands)
+
+    return operation
+
+
+def _fused(function: Operation) -> Operation:
+    """Several steps, of which only the last rounds to half precision."""
+
+    def operation(out: Slot, *operands: Any, **options: Any) -> Any:
+        dtype = at_least_float32(out.dtype)
+        return function(*(x.astype(dtype) if isinstance(x, jax.Array) else x for x in operands), **options)
+
+    return operation
+
+
+def _plain(function: Operation) -> Operation:
+    return lambda out, *args, **keywords: function(*args, **keywords)
+
+
+def _with_alpha(function: Operation) -> Operation:
+    def operation(out: Slot, a: Any, b: Any, alpha: Any = 1) -> Any:
+        if alpha == 1:
+            return _single(function)(out, a, b)
+        return _fused(lambda a, b: function(a, alpha * b))(out, a, b)
+
+    return operation
+
+
+def _divided(out: Slot, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "trunc" and out.dtype.kind in "iu":
+        return lax.div(*jnp.broadcast_arrays(jnp.asarray(a, out.dtype), jnp.asarray(b, out.dtype)))
+    forms = {None: jnp.divide, "floor": jnp.floor_divide, "trunc": lambda a, b: jnp.trunc(a / b)}
+    return _single(forms[rounding_mode])(out, a, b)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    is_whole = isinstance(exponent, float) and exponent.is_integer()
+    return base ** (int(exponent) if is_whole else exponent)
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+def _axes(x: Any, dim: int | Sequence[int] | None) -> tuple[int, ...] | None:
+    """None and an empty list both mean every axis. PyTorch also lets a scalar be reduced along axis 0."""
+    dims = [dim] if isinstance(dim, int) else dim
+    return tuple(dims) if dims and x.ndim else None
+
+
+def _reduction(function: Operation) -> Operation:
+    return _fused(lambda x, dim=None, keepdim=False: function(x, _axes(x, dim)))
+
+
+def _mean(x: Any, axes: tuple[int, ...] | None) -> Any:
+    count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
+    return x.sum(axes, keepdims=True) / count
+
+
+def _moments(x: Any, axes: tuple[int, ...] | None) -> tuple[Any, Any, Any]:
+    """The mean, the deviations from it, and the biased variance."""
+    centred = x - (mean := _mean(x, axes))
+    return mean, centred, _mean(centred * centred, axes)
+
+
+def _variance_and_mean(x: Any, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+    if jnp.iscomplexobj(x):
+        raise NotImplementedError
+    mean, _, variance = _moments(_wide(x), _axes(x, dim))
+    count, correction = x.size // max(mean.size, 1), 1 if correction is None else correction
+    return variance * (count / (count - correction) if count > correction else math.nan), mean
+
+
+def _extreme(reduce: Operation, index: Operation) -> Operation:
+    """`max` and `min`, of everything or along an axis."""
+
+    def operation(out: Slot, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+        x = jnp.atleast_1d(x)
+        return reduce(x) if dim is None else (reduce(x, dim), index(x, dim))
+
+    return operation
+
+
+def _sorted(x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    order = jnp.argsort(x, dim, descending=descending)
+    return jnp.take_along_axis(x, order, dim), order
+
+
+def _top(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    if not sorted:  # The order is then the kernel's own.
+        raise NotImplementedError
+    order = jnp.moveaxis(lax.top_k(jnp.moveaxis(x if largest else -x, dim, -1), k)[1], -1, dim)
+    return jnp.take_along_axis(x, order, dim), order
+
+
+def _viewed(out: Slot, x: Any, *_: Any) -> Any:
+    if x.dtype != out.dtype and out.dtype != out.stored_dtype:
+        raise NotImplementedError  # The bits of a 64-bit number, which JAX holds in 32.
+    return (x if x.dtype == out.dtype else x.view(out.dtype)).reshape(out.shape)
+
+
+def _sliced(x: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+    start, end, step = slice(start, end, step).indices(x.shape[dim])
+    return lax.slice_in_dim(x, start, max(start, end), step, dim % x.ndim)
+
+
+def _split(x: Any, sizes: int | Sequence[int], dim: int = 0) -> Any:
+    cuts = range(sizes, x.shape[dim], sizes) if isinstance(sizes, int) else np.cumsum(sizes)[:-1]
+    return jnp.split(x, list(map(int, cuts)), dim)
+
+
+def _joined(out: Slot, parts: Sequence[Any], dim: int = 0) -> Any:
+    """PyTorch lets an empty vector stand among parts of any shape, as in a cache that is still empty."""
+    return jnp.concatenate([x.astype(out.dtype) for x in parts if x.ndim == len(out.shape)], dim)
+
+
+def _padded(x: Any, widths: Sequence[int], value: Any = 0) -> Any:
+    last = [(low, high, 0) for low, high in zip(widths[::2], widths[1::2], strict=True)][::-1]
+    return lax.pad(x, jnp.asarray(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(last)) + last)
+
+
+def _index(indices: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+def _put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    place, values = x.at[_index(indices)], values.astype(x.dtype)
+    return place.add(values) if accumulate else place.set(values)
+
+
+def _along(dim: int, index: Any) -> tuple[Any, ...]:
+    """The places that `gather` reads and `scatter` writes. The index may be smaller along every axis."""
+    places = list(jnp.indices(index.shape, sparse=True))
+    places[dim] = index
+    return tuple(places)
+
+
+def _scattered(x: Any, dim: int, index: Any, source: Any, reduce: str | None = None) -> Any:
+    if np.ndim(source):
+        source = source[tuple(map(slice, index.shape))]
+    place = x.at[_along(dim, index)]
+    return {None: place.set, "add": place.add, "multiply": place.multiply}[reduce](source)
+
+
+def _affine(out: Slot, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    product = jnp.matmul(a, b, preferred_element_type=at_least_float32(out.dtype))
+    product = product if alpha == 1 else alpha * product
+    return product if beta == 0 else product + (_wide(bias) if beta == 1 else beta * _wide(bias))
+
+
+def _softmax(x: Any, dim: int, *_: Any, may_be_empty: bool = False) -> Any:
+    """With `may_be_empty`, a row that is masked entirely gives zeros."""
+    peak = lax.stop_gradient(x.max(dim, keepdims=True))
+    if not may_be_empty:
+        return (powers := jnp.exp(x - peak)) / powers.sum(dim, keepdims=True)
+    is_empty = peak == -math.inf
+    powers = jnp.exp(x - jnp.where(is_empty, 0, peak))
+    return powers / jnp.where(is_empty, 1, powers.sum(dim, keepdims=True))
+
+
+def _log_softmax(x: Any, dim: int, *_: Any) -> Any:
+    shifted = x - x.max(dim, keepdims=True)
+    return shifted - jnp.log(jnp.exp(shifted).sum(dim, keepdims=True))
+
+
+def _attention(q: Any, k: Any, v: Any, is_causal: bool, mask: Any, scale: float | None) -> Any:
+    """[..., heads, positions, width]. The kernel holds its scores in float32 and rounds its probabilities."""
+    if (group := q.shape[-3] // k.shape[-3]) > 1:
+        k, v = (jnp.repeat(x, group, -3) for x in (k, v))
+    scores = jnp.matmul(q, k.mT, preferred_element_type=at_least_float32(q.dtype))
+    scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = jnp.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -math.inf)
+    if mask is not None:
+        scores = scores + _wide(mask)
+    return jnp.matmul(_softmax(scores, -1, may_be_empty=mask is not None).astype(v.dtype), v)
+
+
+def _fused_attention(
+    q: Any, k: Any, v: Any, dropout: float = 0, causal: bool = False, attn_mask: Any = None, scale: Any = None
+) -> Any:
+    """The second result is for the backward kernel alone, whose row below does without it."""
+    return _attention(q, k, v, causal, attn_mask, scale), jnp.zeros(q.shape[:-1])
+
+
+def _fused_attention_backward(cotangent: Any, *args: Any, attn_mask: Any = None, scale: Any = None) -> Any:
+    *operands, _, _, _, causal = args
+    return jax.vjp(lambda q, k, v: _attention(q, k, v, causal, attn_mask, scale), *operands)[1](cotangent)
+
+
+def _scaled_and_shifted(x: Any, weight: Any, bias: Any, shape: Sequence[int]) -> Any:
+    x = x if weight is None else x * _wide(weight).reshape(shape)
+    return x if bias is None else x + _wide(bias).reshape(shape)
+
+
+def _layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, epsilon: float) -> Any:
+    mean, centred, variance = _moments(_wide(x), tuple(range(-len(shape), 0)))
+    factor = lax.rsqrt(variance + epsilon)
+    return _scaled_and_shifted(centred * factor, weight, bias, shape), mean, factor
+
+
+def _batch_norm(x: Any, weight: Any, bias: Any, *args: Any) -> Any:
+    """In training it also gives the new running statistics, which the kernel writes in place."""
+    running_mean, running_variance, is_training, momentum, epsilon = map(_wide, args)
+    shape = (-1, *[1] * (x.ndim - 2))
+    if not is_training:
+        factor = lax.rsqrt(running_variance + epsilon).reshape(shape)
+        normal = (_wide(x) - running_mean.reshape(shape)) * factor
+        return _scaled_and_shifted(normal, weight, bias, shape), jnp.zeros(0), jnp.zeros(0)
+    mean, centred, variance = _moments(_wide(x), (0, *range(2, x.ndim)))
+    factor, count = lax.rsqrt(variance + epsilon), x.size // x.shape[1]
+    moved = (running_mean, mean), (running_variance, variance * (count / (count - 1)))
+    running = [(1 - momentum) * old + momentum * new.ravel() for old, new in moved if old is not None]
+    return _scaled_and_shifted(centred * factor, weight, bias, shape), mean, factor, *running
+
+
+def _for_each_axis(values: Sequence[int], count: int) -> list[int]:
+    return list(values) * (count if len(values) == 1 else 1)
+
+
+def _convolution(x: Any, kernel: Any, bias: Any, *options: Any) -> Any:
+    stride, padding, dilation, is_transposed, extra, groups = options
+    count = x.ndim - 2
+    stride, padding, dilation, extra = (_for_each_axis(o, count) for o in (stride, padding, dilation, extra))
+    pads, spread = [(width, width) for width in padding], [1] * count
+    if is_transposed:
+        grouped = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
+        kernel = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), range(2, x.ndim))
+        full = [d * (size - 1) - p for d, size, p in zip(dilation, kernel.shape[2:], padding, strict=True)]
+        pads, stride, spread = [(n, n + more) for n, more in zip(full, extra, strict=True)], spread, stride
+    y = lax.conv_general_dilated(x, kernel, stride, pads, spread, dilation, feature_group_count=groups)
+    return y if bias is None else y + bias.reshape(-1, *[1] * count)
+
+
+def _convolution_backward(cotangent: Any, x: Any, kernel: Any, bias_shape: Any, *options: Any) -> Any:
+    *options, wanted = options  # type: ignore[assignment]
+    pullback = jax.vjp(lambda x, kernel: _convolution(x, kernel, None, *options), x, kernel)[1]
+    gradients = *pullback(cotangent), _wide(cotangent).sum((0, *range(2, x.ndim)))
+    return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
+
+
+def _windows(x: Any, shape: Sequence[int], *options: Sequence[int]) -> dict[str, Any]:
+    """The keywords of `lax.reduce_window` for a pool over the last two axes that gives this shape."""
+    size, stride, padding, dilation = (_for_each_axis(option or options[0], 2) for option in options)
+    ones = [1] * (x.ndim - 2)
+    # With ceil_mode the last window reaches past the padding.
+    reach = [
+        (n - 1) * s + d * (k - 1) + 1 for n, s, d, k in zip(shape[-2:], stride, dilation, size, strict=True)
+    ]
+    pads = [(p, max(end - p - n, 0)) for p, end, n in zip(padding, reach, x.shape[-2:], strict=True)]
+    return {
+        "window_dimensions": ones + size,
+        "window_strides": ones + stride,
+        "padding": [(0, 0)] * len(ones) + pads,
+        "window_dilation": ones + dilation,
+    }
+
+
+def _max_pool(
+    out: Any, x: Any, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), *_: Any
+) -> Any:
+    """The winners' places are left to PyTorch. Little but the backward kernel reads them, and not its row."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise NotImplementedError
+    windows = _windows(x, out.shape, size, stride, padding, dilation)
+    return lax.reduce_window(x, np.array(-math.inf, x.dtype), lax.max, **windows), None
+
+
+def _max_pool_backward(cotangent: Any, x: Any, size: Any, stride: Any, padding: Any, *more: Any) -> Any:
+    if set(more[0]) != {1}:  # JAX cannot differentiate a dilated pool.
+        raise NotImplementedError
+    return jax.vjp(lambda x: _max_pool(cotangent, x, size, stride, padding)[0], x)[1](cotangent)
+
+
+def _mean_pool(out: Any, x: Any, size: Any, stride: Any = (), padding: Any = (0,), *options: Any) -> Any:
+    has_ragged_edge, counts_padding, divisor = (*options, *(False, True, None)[len(options) :])
+    if has_ragged_edge or (any(padding) and not counts_padding):
+        raise NotImplementedError
+    total = lax.reduce_window(_wide(x), 0.0, lax.add, **_windows(x, out.shape, size, stride, padding, (1,)))
+    return total / (divisor or math.prod(_for_each_axis(size, 2)))
+
+
+def _mean_pool_backward(cotangent: Any, x: Any, *options: Any) -> Any:
+    return jax.vjp(lambda x: _mean_pool(cotangent, x, *options), x)[1](_wide(cotangent))
+
+
+def _named(names: str, template: Callable[[Operation], Operation], home: Any = jnp) -> dict[str, Operation]:
+    """Rows for the functions that have the same name in JAX."""
+    return {name: template(getattr(home, name)) for name in names.split()}
+
+
+OPERATIONS: dict[str, Operation] = {
+    # Moving values. Any view that is not here is read from its storage, by its strides.
+    **dict.fromkeys("view _unsafe_view squeeze unsqueeze".split(), _viewed),
+    **dict.fromkeys(("clone", "_to_copy"), _plain(lambda x: x)),
+    "expand": lambda out, x, *_, **__: jnp.broadcast_to(x, out.shape),
+    **dict.fromkeys(("copy", "fill"), lambda out, x, source, *_: jnp.broadcast_to(source, out.shape)),
+    "zero": _plain(jnp.zeros_like),
+    "t": _plain(jnp.transpose),
+    "permute": _plain(jnp.transpose),
+    "transpose": _plain(lambda x, a, b: jnp.swapaxes(x, a, b) if x.ndim else x),
+    "slice": _plain(_sliced),
+    "select": _plain(lambda x, dim, index: lax.index_in_dim(x, index, dim % x.ndim, keepdims=False)),
+    **dict.fromkeys("split split_with_sizes unsafe_split".split(), _plain(_split)),
+    "unbind": _plain(lambda x, dim=0: jnp.unstack(x, axis=dim)),
+    "cat": _joined,
+    "stack": lambda out, parts, dim=0: jnp.stack([x.astype(out.dtype) for x in parts], dim),
+    "repeat": _plain(jnp.tile),
+    "flip": _plain(jnp.flip),
+    "constant_pad_nd": _plain(_padded),
+    "where": lambda out, condition, a, b: jnp.where(condition, a.astype(out.dtype), b.astype(out.dtype)),
+    "masked_fill": _plain(lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x)),
+    "embedding": _plain(lambda table, ids, *_: table[ids]),
+    "index_select": _plain(lambda x, dim, index: jnp.take(x, index.ravel(), dim)),
+    **dict.fromkeys(("index", "_unsafe_index"), _plain(lambda x, indices: x[_index(indices)])),
+    **dict.fromkeys(("index_put", "_unsafe_index_put"), _plain(_put)),
+    "gather": _plain(lambda x, dim, index, **_: x[_along(dim, index)]),
+    "scatter": _plain(_scattered),
+    "scatter_add": _plain(functools.partial(_scattered, reduce="add")),
+    "view_as_complex": _plain(lambda x: lax.complex(x[..., 0], x[..., 1])),
+    "view_as_real": _plain(lambda x: jnp.stack([x.real, x.imag], -1)),
+    "_conj": _plain(jnp.conj),
+    "_neg_view": _plain(jnp.negative),
+    "complex": _plain(lambda a, b: lax.complex(*jnp.broadcast_arrays(a, b))),
+    # Single elements.
+    "add": _with_alpha(jnp.add),
+    "sub": _with_alpha(jnp.subtract),
+    "rsub": lambda out, a, b, alpha=1: _with_alpha(jnp.subtract)(out, b, a, alpha),
+    "mul": _single(jnp.multiply),
+    "div": _divided,
+    "pow": _single(_power),
+    "neg": _single(jnp.negative),
+    "relu": _plain(lambda x: jnp.maximum(x, 0)),
+    "clamp": _fused(lambda x, min=None, max=None: jnp.clip(x, min, max)),
+    "clamp_min": _single(jnp.maximum),
+    "clamp_max": _single(jnp.minimum),
+    "round": _fused(jnp.round),
+    "erfinv": _single(lax.erf_inv),
+    "sigmoid": _fused(lax.logistic),
+    "silu": _fused(lambda x: x * lax.logistic(x)),
+    "gelu": _fused(_gelu),
+    **_named("rsqrt erf erfc lgamma digamma", _fused, lax),
+    **_named("exp exp2 expm1 log log2 log10 log1p sqrt reciprocal sin cos tan sinh cosh tanh", _single),
+    **_named("asin acos atan atan2 asinh acosh atanh floor ceil trunc sign maximum minimum", _single),
+    **_named("remainder fmod floor_divide bitwise_and bitwise_or bitwise_xor bitwise_not", _single),
+    **_named("abs isnan isinf logical_and logical_or logical_xor logical_not", _plain),
+    **_named("eq ne lt le gt ge", _plain, operator),
+    # Reductions. Each result is given its shape by the caller, so `keepdim` plays no part.
+    **_named("sum prod amax amin", _reduction),
+    **_named("any all", lambda f: _plain(lambda x, dim=None, keepdim=False: f(x, _axes(x, dim)))),
+    **_named("argmax argmin", lambda f: _plain(lambda x, dim=None, keepdim=False: f(jnp.atleast_1d(x), dim))),
+    **_named("cumsum cumprod", lambda f: _fused(lambda x, dim: f(jnp.atleast_1d(x), dim))),
+    "mean": _reduction(_mean),
+    "var": _plain(lambda *args, **keywords: _variance_and_mean(*args, **keywords)[0]),
+    "var_mean": _plain(_variance_and_mean),
+    "max": _extreme(jnp.max, jnp.argmax),
+    "min": _extreme(jnp.min, jnp.argmin),
+    "sort": _plain(_sorted),
+    "topk": _plain(_top),
+    # Layers.
+    **dict.fromkeys("mm bmm mv dot".split(), _plain(jnp.matmul)),
+    **dict.fromkeys("addmm baddbmm addmv".split(), _affine),
+    "_softmax": _fused(_softmax),
+    "_safe_softmax": _fused(functools.partial(_softmax, may_be_empty=True)),
+    "_log_softmax": _fused(_log_softmax),
+    "_scaled_dot_product_flash_attention_for_cpu": _plain(_fused_attention),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _plain(_fused_attention_backward),
+    "native_layer_norm": _plain(_layer_norm),
+    "native_batch_norm": _plain(_batch_norm),
+    "convolution": _plain(_convolution),
+    "convolution_backward": _plain(_convolution_backward),
+    "max_pool2d_with_indices": _max_pool,
+    "max_pool2d_with_indices_backward": _plain(_max_pool_backward),
+    "avg_pool2d": _mean_pool,
+    "avg_pool2d_backward": _plain(_mean_pool_backward),
+}

@@ -1,0 +1,157 @@
+"""A `Tape`: the operations of one PyTorch call, which JAX can trace in that call's place.
+
+A tape holds one path through the Python code, so it is good only for the inputs that it was recorded on.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..program import Origin
+
+Values = dict["Slot", Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slot:
+    """One tensor's value at one time. It has a `constant` if no operation of the tape makes it."""
+
+    shape: tuple[int, ...]
+    stored_dtype: np.dtype
+    is_computed: bool = False  # From the floats that the call was given, so that it has rounding errors.
+    constant: np.ndarray | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """JAX's dtype for it, which has 32 bits at most unless x64 is on."""
+        return jax.dtypes.canonicalize_dtype(self.stored_dtype)  # type: ignore[no-any-return]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Instruction:
+    """One operation. `arguments` are its positional ones and its keywords, with a `Slot` for each tensor.
+
+    `in_jax` takes the first result's slot and then the arguments. It may raise `NotImplementedError`, or
+    give None for some results. Those come from `in_pytorch`, which takes and returns NumPy arrays.
+    """
+
+    name: str
+    arguments: tuple[Sequence[Any], Mapping[str, Any]]
+    results: list[Slot]
+    origin: Origin
+    in_jax: Callable[..., Any] | None = None
+    in_pytorch: Callable[..., list[np.ndarray]] | None = None
+
+    @property
+    def reads(self) -> list[Slot]:
+        return [leaf for leaf in jax.tree.leaves(self.arguments) if isinstance(leaf, Slot)]
+
+
+@dataclasses.dataclass
+class Stretch:
+    """A forward or a backward pass. An input or output is None where there is no gradient."""
+
+    inputs: list[Slot | None] = dataclasses.field(default_factory=list)
+    instructions: list[Instruction] = dataclasses.field(default_factory=list)
+    outputs: list[Slot | None] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Tape:
+    """`assemble` puts the forward pass's outputs into the containers that the call returned."""
+
+    forward: Stretch = dataclasses.field(default_factory=Stretch)
+    backward: Stretch | None = None
+    assemble: Callable[[Sequence[Any]], Any] = list
+    weights: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
+class Replay:
+    """A tape as JAX operations. `scope` gives the `jax.named_scope` that marks an instruction."""
+
+    def __init__(self, tape: Tape, scope: Callable[[Instruction], str]) -> None:
+        self.assemble, self._tape, self._scope = tape.assemble, tape, scope
+        self.has_backward = tape.backward is not None
+        self._saved: list[Slot] = []
+
+    def forward(self, arrays: Sequence[Any], differentiated: Sequence[bool]) -> tuple[list[Any], list[Any]]:
+        """The outputs, and the values that the backward pass needs."""
+        values: Values = {}
+        outputs = self._run(self._tape.forward, arrays, values)
+        if any(differentiated) and (backward := self._tape.backward):
+            needed = (*(slot for each in backward.instructions for slot in each.reads), *backward.outputs)
+            self._saved = [slot for slot in dict.fromkeys(needed) if slot and slot in values]
+        return outputs, [values[slot] for slot in self._saved]
+
+    def backward(self, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        assert self._tape.backward is not None
+        return self._run(
+            self._tape.backward, cotangents, dict(zip(self._saved, map(jnp.asarray, saved), strict=True))
+        )
+
+    def _run(self, stretch: Stretch, inputs: Sequence[Any], values: Values) -> list[Any]:
+        for slot, value in zip(stretch.inputs, inputs, strict=True):
+            if slot is not None:
+                values[slot] = jnp.zeros(slot.shape, slot.dtype) if value is None else jnp.asarray(value)
+
+        def read(slot: Any) -> Any:
+            if isinstance(slot, Slot) and slot not in values:
+                assert slot.constant is not None
+                constant = jnp.asarray(slot.constant.astype(slot.dtype, copy=False))
+                values[slot] = jnp.broadcast_to(constant, slot.shape)
+            return values[slot] if isinstance(slot, Slot) else slot
+
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            for instruction in _needed(stretch, self._tape):
+                with jax.named_scope(self._scope(instruction)):
+                    values.update(zip(instruction.results, _results(instruction, read), strict=True))
+            return [read(slot) for slot in stretch.outputs]
+
+
+def _needed(stretch: Stretch, tape: Tape) -> list[Instruction]:
+    """A model often computes more than is returned, and tracing that would only take time."""
+    live = {slot for part in (tape.forward, tape.backward) if part for slot in part.outputs}
+    later = tape.backward.instructions if tape.backward else []
+    kept = set()
+    for instruction in reversed([*tape.forward.instructions, *later]):
+        if not live.isdisjoint(instruction.results):
+            live.update(instruction.reads)
+            kept.add(instruction)
+    return [instruction for instruction in stretch.instructions if instruction in kept]
+
+
+def _results(instruction: Instruction, read: Callable[[Any], Any]) -> list[Any]:
+    slots = instruction.results
+    results: list[Any] = [None] * len(slots)
+    if instruction.in_jax:
+        args, keywords = jax.tree.map(read, instruction.arguments)
+        with contextlib.suppress(NotImplementedError):
+            made = instruction.in_jax(slots[0], *args, **keywords)
+            results = list(made) if isinstance(made, list | tuple) else [made]
+    if any(result is None for result in results):
+        called = _called_back(instruction, list(map(read, instruction.reads)))
+        results = [other if result is None else result for result, other in zip(results, called, strict=True)]
+    pairs = zip(results, slots, strict=True)
+    return [jnp.asarray(result).astype(slot.dtype).reshape(slot.shape) for result, slot in pairs]
+
+
+def _called_back(instruction: Instruction, operands: list[Any]) -> list[Any]:
+    """Half precision goes there and back in float32, so that the rest of the program can still run wider."""
+    function = instruction.in_pytorch
+    assert function is not None, f"{instruction.name} can be run in neither JAX nor PyTorch."
+    types = [jax.ShapeDtypeStruct(slot.shape, at_least_float32(slot.dtype)) for slot in instruction.results]
+
+    def call(*arrays: Any) -> list[np.ndarray]:
+        return [x.astype(kind.dtype) for x, kind in zip(function(*arrays), types, strict=True)]
+
+    return list(jax.pure_callback(call, types, *(x.astype(at_least_float32(x.dtype)) for x in operands)))
+
+
+def at_least_float32(dtype: np.dtype) -> np.dtype:
+    """The dtype in which PyTorch's kernels compute. Half precision is only stored."""
+    return np.dtype(np.float32) if dtype in (np.float16, jnp.bfloat16) else dtype

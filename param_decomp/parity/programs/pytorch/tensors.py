@@ -1,0 +1,36 @@
+"""Between PyTorch's tensors and NumPy's arrays."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from ...comparison.host import to_host
+
+
+def to_tensor(array: Any) -> torch.Tensor:
+    """A copy. JAX's usual integers become PyTorch's usual ones, which its losses and indices demand."""
+    host = np.asarray(to_host(array))
+    host = np.array(host, np.int64 if host.dtype == np.int32 else host.dtype, order="C")
+    if hasattr(ml_dtypes, host.dtype.name):  # PyTorch does not know these as NumPy's, so their bits go.
+        return torch.from_numpy(host.view(f"i{host.itemsize}")).view(getattr(torch, host.dtype.name))
+    return torch.from_numpy(host)
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The tensors among an operation's arguments or results."""
+    if isinstance(tree, dict):
+        return tensors_in(list(tree.values()))
+    if isinstance(tree, list | tuple):
+        return [tensor for item in tree for tensor in tensors_in(item)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
+
+
+def is_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
