@@ -47,3 +47,19 @@ def test_only_the_innermost_ledger_is_written_from_any_thread_unless_muted():
         with ledger.muted():
             ledger.record(report(0.9))
     assert outer.drain() == [] and [check.used for check in inner.drain()] == [0.5]
+
+
+def test_checks_are_recorded_again_once_a_muted_stretch_or_an_inner_ledger_ends():
+    with ledger.opened() as outer:
+        with ledger.opened(), ledger.muted():
+            ledger.record(report(0.9))
+        ledger.record(report(2.0, "fail"))
+    assert [check.verdict for check in outer.drain()] == ["fail"]
+
+
+def test_a_check_without_a_tolerance_is_entered_and_its_failure_still_raised():
+    with ledger.opened() as checks, pytest.raises(AssertionError, match="broken"):  # noqa: SIM117
+        with ledger.checking("donation", AssertionError):
+            raise AssertionError("broken")
+    (check,) = checks.drain()
+    assert (check.verdict, check.has_tolerance, str(check.report)) == ("fail", False, "broken")

@@ -1,0 +1,154 @@
+"""Each limit of a measured verdict, from just inside and just outside."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from param_decomp.parity.checks.sides import Side
+from param_decomp.parity.comparison.tolerances import Options
+from param_decomp.parity.comparison.trees import Leaf
+from param_decomp.parity.noise import boundaries, limits
+from param_decomp.parity.noise.baseline import Baseline, judge_leaves
+from param_decomp.parity.noise.verdicts import judge_measured
+from param_decomp.parity.noise.wide import wide_outputs
+
+from .by_hand import ELEMENT_LIMIT, PATH, VALUE, baseline_of, errors_of, leaves_of, noise_of, pair_of
+
+
+def judged(errors, expected=VALUE, **noise):
+    return judge_measured(pair_of(errors, expected), noise_of(errors.shape, **noise), ELEMENT_LIMIT, False)
+
+
+@pytest.mark.parametrize("standing, room", [("healthy", 1), ("vanishing", 4), ("swamped", 4)])
+@pytest.mark.parametrize("at, limit", [(7, 10), (..., 4)], ids=["one element", "all together"])
+def test_an_error_may_reach_its_limit_and_no_further(standing, room, at, limit):
+    inside, outside = (judged(errors_of(64, -limit * room * x, at), standing=standing) for x in (1, 1.01))
+    assert (inside.used, outside.used) == pytest.approx((1, 1.01))
+    assert inside.verdict == ("inconclusive" if standing == "swamped" else "pass")
+    assert outside.verdict == "fail"
+
+
+@pytest.mark.parametrize("at", [0, 69_999])
+def test_one_element_fails_in_whichever_block_it_lies(at):
+    report = judged(errors_of(70_000, 11, at))
+    assert report.verdict == "fail"
+    assert report.findings[0].startswith("1 of 70,000") and f"worst at ({at},)" in report.findings[1]
+
+
+def test_the_mean_is_taken_over_the_elements_that_are_noisy_or_differ():
+    assert judged(errors_of(64, 5, 0), noisy=0).used == 5 / 4
+    assert judged(errors_of(64, 5, slice(16)), noisy=4).used == 5 / 4
+    assert judged(errors_of(64, 5, slice(16)), noisy=64).used == 2.5 / 4
+
+
+def test_elements_that_nothing_bounds_do_not_count_as_compared():
+    assert judged(np.zeros(4), sigma=[0, 1, np.inf, np.inf]).size == 2
+    assert judged(np.zeros(4), standing="vanishing").size == 0
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+def test_no_noise_and_no_flip_excuses_a_value_that_is_not_finite(special):
+    assert judged(errors_of(4, special, 0), sigma=np.inf).verdict == "fail"
+    assert judged(errors_of(4, special, 0), reach=2.0**900).verdict == "fail"
+
+
+@pytest.mark.parametrize("sigma", [0.25, None], ids=["floats", "integers"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_flip_explains_up_to_three_times_its_reach(sigma, sign):
+    def verdict(*errors):
+        return judged(sign * np.array(errors, float if sigma else int), sigma=sigma, reach=[16, 0]).verdict
+
+    assert [verdict(0, 0), verdict(48, 0), verdict(49, 0)] == ["pass", "inconclusive", "fail"]
+    assert verdict(48, 3) == "fail"
+
+
+def test_integers_that_are_one_float_still_differ_beyond_a_flips_reach():
+    assert judged(np.array([0, 1]), 2**62, sigma=None, reach=[1, 0]).verdict == "fail"
+
+
+def test_the_limits_are_those_that_the_manual_gives():
+    assert [limits.element_limit(n) for n in (1, 100_000)] == [9.0, 15.5]
+    cases = (1, 1), (1, 100), (2, 1), (1e6, 1)
+    assert [limits.rms_limit(*case) for case in cases] == [6.0, 7.7, 4.7, 4.0]
+    assert limits.row_limits(np.array([1.0, 2, 4, 1024]), 4) == pytest.approx(
+        [13.81, 10.69, 8.52, 8], abs=0.01
+    )
+    assert limits.row_limits(np.array([1024.0]), 1) == pytest.approx([4.55], abs=0.01)
+
+
+def quantised(errors, reached, expected=VALUE, is_coarse=False, **fields):
+    """The report on 16 elements, of which a quantiser can move the first `reached` by 256."""
+    pair = pair_of(errors, expected)
+    fields = {"causes": ("quantiser",), "sigma": 0.5} | fields
+    noise = noise_of((16,), reach=errors_of(16, 256, slice(reached)), **fields)
+    return baseline_of(pair.expected, noise, is_coarse).compare(pair.actual)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_error_passes_as_a_flip_only_if_it_is_as_large_as_one(sign):
+    passed = quantised(errors_of(16, 26 * sign, 0), reached=7)
+    assert (passed.verdict, passed.used) == ("pass", 0) and "was not checked further" in passed.weakened[0]
+    assert quantised(errors_of(16, 25 * sign, 0), reached=7).verdict == "inconclusive"
+    assert quantised(errors_of(16, 769 * sign, 0), reached=7).verdict == "fail"
+
+
+def test_integers_may_flip_too_and_by_the_same_rule():
+    verdicts = [quantised(errors_of(16, x, 0).astype(int), 7, sigma=None).verdict for x in (26, 25)]
+    assert verdicts == ["pass", "inconclusive"]
+    assert not quantised(np.ones(16, int), 16, is_coarse=True, sigma=None).ok
+
+
+def test_flips_must_leave_most_of_a_leaf_checked_and_zeros_do_not_count():
+    flip = errors_of(16, 256, 0)
+    assert quantised(flip, reached=8).verdict == "inconclusive"
+    assert quantised(flip, reached=7, expected=errors_of(16, VALUE, slice(14))).verdict == "inconclusive"
+    assert quantised(flip, reached=7, expected=errors_of(16, VALUE, slice(1, 15))).verdict == "pass"
+
+
+def test_in_half_precision_a_quarter_of_the_elements_may_flip():
+    few, many = (quantised(errors_of(16, 5.5, slice(n)), 16, is_coarse=True) for n in (4, 5))
+    assert (few.verdict, many.verdict) == ("pass", "inconclusive")
+    assert "values cannot be run wider" in few.weakened[0]
+    assert quantised(errors_of(16, 5.5, slice(4)) + errors_of(16, 1, 9), 16, is_coarse=True).verdict == "pass"
+
+
+@pytest.mark.parametrize("causes", [(), ("branch",), ("branch", "quantiser"), ("solver",)])
+def test_no_other_decision_is_excused_without_a_second_program(causes):
+    assert quantised(errors_of(16, 256, 0), reached=7, causes=causes).verdict == "inconclusive"
+
+
+def test_a_swamped_leaf_is_not_excused_as_a_flip():
+    assert quantised(np.zeros(16), 7, is_coarse=True, standing="swamped").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("attempt", [0, 1])
+def test_a_nudge_settles_a_tie_and_moves_nothing_that_is_further_off(attempt):
+    share = boundaries.NUDGES[attempt]
+    x = np.float32([1.5 * (1 - 2e-6), 1.5 * (1 - 5e-5)])
+    side = Side(lambda x: (jnp.round(x / 3), jnp.round(x), x / 3), [x], Options())
+    program = side.program({})
+    nudged, exact, plain = (
+        leaf.value for leaf in wide_outputs(boundaries.nudged(program, share), 32).values()
+    )
+    assert (nudged.tolist(), exact.tolist()) == ([1, 0], [1, 1])
+    assert plain == pytest.approx(x / 3, rel=2e-7)
+
+
+def test_a_leaf_without_fitting_noise_is_held_to_the_fixed_tolerances_and_named():
+    expected, loose = np.full(4, VALUE), noise_of((2, 2))
+    assert not baseline_of(expected, loose).compare(expected + 0.5).ok
+    assert "having no measured noise: output" in baseline_of(expected, loose).compare(expected).weakened[0]
+    assert Baseline(leaves_of(expected), None).compare(expected).weakened == ()
+    assert baseline_of(np.arange(4), loose).compare(np.arange(4)).weakened == ()
+    assert "shape (2,)" in str(baseline_of(expected, noise_of((4,))).compare(expected[:2]))
+
+
+def test_an_argument_that_numpy_changed_in_place_draws_a_warning():
+    expected = np.full(4, VALUE)
+    baseline = baseline_of(expected, noise_of((4,)))
+    leaves = baseline.expected | {("args", 0): Leaf("args[0]", expected), (*PATH, 1): Leaf("other", expected)}
+    (warning,) = judge_leaves(leaves, dataclasses.replace(baseline, expected=leaves), False).warnings
+    assert "only the fixed tolerances hold args[0];" in warning
+    assert judge_leaves(leaves, Baseline(leaves, None), False).warnings == ()
