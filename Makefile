@@ -4,8 +4,11 @@ VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# JAX's CUDA plugin gets an environment of its own, so that the other targets stay on the CPU.
+GPU_VENV ?= .venv-gpu
+CUDA ?= cuda12
 
-.PHONY: install check test test-all lint bench
+.PHONY: install check check-gpu test test-all lint bench
 
 install: $(INSTALLED)
 
@@ -17,6 +20,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 check: $(INSTALLED)
 	$(BIN)/parity check -- -n$(WORKERS) --dist worksteal
+
+$(GPU_VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[model]" "jax[$(CUDA)]"
+	touch $@
+
+check-gpu: $(GPU_VENV)/.installed
+	$(GPU_VENV)/bin/python -m benchmarks.devices beside-gpu
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n$(WORKERS) --dist loadgroup -m "not slow and not sweep"

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _IMPORT = re.compile(rb"param_decomp(\.parity|\s+import\s.*parity)")
 _PINS = ("pins/*/*.npz", "test*/pins/*/*.npz", "test*/*/pins/*/*.npz")
+_ON_THE_CPU = "it judges values or behaviour of the CPU, and has no candidate to run on the device"
 _LEDGER: "pytest.StashKey[Ledger]" = pytest.StashKey()
 
 
@@ -29,12 +30,20 @@ def checks_of(report: pytest.TestReport) -> list["Check"]:
     """The checks of one phase of a test. Unless the test failed, it expected any that did not pass."""
     if not (written := getattr(report, "parity_checks", None)):
         return []
+    from param_decomp.parity.accelerators import SIMULATED_DEVICE
     from param_decomp.parity.reports.codec import typed
     from param_decomp.parity.reports.record import Check
 
+    checks = typed(list[Check], json.loads(written))
+    if os.environ.get(SIMULATED_DEVICE):
+        # Whatever kind of check it is, it counts as simulated only if it says so itself.
+        checks = [
+            c if c.simulated or c.unsimulated else dataclasses.replace(c, unsimulated=_ON_THE_CPU)
+            for c in checks
+        ]
     return [
         dataclasses.replace(check, test=report.nodeid, expected=check.verdict != "pass" and not report.failed)
-        for check in typed(list[Check], json.loads(written))
+        for check in checks
     ]
 
 

@@ -5,6 +5,10 @@ import sys
 
 import click
 
+from param_decomp.parity.accelerators import accelerators, simulated
+from param_decomp.parity.settings import settings
+
+from .devices import device_table, score_devices
 from .family import COMPLEX, FULL, HALF
 from .jobs import gather, jobs_option
 from .programs import FAMILIES
@@ -20,6 +24,10 @@ _DTYPES = (*HALF, *FULL, *COMPLEX)
 @click.option("--first-seed", default=0, type=click.IntRange(0), show_default=True)
 @click.option("--scales", default="all", type=click.Choice(["all", "middle"]), show_default=True)
 @click.option("--peers-only", is_flag=True, help="Score only the other tools' rules.")
+@click.option(
+    "--device", "devices", multiple=True, help="Score parity under this simulated device, or `all`."
+)
+@click.option("--rewrites-only", is_flag=True, help="With --device: leave out the bugs.")
 @jobs_option
 def main(
     names: tuple[str, ...],
@@ -28,16 +36,26 @@ def main(
     first_seed: int,
     scales: str,
     peers_only: bool,
+    devices: tuple[str, ...],
+    rewrites_only: bool,
     jobs: int,
 ) -> None:
     """Print each wrong verdict of parity's, then a table of all rules. Exits with 1 on a false alarm."""
-    work = functools.partial(
-        score,
-        dtypes=dtypes or _DTYPES,
-        seeds=range(first_seed, first_seed + seeds),
-        all_scales=scales == "all",
-        ours=not peers_only,
-    )
+    cases = {
+        "dtypes": dtypes or _DTYPES,
+        "seeds": range(first_seed, first_seed + seeds),
+        "all_scales": scales == "all",
+    }
+    if devices:
+        chosen = [
+            simulated(name, settings())
+            for name in (accelerators(settings()) if "all" in devices else devices)
+        ]
+        work = functools.partial(score_devices, devices=chosen, bugs=not rewrites_only, **cases)
+        outcomes = gather(work, names or FAMILIES, jobs)
+        click.echo(device_table(outcomes))
+        sys.exit(any(not outcome.is_bug and outcome.verdict != "pass" for outcome in outcomes))
+    work = functools.partial(score, ours=not peers_only, **cases)
     results = gather(work, names or FAMILIES, jobs)
     if not results:
         raise click.UsageError("None of these families runs in these dtypes.")

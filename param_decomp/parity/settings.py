@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import difflib
 import functools
+import os
 import sys
 import tomllib
 from collections.abc import Mapping
@@ -16,7 +17,12 @@ from msgspec import Meta
 from .errors import UnusableError
 
 _ROOT_MARKERS = ("pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg", "setup.py", ".git")
-_Precision = Literal["highest", "high", "default", "float32", "tensorfloat32", "bfloat16"]
+MATMUL_PRECISION = "PARITY_MATMUL_PRECISION"
+"""The environment variable that outranks the `matmul_precision` setting."""
+MatmulPrecision = Annotated[
+    Literal["highest", "high", "default", "float32", "tensorfloat32", "bfloat16"],
+    Meta(description="one of highest, high, default, float32, tensorfloat32, bfloat16"),
+]
 
 T = TypeVar("T")
 
@@ -28,9 +34,7 @@ class Settings:
     root: Path
     generators: Annotated[tuple[str, ...], Meta(description="a list of folders")] = ("fixtures",)
     tests: Annotated[tuple[str, ...], Meta(description="a list of paths")] = ()
-    matmul_precision: Annotated[_Precision, Meta(description=f"one of {', '.join(get_args(_Precision))}")] = (
-        "highest"
-    )
+    matmul_precision: MatmulPrecision = "highest"
     locate_seconds: Annotated[
         float, Meta(ge=0, description="a number of seconds, or 0 to turn locating off")
     ] = 120.0
@@ -39,12 +43,15 @@ class Settings:
     profiles: Annotated[Mapping[str, Any], Meta(description="a table of profiles")] = dataclasses.field(
         default_factory=dict
     )
+    devices: Annotated[Mapping[str, Any], Meta(description="a table of devices")] = dataclasses.field(
+        default_factory=dict
+    )
 
 
 def settings(start: Path | None = None) -> Settings:
     """The settings of the project that holds the folder `start`, by default the working folder."""
     root = project_root(start or Path.cwd())
-    return _settings(root, _text(root / "pyproject.toml"))
+    return _settings(root, _text(root / "pyproject.toml"), os.environ.get(MATMUL_PRECISION))
 
 
 def pyproject(root: Path) -> dict[str, Any]:
@@ -126,8 +133,12 @@ def _tables(file: Path, text: str) -> dict[str, Any]:
 
 # Every check asks for the settings. Keyed by the text, the cache still sees an edit at once.
 @functools.lru_cache(maxsize=8)
-def _settings(root: Path, text: str) -> Settings:
+def _settings(root: Path, text: str, precision: str | None) -> Settings:
     file = root / "pyproject.toml"
     tools = _tables(file, text).get("tool", {})
     table = tools.get("parity", {}) if isinstance(tools, dict) else {}
-    return checked(table, Settings, f"{file}: [tool.parity]", root=root)
+    found = checked(table, Settings, f"{file}: [tool.parity]", root=root)
+    if precision:
+        chosen = checked({"matmul_precision": precision}, Settings, MATMUL_PRECISION, root=root)
+        return dataclasses.replace(found, matmul_precision=chosen.matmul_precision)
+    return found

@@ -8,6 +8,7 @@ from ..programs.calls import Function
 from ..reports.divergence import Divergence
 from ..reports.ledger import conclude
 from ..reports.report import Report
+from .accelerated import present_device
 from .judge import divergence, establish, judge
 from .sides import Side
 
@@ -33,7 +34,8 @@ def assert_parity(
     _require_functions(candidate, reference)
     options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)))
     ours, theirs = Side(candidate, args, options), Side(reference, args, options)
-    return conclude(judge(ours, establish(theirs, options), options, theirs))
+    device = present_device()
+    return conclude(judge(ours, establish(theirs, options, device=device), options, theirs, device=device))
 
 
 def locate(
@@ -43,7 +45,9 @@ def locate(
     __tracebackhide__ = True
     _require_functions(candidate, reference)
     options = Options(grad, allow_nan=True, where=masks_of(where, ("output",)))
-    return divergence(Side(candidate, args, options), Side(reference, args, options), options)
+    return divergence(
+        Side(candidate, args, options), Side(reference, args, options), options, present_device()
+    )
 
 
 def _require_functions(candidate: object, reference: object) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..accelerators import Accelerator
 from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Leaves
 from ..comparison.where import empty_masks, masked, require_fit
@@ -21,7 +22,10 @@ from ..programs.trace import Untraceable
 from ..reports.divergence import Divergence
 from ..reports.ledger import conclude
 from ..reports.report import Report
+from ..settings import settings
+from .accelerated import device_at_fault, for_device, in_simulation, leaves_of
 from .explanation import explained, located
+from .lost_precision import with_lost_precision
 from .measure import borrowed_noise, reference_noise, require_repeatable, with_wide_result
 from .omissions import with_notices, with_omissions
 from .questions import Judgement, with_questions
@@ -36,18 +40,24 @@ _CHANGED = (
 )
 
 
-def establish(reference: Side, options: Options, expected: Any = None) -> Baseline:
-    """Run and measure a reference. With `expected`, those are the outputs, and it only lends its noise."""
+def establish(
+    reference: Side, options: Options, expected: Any = None, device: Accelerator | None = None
+) -> Baseline:
+    """Run and measure a reference. With `expected`, those are the outputs, and it only lends its noise.
+
+    A real `device` adds its noise. Under a simulated one the baseline is the CPU's.
+    """
     __tracebackhide__ = True
-    return with_notices(_measured(reference, options, expected), reference)
+    return with_notices(_measured(reference, options, expected, device), reference)
 
 
-def _measured(reference: Side, options: Options, expected: Any) -> Baseline:
+def _measured(reference: Side, options: Options, expected: Any, device: Accelerator | None) -> Baseline:
     __tracebackhide__ = True
+    real = _if_real(device)
     if empty := empty_masks(options.where):
         conclude(Report(empty))
     if expected is None:
-        leaves = reference.expected()
+        leaves = leaves_of(reference, device, is_reference=True)
     elif options.grad:
         raise ValueError("grad=True cannot go with expected=: put the gradients among the expected outputs.")
     else:
@@ -57,12 +67,13 @@ def _measured(reference: Side, options: Options, expected: Any) -> Baseline:
         return Baseline(leaves, None)
     try:
         if expected is None:
-            return with_wide_result(Baseline(leaves, reference_noise(reference, leaves)), reference)
+            noise = reference_noise(reference, leaves, real)
+            return with_wide_result(Baseline(leaves, noise, device=real), reference)
         leaves = _canonical(leaves, like=None)
         noise = borrowed_noise(reference, leaves)
     except Untraceable as error:
         if expected is None:
-            require_repeatable(reference, leaves)
+            require_repeatable(reference, leaves, real)
         return Baseline(
             leaves, None, weakened=(f"the reference cannot be traced ({error}){_advice(reference)}",)
         )
@@ -82,21 +93,26 @@ def judge(
     options: Options,
     reference: Side | None = None,
     *,
+    device: Accelerator | None = None,
     pinned: bool = False,
     diagnose: bool = True,
 ) -> Report:
-    """Run a candidate and judge it. `reference` is used only if the candidate does not plainly pass.
+    """Run a candidate and judge it. On a CPU, `reference` is run only if the candidate does not plainly pass.
 
     A `pinned` baseline was made earlier, so the reference may have changed since. To `diagnose` is to give
     the report's warnings, and to look for the line of a failure.
     """
     __tracebackhide__ = True
+    recorded = baseline
+    if device and not device.is_simulated and not options.is_fixed:
+        baseline = for_device(baseline, candidate, reference, device)
 
     @functools.cache
     def rerun() -> Report | None:
         assert reference is not None
         try:
-            return _judged(reference, baseline, dataclasses.replace(options, allow_nan=True), None).report
+            lenient = dataclasses.replace(options, allow_nan=True)
+            return _judged(reference, baseline, lenient, None, device).report
         except Exception:  # It is the user's code. If it no longer runs, that must not hide the mismatch.
             return None
 
@@ -111,22 +127,36 @@ def judge(
             else None
         )
 
-    judgement = _judged(candidate, baseline, options, trusted)
+    judgement = _judged(candidate, baseline, options, trusted, device)
+    is_right_here = judgement.report.ok
+    if device and device.is_simulated:
+        judgement = in_simulation(judgement, candidate, reference, options, device, pinned)
     report = with_omissions(judgement.report, judgement.baseline.expected, candidate.call.args)
     report = with_notices(report, candidate)
+    report = dataclasses.replace(report, looser=judgement.baseline.looser)
+    if reference and is_right_here:
+        report = with_lost_precision(report, candidate, reference, recorded, options, device, pinned)
     for caution in report.warnings if diagnose else ():
         warnings.warn(caution, stacklevel=3)
-    if report.verdict != "fail" or not diagnose:
+    if report.verdict != "fail" or not diagnose or report.divergence:
+        return report
+    if device and (is_right_here or judgement.is_imprecise) and settings().locate_seconds:
+        report = dataclasses.replace(report, divergence=device_at_fault(judgement, candidate, device))
+    if is_right_here or report.divergence:  # Run again on the CPU, the two sides would only agree.
         return report
     if reference and pinned and ((own := rerun()) is None or (own.verdict == "fail" and own.bad_leaves)):
         report, reference = report.with_notes(_CHANGED), None
     return explained(dataclasses.replace(judgement, report=report), candidate, reference)
 
 
-def divergence(candidate: Side, reference: Side, options: Options) -> Divergence | None:
+def divergence(
+    candidate: Side, reference: Side, options: Options, device: Accelerator | None = None
+) -> Divergence | None:
     """None if the two agree, and else where they part."""
     __tracebackhide__ = True
-    judgement = _judged(candidate, establish(reference, options), options, lambda: reference)
+    judgement = _judged(
+        candidate, establish(reference, options, device=device), options, lambda: reference, device
+    )
     report = judgement.report
     if report.ok:
         return None
@@ -135,18 +165,27 @@ def divergence(candidate: Side, reference: Side, options: Options) -> Divergence
     return located(judgement, candidate, reference)
 
 
+def _if_real(device: Accelerator | None) -> Accelerator | None:
+    """The device on which the sides' own calls run; None for the CPU."""
+    return None if device and device.is_simulated else device
+
+
 def _judged(
-    candidate: Side, baseline: Baseline, options: Options, trusted: Callable[[], Side | None] | None
+    candidate: Side,
+    baseline: Baseline,
+    options: Options,
+    trusted: Callable[[], Side | None] | None,
+    device: Accelerator | None,
 ) -> Judgement:
     __tracebackhide__ = True
-    actual, baseline = _aligned(candidate, baseline)
+    actual, baseline = _aligned(candidate, baseline, device)
     cautions: tuple[str, ...] = ()
     is_borrowed = baseline.noise is None and not options.is_fixed
     if options.is_fixed:
         baseline = Baseline(baseline.expected, None)
     elif is_borrowed:
         try:
-            noise = borrowed_noise(candidate, baseline.expected)
+            noise = borrowed_noise(candidate, baseline.expected, _if_real(device))
             weakened = only_coarsely(_BORROWED) if noise.is_coarse else _BORROWED
         except Untraceable as error:
             noise = None
@@ -167,10 +206,10 @@ def _judged(
     return with_questions(plain, candidate, find_reference, options.allow_nan)
 
 
-def _aligned(candidate: Side, baseline: Baseline) -> tuple[Leaves, Baseline]:
+def _aligned(candidate: Side, baseline: Baseline, device: Accelerator | None) -> tuple[Leaves, Baseline]:
     """The candidate's leaves and the baseline, with the same mutated arguments and in the same widths."""
     __tracebackhide__ = True
-    actual, expected = candidate.run(), baseline.expected
+    actual, expected = leaves_of(candidate, device), baseline.expected
     # Both sides have the same arguments, so a gradient that one lacks is that of a PyTorch buffer.
     lone = {path for path in actual.keys() ^ expected.keys() if path[0] == "grad"}
     actual, expected = ({p: leaf for p, leaf in side.items() if p not in lone} for side in (actual, expected))

@@ -8,16 +8,18 @@ import jax
 import msgspec
 import numpy as np
 
+from ..accelerators import Accelerator
 from ..comparison.close import compare_leaves
 from ..comparison.host import to_host
 from ..comparison.tolerances import Options, is_inexact
 from ..comparison.trees import Leaf, Leaves, Path, is_array
 from ..engine.arithmetic import PLAIN
+from ..engine.host import real_device
 from ..engine.rules.widths import FLOAT32, unit_roundoff
 from ..engine.stepwise import run_stepwise
 from ..errors import Inconclusive
 from ..noise.baseline import Baseline, judge_leaves, only_coarsely
-from ..noise.estimate import estimate
+from ..noise.estimate import estimate, rms
 from ..noise.levels import Levels, Noise
 from ..noise.samples import Sampler
 from ..noise.wide import NoWideRun, require_widenable
@@ -25,8 +27,13 @@ from ..programs.calls import Function, argument_leaves
 from ..programs.program import Program
 from ..programs.trace import Untraceable, first_line
 from ..reports.report import LeafReport, Report
+from ..settings import settings
 from .omissions import with_notices
 from .sides import Side
+
+# Two orders of 1,000 terms differ by about 0.43 √(2 · 1000 / 2) = 14 roundoffs of a typical total, and the
+# worst element by four times that.
+_ATOMIC_ROUNDOFFS = 56
 
 
 def measure(reference: Function, *args: Any) -> Baseline:
@@ -36,10 +43,10 @@ def measure(reference: Function, *args: Any) -> Baseline:
     trace it.
     """
     __tracebackhide__ = True
-    side = Side(reference, args, Options())
+    side, device = Side(reference, args, Options()), real_device()
     expected = side.expected()
     try:
-        return with_notices(Baseline(expected, reference_noise(side, expected)), side)
+        return with_notices(Baseline(expected, reference_noise(side, expected, device), device=device), side)
     except Untraceable as error:
         raise TypeError(
             f"measure needs a function that JAX can trace, and this one gave {error}. Measure the JAX "
@@ -48,25 +55,25 @@ def measure(reference: Function, *args: Any) -> Baseline:
         ) from None
 
 
-def reference_noise(reference: Side, expected: Leaves) -> Noise:
+def reference_noise(reference: Side, expected: Leaves, device: Accelerator | None = None) -> Noise:
     """The noise of a reference that gave `expected`. Raises `Untraceable`, or `Inconclusive` to refuse."""
     __tracebackhide__ = True
-    program = _computing(reference, expected)
+    program = computing(reference, expected)
     for path, var in zip(program.names, program.block.outputs, strict=True):
         value = expected[path].value if path in expected else None
         if isinstance(value, np.ndarray) and (value.shape, value.dtype) != (var.shape, var.dtype):
             raise Untraceable(f"{var.dtype}{list(var.shape)} under JAX for {value.dtype}{list(value.shape)}")
-    noise, clean = _estimate(program, math.inf)
-    if _disagreement(clean, expected, noise).verdict != "fail":
+    noise, clean = estimated(program, math.inf, device)
+    if disagreement(clean, expected, noise).verdict != "fail":
         return _with_drift(noise, clean, expected)
     # That run was compiled as a whole and held half precision wider. This one is as plain as can be.
     plain = {
         path: output.value for path, output in zip(program.names, run_stepwise(program, PLAIN), strict=True)
     }
-    report = _disagreement(plain, expected, noise)
+    report = disagreement(plain, expected, noise)
     if report.verdict != "fail":
         return _with_drift(noise, clean, expected)
-    require_repeatable(reference, expected)
+    require_repeatable(reference, expected, device)
     if reference.notices.is_pytorch:
         raise Untraceable(
             f"PyTorch's operations, replayed in JAX, do not give its {report.bad_leaves[0].name}"
@@ -90,7 +97,7 @@ def with_wide_result(baseline: Baseline, reference: Side) -> Baseline:
         return dataclasses.replace(
             baseline, weakened=(only_coarsely(f"the reference cannot be run wider ({error})"),)
         )
-    noise, clean = _estimate(program, FLOAT32)
+    noise, clean = estimated(program, FLOAT32)
     arrays = {path: leaf for path, leaf in baseline.expected.items() if isinstance(leaf.value, np.ndarray)}
     wide = Baseline(
         {path: Leaf(leaf.name, clean[path]) for path, leaf in arrays.items() if path in clean}, noise
@@ -100,29 +107,33 @@ def with_wide_result(baseline: Baseline, reference: Side) -> Baseline:
     return dataclasses.replace(baseline, noise=coarse, wide=wide)
 
 
-def borrowed_noise(jax_side: Side, expected: Leaves) -> Noise:
+def borrowed_noise(jax_side: Side, expected: Leaves, device: Accelerator | None = None) -> Noise:
     """The noise of a JAX function that stands in for the maker of `expected`. Raises `Untraceable`.
 
     No rounding counts as coarser than the expected leaf's own dtype, so a cast down cannot widen the
-    tolerance that is there to catch it.
+    tolerance that is there to catch it. Nor can a product that asks for less than `matmul_precision`.
     """
-    program = _computing(jax_side, expected)
+    device = device and device.at_least(settings().matmul_precision)
+    program = computing(jax_side, expected)
     units: dict[float, list[Path]] = {}
     for path, var in zip(program.names, program.block.outputs, strict=True):
         dtype = getattr(expected[path].value, "dtype", var.dtype) if path in expected else var.dtype
         units.setdefault(unit_roundoff(dtype) if is_inexact(dtype) else 0.0, []).append(path)
     exact = units.pop(0.0, [])
     units.setdefault(min(units, default=unit_roundoff(np.float32)), []).extend(exact)
-    parts = [(_estimate(program, unit)[0], paths) for unit, paths in sorted(units.items())]
+    parts = [(estimated(program, unit, device)[0], paths) for unit, paths in sorted(units.items())]
     leaves = {path: noise.leaves[path] for noise, paths in parts for path in paths}
     is_coarse = any(noise.is_coarse for noise, _ in parts)
     return dataclasses.replace(parts[0][0], leaves=leaves, is_coarse=is_coarse)
 
 
-def require_repeatable(reference: Side, expected: Leaves) -> None:
+def require_repeatable(reference: Side, expected: Leaves, device: Accelerator | None = None) -> None:
     """Refuse a reference whose second call disagrees with its first."""
     __tracebackhide__ = True
-    report = compare_leaves(reference.run(), expected, allow_nan=True)
+    again = reference.run()
+    report = compare_leaves(again, expected, allow_nan=True)
+    if device:
+        report = Report(tuple(x for x in report.bad_leaves if not _is_reordered(x.path, again, expected)))
     if report.bad_leaves:
         raise _refusal(
             report,
@@ -131,7 +142,20 @@ def require_repeatable(reference: Side, expected: Leaves) -> None:
         )
 
 
-def _computing(side: Side, expected: Leaves) -> Program:
+def _is_reordered(path: Path, again: Leaves, expected: Leaves) -> bool:
+    """A GPU's atomics add in any order. Where terms cancel, that error goes by the size of the whole leaf."""
+    if (
+        path not in again
+        or path not in expected
+        or not is_inexact(getattr(expected[path].value, "dtype", None))
+    ):
+        return False
+    first = expected[path].value
+    atol = _ATOMIC_ROUNDOFFS * unit_roundoff(first.dtype) * rms(first)
+    return compare_leaves({path: again[path]}, {path: expected[path]}, atol=atol, allow_nan=True).ok
+
+
+def computing(side: Side, expected: Leaves) -> Program:
     """The side's program. NumPy or PyTorch code runs under a trace too if it reads only concrete integers."""
     program = side.program(expected)
     is_partial = program.arguments < sum(
@@ -149,14 +173,18 @@ def _computing(side: Side, expected: Leaves) -> Program:
     return program
 
 
-def _estimate(program: Program, coarsest: float) -> tuple[Noise, dict[Path, np.ndarray]]:
+def estimated(
+    program: Program, coarsest: float, device: Accelerator | None = None
+) -> tuple[Noise, dict[Path, np.ndarray]]:
+    """The noise, and the outputs without any. Raises `Untraceable`."""
     try:
-        return estimate(Sampler(program, coarsest))
+        return estimate(Sampler(program, coarsest, device))
     except jax.errors.JaxRuntimeError as error:  # A callback or a custom call has refused the noisy values.
         raise Untraceable(f"{first_line(error)}, when run with noise") from error
 
 
-def _disagreement(own: dict[Path, Any], expected: Leaves, noise: Noise) -> Report:
+def disagreement(own: dict[Path, Any], expected: Leaves, noise: Noise) -> Report:
+    """The interpreter's `own` outputs, held to the expected ones."""
     shared = {p: leaf for p, leaf in expected.items() if p in own and isinstance(leaf.value, np.ndarray)}
     with np.errstate(over="ignore"):
         actual = {p: Leaf(name, to_host(own[p]).astype(value.dtype)) for p, (name, value) in shared.items()}

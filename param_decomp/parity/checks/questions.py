@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from ..comparison.close import shares_of
-from ..comparison.host import widened
+from ..comparison.host import to_host, widened
 from ..comparison.pairs import Pair, pairs
 from ..comparison.trees import Leaves, Path
 from ..noise.baseline import Baseline, only_coarsely, without_flips
@@ -87,18 +87,11 @@ def with_questions(
     if not is_narrow and not (formula.report.ok and formula.report.used <= _CLEARLY_THE_SAME):
         return plain
 
-    changed, notes, weakened = {}, [], [*report.weakened, *formula.report.weakened]
     # A constant that one side rounds is no error of its operations, so there its own wide result counts too.
     own = in_float64(program) if is_narrow and any(side.scalars for side in formula.sides) else None
-    for leaf in report.leaves:
-        if leaf.path in answers and (is_narrow or leaf.verdict != "pass"):
-            wide = (truth.expected, own or {}) if is_narrow else ()
-            truths = [leaves[leaf.path].value for leaves in wide if leaf.path in leaves]
-            precision = _precision(leaf, answers[leaf.path], plain, truths, allow_nan)
-            changed[leaf.path] = precision.report
-            lines = "".join(f"\n{line}" for line in noise.leaves[leaf.path].decisions)
-            notes += [_FLIPS.format(name=leaf.name, lines=f":{lines}" if lines else "")] * precision.has_flips
-            weakened += [_MOSTLY_FLIPS.format(name=leaf.name)] * precision.is_mostly_excused
+    report = dataclasses.replace(report, weakened=(*report.weakened, *formula.report.weakened))
+    judgement = with_precision(dataclasses.replace(plain, report=report), answers, own or {}, allow_nan)
+    weakened = list(judgement.report.weakened)
     if is_narrow and candidate.kernels:
         kernels = ", ".join(sorted(candidate.kernels))
         weakened.append(
@@ -110,7 +103,36 @@ def with_questions(
         if is_narrow and p not in asked and _errs(baseline, p)
     ]:
         weakened.append(only_coarsely(f"JAX does not compute the candidate's {', '.join(unasked)}"))
-    report = dataclasses.replace(_with_leaves(report, changed).with_notes(*notes), weakened=tuple(weakened))
+    return dataclasses.replace(
+        judgement, report=dataclasses.replace(judgement.report, weakened=tuple(weakened))
+    )
+
+
+def with_precision(
+    plain: Judgement, answers: dict[Path, LeafReport], own: Leaves, allow_nan: bool
+) -> Judgement:
+    """The second question, for the leaves that have `answers` to the first.
+
+    `own` is another result of the candidate's that is known to be right.
+    """
+    report, noise, wide = plain.report, plain.baseline.noise, plain.baseline.wide
+    assert noise is not None
+    changed, notes, weakened = {}, [], list(report.weakened)
+    for leaf in report.leaves:
+        if leaf.path in answers and _is_measured(plain, leaf.path) and (wide or leaf.verdict != "pass"):
+            truths = [
+                to_host(x[leaf.path].value) for x in ((wide.expected, own) if wide else ()) if leaf.path in x
+            ]
+            precision = _precision(leaf, answers[leaf.path], plain, truths, allow_nan)
+            changed[leaf.path] = precision.report
+            lines = "".join(f"\n{line}" for line in noise.leaves[leaf.path].decisions)
+            notes += [_FLIPS.format(name=leaf.name, lines=f":{lines}" if lines else "")] * precision.has_flips
+            weakened += [_MOSTLY_FLIPS.format(name=leaf.name)] * precision.is_mostly_excused
+    report = dataclasses.replace(
+        _with_leaves(report, changed),
+        notes=tuple(dict.fromkeys((*report.notes, *notes))),
+        weakened=tuple(dict.fromkeys(weakened)),
+    )
     is_imprecise = bool(report.bad_leaves) and all(
         leaf.findings[0].startswith(SAME_FORMULA) for leaf in report.bad_leaves
     )

@@ -4,6 +4,7 @@ What lies below takes the leaves and the `Program` that come from here, and neve
 """
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -62,6 +63,12 @@ class Side:
         if isinstance(traced := self._traces[x64], Untraceable):
             raise traced
         return traced
+
+    def as_written(self) -> "Side":
+        """This side without the `matmul_precision` setting, so that its trace shows what it asks for."""
+        side = copy.copy(self)
+        side.call, side._traces = dataclasses.replace(self.call, is_as_written=True), {}
+        return side
 
     def program_or_none(self, expected: Leaves) -> Program | None:
         try:

@@ -15,6 +15,7 @@ from ..errors import Inconclusive
 from ..noise.baseline import Baseline
 from ..programs.calls import Function
 from ..reports.ledger import conclude
+from .accelerated import present_device
 from .judge import establish, judge
 from .sides import Side
 
@@ -46,9 +47,9 @@ def assert_variants(
     if not callable(fn):
         raise TypeError(f"assert_variants takes a function, not {type(fn).__name__}.")
     options, doubts = Options(grad, rtol, atol, allow_nan), []
-    given = Side(fn, args, options)
+    given, device = Side(fn, args, options), present_device()
     try:
-        baseline = establish(given, options)
+        baseline = establish(given, options, device=device)
     except Inconclusive as refusal:
         # A function that differs from its own trace is what this check looks for: go on to name the variant.
         baseline = Baseline(given.expected(), None)
@@ -62,7 +63,7 @@ def assert_variants(
     }
     for name, variant in variants.items():
         try:
-            report = judge(Side(variant, args, options), baseline, options, reference)
+            report = judge(Side(variant, args, options), baseline, options, reference, device=device)
         except Exception as error:
             error.add_note(f"This came from the {name} variant. The function runs as given.")
             raise

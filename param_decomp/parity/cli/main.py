@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import click
 
+from ..accelerators import SIMULATED_DEVICE
 from ..errors import UnusableError
 from ..reports import record
 from ..settings import byte_order_advice, settings
@@ -78,6 +79,15 @@ def _tolerance(context: click.Context, option: click.Parameter, value: float | N
     return value
 
 
+def _refuse_simulation(command: str) -> None:
+    """A command that would run on the CPU as usual must not seem to have run on a device."""
+    if device := os.environ.get(SIMULATED_DEVICE):
+        raise UnusableError(
+            f"`parity {command}` cannot run under a simulated {device}: only checks are simulated. "
+            f"Use `parity check --profile {device}`."
+        )
+
+
 def _finish(runs: Sequence[record.ProfileRun], json_file: Path | None, html_file: Path | None) -> NoReturn:
     """Print the runs, write the files, and exit with their status."""
     from ..views import page
@@ -98,7 +108,8 @@ def _finish(runs: Sequence[record.ProfileRun], json_file: Path | None, html_file
     "names",
     multiple=True,
     metavar="NAME",
-    help="Run under this profile, or under `all` that are ready. May be repeated. [default: native]",
+    help="Run under this profile, under `all` that are ready, or under each `simulated` device. "
+    "May be repeated. [default: native]",
 )
 @_file_options
 @click.option(
@@ -151,6 +162,7 @@ def regen(names: tuple[str, ...], accept: bool, force: bool, check: bool, prune:
     """
     if check and (accept or force or prune):
         raise click.UsageError("--check writes nothing, so it cannot go with --accept, --force or --prune.")
+    _refuse_simulation("regen")
     from ..regen.discovery import discovered
 
     with terminal.activity("Finding generators") as announce, discovered() as found:
@@ -218,6 +230,7 @@ def audit(names: tuple[str, ...]) -> None:
     NAME is module/name, a module, or a glob. The exit status is 1 if a line is blind in every audited pin
     that runs it.
     """
+    _refuse_simulation("audit")
     from ..regen.discovery import discovered
 
     with terminal.activity("Finding generators") as announce, discovered() as found:
@@ -273,6 +286,8 @@ def profiles(built: tuple[str, ...], names: tuple[str, ...], words: tuple[str, .
                 status = max(status, 2 if ended == 2 else 1)
         elif run.status == "unusable" and (names or built):
             status = 2
+    for device in () if names or built else table.of_devices(project).values():
+        terminal.print_device(device.name, device.description)
     if words and not any(run.status == "passed" for run in runs):
         status = 2
     sys.exit(status)

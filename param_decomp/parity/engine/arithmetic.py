@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..programs.program import Block, Op
 from .faults import Faults
-from .noise_model import Compute, NoiseModel
+from .noise_model import NoiseModel
+from .quirks import Compute, Simulation
 from .rules.rule import Kind
 from .rules.table import kind_of, rule_of
-from .rules.widths import TO_FLOAT32, TO_FLOAT64, Widths
+from .rules.widths import TO_FLOAT32, TO_FLOAT64, Widths, names_algorithm
 
 Edit = Callable[[Op, Compute, list[Any], Any], Sequence[Any]]
 """What an arithmetic does to one operation: given how to compute it, its operands and a dial, its results.
@@ -22,7 +23,7 @@ An edit is a hashable value that is fixed before the run. Its dial holds whateve
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    """Floats are held at least `bits` wide, and operations may get noise or planted faults.
+    """Floats are held at least `bits` wide, and operations may get noise, faults or a device's quirks.
 
     A run in it takes `controls`: a `Lane` for `noise`, `Switches` for `faults`, and else None.
     """
@@ -30,6 +31,12 @@ class Arithmetic:
     bits: int = 0
     noise: NoiseModel | None = None
     faults: Faults | None = None
+    simulation: Simulation | None = None
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for arithmetics that do the same to programs of one signature."""
+        return self.bits, self.noise and self.noise.key, self.faults, self.simulation and self.simulation.key
 
     @property
     def widths(self) -> Widths:
@@ -41,11 +48,11 @@ class Arithmetic:
         return value if dtype is None else value.astype(dtype)
 
     def edit(self, op: Op) -> Edit | None:
-        change = self.noise or self.faults
+        change = self.noise or self.faults or self.simulation
         return change.edit(op) if change else None
 
     def dial(self, op: Op, controls: Any) -> Any:
-        change = self.noise or self.faults
+        change = self.noise or self.faults or self.simulation
         return change.dial(op, controls) if change else None
 
     def apply(self, op: Op, edit: Edit | None, operands: Sequence[Any], dial: Any) -> Sequence[Any]:
@@ -60,10 +67,11 @@ class Arithmetic:
 
     def widens(self, op: Op) -> bool:
         widths = self.widths
-        return any(var.dtype in widths for var in (*op.inputs, *op.outputs))
+        is_narrow = any(var.dtype in widths for var in (*op.inputs, *op.outputs))
+        return is_narrow or bool(self.bits and names_algorithm(op))
 
     def _computed(self, op: Op, operands: Sequence[Any]) -> list[Any]:
-        if not self.widens(op):
+        if not (self.widens(op) or (self.bits and rule_of(op).on_matrix_unit)):
             return op.primitive(operands, op.params)
         return [self.held(result) for result in rule_of(op).widen(op, operands, self.widths)]
 

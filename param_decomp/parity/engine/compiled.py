@@ -14,6 +14,7 @@ from ..comparison.tolerances import is_inexact
 from ..programs.jax_internals import known_options
 from ..programs.program import Block, Op, Program, Var
 from .arithmetic import Arithmetic
+from .host import default_device, host_for
 from .interpreter import Interpreter, branch_for_platform, own_settings
 from .lanes import clean
 
@@ -42,21 +43,24 @@ class CompiledRun:
     """A program in some arithmetic, ready to be called with the arithmetic's controls."""
 
     def __init__(self, program: Program, arithmetic: Arithmetic) -> None:
-        self._function = compiled(program.block, arithmetic)
-        self._x64 = program.x64 or arithmetic.bits == 64
-        with own_settings(program.x64):
-            self.inputs = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in program.inputs]
+        self._x64, self._host = program.x64 or arithmetic.bits == 64, host_for(program)
+        with own_settings(program.x64, self._host):
+            self._function = compiled(program.block, arithmetic)
+            self.inputs = [
+                x if isinstance(x, jax.Array) and not self._host else jax.device_put(x, self._host)
+                for x in program.inputs
+            ]
 
     def __call__(self, controls: Any = None, inputs: Sequence[Any] | None = None) -> list[Any]:
         """The outputs. Under noise each has a leading axis of lanes."""
-        with own_settings(self._x64):
+        with own_settings(self._x64, self._host):
             return list(jax.block_until_ready(self._function(list(inputs or self.inputs), controls)))
 
 
 def compiled(block: Block, arithmetic: Arithmetic, lanes: Sequence[bool] = ()) -> Callable[..., Any]:
     """A jitted function of the inputs and the controls. `lanes` says which inputs have an axis of lanes."""
     noise = arithmetic.noise
-    key = block.signature, arithmetic.bits, noise and noise.coarsest, arithmetic.faults, tuple(lanes)
+    key = block.signature, arithmetic.key, default_device().platform, tuple(lanes)
     if key not in _recent:
 
         def staged(inputs: list[Any], controls: Any) -> list[Any]:
@@ -75,7 +79,7 @@ def compiled(block: Block, arithmetic: Arithmetic, lanes: Sequence[bool] = ()) -
 
 def jitted(function: Callable[..., Any], elements: float) -> Callable[..., Any]:
     """`jax.jit`, for programs that run a few times only. `elements` is an operation's mean work."""
-    if jax.default_backend() != "cpu":
+    if default_device().platform != "cpu":
         return jax.jit(function)
     effort = _HASTY if elements < _HASTY_ELEMENTS else _CAREFUL
     return jax.jit(function, compiler_options=known_options(*_DISTRUSTFUL, *_BRISK, *effort))
@@ -157,7 +161,8 @@ class _Staging:
         return lax.while_loop(goes_on, trip, (self.run(test, start)[0], np.int32(0), start))[2]
 
     def _cond(self, op: Op, operands: list[Any]) -> Sequence[Any]:
-        if branch := branch_for_platform(op):
+        simulation = self.arithmetic.simulation
+        if branch := branch_for_platform(op, simulation.platform if simulation else None):
             return self.run(branch, [])
         if not (self.arithmetic.noise and _has_io(op)):
             return list(

@@ -19,10 +19,13 @@ _ERRS = (Kind.ROUNDING, Kind.UNKNOWN)
 
 
 class Facts:
-    """Properties of values, followed through a program. No rounding counts as coarser than `coarsest`."""
+    """Properties of values, followed through a program. No rounding counts as coarser than `coarsest`.
 
-    def __init__(self, block: Block, kinds: Mapping[Op, Kind], coarsest: float) -> None:
-        self._kinds, self._coarsest = kinds, coarsest
+    The operations in `narrowing` round below float32 although their dtypes do not say so.
+    """
+
+    def __init__(self, block: Block, kinds: Mapping[Op, Kind], coarsest: float, narrowing: set[Op]) -> None:
+        self._kinds, self._coarsest, self._narrowing = kinds, coarsest, narrowing
         self.noisy: set[Var] = set()  # Downstream of any rounding.
         self.coarse: set[Var] = set()  # Downstream of a rounding below float32.
         self._fractional: set[Var] = set()  # Not worth testing for whole numbers.
@@ -73,9 +76,8 @@ class Facts:
             floats = [var for var in op.inputs if is_inexact(var.dtype)]
             if errs or not self.noisy.isdisjoint(op.inputs):
                 self.noisy.update(op.outputs)
-            if (errs and min(roundoff_of(op), self._coarsest) > FLOAT32) or not self.coarse.isdisjoint(
-                floats
-            ):
+            is_coarse = op in self._narrowing or (errs and min(roundoff_of(op), self._coarsest) > FLOAT32)
+            if is_coarse or not self.coarse.isdisjoint(floats):
                 self.coarse.update(op.outputs)
             gives_whole = rule_of(op).gives_whole
             if gives_whole is None:

@@ -12,7 +12,7 @@ from jax import lax
 
 from ..programs.program import Block, Op, Var
 from .facts import maxima
-from .noise_model import Compute
+from .quirks import Compute
 from .rules.table import rule_of
 
 

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import jax
 
 from ..programs.program import Block, Op, Var
+from .host import default_device
 
 Value = TypeVar("Value")
 
@@ -51,17 +52,21 @@ class Interpreter(Generic[Value]):
         return self._values[var]
 
 
-def branch_for_platform(op: Op) -> Block | None:
-    """The branch of `lax.platform_dependent` for this backend. The others may not even compile here."""
-    backend = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+def branch_for_platform(op: Op, platform: str | None = None) -> Block | None:
+    """The branch of `lax.platform_dependent` for a platform, or for this one. Others may not compile here."""
+    backend = platform or default_device().platform.replace("gpu", "cuda")
     branches = zip(op.params["platforms"] or (), op.bodies, strict=False)
     return next((branch for names, branch in branches if names is None or backend in names), None)
 
 
 @contextlib.contextmanager
-def own_settings(x64: bool) -> Iterator[None]:
-    """A suite may run under JAX's strict modes. They are for the user's code, and ours would trip them."""
+def own_settings(x64: bool, host: Any = None) -> Iterator[None]:
+    """A suite may run under JAX's strict modes. They are for the user's code, and ours would trip them.
+
+    With a `host`, that device does the work.
+    """
     with (
+        jax.default_device(host) if host else contextlib.nullcontext(),
         jax.enable_x64(x64),
         jax.disable_jit(False),
         jax.debug_nans(False),

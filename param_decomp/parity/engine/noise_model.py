@@ -2,20 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax.custom_batching import sequential_vmap
 
+from ..accelerators import Accelerator
 from ..programs.program import Block, Op
 from .facts import Facts
 from .lanes import Dial, Lane, Mode
+from .quirks import Compute, Quirk, noisy_quirks
 from .rules.rule import Kind, OpFacts, Step
 from .rules.table import UNKNOWN, kind_of, rule_of
 from .rules.widths import roundoff_of
-
-Compute = Callable[[Sequence[Any]], list[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Shake:
     kind: Kind
     facts: OpFacts | None = None
     unit: float = 0.0
+    quirk: Quirk | None = None
 
     def __call__(self, op: Op, compute: Compute, operands: list[Any], dial: Dial) -> Sequence[Any]:
         rule = UNKNOWN if self.kind is Kind.UNKNOWN else rule_of(op)
@@ -34,18 +35,25 @@ class Shake:
             return compute(operands)
         method = rule.decides if self.kind in (Kind.DECISION, Kind.QUANTISER) else rule.rounds
         assert method is not None, f"The rule for {op.name} has no method for the kind {self.kind.name}."
-        return method(Step(op, rule, self.facts, self.unit, operands, compute, dial))
+        step = Step(op, rule, self.facts, self.unit, operands, compute, dial)
+        return self.quirk.shaken(step, method) if self.quirk else method(step)
 
 
 class NoiseModel:
-    """A program's operations, sorted by kind. No rounding counts as coarser than `coarsest`."""
+    """A program's operations, sorted by kind. None of its roundings counts as coarser than `coarsest`.
 
-    def __init__(self, block: Block, coarsest: float = math.inf) -> None:
+    The errors of a `device` come on top of a CPU's.
+    """
+
+    def __init__(self, block: Block, coarsest: float = math.inf, device: Accelerator | None = None) -> None:
         self.coarsest = coarsest
+        self.quirks = noisy_quirks(block, device, coarsest)
+        # Devices that add the same noise to a program share its compilation.
+        self.key = coarsest, tuple(map(self.quirks.get, block.walk()))
         self.kinds = {op: kind_of(op) for op in block.walk() if not op.bodies}
         self.numbers = {op: number for number, op in enumerate(self.kinds)}
         self.decisions = {op: i for i, op in enumerate(self.of_kind(Kind.DECISION, Kind.QUANTISER))}
-        self.facts = Facts(block, self.kinds, coarsest)
+        self.facts = Facts(block, self.kinds, coarsest, {op for op, x in self.quirks.items() if x.is_coarse})
 
     def of_kind(self, *kinds: Kind) -> list[Op]:
         return [op for op, kind in self.kinds.items() if kind in kinds]
@@ -55,7 +63,7 @@ class NoiseModel:
         kind = self.kinds[op]
         if kind is Kind.EXACT or not all(var.size for var in (*op.inputs, *op.outputs)):
             return None if rule_of(op).batches else Shake(Kind.EXACT)
-        return Shake(kind, self.facts.of(op), min(roundoff_of(op), self.coarsest))
+        return Shake(kind, self.facts.of(op), min(roundoff_of(op), self.coarsest), self.quirks.get(op))
 
     def dial(self, op: Op, lane: Lane) -> Dial:
         """One operation's settings, for one lane or for an axis of them."""

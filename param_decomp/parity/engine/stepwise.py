@@ -16,6 +16,7 @@ from ..programs.jax_internals import is_reduced
 from ..programs.program import Block, Op, Program, Var
 from .arithmetic import Arithmetic
 from .compiled import compiled, jitted
+from .host import default_device, host_for
 from .interpreter import Interpreter, branch_for_platform, own_settings
 from .rules.widths import HALF
 
@@ -62,9 +63,13 @@ def run_stepwise(
     watch: Callable[[Sighting], Any] = lambda sighting: None,
 ) -> list[Watched]:
     """The program's outputs."""
-    runner = _Stepping(arithmetic, controls, watch)
-    with own_settings(program.x64 or arithmetic.bits == 64):
-        inputs = zip(program.inputs, program.block.inputs, strict=True)
+    with own_settings(program.x64 or arithmetic.bits == 64, host := host_for(program)):
+        runner = _Stepping(arithmetic, controls, watch)
+        inputs = zip(
+            jax.device_put(program.inputs, host) if host else program.inputs,
+            program.block.inputs,
+            strict=True,
+        )
         given = [
             runner.seen(None, var, _on_host(x, var.dtype if var.dtype not in HALF else None)[None], [])
             for x, var in inputs
@@ -86,6 +91,7 @@ class _Stepping:
     def __init__(self, arithmetic: Arithmetic, controls: Any, watch: Callable[[Sighting], Any]) -> None:
         self.arithmetic, self.controls, self.watch = arithmetic, controls, watch
         self.trips: tuple[Trip, ...] = ()
+        self.platform = default_device().platform
 
     def seen(self, op: Op | None, var: Var, lanes: Any, parents: Sequence[Any]) -> Watched:
         if isinstance(lanes, np.ndarray) and all(np.array_equal(lane, lanes[0]) for lane in lanes[1:]):
@@ -100,7 +106,7 @@ class _Stepping:
     def operation(self, op: Op, operands: list[Watched]) -> Sequence[Watched]:
         edit, lanes = self.arithmetic.edit(op), tuple(len(x.lanes) > 1 for x in operands)
         is_batched = any(lanes) or bool(edit and self.arithmetic.noise)
-        key = op.signature, self.arithmetic.bits, edit, lanes
+        key = op.signature, self.arithmetic.bits, edit, lanes, self.platform
         if key not in _recent:
             apply = Arithmetic(self.arithmetic.bits).apply  # This holds on to nothing of the present program.
             function: Callable[..., Any] = lambda values, dial: list(apply(op, edit, values, dial))

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from ..accelerators import Accelerator
 from ..comparison.close import all_nan_notes, compare_leaves, judge_fixed, with_blanks_named
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import Options, is_inexact
@@ -31,6 +32,9 @@ class Baseline:
     # size and dtype of each scalar, and a summary of the arrays.
     constants: tuple[tuple[float, str], ...] = ()
     tables: TableSummary = dataclasses.field(default_factory=TableSummary)
+    # The accelerator whose errors are in the noise, and by what factor they have loosened a recorded limit.
+    device: Accelerator | None = None
+    looser: float = 1.0
 
     def compare(self, outputs: Any, *, allow_nan: bool = False) -> Report:
         """The `Report` on what another program returned for the same arguments."""

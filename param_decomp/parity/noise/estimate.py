@@ -44,6 +44,7 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
     reaches = {cause: sampler.reaches(groups[cause]) for cause in sorted(groups)}
     leaves, hidden = {}, {}
     is_coarse = any(not sampler.model.facts.coarse.isdisjoint(op.inputs) for op in sampler.causes)
+    is_coarse |= bool(sampler.model.quirks)  # A device's noise can hide a faint bug too.
     for i, ((path, spread), var) in enumerate(zip(spreads.items(), program.block.outputs, strict=True)):
         roundoff = unit_roundoff(var.dtype) if is_inexact(var.dtype) else 0.0
         # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.

@@ -84,7 +84,8 @@ class Noise:
     element_limit: float
     notes: tuple[str, ...] = ()  # For every report.
     warnings: tuple[str, ...] = ()  # For whoever records the noise.
-    is_coarse: bool | None = None  # Whether any output has noise of half precision. Early pins do not say.
+    # Whether any output has the noise of half precision, or of an accelerator. Early pins do not say.
+    is_coarse: bool | None = None
 
     def describe(self, path: Path) -> str:
         """One leaf's noise in a few words."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..accelerators import Accelerator
 from ..comparison.host import Keys, blocks, to_host, widened
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
@@ -51,9 +52,11 @@ class Spread:
 class Sampler:
     """A program, compiled once with its noise."""
 
-    def __init__(self, program: Program, coarsest: float = math.inf) -> None:
+    def __init__(
+        self, program: Program, coarsest: float = math.inf, device: Accelerator | None = None
+    ) -> None:
         self.program = program
-        self.model = NoiseModel(program.block, coarsest)
+        self.model = NoiseModel(program.block, coarsest, device)
         self.width = self._width()
         self.solvers = [op for op in program.block.walk() if self._is_solver(op)]
         looped = {op for loop in self.solvers for body in loop.bodies for op in body.walk()}

@@ -8,6 +8,7 @@ from ..comparison.host import to_host
 from ..comparison.trees import Leaf, Leaves
 from ..engine.arithmetic import wide
 from ..engine.compiled import CompiledRun
+from ..engine.host import default_device, host_for
 from ..programs.program import Program
 from ..programs.trace import first_line
 from .samples import place_of
@@ -22,7 +23,12 @@ _known: weakref.WeakKeyDictionary[Program, dict[int, Leaves]] = weakref.WeakKeyD
 
 
 def require_widenable(program: Program) -> None:
-    """Raise `NoWideRun` if an operation that we cannot look into rounds to half precision."""
+    """Raise `NoWideRun` if an operation that we cannot look into rounds to half precision.
+
+    It is raised too for a program that must stay on a TPU, where float32 itself is not as exact as a CPU's.
+    """
+    if default_device().platform == "tpu" and not host_for(program):
+        raise NoWideRun("it cannot leave the TPU, which has neither float64 nor exact float32 functions")
     arithmetic = wide(32)
     for op in program.block.walk():
         if not arithmetic.can_widen(op):
@@ -32,6 +38,8 @@ def require_widenable(program: Program) -> None:
 def wide_outputs(program: Program, bits: int) -> Leaves:
     """The outputs when nothing is rounded below float32 or float64. Raises `NoWideRun`."""
     known = _known.setdefault(program, {})
+    if bits == 64 and default_device().platform == "tpu":
+        require_widenable(program)
     if bits not in known:
         try:
             outputs = CompiledRun(program, wide(bits))()

@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 
+from ..checks.accelerated import present_device
 from ..checks.judge import judge
 from ..checks.sides import Side
 from ..comparison import where
@@ -75,7 +76,8 @@ def check(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol:
         options = dataclasses.replace(options, atol=atol)
     with x64_as(pin.record.x64):
         reference = None if pin.reference is None else Side(pin.reference, pin.args, options)
-        report = judge(Side(candidate, pin.args, options), pin.baseline, options, reference, pinned=True)
+        ours = Side(candidate, pin.args, options)
+        report = judge(ours, pin.baseline, options, reference, device=present_device(), pinned=True)
         if not report.ok:
             report = report.with_notes(machine_note(pin.record))
     return conclude(report, pin.name)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ..accelerators import SIMULATED_DEVICE
 from ..errors import UnusableError
 from ..processes import environment
 from ..processes.child import Child
@@ -79,4 +80,7 @@ def launch(profile: Profile, root: Path) -> Launch:
     if profile.name != NATIVE:
         # Profiles run side by side, the cache's writes are not atomic, and its key omits most variables.
         defaults["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-    return Launch(profile, root, environment.build(profile.variables(), defaults=defaults))
+    wanted = profile.variables()
+    if os.environ.get(SIMULATED_DEVICE):  # A column is simulated only if its heading says so.
+        wanted.setdefault(SIMULATED_DEVICE, "")
+    return Launch(profile, root, environment.build(wanted, defaults=defaults))

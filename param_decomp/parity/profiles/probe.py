@@ -7,6 +7,7 @@ from typing import Any
 
 from ..processes import machine
 from ..processes.child import Link
+from ..settings import settings
 
 
 def canary() -> dict[str, str]:
@@ -26,7 +27,9 @@ def canary() -> dict[str, str]:
         "softmax": (jax.nn.softmax, _values(16, 100)),
         "long sums": (lambda a: jnp.concatenate([a.sum(0), a.sum(1), a.sum()[None]]), _values(16384, 64)),
     }
-    results = {name: jax.device_get(jax.jit(program)(*args)) for name, (program, *args) in programs.items()}
+    # Checks set their own precision, so JAX_DEFAULT_MATMUL_PRECISION must not move the canary either.
+    with jax.default_matmul_precision(settings().matmul_precision):
+        results = {name: jax.device_get(jax.jit(f)(*args)) for name, (f, *args) in programs.items()}
     return {name: hashlib.sha256(result.tobytes()).hexdigest()[:16] for name, result in results.items()}
 
 

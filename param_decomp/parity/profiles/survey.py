@@ -2,8 +2,10 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
+import importlib.util
 import json
 import os
 import threading
@@ -18,11 +20,19 @@ from ..settings import Settings
 from . import preflight, session, table
 from .launch import launch
 from .setup import builds
-from .table import ALL, NATIVE, Profile
+from .table import ALL, NATIVE, SIMULATED, Profile
 
 # pytest's exit statuses for "all passed", "some failed" and "none collected".
 _ORDINARY_ENDINGS = (0, 1, 5)
 _INTERRUPTED: tuple[Status, str] = ("unusable", "Interrupted.")
+_IGNORED_PRECISION = (
+    "JAX_DEFAULT_MATMUL_PRECISION does not reach the checks, which run under their own setting; "
+    "give the profile a `matmul_precision`"
+)
+# What profiles on the CPU are compared with, where native is an accelerator. No project can use its name.
+_PLAIN_CPU = Profile("(cpu)", platform="cpu")
+# A TPU serves one process at a time.
+_tpu = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +67,10 @@ def choose(names: Sequence[str], settings: Settings) -> list[ChosenProfile]:
             declared = {profile.jax for profile in rows}
             for profile in rows + [other for other in builds.cached_versions() if other.jax not in declared]:
                 chosen.setdefault(profile.name, ChosenProfile(profile, named=profile.name == NATIVE))
+        elif name == SIMULATED and name not in settings.profiles:
+            chosen |= {
+                each: ChosenProfile(row, named=True) for each, row in table.of_devices(settings).items()
+            }
         else:
             chosen[name] = ChosenProfile(table.resolve(name, settings), named=True)
     return list(chosen.values())
@@ -85,7 +99,9 @@ def run_all(choices: Sequence[ChosenProfile], plan: Plan) -> list[ProfileRun]:
             # An emulated profile takes longest by far, so it goes first.
             order = sorted(probed.values(), key=lambda choice: not choice.profile.emulates)
             runs = {run.profile: run for run in pool.map(lambda choice: _probe(choice, plan, stop), order)}
-            baseline = runs[NATIVE].canary
+            on_cpu = runs[NATIVE]
+            if not _is_on_cpu(on_cpu) and any(_is_on_cpu(run) and not run.simulated for run in runs.values()):
+                on_cpu = _probe(ChosenProfile(_PLAIN_CPU, named=False), plan, stop)
             if plan.arguments is not None:
                 ready = [c.profile for c in order if c in choices and runs[c.profile.name].status == "passed"]
                 for run in pool.map(lambda profile: _test(profile, runs[profile.name], plan, stop), ready):
@@ -93,17 +109,34 @@ def run_all(choices: Sequence[ChosenProfile], plan: Plan) -> list[ProfileRun]:
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
-    return [_compared(runs[choice.profile.name], baseline) for choice in choices]
+    made = [runs[choice.profile.name] for choice in choices]
+    return [_compared(run, (on_cpu if _is_on_cpu(run) else runs[NATIVE]).canary) for run in made]
+
+
+def _is_on_cpu(run: ProfileRun) -> bool:
+    return bool(run.machine) and run.machine.get("device", "cpu") == "cpu"
+
+
+def _turn(takes_tpu: bool) -> contextlib.AbstractContextManager[object]:
+    return _tpu if takes_tpu else contextlib.nullcontext()
+
+
+def _may_take_tpu(profile: Profile) -> bool:
+    """Before the probe, the only sign of a TPU is the library that JAX reaches it through."""
+    return profile.platform == "tpu" or (not profile.platform and bool(importlib.util.find_spec("libtpu")))
 
 
 def _probe(choice: ChosenProfile, plan: Plan, stop: threading.Event) -> ProfileRun:
     profile = choice.profile
     how = launch(profile, plan.settings.root)
     notes = [*how.environment.notes, *(builds.departures(profile) if profile.is_built else ())]
-    run = ProfileRun(profile.name, "passed", "", how.environment.variables, list(profile.prefix), notes)
+    notes += [_IGNORED_PRECISION] * ("JAX_DEFAULT_MATMUL_PRECISION" in profile.env)
+    variables, prefix = how.environment.variables, list(profile.prefix)
+    run = ProfileRun(profile.name, "passed", "", variables, prefix, notes, simulated=profile.device)
     plan.progress(profile.name, "preflight")
     try:
-        findings = preflight.inspect(how, _limit(profile, plan), stop)
+        with _turn(_may_take_tpu(profile)):
+            findings = preflight.inspect(how, _limit(profile, plan), stop)
     except UnusableError as error:
         excused = isinstance(error, preflight.UnavailableError) and not choice.named
         return dataclasses.replace(run, status="not run" if excused else "unusable", problem=str(error))
@@ -117,13 +150,19 @@ def _test(profile: Profile, probed: ProfileRun, plan: Plan, stop: threading.Even
     how, seconds, events = launch(profile, plan.settings.root), _limit(profile, plan), _Events()
     words = how.module("pytest", "-p", session.__name__, "--tb=short", *plan.arguments or ())
     extra = {session.REPORTING: profile.name, session.WANTED: json.dumps(profile.variables())}
-    plan.progress(profile.name, "collecting")
-    with how.start(words, extra) as child:
+    with _turn(probed.machine.get("device", "").startswith("tpu")), how.start(words, extra) as child:
+        plan.progress(profile.name, "collecting")
         for event in child.follow(seconds, stop):
             events.note(event)
             plan.progress(profile.name, f"{len(events.outcomes)} tests done")
         output = child.output()
         status, problem = _INTERRUPTED if stop.is_set() else _judge(events, child, seconds)
+    if (
+        status == "passed"
+        and profile.device
+        and not any(c.simulated and not c.expected for c in events.checks)
+    ):
+        status, problem = "unusable", "No check could be simulated, which is not a pass."
     plan.progress(profile.name, "")
     plan.output(profile.name, output)
     return dataclasses.replace(
@@ -137,7 +176,8 @@ def _test(profile: Profile, probed: ProfileRun, plan: Plan, stop: threading.Even
 
 
 def _compared(run: ProfileRun, native: dict[str, str]) -> ProfileRun:
-    if run.profile == NATIVE or not run.canary or not native:
+    # A simulation lies in the checks, where the canary cannot see it.
+    if run.profile == NATIVE or run.simulated or not run.canary or not native:
         return run
     moved = [program for program, bits in run.canary.items() if native.get(program, bits) != bits]
     return dataclasses.replace(run, moved=moved)

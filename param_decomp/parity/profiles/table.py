@@ -10,12 +10,14 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from ..accelerators import SIMULATED_DEVICE, accelerators
 from ..errors import UnusableError
-from ..processes import machine
-from ..settings import Settings, checked, suggestion
+from ..processes import environment, machine
+from ..settings import MATMUL_PRECISION, MatmulPrecision, Settings, checked, suggestion
 
 NATIVE = "native"
 ALL = "all"
+SIMULATED = "simulated"
 
 _VERSION = r"\d+(\.\d+)*((a|b|rc|\.post|\.dev)\d+)*"
 
@@ -46,6 +48,8 @@ class _ProfileRow(msgspec.Struct):
     python: Annotated[_Text | None, Meta(description="the name or path of an interpreter")] = None
     directory: Annotated[_Text | None, Meta(description="a path")] = None
     timeout: Annotated[_Seconds | None, Meta(description="a positive number of seconds")] = None
+    device: Annotated[_Text | None, Meta(description="the name of a device to simulate")] = None
+    matmul_precision: MatmulPrecision = ""  # type: ignore[assignment]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +78,11 @@ class Profile:
         """Whether it runs in a Python environment of its own."""
         return bool(self.jax or self.emulates)
 
+    @property
+    def device(self) -> str:
+        """The device that it simulates, if any."""
+        return self.env.get(SIMULATED_DEVICE, "")
+
     def variables(self) -> dict[str, str]:
         """The environment variables that make this profile what it is."""
         # Callbacks and `jax.devices("cpu")` need the CPU beside any accelerator.
@@ -92,16 +101,26 @@ def built_in() -> list[Profile]:
             "no-fma",
             "a CPU without fused multiply-add",
             {"XLA_FLAGS": "--xla_cpu_max_isa=AVX"},
+            platform="cpu",
             needs="x86-64",
         ),
         Profile(
             "other-matmul",
             "other kernels for matmuls and sums",
             {"XLA_FLAGS": "--xla_cpu_experimental_ynn_fusion_type="},
+            platform="cpu",
         ),
-        Profile("one-thread", "one thread, which splits long sums differently", {"PJRT_NPROC": "1"}),
         Profile(
-            "fast-math", "the compiler may reassociate", {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"}
+            "one-thread",
+            "one thread, which splits long sums differently",
+            {"PJRT_NPROC": "1"},
+            platform="cpu",
+        ),
+        Profile(
+            "fast-math",
+            "the compiler may reassociate",
+            {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"},
+            platform="cpu",
         ),
         Profile(
             other,
@@ -125,12 +144,27 @@ def table(settings: Settings) -> dict[str, Profile]:
                 "and a name that no built-in profile has."
             )
         rows[name] = _parse(name, row, f"{file}: [tool.parity.profiles.{name}]")
+        if (device := rows[name].device) and device not in accelerators(settings):
+            raise UnusableError(
+                f"{file}: [tool.parity.profiles.{name}]: no device is named {device!r}. "
+                f"{suggestion(device, [*accelerators(settings)])}"
+            )
     return rows
+
+
+def of_devices(settings: Settings) -> dict[str, Profile]:
+    """A profile for each simulated device. One of the project's that has the same name keeps it."""
+    taken = {*table(settings), ALL, SIMULATED}
+    names = {name: f"{name}-{SIMULATED}" if name in taken else name for name in accelerators(settings)}
+    return {
+        names[name]: Profile(names[name], device.description, {SIMULATED_DEVICE: name}, "cpu")
+        for name, device in accelerators(settings).items()
+    }
 
 
 def resolve(name: str, settings: Settings) -> Profile:
     """The profile of that name."""
-    rows = table(settings)
+    rows = table(settings) | of_devices(settings)
     if name in rows:
         return rows[name]
     if re.fullmatch(f"jax=={_VERSION}", name):
@@ -138,7 +172,9 @@ def resolve(name: str, settings: Settings) -> Profile:
     if name == machine.architecture():
         raise UnusableError(f"This machine is {name}, so there is nothing to emulate. Use {NATIVE!r}.")
     hint = "Write an exact version, as in jax==0.8.0." if name.startswith("jax") else None
-    raise UnusableError(f"No profile is named {name!r}. {hint or suggestion(name, [*rows, 'jax==VERSION'])}")
+    raise UnusableError(
+        f"No profile is named {name!r}. {hint or suggestion(name, [*rows, SIMULATED, 'jax==VERSION'])}"
+    )
 
 
 def of_jax(version: str) -> Profile:
@@ -158,8 +194,19 @@ def _parse(name: str, table: object, where: str) -> Profile:
         key = "directory" if row.directory else "shell"
         raise UnusableError(f"{where}: {key} has a meaning only beside prefix.")
     env = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in row.env.items()}
+    chosen = {SIMULATED_DEVICE: row.device, MATMUL_PRECISION: row.matmul_precision}
+    env |= {variable: value for variable, value in chosen.items() if value}
+    if env.get(SIMULATED_DEVICE) and row.platform not in (None, "cpu"):
+        raise UnusableError(
+            f"{where} simulates a device on the CPU, so its platform cannot be {row.platform}."
+        )
+    flags = environment.parse_flags(env.get("XLA_FLAGS", ""))
+    is_for_cpu = env.get(SIMULATED_DEVICE) or (flags and all(flag.startswith("--xla_cpu_") for flag in flags))
     is_ssh = bool(prefix) and Path(prefix[0]).name == "ssh"
     shell = is_ssh if row.shell is None else row.shell
     fields = msgspec.structs.asdict(row)
-    fields.update(env=env, prefix=prefix, shell=shell)
+    del fields["device"], fields["matmul_precision"]
+    fields.update(
+        env=env, prefix=prefix, shell=shell, platform=row.platform or ("cpu" if is_for_cpu else None)
+    )
     return Profile(name, **fields)

@@ -1,5 +1,6 @@
 """Calling a user's function on fresh copies, and gathering its outputs, mutations and gradients."""
 
+import contextlib
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -43,6 +44,8 @@ class Call:
     where: Masks = dataclasses.field(default_factory=dict)
     # A candidate's output that a mask does not fit has the wrong shape, which the comparison reports.
     is_reference: bool = False
+    # Whether products keep the precision that they have outside a check, and not `matmul_precision`.
+    is_as_written: bool = False
 
 
 def observe(call: Call) -> Leaves:
@@ -51,7 +54,7 @@ def observe(call: Call) -> Leaves:
     copies = fresh_named(call.args, "args")
     containers: Leaves = {}
     original, before = argument_leaves(call.args), argument_leaves(copies, containers)
-    with guarding_uncopied(before, containers), _precision():
+    with guarding_uncopied(before, containers), _precision(call):
         outputs = call.fn(*copies)
     mutations = _mutations(original, before, argument_leaves(copies))
     if mutations:
@@ -96,7 +99,7 @@ def differentiate(call: Call) -> Leaves:
     if not primals or not outputs:
         lacking = "output" if primals else "argument"
         raise ValueError(f"grad=True has nothing to differentiate: no {lacking} is a floating-point array.")
-    with _precision(), jax.transfer_guard("allow"):
+    with _precision(call), jax.transfer_guard("allow"):
         gradients = pullback([_cotangent(path, out) for path, out in zip(paths, outputs, strict=True)])
     values, names = iter(arrays), argument_leaves(call.args)
     if left_out := [names["args", *path].name for path in primals if path in buffers]:
@@ -119,7 +122,9 @@ def output_leaves(outputs: Any) -> Leaves:
     return flatten(outputs, ("output",), "output")
 
 
-def _precision() -> Any:
+def _precision(call: Call) -> Any:
+    if call.is_as_written:
+        return contextlib.nullcontext()
     return jax.default_matmul_precision(settings().matmul_precision)
 
 

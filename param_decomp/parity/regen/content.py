@@ -11,6 +11,7 @@ from ..checks.judge import establish, judge
 from ..checks.sides import Side
 from ..comparison import where
 from ..comparison.trees import open_node
+from ..engine.host import real_device
 from ..errors import Inconclusive
 from ..files.drift import allowing_for, input_drift
 from ..files.entries import PinEntry, input_entries, output_entries
@@ -54,7 +55,7 @@ def record_case(case: Case, expected: Any) -> NewPin:
     """Run and measure the reference. Raises `Inconclusive` for a pin that no candidate could pass."""
     inputs = input_entries(case.args, store=case.store_inputs)
     reference = Side(case.reference, case.args, case.options)
-    baseline = establish(reference, case.options, expected)
+    baseline = establish(reference, case.options, expected, real_device())
     leaves, from_elsewhere = baseline.expected, expected is not None
     if from_elsewhere:  # Nothing made elsewhere says what a call does to its arguments.
         leaves = leaves | {p: leaf for p, leaf in reference.run().items() if p[0] == "args"}
@@ -68,7 +69,7 @@ def record_case(case: Case, expected: Any) -> NewPin:
     )
     # Judging by the decoded file proves the very bytes that tests will read.
     record = decode(content)
-    rerun = judge(reference, record.baseline, case.options, diagnose=False)
+    rerun = judge(reference, record.baseline, case.options, device=real_device(), diagnose=False)
     own = _expected_agrees(expected, case, record) if from_elsewhere else rerun
     if not own.ok:
         raise Inconclusive(own.with_notes("these are the pin's own outputs, so no candidate could pass it"))
@@ -180,7 +181,11 @@ def _on_old_inputs(
         with x64_as(record.x64):
             args = restored(case.args, record.inputs) if record.has_inputs else case.args
             return judge(
-                Side(case.reference, args, record.options), record.baseline, record.options, diagnose=False
+                Side(case.reference, args, record.options),
+                record.baseline,
+                record.options,
+                device=real_device(),
+                diagnose=False,
             )
     except Exception as error:  # The reference is the user's code, which need not accept its old inputs.
         if not anything_moved:

@@ -98,6 +98,10 @@ def _enter(report: Report, has_tolerance: bool) -> None:
             report=None if verdict == "pass" else report.abridged(),
             weakened=report.weakened,
             has_tolerance=has_tolerance,
+            simulated=report.simulated,
+            unsimulated=report.unsimulated,
+            looser=report.looser,
+            warnings=report.warnings,
         )
         absorb([check])
 
@@ -133,7 +137,7 @@ def _folded(earlier: Check, later: Check) -> Check:
     # Of failures the last is kept, which is the one that Hypothesis has shrunk.
     kept = earlier if later.verdict == "pass" and earlier.used >= later.used else later
     return dataclasses.replace(
-        kept,
+        kept.with_marks_of(earlier).with_marks_of(later),
         count=earlier.count + later.count,
         dtypes=tuple(sorted({*earlier.dtypes, *later.dtypes})),
         weakened=tuple(dict.fromkeys((*earlier.weakened, *later.weakened))),

@@ -14,6 +14,8 @@ from .codec import plain, typed
 from .report import Report, Verdict
 
 FORMAT = 1
+# A property test may repeat one warning hundreds of times, each with other figures.
+_MOST_WARNINGS = 4
 
 Status = Literal["passed", "failed", "crashed", "timed out", "unusable", "not run"]
 
@@ -39,6 +41,23 @@ class Check:
     weakened: tuple[str, ...] = ()
     # False for a check that simply holds or not, as of donation. Its `used` is 0 or infinite.
     has_tolerance: bool = True
+    # Under a simulated device: its name if the candidate ran in its arithmetic, and else why it did not.
+    simulated: str = ""
+    unsimulated: str = ""
+    # By what factor a device's noise loosened the limit.
+    looser: float = 1.0
+    warnings: tuple[str, ...] = ()
+
+    def with_marks_of(self, other: "Check") -> "Check":
+        """This check, standing for another too. It counts as simulated only if both were."""
+        return dataclasses.replace(
+            self,
+            weakened=tuple(dict.fromkeys((*self.weakened, *other.weakened))),
+            simulated=other.simulated and self.simulated,
+            unsimulated=self.unsimulated or other.unsimulated,
+            looser=max(self.looser, other.looser),
+            warnings=tuple(dict.fromkeys((*self.warnings, *other.warnings)))[:_MOST_WARNINGS],
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +85,8 @@ class ProfileRun:
     tests: dict[str, int] = dataclasses.field(default_factory=dict)
     checks: list[Check] = dataclasses.field(default_factory=list)
     failures: list[FailedTest] = dataclasses.field(default_factory=list)
+    # The device whose arithmetic it simulates, if any.
+    simulated: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -62,6 +62,11 @@ class Report:
     weakened: tuple[str, ...] = ()
     # Set only by `abridged`, whose result has too few leaves to be put into words again.
     text: str = ""
+    # Under a simulated device: its name if the candidate ran in its arithmetic, and else why it did not.
+    simulated: str = ""
+    unsimulated: str = ""
+    # By what factor a device's noise has loosened the limit that was recorded or measured on a CPU.
+    looser: float = 1.0
 
     @property
     def verdict(self) -> Verdict:
@@ -127,6 +132,8 @@ class Report:
         if self.text:
             return self.text
         lines = [f"{self.name}: {self._headline()}" if self.name else self._headline()]
+        lines += [f"simulated: in the arithmetic of {self.simulated}, on the CPU"] * bool(self.simulated)
+        lines += [f"not simulated: {self.unsimulated}"] * bool(self.unsimulated)
         lines += _labelled("weakened", self.weakened)
         for leaf in self.bad_leaves:
             first, *rest = leaf.findings or (leaf.verdict,)

@@ -10,6 +10,7 @@ from ..reports.report import Report, counted
 
 ABSENT = "-"
 WEAK = "weak"
+UNSIMULATED = "not simulated"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +57,14 @@ def rows(runs: Sequence[ProfileRun]) -> list[Row]:
     ]
 
 
+def labelled(run: ProfileRun) -> str:
+    """A profile's name, which says so if it is a simulation."""
+    return run.profile + " (simulated)" * bool(run.simulated)
+
+
 def heading(run: ProfileRun) -> str:
     """A column's title. A star marks a profile with native's bits, whose passes prove nothing more."""
-    return run.profile + "*" * (run.moved == [])
+    return labelled(run) + "*" * (run.moved == [])
 
 
 def cell(check: Check | None) -> str:
@@ -66,19 +72,38 @@ def cell(check: Check | None) -> str:
         return ABSENT
     if check.expected:
         return "xfail"
-    return f"{WEAK} {_result(check)}" if check.weakened else _result(check)
+    if is_left_out(check):
+        return UNSIMULATED
+    looser = f" of {times(check.looser)}" * (check.looser > 1 and check.verdict == "pass")
+    return f"{WEAK} " * bool(check.weakened) + _result(check) + looser
 
 
-def weakened(runs: Sequence[ProfileRun]) -> dict[str, list[str]]:
-    """Each reason for which a weaker rule was used, with the checks that it was used for."""
-    found: dict[str, list[str]] = {}
+def is_left_out(check: Check) -> bool:
+    """Whether it passed under a simulated device without being simulated, and so shows nothing."""
+    return bool(check.unsimulated) and check.verdict == "pass"
+
+
+def remarks(check: Check) -> list[tuple[str, str]]:
+    """What must be said beside a check's result, each sentence after its kind."""
+    if check.expected:
+        return []
+    said = [("weakened", reason) for reason in check.weakened] + [
+        ("warning", text) for text in check.warnings
+    ]
+    return [(UNSIMULATED, check.unsimulated)] if is_left_out(check) else said
+
+
+def remarked(runs: Sequence[ProfileRun]) -> dict[tuple[str, str], list[str]]:
+    """Each remark, with the checks that it is about."""
+    found: dict[tuple[str, str], list[str]] = {}
+    labels = {run.profile: labelled(run) for run in runs}
     for row in rows(runs):
-        profiles: dict[str, list[str]] = {}
+        profiles: dict[tuple[str, str], list[str]] = {}
         for name, check in row.cells.items():
-            for reason in () if check.expected else check.weakened:
-                profiles.setdefault(reason, []).append(name)
-        for reason, names in profiles.items():
-            found.setdefault(reason, []).append(f"{row.test} ({row.label}), under {', '.join(names)}")
+            for remark in remarks(check):
+                profiles.setdefault(remark, []).append(labels[name])
+        for remark, names in profiles.items():
+            found.setdefault(remark, []).append(f"{row.test} ({row.label}), under {', '.join(names)}")
     return found
 
 
@@ -103,9 +128,11 @@ def times(share: float) -> str:
 
 def outcome(run: ProfileRun) -> str:
     """A profile's status, with what it counted and what it ran on."""
-    made = sum(check.count for check in run.checks if not check.expected)
+    made = sum(check.count for check in run.checks if not (check.expected or is_left_out(check)))
+    left_out = sum(check.count for check in run.checks if is_left_out(check))
     expected = sum(check.count for check in run.checks if check.expected)
-    counts = [counted(made, "check")] + [counted(expected, "expected failure")] * bool(expected)
+    counts = [counted(made, "check")] + [f"{left_out:,} {UNSIMULATED}"] * bool(left_out)
+    counts += [counted(expected, "expected failure")] * bool(expected)
     tests = ", ".join(f"{count} {word}" for word, count in sorted(run.tests.items()))
     parts = [run.status, *([", ".join(counts), f"tests: {tests}"] if tests else [])]
     return "; ".join(parts)
@@ -117,6 +144,8 @@ def platform(run: ProfileRun) -> str:
         return ""
     facts = [run.machine.get(key) for key in ("architecture", "cpu", "device")]
     text = ", ".join([f"jax {run.machine.get('jax')}", *(fact for fact in facts if fact and fact != "cpu")])
+    if run.simulated:
+        return f"{text}; {run.simulated} is simulated on this CPU, and no such device ran"
     if run.moved:
         return f"{text}; differs from native in {len(run.moved)} of {len(run.canary)} canary programs"
     if run.moved == []:
@@ -128,17 +157,23 @@ def conclusion(runs: Sequence[ProfileRun]) -> list[str]:
     """The worst margin, and the verdict."""
     table, shown = rows(runs), columns(runs)
     cells = [(check, row, name) for row in table for name, check in row.cells.items() if not check.expected]
-    lines = []
+    cells = [entry for entry in cells if not is_left_out(entry[0])]
+    labels, lines = {run.profile: labelled(run) for run in runs}, []
+    is_looser = any(check.looser > 1 for check, _, _ in cells)
     if cells := [entry for entry in cells if entry[0].has_tolerance or entry[0].verdict != "pass"]:
         check, row, name = max(cells, key=lambda entry: _gravity(entry[0]))
         used = f"{percent(check.used)} of the tolerance" if check.verdict == "pass" else _result(check)
-        lines.append(f"Worst margin: {used}, under {name}, in {row.test} ({row.label}).")
+        lines.append(f"Worst margin: {used}, under {labels[name]}, in {row.test} ({row.label}).")
     if gaps := sum(len(row.cells) < len(shown) for row in table):
         lines.append(f"{counted(gaps, 'check')} did not run under every profile, shown as {ABSENT!r}.")
     if weak := sum(any(c.weakened and not c.expected for c in row.cells.values()) for row in table):
         lines.append(f"{counted(weak, 'check')} used a weaker rule than the measured one, shown as {WEAK!r}.")
-    bad = [f"{run.profile} ({run.status})" for run in runs if run.status not in ("passed", "not run")]
-    good = [run.profile for run in runs if run.status == "passed" and run.moved != []]
+    if is_looser:
+        lines.append("'of 300x' means that the device's own errors make the limit 300 times the CPU's.")
+    if left_out := sum(any(map(is_left_out, row.cells.values())) for row in table):
+        lines.append(f"{counted(left_out, 'check')} could not be simulated, which is not a pass.")
+    bad = [f"{labelled(run)} ({run.status})" for run in runs if run.status not in ("passed", "not run")]
+    good = [labelled(run) for run in runs if run.status == "passed" and run.moved != []]
     inert = [run.profile for run in runs if run.status == "passed" and run.moved == []]
     absent = [run.profile for run in runs if run.status == "not run"]
     groups = {"Not passed": bad, "Passed": good, "Passed, but same bits as native": inert, "Not run": absent}
@@ -146,9 +181,8 @@ def conclusion(runs: Sequence[ProfileRun]) -> list[str]:
 
 
 def _worse(one: Check, other: Check) -> Check:
-    """The graver of two checks that share a cell, with the reasons for which either was weakened."""
-    reasons = tuple(dict.fromkeys((*one.weakened, *other.weakened)))
-    return dataclasses.replace(max(one, other, key=_gravity), weakened=reasons)
+    """The graver of two checks that share a cell, with the marks of both."""
+    return max(one, other, key=_gravity).with_marks_of(one).with_marks_of(other)
 
 
 def _gravity(check: Check) -> tuple[bool, bool, bool, float]:

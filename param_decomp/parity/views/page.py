@@ -12,6 +12,12 @@ from . import matrix
 
 # By exit status.
 _HEADLINES = ("All checks agree", "Some tests did not pass", "Something could not be run")
+# The heading for each kind of remark.
+_REMARKS = {
+    "weakened": "Checks that used a weaker rule than the measured one",
+    "warning": "Warnings",
+    matrix.UNSIMULATED: "Checks that could not be simulated",
+}
 
 # templates/figures.html draws the figures as SVG, and this module works out where things go in them.
 # The largest share of the tolerance that each colour stands for, its class in page.css, and its legend.
@@ -37,9 +43,17 @@ def render(runs: Sequence[ProfileRun]) -> str:
         lstrip_blocks=True,
     )
     templates.globals.update(
-        matrix=matrix, growth_points=growth_points, squares=squares, FRAME=FRAME, LEVELS=LEVELS
+        matrix=matrix,
+        growth_points=growth_points,
+        squares=squares,
+        FRAME=FRAME,
+        LEVELS=LEVELS,
+        REMARKS=_REMARKS,
     )
-    return templates.get_template("page.html").render(runs=runs, headline=_HEADLINES[exit_status(runs)])
+    labels = {run.profile: matrix.labelled(run) for run in runs}
+    return templates.get_template("page.html").render(
+        runs=runs, labels=labels, headline=_HEADLINES[exit_status(runs)]
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -80,8 +80,8 @@ def print_runs(runs: Sequence[ProfileRun]) -> None:
     """The failures, the matrix, each profile's state and the verdict."""
     _print_failures(runs)
     _print_matrix(runs)
-    for reason, checks in matrix.weakened(runs).items():
-        click.secho(printable(f"weakened: {reason}"), fg="yellow")
+    for (kind, text), checks in matrix.remarked(runs).items():
+        click.secho(printable(f"{kind}: {text}"), fg="yellow")
         click.echo(textwrap.indent(printable("\n".join(checks)), "    ") + "\n")
     for run in runs:
         _print_run(run, matrix.outcome(run))
@@ -96,6 +96,13 @@ def print_readiness(run: ProfileRun, description: str) -> None:
     _print_run(run, f"{state} ({description})" if description else state)
 
 
+def print_device(name: str, description: str) -> None:
+    """A simulated device, which needs nothing that `native` does not."""
+    click.echo(
+        f"{click.style(printable(name), bold=True)} (simulated): {printable(description or 'your own')}"
+    )
+
+
 def print_failed_command(profile: str, status: int) -> None:
     click.secho(printable(f"{profile}: the command exited with status {status}"), fg="red", bold=True)
 
@@ -103,7 +110,7 @@ def print_failed_command(profile: str, status: int) -> None:
 def _print_run(run: ProfileRun, state: str) -> None:
     """A profile's name and state, and below them whatever else there is to say of it."""
     colour = {"passed": "green", "not run": "yellow"}.get(run.status, "red")
-    click.echo(f"{click.style(printable(run.profile), fg=colour, bold=True)}: {printable(state)}")
+    click.echo(f"{click.style(printable(matrix.labelled(run)), fg=colour, bold=True)}: {printable(state)}")
     details = [matrix.platform(run), run.problem, *(f"note: {note}" for note in run.notes)]
     for text in filter(None, details):
         click.echo(textwrap.indent(printable(text), "    "))
@@ -114,7 +121,7 @@ def _print_failures(runs: Sequence[ProfileRun]) -> None:
     failed: dict[str, dict[str, list[str]]] = {}
     for run in runs:
         for failure in run.failures:
-            failed.setdefault(failure.test, {}).setdefault(run.profile, []).append(failure.text)
+            failed.setdefault(failure.test, {}).setdefault(matrix.labelled(run), []).append(failure.text)
     for test, texts in failed.items():
         first, *others = texts
         also = f" (and under {', '.join(others)})" if others else ""
@@ -148,7 +155,7 @@ def _print_matrix(runs: Sequence[ProfileRun]) -> None:
 
 def _styled(check: Check | None, width: int) -> str:
     text = matrix.cell(check).rjust(width)
-    if check is None or check.expected:
+    if check is None or check.expected or matrix.is_left_out(check):
         return click.style(text, dim=True)
     if check.verdict != "pass":
         return click.style(text, fg="red", bold=True)
@@ -156,7 +163,13 @@ def _styled(check: Check | None, width: int) -> str:
 
 
 def summary_title(checks: Sequence[Check]) -> str:
-    return f"parity: {counted(sum(check.count for check in checks), 'check')}, closest to their limit first"
+    made = counted(sum(check.count for check in checks if not matrix.is_left_out(check)), "check")
+    # A suite may choose a device for some of its tests only.
+    names = {check.simulated for check in checks if not check.unsimulated}
+    devices = ", ".join(sorted(names)) if all(names) else ""
+    return printable(
+        f"parity: {made}{f' on a simulated {devices}' * bool(devices)}, closest to their limit first"
+    )
 
 
 def summary_lines(checks: Sequence[Check]) -> list[str]:
@@ -164,21 +177,26 @@ def summary_lines(checks: Sequence[Check]) -> list[str]:
     ranked = sorted(
         checks, key=lambda check: (check.verdict == "pass", -check.used, not check.has_tolerance, check.test)
     )
-    shown = [
-        _summary_line(check) + "  (weakened)" * bool(check.weakened) for check in ranked[:_CLOSEST_SHOWN]
-    ]
-    by_reason: dict[str, list[str]] = {}
+    closest = [check for check in ranked if not matrix.is_left_out(check)][:_CLOSEST_SHOWN]
+    shown = [_summary_line(check) + "  (weakened)" * bool(check.weakened) for check in closest]
+    by_remark: dict[str, list[str]] = {}
     for check in ranked:
-        for reason in check.weakened:
-            by_reason.setdefault(reason, []).append(_summary_line(check))
-    for reason, weakened in by_reason.items():
-        shown += [f"weakened: {reason}", *weakened[:_CLOSEST_SHOWN]]
-        if rest := weakened[_CLOSEST_SHOWN:]:
+        for kind, text in matrix.remarks(check):
+            if kind != "warning":  # pytest lists those itself.
+                by_remark.setdefault(f"{kind}: {text}", []).append(_summary_line(check))
+        if check.looser > 1:
+            by_remark.setdefault("held to a looser limit than on a CPU:", []).append(_summary_line(check))
+    for remark, lines in by_remark.items():
+        shown += [remark, *lines[:_CLOSEST_SHOWN]]
+        if rest := lines[_CLOSEST_SHOWN:]:
             shown.append(f"{'':>12}  and {len(rest)} more")
     return [printable(line) for line in shown]
 
 
 def _summary_line(check: Check) -> str:
     share = f"{check.used:.1%}" if check.verdict == "pass" and check.has_tolerance else check.verdict
+    share = matrix.ABSENT if matrix.is_left_out(check) else share
     what = check.name or (f"line {check.line}" if check.line else "")
-    return f"{share:>12}  {check.test}  {what}".rstrip()
+    marks = [f"simulated {check.simulated}"] * bool(check.simulated)
+    marks += [f"limit {matrix.times(check.looser)} the CPU's"] * (check.looser > 1)
+    return f"{share:>12}  {check.test}  {what}".rstrip() + f"  ({', '.join(marks)})" * bool(marks)

@@ -22,7 +22,7 @@ from .widths import FLOAT32
 _DOT_BLOCK = 512
 _SUM_BLOCK = 64
 # Shaking an operand copies it for each lane. Above this many elements, that is likely a weight matrix.
-_LARGE = 1 << 16
+LARGE = 1 << 16
 # Equal terms all round the same way while the total stays between two powers of two. A run of n of them
 # is then off by up to n/4 roundoffs, and typically by 0.43 n/8. Up to this length, that is no more than
 # the random error, 0.43 √(n/2), so it is not worth looking for.
@@ -80,7 +80,7 @@ def _terms_are_alike(*operands: Any) -> Any:
     def both() -> Any:
         return constant & (jnp.ptp(large[0]) == 0)
 
-    if large[0].size <= _LARGE or jax.sharding.get_abstract_mesh().manual_axes:
+    if large[0].size <= LARGE or jax.sharding.get_abstract_mesh().manual_axes:
         return both()  # Under shard_map the branches of a cond could differ in type.
     return lax.cond(constant, both, lambda: constant)
 
@@ -124,7 +124,7 @@ def _product(step: Step, terms: int, axes: Sequence[Sequence[int]] | None = None
     if noisy[0] != noisy[1]:
         which = noisy.index(True)
     else:
-        which = int((rhs.size > lhs.size) == (noisy[0] or max(lhs.size, rhs.size) <= _LARGE))
+        which = int((rhs.size > lhs.size) == (noisy[0] or max(lhs.size, rhs.size) <= LARGE))
     total = _summed(step, _run_length(terms, _DOT_BLOCK), which, axes[which], step.held_unit)
     if step.unit > FLOAT32:
         exact = total == lax.reduce_precision(total, 8, jnp.finfo(op.outputs[0].dtype).nmant)

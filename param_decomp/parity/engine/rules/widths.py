@@ -55,6 +55,13 @@ def as_traced(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
     return op.primitive(narrowed, op.params)
 
 
+def names_algorithm(op: Op) -> bool:
+    """Whether a product's `precision` is a dot algorithm, which says itself how the operands are rounded."""
+    precision = op.params.get("precision")
+    is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    return is_algorithm and precision != lax.DotAlgorithmPreset.DEFAULT
+
+
 def at_highest_precision(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
     """A product's precision or algorithm would round the operands again."""
     return retyped(op, operands, widths, precision=(lax.Precision.HIGHEST,) * 2)

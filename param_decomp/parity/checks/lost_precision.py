@@ -1,0 +1,302 @@
+"""A `precision=` that the reference has and the candidate has lost.
+
+Checks run under `matmul_precision`, which gives a bare `@` the highest precision. So both sides are traced
+once more without it, and their products are paired by the inputs that they are computed from.
+"""
+
+import collections
+import dataclasses
+import math
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from ..accelerators import Accelerator, accelerators
+from ..comparison.host import to_host, widened
+from ..comparison.tolerances import Options, is_inexact
+from ..comparison.trees import Leaf, Leaves
+from ..engine.arithmetic import Arithmetic
+from ..engine.compiled import CompiledRun
+from ..engine.products import Product, product_of, terms_of
+from ..engine.quirks import Quirk, Simulation
+from ..engine.rules.rule import Kind
+from ..engine.rules.table import kind_of, rule_of
+from ..engine.rules.widths import FLOAT32, HALF, TINY, names_algorithm
+from ..noise.baseline import Baseline, verdict
+from ..noise.estimate import rms
+from ..noise.wide import NoWideRun, wide_outputs
+from ..programs.program import Block, Op, Program, Var
+from ..reports.divergence import Divergence
+from ..reports.report import Report, abridged
+from ..settings import settings
+from .accelerated import place
+from .sides import Side
+
+# For each pin that is open, the reference that was found to ask for no precision.
+_asks_nothing: weakref.WeakKeyDictionary[Baseline, object] = weakref.WeakKeyDictionary()
+
+
+class _Ancestry(NamedTuple):
+    """The program's inputs that a value is computed from."""
+
+    direct: frozenset[Hashable] = frozenset()  # Those that reach it through no product,
+    fed: frozenset[Hashable] = frozenset()  # through exactly one,
+    every: frozenset[Hashable] = frozenset()  # and in any way.
+
+
+class _Use(NamedTuple):
+    """One product of a program. `work` counts its multiply-adds, over all trips of the scans around it."""
+
+    op: Op
+    ancestry: _Ancestry
+    work: int
+    is_narrow: bool  # Its operands were widened from half precision, so rounding them again loses nothing.
+
+
+class _Loss(NamedTuple):
+    """What one device makes of the products that ask for too little, each beside the reference's."""
+
+    pairs: dict[Op, Op]
+    product: Product
+    error: float  # Relative to the worst leaf's root mean square.
+    report: Report
+
+
+def with_lost_precision(
+    report: Report, candidate: Side, reference: Side, baseline: Baseline, options: Options,
+    device: Accelerator | None, pinned: bool,
+) -> Report:  # fmt: skip
+    """A passing report, as a failure if its device loses precision, and with a warning if another would."""
+    # Under fixed tolerances nothing else is traced on a CPU.
+    if (options.is_fixed and not device) or not (theirs := _asking(reference, baseline, pinned)):
+        return report
+    if (ours := candidate.as_written().program_or_none(baseline.expected)) is None:
+        return report
+    devices = accelerators(settings()) | ({device.name: device} if device else {})
+    try:
+        losses = _losses(ours, theirs, list(devices.values()), baseline, options)
+    except NoWideRun as error:
+        return report.with_notes(f"the search for a lost precision= could not run the candidate ({error})")
+    if not losses:
+        return report
+    if device and (loss := losses.get(device.name)):
+        return _failure(report, loss, device)
+    names = collections.defaultdict(list)
+    for name, loss in losses.items():
+        names[f"{_size(loss)}, in {loss.product}"].append(name)
+    pairs = {op: other for loss in losses.values() for op, other in loss.pairs.items()}
+    lines = [
+        "the candidate asks for less precision than the reference, which shows only on another device",
+        *abridged(list(dict.fromkeys(f"{_line(op)}\n    {_remedy(other)}" for op, other in pairs.items()))),
+        *(f"simulated {', '.join(some)}: {size}" for size, some in names.items()),
+    ]
+    return dataclasses.replace(report, warnings=(*report.warnings, "\n".join(lines)))
+
+
+def _asking(reference: Side, baseline: Baseline, pinned: bool) -> Program | None:
+    """The reference as it is written, if any of its products asks for a precision."""
+    if _asks_nothing.get(baseline) is reference.call.fn:
+        return None
+    try:
+        # A reference that has just been measured shows without a new trace whether it has any such product.
+        may_ask = pinned or any(map(_is_wide_product, reference.program(baseline.expected).block.walk()))
+        program = reference.as_written().program(baseline.expected) if may_ask else None
+    except Exception:  # It is the user's code. JAX may not trace it, and a pin's may no longer run at all.
+        program = None
+    if program and any(_is_wide_product(op) and _asked(op) for op in program.block.walk()):
+        return program
+    _asks_nothing[baseline] = reference.call.fn
+    return None
+
+
+def _is_wide_product(op: Op) -> bool:
+    """Whether `precision=` can change it."""
+    return rule_of(op).on_matrix_unit and any(
+        var.dtype in (np.float32, np.complex64) for var in op.inputs[:2]
+    )
+
+
+def _asked(op: Op) -> str | None:
+    """A product's `precision` as the user would write it; None for the default."""
+    precision = op.params["precision"]
+    if names_algorithm(op):
+        return repr(precision) if isinstance(precision, tuple) else f'"{precision}"'
+    names = {each.name for each in precision} if isinstance(precision, tuple) else set()
+    return next((f'"{name.lower()}"' for name in ("HIGHEST", "HIGH") if name in names), None)
+
+
+def _uses(program: Program) -> list[_Use]:
+    ancestries: dict[Var, _Ancestry] = collections.defaultdict(_Ancestry)
+    narrow: set[Var] = set()
+    uses: dict[Op, _Use] = {}
+    for var, value in zip(program.block.inputs, program.inputs, strict=True):
+        if is_inexact(var.dtype) and var.size:
+            # The two sides may close over one array in different layouts, so it is known by its values.
+            name = frozenset([(var.size, float(np.nan_to_num(np.abs(to_host(value)).max())))])
+            ancestries[var] = _Ancestry(name, every=name)
+
+    def joined(sources: Sequence[Var]) -> _Ancestry:
+        return _Ancestry(
+            *(frozenset().union(*sets) for sets in zip(*(ancestries[v] for v in sources), strict=True))
+        )
+
+    def flow(sources: Sequence[Var], targets: Sequence[Var]) -> bool:
+        """Whether any target has gained an ancestor."""
+        new = {target: joined([source, target]) for source, target in zip(sources, targets, strict=False)}
+        has_gained = any(ancestries[target] != ancestry for target, ancestry in new.items())
+        ancestries.update(new)
+        return has_gained
+
+    def visit(block: Block, trips: int) -> None:
+        for op in block.ops:
+            for body in op.bodies:
+                flow(op.inputs, body.inputs)
+                narrow.update(inner for x, inner in zip(op.inputs, body.inputs, strict=False) if x in narrow)
+                visit(body, trips * op.params.get("length", 1))
+                while flow(op.bodies[-1].outputs[: op.carried], body.inputs):
+                    visit(body, trips * op.params.get("length", 1))
+                flow(body.outputs, op.outputs)
+            if op.bodies:
+                continue
+            ancestry, floats = joined(op.inputs), [var for var in op.inputs if is_inexact(var.dtype)]
+            is_narrow = bool(floats) and all(var in narrow or var.dtype in (*HALF, *TINY) for var in floats)
+            if rule_of(op).on_matrix_unit:
+                uses[op] = _Use(op, ancestry, trips * op.outputs[0].size * terms_of(op), is_narrow)
+                ancestry = _Ancestry(fed=ancestry.direct, every=ancestry.every)
+            elif is_narrow and kind_of(op) is Kind.EXACT:
+                narrow.update(op.outputs)
+            ancestries.update(dict.fromkeys(op.outputs, ancestry))
+
+    visit(program.block, 1)
+    return list(uses.values())
+
+
+def _likeness(one: _Use, other: _Use) -> tuple[float, ...]:
+    """Larger for products that are more likely the same. Its first number is 0 for unrelated ones."""
+
+    def shared(a: frozenset[Hashable], b: frozenset[Hashable]) -> float:
+        # A product that is fused from several, or runs in a scan, has the inputs of them all.
+        return len(a & b) / min(len(a), len(b)) if a and b else float(a == b)
+
+    ours, theirs = one.ancestry, other.ancestry
+    return (
+        shared(ours.direct, theirs.direct),
+        one.op.is_backward == other.op.is_backward,
+        -len(ours.every ^ theirs.every),
+        -len(ours.direct ^ theirs.direct) - len(ours.fed ^ theirs.fed),
+        terms_of(one.op) == terms_of(other.op),
+    )
+
+
+def _groups(ours: list[_Use], theirs: list[_Use]) -> list[tuple[list[_Use], list[_Use]]]:
+    """The candidate's products beside the reference's that are most like them. Ties share a group."""
+    groups: dict[tuple[int, ...], list[_Use]] = collections.defaultdict(list)
+    for use in ours:
+        scores = [_likeness(use, other) for other in theirs]
+        if (best := max(scores))[0] > 0:
+            groups[tuple(i for i, score in enumerate(scores) if score == best)].append(use)
+    return [(some, [theirs[i] for i in numbers]) for numbers, some in groups.items()]
+
+
+def _lost(
+    groups: list[tuple[list[_Use], list[_Use]]], ours: list[_Use], theirs: list[_Use], device: Accelerator
+) -> dict[Op, Op]:
+    """The candidate's products that the device rounds more than their counterparts."""
+
+    def unit(use: _Use) -> float:
+        product = None if use.is_narrow else product_of(use.op, device)
+        return max(product.unit if product else 0.0, FLOAT32)
+
+    def work(uses: list[_Use], level: float = math.inf) -> int:
+        return sum(use.work for use in uses if unit(use) <= level)
+
+    pairs = {}
+    for own, others in groups:
+        if not (asking := [other for other in others if _is_wide_product(other.op) and _asked(other.op)]):
+            continue
+        level = max(map(unit, asking))
+        # A rewrite may do less work or more. Precision is lost only if both its amount and its share fall.
+        precise, wanted = work(own, level), work(others, level)
+        if precise >= wanted or precise * work(others) >= wanted * work(own):
+            continue
+        # Products that are only similar may be paired wrongly, so the whole program must show the loss too.
+        if any(use.ancestry != others[0].ancestry for use in own) and work(ours, level) >= work(
+            theirs, level
+        ):
+            continue
+        # Where the two sides have as many, those in the same places are counterparts.
+        twins = others if len(own) == len(others) else asking[:1] * len(own)
+        lost = {
+            use.op: twin.op for use, twin in zip(own, twins, strict=True) if unit(use) > level >= unit(twin)
+        }
+        pairs.update(lost)
+    return pairs
+
+
+def _losses(
+    candidate: Program, reference: Program, devices: list[Accelerator], baseline: Baseline, options: Options
+) -> dict[str, _Loss]:
+    """By device, where rounding those products alone moves the outputs by more than float32's tolerance."""
+    ours, theirs = _uses(candidate), _uses(reference)
+    groups, truth, losses = _groups(ours, theirs), baseline.wide or baseline, {}
+    for device in devices:
+        if not (pairs := _lost(groups, ours, theirs, device)):
+            continue
+        # The operands' rounding outweighs any truncation, and without that most devices share a compilation.
+        products = {op: product_of(op, dataclasses.replace(device, blocks=())) for op in pairs}
+        simulation = Simulation(candidate.block, {op: Quirk(product) for op, product in products.items()})
+        exact = {p: leaf for p, leaf in wide_outputs(candidate, 32).items() if p in truth.expected}
+        outputs = zip(
+            candidate.names, CompiledRun(candidate, Arithmetic(32, simulation=simulation))(), strict=True
+        )
+        rounded = {path: Leaf(exact[path].name, to_host(x)) for path, x in outputs if path in exact}
+        report = verdict(rounded, Baseline(exact, truth.noise), dataclasses.replace(options, allow_nan=True))
+        if report.bad_leaves and report.used > 1:
+            product = next(product for product in products.values() if product)
+            losses[device.name] = _Loss(pairs, product, _error(rounded, exact, report), report)
+    return losses
+
+
+def _error(rounded: Leaves, exact: Leaves, report: Report) -> float:
+    ours, theirs = (widened(leaves[report.bad_leaves[0].path].value) for leaves in (rounded, exact))
+    with np.errstate(all="ignore"):
+        return rms(ours - theirs) / (rms(theirs) or 1.0)
+
+
+def _size(loss: _Loss) -> str:
+    worst = loss.report.bad_leaves[0]
+    times = f", {worst.used:,.0f} times the tolerance" if math.isfinite(worst.used) else ""
+    return f"{worst.name} is off by {loss.error:.1e} of its size{times}"
+
+
+def _line(op: Op) -> str:
+    return str(op.source or op.name)
+
+
+def _remedy(theirs: Op) -> str:
+    where = f" at {theirs.source.position}" if theirs.source else ""
+    return f"give this product precision={_asked(theirs)}, as the reference does{where}"
+
+
+def _failure(report: Report, loss: _Loss, device: Accelerator) -> Report:
+    (op, theirs), *rest = loss.pairs.items()
+    finding = f"without the matmul_precision setting, which holds only in checks, {_size(loss)}"
+    changed = {
+        leaf.path: msgspec.structs.replace(leaf, verdict="fail", findings=leaf.findings[:1])
+        for leaf in loss.report.bad_leaves
+    }
+    worst = changed[loss.report.bad_leaves[0].path]
+    changed[worst.path] = msgspec.structs.replace(worst, findings=(finding,))
+    others = dict.fromkeys(f"it is lost too at {_line(each)}" for each, _ in rest if each.source != op.source)
+    divergence = Divergence(
+        f"The candidate asks for less precision than the reference, so {device} multiplies in {loss.product}",
+        place(op),
+        place(theirs),
+        hints=(_remedy(theirs), *abridged(list(others))),
+    )
+    leaves = tuple(changed.get(leaf.path, leaf) for leaf in report.leaves)
+    simulated = device.name * device.is_simulated
+    return dataclasses.replace(report, leaves=leaves, divergence=divergence, simulated=simulated)

@@ -1,0 +1,259 @@
+"""Products on a matrix unit: operands that are rounded, several passes, and sums that truncate."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..accelerators import Accelerator, BlockSum
+from ..comparison.tolerances import is_inexact
+from ..programs.program import Op
+from .rules.widths import TO_FLOAT32, at_highest_precision, names_algorithm
+
+EXACT_UP_TO = 1 << 24
+"""A matmul of more multiply-adds gets the mean error of truncation. This many take about 0.1 s exactly."""
+POWER_BELOW = 0.72
+"""The power of two below a number is on average this share of it, 1 / (2 ln 2), by Benford's law."""
+# A block's sum is added in two halves that part at this power of two, since float32 holds each exactly.
+_HALVES = np.float32(1 << 12)
+
+Multiply = Callable[[Any, Any], Any]
+"""An operation's product of two float32 operands, at a CPU's precision."""
+
+
+class NumberFormat(NamedTuple):
+    """A float's name, how many fraction bits it stores, and its smallest normal number."""
+
+    name: str
+    bits: int
+    tiny: float
+
+    @classmethod
+    def of(cls, dtype: Any) -> "NumberFormat":
+        info = jnp.finfo(dtype)
+        return cls(info.dtype.name, int(info.nmant), float(info.tiny))
+
+
+_SINGLE = NumberFormat.of(np.float32)
+# As the names of JAX's dot algorithms spell them.
+FORMATS = {
+    "F16": NumberFormat.of(np.float16),
+    "BF16": NumberFormat.of(jnp.bfloat16),
+    "TF32": NumberFormat("tf32", 10, _SINGLE.tiny),
+    "F32": _SINGLE,
+    "F64": NumberFormat.of(np.float64),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """How a device carries out one product.
+
+    Each operand is split into `parts` numbers of its format, and the largest `passes` pairs are multiplied.
+    """
+
+    formats: tuple[NumberFormat, NumberFormat]
+    unit: float = 0.0  # The unit roundoff of what that leaves of the operands; 0 if it leaves all.
+    passes: int = 1
+    accumulator: NumberFormat = _SINGLE
+    block: BlockSum | None = None
+
+    @property
+    def parts(self) -> int:
+        return 1 if self.passes == 1 else 2 if self.passes <= 4 else 3
+
+    def __str__(self) -> str:
+        name = self.formats[0].name.replace("tf", "TF")
+        return name if self.passes == 1 else f"{self.passes} passes of {name}"
+
+
+def product_of(op: Op, device: Accelerator | None, coarsest: float = math.inf) -> Product | None:
+    """None if it is computed as on a CPU. An algorithm coarser than `coarsest` counts as not asked for."""
+    if not all(is_inexact(var.dtype) and var.size for var in op.inputs[:2]):
+        return None
+    own = NumberFormat.of(op.inputs[0].dtype), NumberFormat.of(op.inputs[1].dtype)
+    precision, bits = op.params["precision"], max(each.bits for each in own)
+    product = _of_algorithm(precision, own) if names_algorithm(op) else None
+    if product is None or product.unit > coarsest:
+        if device is None or bits > _SINGLE.bits:
+            return None
+        asked = {each.name for each in precision} if type(precision) is tuple else set()
+        name = device.highest if "HIGHEST" in asked else device.high if "HIGH" in asked else device.default
+        # Operands that the matrix unit can take as they are go there at any precision.
+        is_narrow = bits < _SINGLE.bits and not _of_algorithm(device.default, own).unit
+        product = Product(own) if is_narrow else _of_algorithm(name, own)
+    blocks, name = dict(device.blocks if device else ()), max(product.formats, key=lambda x: x.bits).name
+    if name.startswith("float8"):  # A device without float8 widens it to half precision.
+        name = "float8" if "float8" in blocks else "float16"
+    product = dataclasses.replace(product, block=blocks.get(name))
+    return product if product.unit or product.block or product.accumulator.bits < _SINGLE.bits else None
+
+
+def _of_algorithm(algorithm: Any, own: tuple[NumberFormat, NumberFormat]) -> Product:
+    """For a `lax.DotAlgorithm`, a preset, or the name of one."""
+    if isinstance(algorithm, lax.DotAlgorithm):
+        lhs, rhs, accumulator = map(NumberFormat.of, algorithm[:3])
+        passes = algorithm.num_primitive_operations
+    elif (name := str(algorithm)).startswith("ANY_F8"):
+        return Product(own)
+    else:
+        types, _, count = name.partition("_X")
+        (lhs, rhs, accumulator), passes = (FORMATS[word] for word in types.split("_")), int(count or 1)
+    product = Product((lhs, rhs), 0.0, passes, accumulator)
+    rounded = [to.bits for to, given in zip(product.formats, own, strict=True) if to.bits < given.bits]
+    return dataclasses.replace(product, unit=2.0 ** -((min(rounded) + 1) * product.parts) if rounded else 0.0)
+
+
+def summed_axes(op: Op) -> tuple[int, Sequence[int]]:
+    """An operand in which each sum runs along whole axes, and those axes."""
+    if op.name == "conv_general_dilated":
+        return 1, op.params["dimension_numbers"].rhs_spec[1:]
+    if op.name == "dot_general":
+        return 0, op.params["dimension_numbers"][0][0]
+    return 0, op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][0]
+
+
+def terms_of(op: Op) -> int:
+    """How many terms each of a product's sums has, at most."""
+    which, axes = summed_axes(op)
+    return math.prod(op.inputs[which].shape[axis] for axis in axes)
+
+
+def multiplier(op: Op, others: Sequence[Any]) -> Multiply:
+    """`others` are the operands after the two factors, such as the sizes of ragged groups."""
+    real = dataclasses.replace(op, params={**op.params, "preferred_element_type": np.dtype(np.float32)})
+    return lambda a, b: at_highest_precision(real, [a, b, *others], TO_FLOAT32)[0]
+
+
+def by_parts(multiply: Multiply, a: Any, b: Any) -> Any:
+    """A product of real or complex operands, from products of float32 ones."""
+    if not (jnp.iscomplexobj(a) or jnp.iscomplexobj(b)):
+        return multiply(a.astype(np.float32), b.astype(np.float32))
+    (p, q), (r, s) = ((jnp.real(x).astype(np.float32), jnp.imag(x).astype(np.float32)) for x in (a, b))
+    return lax.complex(multiply(p, r) - multiply(q, s), multiply(p, s) + multiply(q, r))
+
+
+def simulated_product(op: Op, product: Product, operands: Sequence[Any]) -> Any:
+    """The operation's result as the device gives it, in float32 or complex64."""
+    multiply = multiplier(op, operands[2:])
+
+    def one_pass(a: Any, b: Any) -> Any:
+        total = multiply(a, b)
+        if product.block is None:
+            return total
+        is_sharded = any(any(jax.typeof(x).sharding.spec) for x in (a, b))
+        if op.name == "dot_general" and total.size * terms_of(op) <= EXACT_UP_TO and not is_sharded:
+            cut = _matmul_in_blocks(a, b, total, op.params["dimension_numbers"], product)
+        else:
+            cut = total + mean_truncation(op, product, multiply, a, b)
+        return jnp.where(jnp.isfinite(cut), cut, total)
+
+    def all_passes(a: Any, b: Any) -> Any:
+        lhs, rhs = (_split(x, to, product) for x, to in zip((a, b), product.formats, strict=True))
+        pairs = sorted(np.ndindex(len(lhs), len(rhs)), key=sum)[: product.passes]
+        total = functools.reduce(lax.add, (one_pass(lhs[i], rhs[j]) for i, j in reversed(pairs)))
+        # An infinite operand leaves NaN in its later parts.
+        total = jnp.where(jnp.isnan(total), one_pass(lhs[0], rhs[0]), total) if len(pairs) > 1 else total
+        return _rounded(total, product.accumulator)
+
+    return by_parts(all_passes, *operands[:2])
+
+
+def _split(value: Any, to: NumberFormat, product: Product) -> list[Any]:
+    if not product.unit:
+        return [value]
+    parts = [_rounded(value, to)]
+    while len(parts) < product.parts:
+        value = value - parts[-1]
+        parts.append(_rounded(value, to))
+    return parts
+
+
+def _rounded(value: Any, to: NumberFormat) -> Any:
+    if to.bits >= _SINGLE.bits:
+        return value
+    if to.tiny == _SINGLE.tiny:
+        return lax.reduce_precision(value, 8, to.bits)
+    # XLA may skip a cast down that a cast up follows.
+    return lax.optimization_barrier(value.astype(to.name)).astype(np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _matmul_in_blocks(a: Any, b: Any, like: Any, dimension_numbers: Any, product: Product) -> Any:
+    assert product.block is not None
+    size = product.block.terms
+
+    def in_blocks(x: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
+        """As [blocks, terms, batch, rows]. A short last block is filled with zeros, which add nothing."""
+        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
+        groups = summed, batch, free
+        x = x.transpose(*summed, *batch, *free).reshape([math.prod(x.shape[i] for i in g) for g in groups])
+        x = jnp.pad(x, [(0, -len(x) % size), (0, 0), (0, 0)]) if len(x) > size else x
+        return x.reshape(-1, min(size, len(x)), *x.shape[1:])
+
+    summed, batch = dimension_numbers
+    lhs, rhs = in_blocks(a, summed[0], batch[0])[..., None], in_blocks(b, summed[1], batch[1])[..., None, :]
+    start = jnp.zeros_like(like).reshape(*lhs.shape[2:4], -1)
+    total = lax.scan(lambda total, xs: (block_sum(*xs, total, product), None), start, (lhs, rhs))[0]
+    return total.reshape(like.shape)
+
+
+def block_sum(a: Any, b: Any, total: Any, product: Product) -> Any:
+    """`total` plus the products of `a` and `b` along their first axis, as one step of a tensor core gives it.
+
+    All are float32, which holds each product exactly. A product's exponent is the sum of its factors', and
+    is not normalised.
+    """
+    assert product.block is not None
+    lhs, rhs = (
+        jnp.where(x == 0, 0, jnp.maximum(_with_bits(jnp.abs(x), 0), np.float32(own.tiny)))
+        for x, own in zip((a, b), product.formats, strict=True)
+    )
+    largest = jnp.maximum((lhs * rhs).max(0), _with_bits(jnp.abs(total), 0))
+    step = jnp.maximum(largest * np.float32(2.0**-product.block.bits), np.float32(_SINGLE.tiny))
+    counts, carried = jnp.trunc(a * b / step), jnp.trunc(total / step)
+    upper, upper_carried = (jnp.floor(x / _HALVES) * _HALVES for x in (counts, carried))
+    high, low = upper.sum(0) + upper_carried, (counts - upper).sum(0) + (carried - upper_carried)
+    # Adding the halves rounds to nearest. Where that went away from zero, the float before it is taken.
+    nearest = high + low
+    went_up = ((high - nearest) + low) * nearest < 0
+    towards_zero = (nearest.view(np.uint32) - went_up.astype(np.uint32)).view(np.float32)
+    return _with_bits(towards_zero, product.block.sum_bits) * step
+
+
+def _with_bits(value: Any, bits: int) -> Any:
+    """A float32 truncated to so many fraction bits."""
+    return (value.view(np.uint32) & np.uint32(2**32 - 2 ** (_SINGLE.bits - bits))).view(np.float32)
+
+
+def mean_truncation(op: Op, product: Product, multiply: Multiply, a: Any, b: Any) -> Any:
+    """What truncation adds to each sum on average, from two more products.
+
+    Each block takes half a last digit off the running sum, and each term loses half a step of the alignment.
+    Both are in proportion to the running sum, whose mean is the product with each term weighted by the share
+    of the sum that is still to come.
+    """
+    assert product.block is not None
+    block, terms, (which, axes), factors = product.block, terms_of(op), summed_axes(op), [a, b]
+    factors[which] = factors[which] * along(factors[which], axes, 1 - np.arange(terms) / terms)
+    running, surplus = multiply(*factors), multiply(jnp.sign(a), jnp.sign(b))
+    of_blocks = math.ceil(terms / block.terms) * max(2.0**-block.sum_bits - 2.0**-block.bits, 0) / 2
+    step = jnp.abs(running) * np.float32(POWER_BELOW * 2.0**-block.bits)
+    # A term loses nothing while its own last digit is above the step, as those of short formats often are.
+    typical = math.prod(jnp.abs(x).sum() / jnp.maximum(jnp.count_nonzero(x), 1) for x in (a, b))
+    digit = typical * np.float32(POWER_BELOW * 2.0 ** -sum(each.bits for each in product.formats))
+    of_term = step / 2 * (step / jnp.maximum(step + digit, np.float32(_SINGLE.tiny)))
+    return -running * np.float32(POWER_BELOW * of_blocks) - surplus * of_term
+
+
+def along(like: Any, axes: Sequence[int], values: np.ndarray) -> np.ndarray:
+    """A value for each term of a sum, in a shape that broadcasts against the operand."""
+    shape = [size if axis in axes else 1 for axis, size in enumerate(like.shape)]
+    ordered = values.reshape([like.shape[axis] for axis in axes]).transpose(np.argsort(axes))
+    return ordered.reshape(shape).astype(np.float32)

@@ -1,0 +1,249 @@
+"""What a device does to each operation that a CPU does not: once as a simulation, and once as noise.
+
+The simulation gives the one result that the device would. The noise gives the errors that any correct
+program could make there.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..accelerators import Accelerator
+from ..programs.program import Block, Op
+from .lanes import clean, draw
+from .products import (
+    POWER_BELOW,
+    Product,
+    along,
+    by_parts,
+    mean_truncation,
+    multiplier,
+    product_of,
+    simulated_product,
+    summed_axes,
+    terms_of,
+)
+from .rules.rule import ROUNDING, Kind, Method, Step, is_whole
+from .rules.sums import LARGE
+from .rules.table import kind_of, rule_of
+from .rules.widths import FLOAT32, roundoff_of, unit_roundoff
+
+Compute = Callable[[Sequence[Any]], list[Any]]
+
+# A function for which a device has no figure is taken to be as inexact as those that it is computed from.
+_BUILT_ON = {
+    **dict.fromkeys(("exp2", "sinh", "cosh", "pow"), ("exp",)),
+    **dict.fromkeys(("log1p", "log2", "asinh", "acosh", "atanh"), ("log",)),
+    "expm1": ("exp", "tanh"),
+}
+# The noise of a CPU's functions already allows for this many ulps.
+_ORDINARY_ULPS = 3.0
+# An error under this share of one that the operation makes anyway adds less than 1% to its noise.
+_NEGLIGIBLE = 1 / 8
+# Roundings from TF32's on count as coarse, as half precision's do.
+_COARSE = unit_roundoff(np.float16)
+_LEAST_FLOAT16 = np.finfo(np.float16).tiny
+
+
+@dataclasses.dataclass(frozen=True)
+class Quirk:
+    """How a device departs from a CPU in one operation. As an `Edit`, it simulates that."""
+
+    product: Product | None = None
+    ulps: float = 0.0
+    # x^y is exp(y log x), so the logarithm's error counts once for each unit in the result's logarithm.
+    log_ulps: float = 0.0
+    flushes: bool = False  # Whether subnormal float16 operands and results become zero.
+
+    def __call__(self, op: Op, compute: Compute, operands: list[Any], dial: None) -> Sequence[Any]:
+        if self.flushes:
+            operands = [
+                _flushed(x) if v.dtype == np.float16 else x for x, v in zip(operands, op.inputs, strict=True)
+            ]
+        if self.product:
+            results = [simulated_product(op, self.product, operands).astype(op.outputs[0].dtype)]
+        elif self.ulps:
+            operands = [
+                x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in operands
+            ]
+            results = [self._inexact(op, compute(operands)[0]).astype(op.outputs[0].dtype)]
+        else:
+            results = compute(operands)
+        return [_flushed(x) if self.flushes and x.dtype == np.float16 else x for x in results]
+
+    def _inexact(self, op: Op, value: Any) -> Any:
+        """Only the largest error is published, so the errors are spread evenly up to it."""
+        ulp = (value.view(np.uint32) & np.uint32(0x7F800000)).view(np.float32) * np.float32(2 * FLOAT32)
+        share = draw(value, np.uint32(0x9E3779B9)) / np.float32(math.sqrt(3))
+        # Whole results, such as exp(0) and a saturated tanh, are right on any device.
+        is_right = is_whole(value) & (jnp.abs(value) <= 1) | ~jnp.isfinite(value)
+        return _bounded(op, jnp.where(is_right, value, value + ulp * share * self._ulps_at(value)))
+
+    def _ulps_at(self, value: Any) -> Any:
+        if not self.log_ulps:
+            return np.float32(self.ulps)
+        return self.ulps + self.log_ulps * jnp.nan_to_num(jnp.abs(jnp.log(jnp.abs(value))), posinf=0.0)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether its noise is of half precision's size."""
+        return self.product is not None and max(self.product.unit, _unit_of_sum(self.product)) >= _COARSE
+
+    def beyond_noise(self, op: Op) -> "Quirk | None":
+        """The part of it that the operation's noise on a CPU does not cover."""
+        unit, product = roundoff_of(op), self.product
+        truncation = terms_of(op) * 2.0**-product.block.bits if product and product.block else 0.0
+        if product and truncation < _NEGLIGIBLE * max(unit, product.unit):
+            product = dataclasses.replace(product, block=None)
+        if product and not product.block and product.unit <= FLOAT32 and not _unit_of_sum(product):
+            product = None
+        is_faint = 2 * FLOAT32 * (self.ulps + self.log_ulps) < _NEGLIGIBLE * unit
+        if is_faint or self.ulps <= _ORDINARY_ULPS:
+            return Quirk(product, flushes=self.flushes) if product or self.flushes else None
+        return self
+
+    def shaken(self, step: Step, method: Method) -> Sequence[Any]:
+        """The results of the operation's own `method`, with this noise too."""
+        if self.flushes:
+            pairs = zip(step.operands, step.op.inputs, strict=True)
+            operands = [_maybe_flushed(step, x) if var.dtype == np.float16 else x for x, var in pairs]
+            step = dataclasses.replace(step, operands=operands)
+        results = [_noisy_product(step, method, self.product)] if self.product else list(method(step))
+        if self.ulps:
+            # An ulp is 2 roundoffs of the power of two below. An approximation's error is smooth, so half
+            # as much again is shared by all elements, and does not average out in a sum.
+            roundoffs = 2 * POWER_BELOW / math.sqrt(3) * self._ulps_at(results[0])
+            value = step.shake(results[0], roundoffs, unit=FLOAT32, stream=5)
+            results = [_bounded(step.op, value * (1 + _shared(step) * roundoffs / 2))]
+        pairs = zip(results, step.op.outputs, strict=True)
+        return [_maybe_flushed(step, x) if self.flushes and v.dtype == np.float16 else x for x, v in pairs]
+
+
+def quirks_of(block: Block, device: Accelerator | None, coarsest: float = math.inf) -> dict[Op, Quirk]:
+    """The operations in which a device departs from a CPU. With None, those that name a dot algorithm."""
+    found = ((op, _quirk_of(op, device, coarsest)) for op in block.walk() if not op.bodies)
+    return {op: quirk for op, quirk in found if quirk != Quirk()}
+
+
+def noisy_quirks(block: Block, device: Accelerator | None, coarsest: float = math.inf) -> dict[Op, Quirk]:
+    """Those of the quirks that add to a CPU's noise."""
+    found = ((op, quirk.beyond_noise(op)) for op, quirk in quirks_of(block, device, coarsest).items())
+    return {op: quirk for op, quirk in found if quirk and all(var.size for var in op.outputs)}
+
+
+def _quirk_of(op: Op, device: Accelerator | None, coarsest: float) -> Quirk:
+    product = product_of(op, device, coarsest) if rule_of(op).on_matrix_unit else None
+    if device is None or kind_of(op) is not Kind.ROUNDING:
+        return Quirk(product)
+    flushes = device.flushes_float16 and any(var.dtype == np.float16 for var in (*op.inputs, *op.outputs))
+    known, dtype = dict(device.ulps), op.outputs[0].dtype
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype == np.float64:
+        return Quirk(product, flushes=flushes)
+    ulps = known.get(op.name, max((known.get(name, 0.0) for name in _BUILT_ON.get(op.name, ())), default=0.0))
+    accuracy = op.params.get("accuracy")
+    if isinstance(accuracy, lax.Tolerance):
+        ulps = min(ulps, max(accuracy.ulps, accuracy.rtol / (2 * FLOAT32)))
+    elif accuracy == lax.AccuracyMode.HIGHEST:
+        ulps = 0.0
+    is_composed = op.name == "pow" and "pow" not in known and ulps
+    return Quirk(product, ulps, known.get("log", 0.0) if is_composed else 0.0, flushes)
+
+
+class Simulation:
+    """Some of a program's operations, each with its quirk. `platform` picks among `platform_dependent`."""
+
+    def __init__(self, block: Block, quirks: dict[Op, Quirk], platform: str | None = None) -> None:
+        self.quirks, self.platform = quirks, platform
+        # Devices that do the same to a program share its compilation.
+        self.key = platform, tuple(map(quirks.get, block.walk()))
+
+    def edit(self, op: Op) -> Quirk | None:
+        return self.quirks.get(op)
+
+    def dial(self, op: Op, controls: None) -> None:
+        return None
+
+
+def _bounded(op: Op, value: Any) -> Any:
+    bounds = rule_of(op).bounds
+    return jnp.clip(value, *bounds) if bounds else value
+
+
+def _flushed(value: Any) -> Any:
+    return jnp.where(jnp.abs(value) < _LEAST_FLOAT16, jnp.zeros_like(value), value)
+
+
+def _maybe_flushed(step: Step, value: Any) -> Any:
+    """Flushing is an error of the value's whole size."""
+    size = jnp.where(jnp.abs(value) < np.float32(_LEAST_FLOAT16), value, 0)
+    return step.shake(value, 1 / _COARSE, size=size, unit=_COARSE, stream=6)
+
+
+def _shared(step: Step) -> Any:
+    """One number for the whole lane, whose standard deviation is float32's roundoff."""
+    return _alike(step).shake(np.float32(0), 1.0, size=np.float32(1), unit=FLOAT32, stream=7)
+
+
+def _alike(step: Step) -> Step:
+    """A step whose noise is that of every other such step. A device errs alike wherever a value occurs."""
+    return dataclasses.replace(step, dial=step.dial._replace(salt=np.array(3, np.uint32)))
+
+
+def _unit_of_sum(product: Product) -> float:
+    """The roundoff of an accumulator that is narrower than float32, and else 0."""
+    unit = 2.0 ** -(product.accumulator.bits + 1)
+    return unit if unit > FLOAT32 else 0.0
+
+
+def _at(unit: float, roundoffs: float) -> dict[str, Any]:
+    """The keywords for `Step.shake`. An error between float32's and half precision's is magnified too."""
+    own = unit if unit >= _COARSE else FLOAT32
+    return {"roundoffs": roundoffs * unit / own, "unit": own}
+
+
+def _noisy_product(step: Step, method: Method, product: Product) -> Any:
+    op, operands, (which, axes) = step.op, list(step.operands), summed_axes(step.op)
+    if product.unit > FLOAT32:
+        operands[:2] = _with_rounded_operands(step, product.unit)
+    spread = 0.0
+    if block := product.block:
+        # What truncation takes off a term or a block varies by 0.43 of a step, as a rounding's error does.
+        terms = terms_of(op)
+        spread = math.sqrt(terms * 4.0**-block.bits + terms / block.terms * 4.0**-block.sum_bits) / FLOAT32
+        if op.name == "dot_general":
+            which = int(op.inputs[1].size < op.inputs[0].size)
+            axes = op.params["dimension_numbers"][0][which]
+        operands[which] = step.shake(
+            operands[which], ROUNDING * spread / 2, unit=FLOAT32, axes=axes, stream=4
+        )
+    (total,) = method(dataclasses.replace(step, operands=operands))
+    if block:
+        # The mean error is the same in every lane, so it is computed once. Each lane takes its own multiple.
+        multiply = multiplier(op, step.operands[2:])
+        bias = by_parts(
+            lambda a, b: mean_truncation(op, product, multiply, a, b), *map(clean, step.operands[:2])
+        )
+        total = step.shake(total, ROUNDING * spread / 2, unit=FLOAT32, stream=5)
+        total = total + jnp.where(jnp.isfinite(bias), bias, 0) * (_shared(step) / FLOAT32)
+    if unit := _unit_of_sum(product):
+        total = step.shake(total, **_at(unit, ROUNDING), stream=6)
+    return total
+
+
+def _with_rounded_operands(step: Step, unit: float) -> list[Any]:
+    alike, size = _alike(step), _at(unit, ROUNDING)
+    factors = step.operands[:2]
+    large = int(factors[1].size >= factors[0].size)
+    if step.op.name != "dot_general" or factors[large].size <= LARGE or step.facts.operands[large].is_noisy:
+        return [alike.shake(x, **size) for x in factors]
+    # A weight matrix would be copied for each lane. An error for each term of the sum, which all the other
+    # operand's rows share, moves the results as much.
+    small, axes = factors[1 - large], step.op.params["dimension_numbers"][0][1 - large]
+    shares = alike.shake(along(small, axes, np.ones(terms_of(step.op))), **size, axes=axes)
+    factors[1 - large] = alike.shake(small, **size) * shares
+    return factors

@@ -1,0 +1,60 @@
+"""Devices as data: a project's own rows, and the row for a real device."""
+
+import pytest
+
+from param_decomp.parity.accelerators import BlockSum, accelerators, recognised, simulated
+from param_decomp.parity.errors import UnusableError
+from param_decomp.parity.settings import settings
+
+
+def project(folder, text):
+    (folder / "pyproject.toml").write_text(f"[tool.parity.devices]\n{text}")
+    return settings(folder)
+
+
+def test_a_device_keeps_what_it_does_not_change_of_the_one_it_is_like(tmp_path):
+    row = "mine = { like = 'h100', kinds = ['L40S'], ulps.tanh = 50, blocks.tf32 = { terms = 2, bits = 23 } }"
+    rows = accelerators(project(tmp_path, row))
+    mine, h100 = rows["mine"], rows["h100"]
+    assert dict(mine.blocks) == dict(h100.blocks) | {"tf32": BlockSum(2, 23)}
+    assert (mine.default, mine.ulps) == (h100.default, (("tanh", 50),))
+    assert {mine: "hashable"}[recognised("gpu", "NVIDIA L40S", settings(tmp_path))]
+
+
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ("h100 = {}", "cannot name a device"),
+        ("a = { like = 'h10' }", "Did you mean 'h100'"),
+        ("a = { default = 'tf32' }", "default must be one of F32_F32_F32"),
+        ("a = { ulps.tanhh = 3 }", "ulps must be a table of numbers"),
+        ("a = { ulps.tanh = nan }", "ulps must be a table of numbers"),
+        ("a = { blocks.tf32 = { terms = 0, bits = 24 } }", "terms = 1 to 64"),
+        ("a = { block = {} }", "Did you mean 'blocks'"),
+    ],
+)
+def test_a_bad_row_is_refused(tmp_path, row, message):
+    with pytest.raises(UnusableError, match=message):
+        accelerators(project(tmp_path, row))
+
+
+def test_an_unknown_device_is_refused():
+    with pytest.raises(UnusableError, match="Did you mean 'tpu-v5e'"):
+        simulated("tpuv5e", settings())
+
+
+@pytest.mark.parametrize(
+    "platform, kind, name",
+    [
+        ("gpu", "NVIDIA H100 80GB HBM3", "h100"),
+        ("gpu", "NVIDIA A100-SXM4-40GB", "a100"),
+        ("gpu", "NVIDIA RTX A1000", "NVIDIA RTX A1000 (taken for an a100)"),
+        ("tpu", "TPU v5 lite", "tpu-v5e"),
+        ("tpu", "TPU v5", "tpu-v5p"),
+        ("tpu", "TPU v6 lite", "tpu-v6e"),
+        ("tpu", "TPU7x", "TPU7x (taken for a tpu-v5e)"),
+    ],
+)
+def test_a_real_device_is_known_by_its_kind(platform, kind, name):
+    device = recognised(platform, kind, settings())
+    assert device.name == name and not device.is_simulated
