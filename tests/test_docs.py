@@ -10,7 +10,10 @@ from param_decomp import parity
 from param_decomp.parity.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    *(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")),
+    *sorted(ROOT.glob("docs/*.md")),
+]
 
 
 def code(page):
