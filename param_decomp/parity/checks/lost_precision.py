@@ -47,7 +47,7 @@ class _Ancestry(NamedTuple):
     every: frozenset[Hashable] = frozenset()  # and in any way.
 
 
-class _Use(NamedTuple):
+class _ProductUse(NamedTuple):
     """One product of a program. `work` counts its multiply-adds, over all trips of the scans around it."""
 
     op: Op
@@ -128,10 +128,10 @@ def _asked(op: Op) -> str | None:
     return next((f'"{name.lower()}"' for name in ("HIGHEST", "HIGH") if name in names), None)
 
 
-def _uses(program: Program) -> list[_Use]:
+def _uses(program: Program) -> list[_ProductUse]:
     ancestries: dict[Var, _Ancestry] = collections.defaultdict(_Ancestry)
     narrow: set[Var] = set()
-    uses: dict[Op, _Use] = {}
+    uses: dict[Op, _ProductUse] = {}
     for var, value in zip(program.block.inputs, program.inputs, strict=True):
         if is_inexact(var.dtype) and var.size:
             # The two sides may close over one array in different layouts, so it is known by its values.
@@ -164,7 +164,7 @@ def _uses(program: Program) -> list[_Use]:
             ancestry, floats = joined(op.inputs), [var for var in op.inputs if is_inexact(var.dtype)]
             is_narrow = bool(floats) and all(var in narrow or var.dtype in (*HALF, *TINY) for var in floats)
             if rule_of(op).on_matrix_unit:
-                uses[op] = _Use(op, ancestry, trips * op.outputs[0].size * terms_of(op), is_narrow)
+                uses[op] = _ProductUse(op, ancestry, trips * op.outputs[0].size * terms_of(op), is_narrow)
                 ancestry = _Ancestry(fed=ancestry.direct, every=ancestry.every)
             elif is_narrow and kind_of(op) is Kind.EXACT:
                 narrow.update(op.outputs)
@@ -174,7 +174,7 @@ def _uses(program: Program) -> list[_Use]:
     return list(uses.values())
 
 
-def _likeness(one: _Use, other: _Use) -> tuple[float, ...]:
+def _likeness(one: _ProductUse, other: _ProductUse) -> tuple[float, ...]:
     """Larger for products that are more likely the same. Its first number is 0 for unrelated ones."""
 
     def shared(a: frozenset[Hashable], b: frozenset[Hashable]) -> float:
@@ -191,9 +191,11 @@ def _likeness(one: _Use, other: _Use) -> tuple[float, ...]:
     )
 
 
-def _groups(ours: list[_Use], theirs: list[_Use]) -> list[tuple[list[_Use], list[_Use]]]:
+def _groups(
+    ours: list[_ProductUse], theirs: list[_ProductUse]
+) -> list[tuple[list[_ProductUse], list[_ProductUse]]]:
     """The candidate's products beside the reference's that are most like them. Ties share a group."""
-    groups: dict[tuple[int, ...], list[_Use]] = collections.defaultdict(list)
+    groups: dict[tuple[int, ...], list[_ProductUse]] = collections.defaultdict(list)
     for use in ours:
         scores = [_likeness(use, other) for other in theirs]
         if (best := max(scores))[0] > 0:
@@ -202,15 +204,18 @@ def _groups(ours: list[_Use], theirs: list[_Use]) -> list[tuple[list[_Use], list
 
 
 def _lost(
-    groups: list[tuple[list[_Use], list[_Use]]], ours: list[_Use], theirs: list[_Use], device: Accelerator
+    groups: list[tuple[list[_ProductUse], list[_ProductUse]]],
+    ours: list[_ProductUse],
+    theirs: list[_ProductUse],
+    device: Accelerator,
 ) -> dict[Op, Op]:
     """The candidate's products that the device rounds more than their counterparts."""
 
-    def unit(use: _Use) -> float:
+    def unit(use: _ProductUse) -> float:
         product = None if use.is_narrow else product_of(use.op, device)
         return max(product.unit if product else 0.0, FLOAT32)
 
-    def work(uses: list[_Use], level: float = math.inf) -> int:
+    def work(uses: list[_ProductUse], level: float = math.inf) -> int:
         return sum(use.work for use in uses if unit(use) <= level)
 
     pairs = {}
