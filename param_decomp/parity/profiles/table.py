@@ -34,7 +34,7 @@ _Seconds = Annotated[float, Meta(gt=0)]
 class _ProfileRow(msgspec.Struct):
     """One table of `[tool.parity.profiles]`, as the user may write it."""
 
-    description: Annotated[_Text, Meta(description="a string")] = ""
+    description: Annotated[_Text, Meta(description="a string that is not empty")] = ""
     env: Annotated[
         dict[_VariableName, _VariableValue],
         Meta(description='a table of variables, such as { XLA_FLAGS = "..." }'),

@@ -57,6 +57,7 @@ def test_an_unknown_name_is_refused(project, name, message):
         ("a = { shell = false }", "shell has a meaning only beside prefix"),
         ("a = { jax = '../0.8' }", "jax must be a version"),
         ("a = { python = '' }", "python must be the name or path"),
+        ("a = { description = '' }", "description must be a string that is not empty"),
         ('a = { env = { A = "\\u0000" } }', "env must be a table of variables"),
         ("a = { emulates = 'arm64' }", "unknown setting 'emulates'"),
     ],
