@@ -43,3 +43,9 @@ def test_families_are_spread_over_processes_and_formula_bugs_get_their_own_rows(
 
 def test_a_stray_cast_survives_compilation():
     assert jax.jit(narrowed)(np.float32(1.001)) == 1
+
+
+def test_a_simulated_device_gets_a_row():
+    options = "--family token_losses --dtype float32 --seeds 1 --scales middle --device tpu-v5e"
+    result = CliRunner().invoke(main, options)
+    assert result.exit_code == 0 and "| tpu-v5e | 0 of 2 | 2 of 2 | 0 | 2 |" in result.output, result.output

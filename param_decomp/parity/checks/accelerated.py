@@ -42,7 +42,7 @@ from .sides import Side, kept
 
 FAILS_ON_CPU = "it does not pass on the CPU"
 """Why a candidate was not simulated, when nothing but its own fault stood in the way."""
-# Two measurements of one noise differ by up to a quarter, so a smaller factor than this is not worth a word.
+# Each measurement of a noise is within 13%, so a factor under this one between two of them says little.
 _LOOSER = 1.5
 _LENT = (
     "no program of the reference gives these outputs, so the noise of {device} was measured on the "

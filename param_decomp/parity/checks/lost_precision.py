@@ -29,14 +29,15 @@ from ..noise.baseline import Baseline, verdict
 from ..noise.estimate import rms
 from ..noise.wide import NoWideRun, wide_outputs
 from ..programs.program import Block, Op, Program, Var
+from ..programs.pytorch.wrapper import TorchProgram
 from ..reports.divergence import Divergence
 from ..reports.report import Report, abridged
 from ..settings import settings
 from .accelerated import place
 from .sides import Side
 
-# For each pin that is open, the reference that was found to ask for no precision.
-_asks_nothing: weakref.WeakKeyDictionary[Baseline, object] = weakref.WeakKeyDictionary()
+# The baselines whose reference asks for no precision, so that a pin's is traced once and not for each check.
+_asks_nothing: weakref.WeakSet[Baseline] = weakref.WeakSet()
 
 
 class _Ancestry(NamedTuple):
@@ -73,7 +74,8 @@ def with_lost_precision(
     # Under fixed tolerances nothing else is traced on a CPU.
     if (options.is_fixed and not device) or not (theirs := _asking(reference, baseline, pinned)):
         return report
-    if (ours := candidate.as_written().program_or_none(baseline.expected)) is None:
+    ours = candidate.as_written().program_or_none(baseline.expected)
+    if not (ours and any(_is_wide_product(op) and _asked(op) != '"highest"' for op in ours.block.walk())):
         return report
     devices = accelerators(settings()) | ({device.name: device} if device else {})
     try:
@@ -86,7 +88,7 @@ def with_lost_precision(
         return _failure(report, loss, device)
     names = collections.defaultdict(list)
     for name, loss in losses.items():
-        names[f"{_size(loss)}, in {loss.product}"].append(name)
+        names[f"{loss.report.bad_leaves[0].name} {_size(loss)}, in {loss.product}"].append(name)
     pairs = {op: other for loss in losses.values() for op, other in loss.pairs.items()}
     lines = [
         "the candidate asks for less precision than the reference, which shows only on another device",
@@ -98,7 +100,11 @@ def with_lost_precision(
 
 def _asking(reference: Side, baseline: Baseline, pinned: bool) -> Program | None:
     """The reference as it is written, if any of its products asks for a precision."""
-    if _asks_nothing.get(baseline) is reference.call.fn:
+    if (
+        baseline in _asks_nothing
+        or reference.notices.is_pytorch
+        or isinstance(reference.call.fn, TorchProgram)
+    ):
         return None
     try:
         # A reference that has just been measured shows without a new trace whether it has any such product.
@@ -108,7 +114,7 @@ def _asking(reference: Side, baseline: Baseline, pinned: bool) -> Program | None
         program = None
     if program and any(_is_wide_product(op) and _asked(op) for op in program.block.walk()):
         return program
-    _asks_nothing[baseline] = reference.call.fn
+    _asks_nothing.add(baseline)
     return None
 
 
@@ -272,9 +278,9 @@ def _error(rounded: Leaves, exact: Leaves, report: Report) -> float:
 
 
 def _size(loss: _Loss) -> str:
-    worst = loss.report.bad_leaves[0]
-    times = f", {worst.used:,.0f} times the tolerance" if math.isfinite(worst.used) else ""
-    return f"{worst.name} is off by {loss.error:.1e} of its size{times}"
+    used = loss.report.bad_leaves[0].used
+    times = f", {used:,.0f} times the tolerance" if math.isfinite(used) else ""
+    return f"is off by {loss.error:.1e} of its size{times}"
 
 
 def _line(op: Op) -> str:
@@ -288,7 +294,7 @@ def _remedy(theirs: Op) -> str:
 
 def _failure(report: Report, loss: _Loss, device: Accelerator) -> Report:
     (op, theirs), *rest = loss.pairs.items()
-    finding = f"without the matmul_precision setting, which holds only in checks, {_size(loss)}"
+    finding = f"outside checks, where no matmul_precision is set, it {_size(loss)}"
     changed = {
         leaf.path: msgspec.structs.replace(leaf, verdict="fail", findings=leaf.findings[:1])
         for leaf in loss.report.bad_leaves
@@ -304,4 +310,6 @@ def _failure(report: Report, loss: _Loss, device: Accelerator) -> Report:
     )
     leaves = tuple(changed.get(leaf.path, leaf) for leaf in report.leaves)
     simulated = device.name * device.is_simulated
-    return dataclasses.replace(report, leaves=leaves, divergence=divergence, simulated=simulated)
+    return dataclasses.replace(
+        report, leaves=leaves, divergence=divergence, simulated=simulated, unsimulated=""
+    )

@@ -17,7 +17,7 @@ from ..programs.program import Op
 from .rules.widths import TO_FLOAT32, at_highest_precision, names_algorithm
 
 EXACT_UP_TO = 1 << 24
-"""A matmul of more multiply-adds gets the mean error of truncation. This many take about 0.1 s exactly."""
+"""A matmul of more multiply-adds gets the mean error of truncation, as each takes ten steps to simulate."""
 POWER_BELOW = 0.72
 """The power of two below a number is on average this share of it, 1 / (2 ln 2), by Benford's law."""
 # A block's sum is added in two halves that part at this power of two, since float32 holds each exactly.

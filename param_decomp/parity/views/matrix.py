@@ -172,7 +172,11 @@ def conclusion(runs: Sequence[ProfileRun]) -> list[str]:
         lines.append("'of 300x' means that the device's own errors make the limit 300 times the CPU's.")
     if left_out := sum(any(map(is_left_out, row.cells.values())) for row in table):
         lines.append(f"{counted(left_out, 'check')} could not be simulated, which is not a pass.")
-    bad = [f"{labelled(run)} ({run.status})" for run in runs if run.status not in ("passed", "not run")]
+    bad = [
+        f"{run.profile} ({'simulated, ' * bool(run.simulated)}{run.status})"
+        for run in runs
+        if run.status not in ("passed", "not run")
+    ]
     good = [labelled(run) for run in runs if run.status == "passed" and run.moved != []]
     inert = [run.profile for run in runs if run.status == "passed" and run.moved == []]
     absent = [run.profile for run in runs if run.status == "not run"]

@@ -81,7 +81,7 @@ def print_runs(runs: Sequence[ProfileRun]) -> None:
     _print_failures(runs)
     _print_matrix(runs)
     for (kind, text), checks in matrix.remarked(runs).items():
-        click.secho(printable(f"{kind}: {text}"), fg="yellow")
+        click.secho(printable(f"{kind}: {text}").replace("\n", "\n  "), fg="yellow")
         click.echo(textwrap.indent(printable("\n".join(checks)), "    ") + "\n")
     for run in runs:
         _print_run(run, matrix.outcome(run))
