@@ -39,6 +39,9 @@ class Settings:
         float, Meta(ge=0, description="a number of seconds, or 0 to turn locating off")
     ] = 120.0
     locate_megabytes: Annotated[float, Meta(gt=0, description="a positive number of megabytes")] = 512.0
+    trail_kilobytes: Annotated[
+        float, Meta(ge=0, description="a number of kilobytes, or 0 for pins without a trail")
+    ] = 256.0
     timeout: Annotated[float, Meta(gt=0, description="a positive number of seconds")] = 1800.0
     profiles: Annotated[Mapping[str, Any], Meta(description="a table of profiles")] = dataclasses.field(
         default_factory=dict

@@ -106,7 +106,9 @@ def for_device(baseline: Baseline, candidate: Side, reference: Side | None, devi
         "machine's" + ", while the formula is still held to that one" * bool(wide)
     )
     notes = baseline.notes + (note,) * (looser > 1)
-    return Baseline(baseline.expected, noise, notes, weakened, wide, device=device, looser=looser)
+    return Baseline(
+        baseline.expected, noise, notes, weakened, wide, device=device, looser=looser, trail=baseline.trail
+    )
 
 
 def _cap(baseline: Baseline) -> float:

@@ -5,13 +5,16 @@ import dataclasses
 
 import numpy as np
 
+from ..comparison.marks import Catalogue
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
-from ..diagnosis.locate import diverge, unknown
+from ..diagnosis.locate import diverge, noisy_trail, unknown
+from ..diagnosis.pinned_trail import packed, unpacked
 from ..diagnosis.precision import nearer_the_truth, where_precision_is_lost
 from ..diagnosis.trail import Budget, OverBudget
 from ..engine.noise_model import NoiseModel
+from ..noise.baseline import Baseline
 from ..programs.trace import Untraceable, first_line
 from ..reports.divergence import Divergence
 from ..reports.report import Report
@@ -23,7 +26,11 @@ from .sides import Side
 def explained(failure: Judgement, candidate: Side, reference: Side | None) -> Report:
     """The failure's report with its diagnosis. Whatever goes wrong here, the verdict stands."""
     paths = _failing(failure)
-    if not settings().locate_seconds or not paths or not (reference or failure.is_imprecise):
+    if (
+        not settings().locate_seconds
+        or not paths
+        or not (reference or failure.baseline.trail or failure.is_imprecise)
+    ):
         return failure.report
     budget = Budget(settings().locate_seconds, settings().locate_megabytes)
     report = dataclasses.replace(failure.report, divergence=_located(failure, candidate, reference, budget))
@@ -48,6 +55,24 @@ def located(failure: Judgement, candidate: Side, reference: Side) -> Divergence:
     return _located(failure, candidate, reference, budget)
 
 
+def trail_to_pin(baseline: Baseline, reference: Side) -> tuple[bytes, list[str]]:
+    """What a pin keeps of its reference's trail, and a warning if that could not be made."""
+    program, given = reference.program_or_none(baseline.expected), settings()
+    if not (program and baseline.noise and given.trail_kilobytes and given.locate_seconds):
+        return b"", []
+    # Nothing will be compared element by element, so no value is kept beside its fingerprint.
+    budget = Budget(given.locate_seconds, given.locate_megabytes, keeps_values=False)
+    try:
+        catalogue = Catalogue.of(program.weights)
+        trail = noisy_trail(program.unrolled, baseline.wide is not None, budget, catalogue, for_pin=True)
+        content = packed(trail, given.root, int(given.trail_kilobytes * 1000))
+        problem = "" if content else "its outputs alone are over trail_kilobytes in [tool.parity]"
+    except Exception as error:  # Any operation may refuse to run alone, and the pin is good without.
+        content, problem = b"", str(error) if isinstance(error, OverBudget) else first_line(error)
+    warnings = [f"the pin has no trail, so only a reference that still runs can locate a failure: {problem}"]
+    return content, warnings if problem else []
+
+
 def _failing(failure: Judgement) -> list[Path]:
     """The bad leaves that both sides have, worst first."""
     shared = failure.baseline.expected.keys() & failure.actual.keys()
@@ -69,11 +94,15 @@ def _located(failure: Judgement, candidate: Side, reference: Side | None, budget
         )
         if failure.is_imprecise and not is_cast:
             return where_precision_is_lost(programs[0], paths[0], failure.actual[paths[0]].value, budget)
-        if formula and baseline.wide:
+        widened = bool(formula and baseline.wide)
+        if formula and widened:
             programs[: len(formula.sides)] = [side.applied(unrolled=True) for side in formula.sides]
             paths = [path for path in paths if path in formula.baseline.expected]
-            return diverge(programs[0], programs[1], paths, formula.baseline, budget, widened=True)
-        return diverge(programs[0], programs[1], paths, baseline, budget)
+        elif baseline.wide and reference is None:
+            return unknown("the pin's trail is that of a wide run, and the candidate was not run wider")
+        theirs = programs[1] if reference else unpacked(baseline.trail)
+        standard = formula.baseline if formula and widened else baseline
+        return diverge(programs[0], theirs, paths, standard, budget, widened)
     except OverBudget as error:
         return unknown(str(error))
     except Exception as error:  # Any operation may refuse to run alone, and the mismatch must still be shown.

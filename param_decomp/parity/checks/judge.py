@@ -36,7 +36,7 @@ _BORROWED = (
 )
 _CHANGED = (
     "the reference has changed too: it does not give these outputs, so no old program is left to "
-    "compare with, and the line cannot be found. Look for a change in code that both sides share"
+    "compare with{}. Look for a change in code that both sides share"
 )
 
 
@@ -145,7 +145,8 @@ def judge(
     if is_right_here or report.divergence:  # Run again on the CPU, the two sides would only agree.
         return report
     if reference and pinned and ((own := rerun()) is None or (own.verdict == "fail" and own.bad_leaves)):
-        report, reference = report.with_notes(_CHANGED), None
+        note = _CHANGED.format(" but the pin's trail" if baseline.trail else ", and the line cannot be found")
+        report, reference = report.with_notes(note), None
     return explained(dataclasses.replace(judgement, report=report), candidate, reference)
 
 

@@ -18,6 +18,7 @@ from ..reports.report import LeafReport, Report, abridged
 from .findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_element
 from .host import BLOCK, Unreadable, blocks, to_host, widened
 from .pairs import Pair, container_faults, dtype_name, ignored_attributes, pairs
+from .renamed import matched_by_value
 from .tolerances import Tolerance, is_inexact, tolerance_for, validated
 from .trees import Leaves, Masks, flatten, is_array, is_tensor
 from .where import empty_masks, masked, masks_of, require_fit
@@ -144,6 +145,8 @@ def _compare_trees(
     wanted: Leaves = {}
     leaves = [flatten(actual, containers=found), flatten(expected, containers=wanted)]
     require_fit(leaves[1], masks)
+    if (matching := matched_by_value(*leaves)) is not None:
+        return matching
     faults = [*container_faults(found, wanted, *leaves), *empty_masks(masks)]
     ignored = ignored_attributes(found, wanted, leaves[1])
     # A list of numbers against an array is one fault, and not one more for each number.

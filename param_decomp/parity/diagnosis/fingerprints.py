@@ -15,11 +15,13 @@ _BINS = 32
 # Sorting every slice of the weights would take longer than the run. No rounding touches them, so above this
 # size (a 512 by 512 matrix) a checksum stands for them.
 _CHECKSUM_ABOVE = 1 << 18
+# Whether two arrays lie alike needs fewer sums, and a pin keeps them for every layout of every value.
+_ORDER_BINS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fingerprint:
-    """Sums over 32 runs of an array's elements.
+    """Sums over runs of an array's elements.
 
     `bins` sums runs of the sorted values, and so ignores layout. `order` sums runs of the values as they
     lie, with random signs. A sum keeps the ratio of an error to the noise, which a quantile would not.
@@ -76,10 +78,16 @@ def length(vector: np.ndarray) -> float:
 
 
 def fingerprint(
-    value: np.ndarray, unit: float, twins: Sequence[np.ndarray], gain: float, is_copied: bool
+    value: np.ndarray,
+    unit: float,
+    twins: Sequence[np.ndarray],
+    gain: float,
+    is_copied: bool,
+    for_pin: bool = False,
 ) -> Fingerprint:
     """`twins` are the same value from runs with `gain` times the noise. `unit` is its roundoff."""
-    if value.size > _CHECKSUM_ABOVE and is_copied:
+    # The bins of a short array are its values, and no weight may reach a pin.
+    if is_copied and (value.size > _CHECKSUM_ABOVE or (for_pin and 1 < value.size <= 2 * _BINS)):
         return _checksum(value)
     flat, specials = _finite(value)
     if not flat.size:
@@ -108,7 +116,7 @@ def fingerprint(
         sigma = np.hypot(sigma, unit * np.add.reduceat(np.abs(ordered), starts, dtype=np.float64))
         peak = max(peak, unit * scale)
         squares += (unit * norm / scale) ** 2 / flat.size
-    order = np.add.reduceat(flat * _signs(flat.size), starts, dtype=np.float64)
+    order = np.add.reduceat(flat * _signs(flat.size), starts[:: _BINS // _ORDER_BINS], dtype=np.float64)
     return Fingerprint((flat.size, *specials), bins, order, sigma, norm, peak, scale * math.sqrt(squares))
 
 
@@ -159,7 +167,7 @@ def _finite(value: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
 def _checksum(value: np.ndarray) -> Fingerprint:
     # One run may hold in float32 what the other holds in half precision.
     value = value.astype(np.float32) if is_inexact(value.dtype) and value.itemsize < 4 else value
-    words = value.reshape(-1).view(f"u{min(value.itemsize, 4)}")
+    words = np.ascontiguousarray(value).reshape(-1).view(f"u{min(value.itemsize, 4)}")
     # Some 4000 elements tell the order. The count is a prime, to keep the stride out of step with the rows.
     sample = words[:: words.size // 4093 + 1]
     order = np.array([float(sample @ _signs(sample.size).astype(np.float64))])

@@ -7,6 +7,7 @@ from pathlib import Path as File
 
 import numpy as np
 
+from ..comparison.marks import Catalogue
 from ..comparison.trees import Leaf, Path
 from ..engine.arithmetic import PLAIN, noisy, wide
 from ..engine.rules.rule import ROUNDING
@@ -20,12 +21,17 @@ from .fingerprints import relative_error
 from .matches import Matcher, sigmas
 from .pieces import blame_in_pieces
 from .search import Parting, find, misplaced_stop, rewritten_stretch
-from .trail import Budget, Iteration, Node, iterations, trail_of
+from .trail import Budget, Iteration, Node, Trail, trail_of
+from .weights import wrong_weight
 
 # The unit roundoffs of the formats that a float32 program may drop into by mistake.
 _ROUNDINGS = {"bfloat16": 2.0**-8, "float16 or TF32": 2.0**-11}
 # A hint lists this many lines, which fit on one or two of the terminal's.
 _MOST_DOUBTS = 4
+_THINNED = (
+    "this deep in the reference the pin keeps only some values, so the fault may lie a few lines earlier; "
+    "a larger trail_kilobytes in [tool.parity] keeps more"
+)
 
 
 def unknown(reason: str) -> Divergence:
@@ -35,7 +41,7 @@ def unknown(reason: str) -> Divergence:
 
 def diverge(
     candidate: Program,
-    reference: Program,
+    reference: Program | Trail,
     failing: Sequence[Path],
     baseline: Baseline,
     budget: Budget,
@@ -46,10 +52,13 @@ def diverge(
     If `widened`, both programs run with their narrow floats held in float32 and are compared by float32's
     noise. The `baseline` must then hold the reference's wide results.
     """
-    failing = [path for path in failing if path in candidate.names and path in reference.names]
+    is_pinned = isinstance(reference, Trail)
+    known = reference.outputs if isinstance(reference, Trail) else reference.names
+    failing = [path for path in failing if path in candidate.names and path in known]
     if not failing:
         return unknown("the failing leaves are not arrays that both sides compute")
-    ours = trail_of(candidate, wide(32) if widened else PLAIN, budget)
+    catalogue = reference.catalogue if isinstance(reference, Trail) else Catalogue.of(reference.weights)
+    ours = trail_of(candidate, wide(32) if widened else PLAIN, budget, catalogue, is_pinned)
     if baseline.noise is not None:
         plain = {path: Leaf("", ours.values[path]) for path in failing}
         expected = {path: baseline.expected[path] for path in failing}
@@ -58,13 +67,16 @@ def diverge(
                 "run one operation at a time, the candidate agrees. Either the compiler miscompiled it, "
                 "or it depends on hidden state; try it without jit"
             )
-    theirs = trail_of(reference, noisy(reference.block, FLOAT32 if widened else math.inf), budget)
+    theirs = reference if isinstance(reference, Trail) else noisy_trail(reference, widened, budget, catalogue)
     matcher = Matcher(ours, theirs)
     outputs = [ours.outputs[path] for path in failing], [theirs.outputs[path] for path in failing]
     parting = find(*outputs, ours, matcher, budget)
     if parting is None:
         return unknown("no value on the way stands clear of its rounding noise")
-    trips = iterations(ours) | iterations(theirs)
+    trips = ours.iterations | theirs.iterations
+    if weight := wrong_weight((ours, theirs), outputs, parting, matcher):
+        sides = _place(weight.candidate, trips), _place(weight.reference, trips)
+        return Divergence(f"The weight {weight.sentence}", *sides, weight=weight.name)
     with np.errstate(all="ignore"):
         blame = blame_in_pieces((ours, theirs), outputs, parting, matcher, budget)
     if blame:
@@ -77,6 +89,8 @@ def diverge(
     hints = [] if stop or widened else _hints(parting)
     if not stop and (doubts := _doubts(parting, matcher)):
         summary, hints = summary.replace("They part at", "They have parted by here, at", 1), doubts
+    if theirs.whole is not None and nodes[1].position >= theirs.whole:
+        summary, hints = summary.replace("They part at", "They have parted by here, at", 1), [_THINNED]
     at_output = candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])
     return Divergence(
         summary,
@@ -85,6 +99,14 @@ def diverge(
         tuple(point for point in (*_growth(parting, matcher, trips), at_output) if math.isfinite(point[1])),
         tuple(hints),
     )
+
+
+def noisy_trail(
+    reference: Program, widened: bool, budget: Budget, catalogue: Catalogue, for_pin: bool = False
+) -> Trail:
+    """A reference's trail, with float32's noise alone if it is `widened`."""
+    arithmetic = noisy(reference.block, FLOAT32 if widened else math.inf)
+    return trail_of(reference, arithmetic, budget, catalogue, for_pin)
 
 
 def _place(node: Node, trips: Mapping[Node, Iteration]) -> Place:

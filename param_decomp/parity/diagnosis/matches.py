@@ -18,6 +18,8 @@ MATCH = 3.0
 # No element of a match is off by more than this many times the worst noise in any element. A correct
 # value is off by about that worst noise, and the room is wide since one element decides.
 _OUTLIER = 8.0
+# Averaging takes out most of the rounding, which leaves some ten float32 roundoffs.
+_SAME_MOMENT = 1e-6
 
 
 class Nearest(NamedTuple):
@@ -62,6 +64,25 @@ class Matcher:
         known = [size for size in distances if size is not None]
         return [] if known and min(known) > MATCH else others
 
+    def is_repeated(self, node: Node) -> bool:
+        """Whether the reference has a candidate's value several times over, or a part that it repeats.
+
+        So it is with a table of angles that is doubled, a mask that is broadcast, or keys for several heads.
+        """
+        sizes, moments = self._moments
+        size, own = node.print.family[0], _moments_of(node)
+        are_multiples = (sizes != size) & (np.maximum(sizes, size) % np.minimum(sizes, max(size, 1)) == 0)
+        return size > 1 and bool(
+            (are_multiples & (np.abs(moments - own).max(1) < _SAME_MOMENT * own[1])).any()
+        )
+
+    @functools.cached_property
+    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+        nodes = [node for key, family in self._references.items() if key[0] > 1 for node in family.nodes]
+        return np.array([x.print.family[0] for x in nodes], int), np.reshape(
+            list(map(_moments_of, nodes)), (-1, 2)
+        )
+
     def in_place(self, node: Node) -> bool:
         """Whether a candidate's value has a match with its elements in the same order."""
         return any(node.print.lies_as(other.print) for other in self.matches(node))
@@ -78,6 +99,12 @@ class Matcher:
         ties = np.flatnonzero(errors <= errors.min() * 1.001)
         best = next((i for i in ties if family.nodes[i].name == node.name), ties[0])
         return Nearest(family.nodes[best], sigmas(node, family.nodes[best]), float(errors[best]))
+
+
+def _moments_of(node: Node) -> np.ndarray:
+    """The mean and the root mean square, which do not change when an array is repeated."""
+    size = max(node.print.family[0], 1)
+    return np.array([node.print.bins.sum() / size, node.print.norm / math.sqrt(size)])
 
 
 def sigmas(candidate: Node, reference: Node) -> float:

@@ -17,12 +17,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..engine.rules.rule import Kind
-from ..engine.rules.table import kind_of, rule_of
+from ..engine.rules.table import rule_of
 from ..engine.rules.widths import HALF
 from .fingerprints import sorted_elements
 from .matches import Matcher
-from .search import Blame, Parting, deepest_root, descendants, expression, stops
+from .search import Blame, Parting, deepest_root, descendants, expression
 from .trail import Budget, Node, Trail, walk_back
 
 # An element is found within this many times the most that noise moved any. Two runs differ by about that
@@ -92,6 +91,8 @@ def blame_in_pieces(
     root = pieces.first_wrong(outputs[side], but=pieces.is_seed)
     if root is not None and not is_after_cut and not any(map(unmatched, root.parents)):
         return None
+    if trails[1].whole is not None:
+        return _untold("a pin keeps too little of the reference's values to follow them")
     if any(node.kept is None and not node.is_copied for trail in trails for node in trail.nodes):
         return _untold("following them takes more memory; raise locate_megabytes in [tool.parity]")
     inquiry = _Inquiry(pieces, [*cuts[side]], walks[1 - side])
@@ -106,10 +107,11 @@ def _cuts(unmatched: list[Node], run: Trail, other: Trail) -> dict[Node, int]:
     """The slices of right values that the other run does not take, each with how many like it there are."""
     computed: set[Node] = set()
     for node in unmatched:
-        if not (node.is_copied or _moves(node)) or not computed.isdisjoint(node.parents):
+        if not (node.is_copied or node.only_moves) or not computed.isdisjoint(node.parents):
             computed.add(node)
     shared = {(node.name, node.var.shape) for node in other.nodes}
     cuts = [node for node in run.nodes if node.name in _CUTS and (node.name, node.var.shape) not in shared]
+    cuts = [cut for cut in cuts if not cut.is_weight]  # A stack of layers is no work in pieces.
     # A loop repeats one expression, and pieces that are written out share their array.
     keys = {cut: ((expression(cut), cut.var.shape), _bare(cut.parents[0])) for cut in cuts if cut.parents}
     repeats = collections.Counter(key for both in keys.values() for key in both)
@@ -335,8 +337,8 @@ class _Inquiry:
 
     def _at(self, piece: Node, whole: Node, summary: str) -> Blame:
         """In a backward pass, a gradient that only one run stops is the likelier cause."""
-        own = {x: {link.whole for link in self.pieces.links(x)} for x in stops(self.pieces.run)}
-        theirs = stops(self.pieces.other)
+        own = {x: {link.whole for link in self.pieces.links(x)} for x in self.pieces.run.stops}
+        theirs = self.pieces.other.stops
         lone = [(stop, whole) for stop, wholes in own.items() if wholes.isdisjoint(theirs)]
         lone += [(piece, stop) for stop in theirs if not any(stop in wholes for wholes in own.values())]
         lone = [places for places in lone if piece.is_backward and not any(x.is_copied for x in places)]
@@ -396,7 +398,7 @@ class _Inquiry:
                 orders = [whole.parents, whole.parents[::-1]][: 1 + rule_of(piece.op).commutes]
                 odd = [[x for x in pair.operands(order) if not pieces.make_up(x)] for order in orders]
                 steps += yield from self._ends_at(piece, whole, min(odd, key=len))
-            elif _moves(piece):
+            elif piece.only_moves:
                 # A slice or a cache has no like in the other run, so its data is held against the same whole.
                 data = list(pair.operands([whole] * len(piece.parents)))
                 data = [
@@ -424,7 +426,7 @@ class _Inquiry:
                 return []
         strangers = [x for x, y, _ in odd if not self.pieces.lies_in(x, y)]
         # A constant has no line of its own, and a value that is right elsewhere was only misused here.
-        if any(x.op is None or (not _moves(x) and self.pieces.links(x)) for x in strangers):
+        if any(x.op is None or (not x.only_moves and self.pieces.links(x)) for x in strangers):
             yield piece, whole
             return []
         if not strangers and (piece.name in (*_CUTS, "select_n") or any(x.op is None for x, _, _ in odd)):
@@ -447,10 +449,6 @@ def _scales(node: Node) -> bool:
     return node.name in ("mul", "div") and any(_bare(parent).var.size == 1 for parent in node.parents)
 
 
-def _moves(node: Node) -> bool:
-    return node.op is not None and (bool(node.op.bodies) or kind_of(node.op) is Kind.EXACT)
-
-
 def _is_widened(node: Node) -> bool:
     """Whether a half-precision value is held in float32, so that a cast to it has changed nothing."""
     return node.var.dtype in HALF and node.kept is not None and node.kept.dtype == np.float32
@@ -458,6 +456,6 @@ def _is_widened(node: Node) -> bool:
 
 def _bare(node: Node) -> Node:
     """The value from before any changes of layout."""
-    while node.name in _LAYOUTS and node.parents and (_moves(node) or _is_widened(node)):
+    while node.name in _LAYOUTS and node.parents and (node.only_moves or _is_widened(node)):
         node = node.parents[0]
     return node

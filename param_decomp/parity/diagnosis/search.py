@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..comparison.tolerances import is_inexact
-from ..engine.facts import maxima
 from ..engine.rules.table import rule_of
 from .matches import MATCH, Matcher, sigmas
 from .trail import Budget, Node, Trail, walk_back
@@ -64,7 +63,9 @@ def find(
     if node is None or counterpart is None or not _is_near(node, matcher):
         # A gross error resembles nothing, so the place is where agreement went furthest.
         region = wrong if node is None else walk_back([node], unmatched) or [node]
-        root = deepest_root(region, _harmless(candidate, wrong, unmatched))
+        harmless = _harmless(candidate, wrong, unmatched)
+        harmless |= set(map(expression, filter(matcher.is_repeated, region)))
+        root = deepest_root(region, harmless, lambda x: _has_twin(x, missing, matcher))
         node, counterpart = (
             root,
             _same_step(root, missing, matcher) or (counterpart if root is node else None),
@@ -191,7 +192,18 @@ def _harmless(candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], b
     return set(map(expression, detours))
 
 
-def deepest_root(region: list[Node], harmless: set[object]) -> Node:
+def _has_twin(node: Node, missing: list[Node], matcher: Matcher) -> bool:
+    """Whether the reference does the same kind of operation to the very same arrays, with another result."""
+    operands = [set(matcher.matches(x)) for x in node.parents if x.var.size > 1]
+    alike = (
+        (other for other in missing if other.name == node.name) if not node.only_moves and operands else ()
+    )
+    return any(all(not matches.isdisjoint(other.parents) for matches in operands) for other in alike)
+
+
+def deepest_root(
+    region: list[Node], harmless: set[object], is_plainly_wrong: Callable[[Node], bool] = lambda _: False
+) -> Node:
     """Of the values whose operands are all still right, the one that lies deepest in the program."""
     inside = set(region)
     suspects: set[Node] = set()
@@ -207,6 +219,7 @@ def deepest_root(region: list[Node], harmless: set[object]) -> Node:
     # nine tenths as many wrong values as any does. Each takes a pass, so only the first 256 are tried.
     reach = {root: len(descendants(root, region)) for root in roots[:256]}
     roots = [root for root in reach if reach[root] >= 0.9 * max(reach.values())]
+    roots = list(filter(is_plainly_wrong, roots)) or roots
     # A cast or a reshape on the way makes a value a step or two deeper, and no more suspect.
     deepest = max(root.depth for root in roots)
     found = next(root for root in roots if root.depth >= deepest - 2 * (deepest > 3))
@@ -251,6 +264,9 @@ def _in_its_place(node: Node, counterpart: Node | None, missing: list[Node], mat
     if counterpart is not None:
         known |= set(matcher.matches(counterpart))
     reader = next((other for other in missing if not known.isdisjoint(other.parents)), None)
+    if reader is None and node.is_copied:  # It picks from a weight, and the reference picks otherwise.
+        tables = {match for parent in node.parents[:1] for match in matcher.matches(parent)}
+        reader = next((other for other in missing if not tables.isdisjoint(other.parents)), None)
     if reader is not None and reader.name == "add_any":
         # A sum of gradients has no line of its own, but the term that the candidate lacks has.
         reader = next((term for term in reader.parents if term in missing), reader)
@@ -261,7 +277,11 @@ def _misplaced_operand(ours: Node, theirs: Node, matcher: Matcher) -> Node | Non
     """An operand with the right values in the wrong order, where nothing else differs."""
     if _operand_pairs(ours, theirs) != []:
         return None
-    pairs = zip(ours.parents, theirs.parents, strict=True)
+    pairs = list(zip(ours.parents, theirs.parents, strict=True))
+    # Axes in another order, as with channels last, are a convention of the whole program and no slip.
+    pairs = [
+        (a, b) for a, b in pairs if a.var.shape == b.var.shape or sorted(a.var.shape) != sorted(b.var.shape)
+    ]
     moved = [a for a, b in pairs if a.op and sigmas(a, b) <= MATCH and not a.print.lies_as(b.print)]
     return max(moved, key=lambda node: node.depth, default=None)
 
@@ -313,11 +333,5 @@ def misplaced_stop(parting: Parting, candidate: Trail, reference: Trail, matcher
 
 def _lone_stops(trail: Trail, matcher: Matcher) -> list[Node]:
     """Stops of values that the other side has too, and never stops."""
-    names = {stop: {match.name for match in matcher.matches(stop)} for stop in stops(trail)}
+    names = {stop: {match.name for match in matcher.matches(stop)} for stop in trail.stops}
     return [stop for stop, its in names.items() if its and "stop_gradient" not in its]
-
-
-def stops(trail: Trail) -> list[Node]:
-    """Each `stop_gradient`, except that on the maximum which a softmax subtracts to stay in range."""
-    shifts = maxima(trail.program.block)
-    return [node for node in trail.nodes if node.name == "stop_gradient" and node.var not in shifts]

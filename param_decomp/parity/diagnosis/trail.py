@@ -1,7 +1,7 @@
 """A `Trail`: the record of one run, made within a `Budget`.
 
-It has a `Node` for every value, with its fingerprint and the values that it was made from. `iterations`
-tells which trip of which loop each belongs to.
+It has a `Node` for every value, with its fingerprint and the values that it was made from. Its
+`iterations` tell which trip of which loop each belongs to.
 """
 
 import ast
@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..comparison.host import Keys, to_host
+from ..comparison.marks import Catalogue
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..comparison.where import aligned_with
 from ..engine.arithmetic import Arithmetic
+from ..engine.facts import maxima
 from ..engine.lanes import Lane, Mode, seeds
 from ..engine.rules.rule import Kind
 from ..engine.rules.table import kind_of
@@ -30,6 +32,7 @@ from ..noise.samples import COARSE_GAIN, FINE_GAIN
 from ..programs.program import Op, Program, Var
 from ..programs.source import Source
 from .fingerprints import Fingerprint, fingerprint, masks_as_infinite
+from .uses import Use, Weighing
 
 # The noisy lanes beside the clean one. Fingerprints pool the noise of many elements, so a few are enough.
 _TWINS = 4
@@ -47,6 +50,7 @@ class Budget:
 
     seconds: float
     megabytes: float
+    keeps_values: bool = True
     _start: float = dataclasses.field(default_factory=time.monotonic)
     _spent: float = 0.0
 
@@ -60,7 +64,7 @@ class Budget:
 
     def spares(self, size: int) -> bool:
         """Account for `size` bytes that only sharpen the answer, while half of the memory is left."""
-        if self._spent + size > self.megabytes * 2**19:
+        if not self.keeps_values or self._spent + size > self.megabytes * 2**19:
             return False
         self._spent += size
         return True
@@ -79,10 +83,16 @@ class Node:
     position: int  # In the order of the run.
     depth: int  # The length of the longest path to it from an input.
     kept: np.ndarray | None  # The value itself, while the budget has room.
+    uses: tuple[Use, ...] = ()  # The weights that its operation reads.
+    is_weight: bool = False  # Whether it holds values of a checkpoint.
 
     @property
     def name(self) -> str:
         return self.op.name if self.op else "input"
+
+    @property
+    def only_moves(self) -> bool:
+        return self.op is not None and (bool(self.op.bodies) or kind_of(self.op) is Kind.EXACT)
 
     @property
     def is_backward(self) -> bool:
@@ -91,28 +101,36 @@ class Node:
 
 @dataclasses.dataclass(frozen=True)
 class Trail:
-    """Every value of a run in order, and the outputs among them."""
+    """The values of a run in order, and the outputs among them."""
 
-    program: Program
     nodes: list[Node]
     outputs: dict[Path, Node]
     values: dict[Path, Any]
     is_coarse: bool  # Whether any of its noise is that of half precision.
+    iterations: dict[Node, "Iteration"]
+    # Each `stop_gradient`, except that on the maximum which a softmax subtracts to stay in range.
+    stops: list[Node]
+    catalogue: Catalogue  # The weights that its nodes' uses refer to.
+    whole: int | None = None  # For a trail from a pin: before this position, no value is left out.
 
 
-def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
-    """Run a program one operation at a time. In a noisy arithmetic its fingerprints carry their noise."""
+def trail_of(
+    program: Program, arithmetic: Arithmetic, budget: Budget, catalogue: Catalogue, for_pin: bool = False
+) -> Trail:
+    """Run a program one operation at a time. In a noisy arithmetic its fingerprints carry their noise.
+
+    A trail that goes into a pin, or is compared with one from there, is `for_pin`.
+    """
     nodes: list[Node] = []
     noise = arithmetic.noise
+    operands = {var for op in program.block.walk() if not _only_moves(op) for var in op.inputs}
+    weighing = Weighing(catalogue, operands)
 
     def note(seen: Sighting) -> Node:
         budget.spend(_NODE_BYTES)
         op, var, host = seen.op, seen.var, to_host(seen.value)
         array = host.data if isinstance(host, Keys) else host
-        only_moves = (
-            op is None or bool(op.bodies) or kind_of(op) is Kind.EXACT or op.name == "convert_element_type"
-        )
-        is_copied = only_moves and all(parent.is_copied for parent in seen.parents)
+        is_copied = (op is None or _only_moves(op)) and all(parent.is_copied for parent in seen.parents)
         # Inputs and a scan's rows are mostly weights, which hold no mask and would take long to search.
         if op is not None and op.name != "scan":
             array = masks_as_infinite(array)
@@ -122,11 +140,15 @@ def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
         is_coarse = noise is not None and var in noise.facts.coarse
         dtype = var.dtype if is_coarse else array.dtype
         unit = min(unit_roundoff(dtype), noise.coarsest if noise else math.inf) if is_inexact(dtype) else 0.0
-        mark = fingerprint(array, unit, twins, COARSE_GAIN if is_coarse else FINE_GAIN, is_copied)
+        mark = fingerprint(array, unit, twins, COARSE_GAIN if is_coarse else FINE_GAIN, is_copied, for_pin)
         keep = not mark.is_checksum and (op is None or budget.spares(array.nbytes))
         depth = 1 + max((parent.depth for parent in seen.parents), default=-1)
         kept = (array.copy() if len(twins) else array) if keep else None  # A view would keep the twins too.
         nodes.append(Node(op, var, seen.parents, seen.trips, mark, is_copied, len(nodes), depth, kept))
+        if catalogue.marks and is_copied:
+            nodes[-1].is_weight = weighing.note_copy(nodes[-1], op, var, host, seen.parents)
+        elif catalogue.marks and op and not op.bodies:
+            nodes[-1].uses = weighing.uses(op, seen.parents)
         return nodes[-1]
 
     lane = None
@@ -138,7 +160,15 @@ def trail_of(program: Program, arithmetic: Arithmetic, budget: Budget) -> Trail:
     with np.errstate(all="ignore"):
         outputs = dict(zip(program.names, run_stepwise(program, arithmetic, lane, note), strict=True))
     marks, values = ({path: getattr(x, part) for path, x in outputs.items()} for part in ("mark", "value"))
-    return Trail(program, nodes, marks, values, bool(noise and noise.facts.coarse))
+    shifts = maxima(program.block)
+    stops = [node for node in nodes if node.name == "stop_gradient" and node.var not in shifts]
+    return Trail(
+        nodes, marks, values, bool(noise and noise.facts.coarse), _iterations(nodes), stops, catalogue
+    )
+
+
+def _only_moves(op: Op) -> bool:
+    return bool(op.bodies) or kind_of(op) is Kind.EXACT or op.name == "convert_element_type"
 
 
 def _mask_for(value: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarray | None:
@@ -170,16 +200,16 @@ class Iteration(NamedTuple):
     total: int
 
 
-def iterations(trail: Trail) -> dict[Node, Iteration]:
+def _iterations(nodes: list[Node]) -> dict[Node, Iteration]:
     """The outermost scan or while loop around each value, or else the outermost Python loop."""
     counts: dict[Op, int] = {}
-    for node in trail.nodes:
+    for node in nodes:
         if node.trips:
             loop, number = node.trips[0]
             # A while loop's last test belongs to a trip that never runs.
             counts[loop] = max(counts.get(loop, 0), number + (loop.name == "scan"))
     unrolled: dict[tuple[Source, bool], list[Op]] = collections.defaultdict(list)
-    for op in dict.fromkeys(node.op for node in trail.nodes if node.op and not node.trips):
+    for op in dict.fromkeys(node.op for node in nodes if node.op and not node.trips):
         if header := next(filter(None, map(_loop_around, reversed(op.stack))), None):
             unrolled[header, op.is_backward].append(op)
     trips: dict[Op, Iteration] = {}
@@ -187,7 +217,7 @@ def iterations(trail: Trail) -> dict[Node, Iteration]:
         trips |= _python_trips(header, ops[::-1] if backward else ops)
 
     found: dict[Node, Iteration] = {}
-    for node in trail.nodes:
+    for node in nodes:
         if node.trips:
             loop, number = node.trips[0]
             found[node] = Iteration(loop.source, number, counts[loop])

@@ -34,8 +34,9 @@ def describe_pin(record: PinRecord) -> str:
     sections = {
         "options": options,
         "inputs" if record.has_inputs else "inputs (summaries only)": inputs,
-        "outputs (made elsewhere)" if record.from_elsewhere else "outputs": outputs,
+        "outputs" + " (made elsewhere)" * record.from_elsewhere + " (from PyTorch)" * record.pytorch: outputs,
         "outputs when run in float32": wide,
+        "trail": [f"{len(record.trail):,} bytes"] if record.trail else [],
         "weakened": list(record.baseline.weakened),
         "warnings": list(record.noise.warnings) if record.noise else [],
         "notes": [*record.notes, *(() if record.noise else ("no noise was measured",))],

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..comparison.close import compare_leaves
 from ..comparison.pairs import dtype_name
+from ..comparison.renamed import matched_by_value
 from ..comparison.tolerances import is_inexact, is_long, tolerance_for
 from ..comparison.trees import Leaf, Leaves
 from ..comparison.trees import Path as TreePath
@@ -53,6 +54,8 @@ def diff_files(actual: Path, expected: Path, options: DiffOptions) -> Report:
         )
         for side, file in ((a, actual), (b, expected))
     )
+    if (matching := matched_by_value(_leaves(found), _leaves(wanted))) is not None:
+        return matching
     reports = []
     for key in keys:
         if any(isinstance(side.entries[key].value, InputSummary) for side in (a, b) if key in side.entries):

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 
 from ..comparison.close import compare_leaves
@@ -42,6 +43,25 @@ def input_drift(new: tuple[PinEntry, ...], stored: tuple[PinEntry, ...]) -> Repo
         else:
             leaves.append(_against_values(entry, words(now.value), words(entry.value)))
     return Report(tuple(leaves)) if leaves else None
+
+
+def with_whereabouts(
+    drift: Report, new: tuple[PinEntry, ...], stored: tuple[PinEntry, ...]
+) -> list[LeafReport]:
+    """The inputs that have changed, each with where its present values used to be, if that can be told."""
+    values = {entry.path: entry for entry in new if entry.is_array}
+    before = {entry.path: entry for entry in stored if isinstance(entry.value, InputSummary)}
+    owners = {_digest(entry): entry.name for entry in before.values()}
+    leaves = []
+    for leaf in drift.bad_leaves:
+        now, then = summarise(words(values[leaf.path].value)), before[leaf.path].value
+        findings = list(leaf.findings)
+        if now.digest in owners:
+            findings.append(f"it holds what {owners[now.digest]} held")
+        elif now.peak and now.peak == then.peak and math.isclose(now.norm, then.norm, rel_tol=_SUMMARY_FLOOR):
+            findings.append("it holds the same values in another order, as if transposed")
+        leaves.append(msgspec.structs.replace(leaf, findings=tuple(findings)))
+    return leaves
 
 
 def allowing_for(drift: Report, record: PinRecord) -> PinRecord:

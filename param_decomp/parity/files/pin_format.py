@@ -73,11 +73,15 @@ class PinRecord:
     machine: Mapping[str, str]
     weakened: tuple[str, ...] = ()
     wide: Baseline | None = None
+    trail: bytes = b""
+    # The reference is PyTorch code, which no check runs. If the file is `standalone`, nor does the generator.
+    pytorch: bool = False
+    standalone: bool = False
 
     @property
     def format(self) -> int:
-        """Format 2 has what an earlier release must not pass over: a wide result, or masks."""
-        return 2 if self.wide or self.options.where else 1
+        """Format 2 has what an earlier release must not pass over: a wide result, masks, or PyTorch."""
+        return 2 if self.wide or self.options.where or self.pytorch else 1
 
     @functools.cached_property
     def baseline(self) -> Baseline:
@@ -88,7 +92,9 @@ class PinRecord:
         is_half = dtypes & {"float16", "bfloat16"} or relative > _COARSE
         if self.noise and self.noise.is_coarse is None and is_half:
             weakened = (only_coarsely("the pin has no wide result, which `parity regen --force` would add"),)
-        return Baseline(as_leaves(self.outputs), self.noise, self.notes, weakened, self.wide)
+        return Baseline(
+            as_leaves(self.outputs), self.noise, self.notes, weakened, self.wide, trail=self.trail
+        )
 
     @functools.cached_property
     def has_inputs(self) -> bool:
@@ -185,6 +191,9 @@ class _StoredManifest(_StoredFormat):
     weakened: tuple[str, ...] | UnsetType = UNSET
     where: list[_StoredEntry] | UnsetType = UNSET
     wide: _StoredWide | UnsetType = UNSET
+    trail: str | UnsetType = UNSET
+    pytorch: bool | UnsetType = UNSET
+    standalone: bool | UnsetType = UNSET
 
 
 def encode(record: PinRecord) -> bytes:
@@ -212,6 +221,9 @@ def encode(record: PinRecord) -> bytes:
         outputs=[_stored_entry(entry, store) for entry in record.outputs],
         noise=None if record.noise is None else _stored_noise(record.noise, store),
         weakened=record.weakened or UNSET,
+        trail=store(np.frombuffer(record.trail, np.uint8)) if record.trail else UNSET,
+        pytorch=record.pytorch or UNSET,
+        standalone=record.standalone or UNSET,
     )
 
     def stored_leaves(leaves: Leaves) -> list[_StoredEntry]:
@@ -256,6 +268,7 @@ def decode(content: bytes) -> PinRecord:
         noise = None if manifest.noise is None else _noise(manifest.noise, fetch)
         masks = {entry.path: entry.value for entry in (_entry(x, fetch) for x in manifest.where or ())}
         wide = _wide(manifest.wide, outputs, noise, fetch) if manifest.wide else None
+        trail = read(manifest.trail).tobytes() if manifest.trail else b""
     _require_trees(inputs, outputs)
     if not all(isinstance(mask, np.ndarray) and mask.dtype == bool for mask in masks.values()):
         raise Damaged("its masks are not boolean arrays")
@@ -271,6 +284,9 @@ def decode(content: bytes) -> PinRecord:
         manifest.machine,
         manifest.weakened or (),
         wide,
+        trail,
+        manifest.pytorch is True,
+        manifest.standalone is True,
     )
 
 

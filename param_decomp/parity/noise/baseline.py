@@ -35,6 +35,8 @@ class Baseline:
     # The accelerator whose errors are in the noise, and by what factor they have loosened a recorded limit.
     device: Accelerator | None = None
     looser: float = 1.0
+    # Of a pin: what it keeps of the reference's intermediate values, to locate by once that cannot run.
+    trail: bytes = b""
 
     def compare(self, outputs: Any, *, allow_nan: bool = False) -> Report:
         """The `Report` on what another program returned for the same arguments."""

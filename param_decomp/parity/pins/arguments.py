@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..comparison.host import Keys
-from ..comparison.trees import Path, is_array, rebuild
+from ..comparison.trees import Leaves, Path, is_array, rebuild
 from ..errors import PinError
 from ..files.entries import PinEntry, identity_of
+from ..files.summaries import InputSummary
 from ..programs.calls import argument_leaves
 
 
@@ -59,6 +60,18 @@ def nested(stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
         elif parent is not None:
             parent[entry.path[-1]] = node
     return tuple(nodes["args",])
+
+
+def are_plain(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> bool:
+    """Whether `nested` gives these arguments back as they are, so that no generator is needed."""
+    containers: Leaves = {}
+    argument_leaves(args, containers)
+    are_simple = all(
+        type(x) in (dict, list, type(None)) for p, (_, x) in containers.items() if p != ("args",)
+    )
+    return are_simple and not any(
+        entry.kind in ("named", "opaque") or isinstance(entry.value, InputSummary) for entry in stored
+    )
 
 
 class Unstored:

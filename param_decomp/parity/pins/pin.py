@@ -23,7 +23,7 @@ from ..comparison import where
 from ..comparison.tolerances import Options
 from ..errors import PinError
 from ..files.disk import reading, regen_command
-from ..files.drift import allowing_for, input_drift
+from ..files.drift import allowing_for, input_drift, with_whereabouts
 from ..files.entries import input_entries, is_stateless
 from ..files.pin_format import PinRecord, decode
 from ..noise.baseline import Baseline
@@ -31,7 +31,7 @@ from ..processes.machine import describe, differences
 from ..programs.calls import argument_leaves
 from ..reports.ledger import conclude
 from ..reports.paths import shown
-from ..reports.report import Report, listed
+from ..reports.report import LeafReport, Report, listed
 from ..settings import project_root
 from .arguments import nested, restored, structure_changes
 from .case import Case, is_wide, is_x64_on, needs_x64, x64_as, x64_error
@@ -75,7 +75,10 @@ def check(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol:
     if atol is not None:
         options = dataclasses.replace(options, atol=atol)
     with x64_as(pin.record.x64):
-        reference = None if pin.reference is None else Side(pin.reference, pin.args, options)
+        # The pin's trail stands in for a PyTorch reference, so that no check imports or loads one.
+        reference = (
+            Side(pin.reference, pin.args, options) if pin.reference and not pin.record.pytorch else None
+        )
         ours = Side(candidate, pin.args, options)
         report = judge(ours, pin.baseline, options, reference, device=present_device(), pinned=True)
         if not report.ok:
@@ -114,11 +117,16 @@ class Pin:
             )
         return case
 
-    def open(self) -> OpenPin:
-        """The reference, the stored inputs in the generator's structure, and the pinned outputs."""
+    def open(self, with_reference: bool = False) -> OpenPin:
+        """The reference, the stored inputs in the generator's structure, and the pinned outputs.
+
+        Unless `with_reference`, the generator of a standalone pin is not run, since it would load PyTorch.
+        """
         __tracebackhide__ = True
         self._require_unique()
         remembered = _remember(self._existing_file(), self.damage_remedy)
+        if remembered.record.standalone and not with_reference:
+            return _without_code(remembered, self.file, self.name)
         key = self, *_surroundings(self.function)
         if remembered.key is not None and _are_the_same(key, remembered.key):
             opened: OpenPin = remembered.made
@@ -156,10 +164,19 @@ class Pin:
         __tracebackhide__ = True
         if is_x64_on() and not record.x64:
             raise x64_error(self.name, record.x64)
-        case = self.case()
+        try:
+            case = self.case()
+        except ImportError as error:
+            if not record.pytorch:
+                raise
+            raise PinError(
+                f"The generator of {self.name} must run for its inputs, and it imports {error.name}. "
+                "Import and load the PyTorch model inside the reference function, which no check calls."
+            ) from error
         if needs_x64(case.args) != record.x64:
             raise x64_error(self.name, record.x64)
         if changes := structure_changes(case.args, record.inputs):
+            self._fail_if_loaded(record, [LeafReport.broken((), *x.split(": ", 1)) for x in changes])
             raise self._stale("its generator's inputs are not the stored ones", changes)
         if case.options.grad != record.options.grad:
             raise self._stale("its Case has changed", [f"grad: {record.options.grad} -> {case.options.grad}"])
@@ -169,12 +186,23 @@ class Pin:
             entries = record.inputs if record.has_inputs else input_entries(case.args)
             if not record.has_inputs and (drift := input_drift(entries, record.inputs)) is not None:
                 if not drift.ok:
+                    self._fail_if_loaded(record, with_whereabouts(drift, entries, record.inputs))
                     changes = [f"{leaf.name}: {leaf.findings[0]}" for leaf in drift.bad_leaves]
                     raise self._stale("it stores no inputs, and its generator now gives others", changes)
                 record = allowing_for(drift, record)
             # Copies even of the generator's own values, which another test could donate or change.
             args = restored(case.args, entries)
         return OpenPin(self.name, case.reference, args, case.options, record)
+
+    def _fail_if_loaded(self, record: PinRecord, leaves: list[LeafReport]) -> None:
+        """Outputs that were made elsewhere belong to a checkpoint, so other inputs are a loader's fault."""
+        __tracebackhide__ = True
+        if (record.from_elsewhere or record.pytorch) and not record.has_inputs:
+            note = (
+                "these inputs are not those that gave the pinned outputs, so look at the code that loads "
+                f"them. If their layout has changed on purpose, {regen_command(self.name)} says what to do"
+            )
+            conclude(Report(tuple(leaves), (note,)), self.name)
 
     def _stale(self, cause: str, changes: list[str]) -> PinError:
         return PinError(
@@ -222,26 +250,29 @@ class Frozen:
         """Run the candidate on the stored inputs, as nested dicts and lists, and raise unless it agrees."""
         __tracebackhide__ = True
         remembered = _remember(self._file, "Restore it from version control.")
-        record = remembered.record
-        is_x64 = is_x64_on() or (
-            record.x64 and any(entry.kind == "jax" and is_wide(entry.dtype) for entry in record.inputs)
-        )
-        if is_x64 != record.x64:
-            raise x64_error(shown(self._file), record.x64)
-        if remembered.key is not _FROZEN:
-            remembered.made, remembered.key = self._opened(record), _FROZEN
-        return check(remembered.made, candidate, rtol, atol)
+        opened = _without_code(remembered, self._file, f"{self._file.parent.name}/{self._file.stem}")
+        return check(opened, candidate, rtol, atol)
 
-    def _opened(self, record: PinRecord) -> OpenPin:
-        __tracebackhide__ = True
-        if not record.has_inputs:
-            raise PinError(
-                f"{shown(self._file)} was written with store_inputs=False, so it has no inputs to run on. "
-                "Keep a generator that makes them, and give it the old outputs: expected=, from parity.load."
-            )
+
+def _without_code(remembered: "_Remembered", file: Path, name: str) -> OpenPin:
+    __tracebackhide__ = True
+    record = remembered.record
+    is_x64 = is_x64_on() or (
+        record.x64 and any(entry.kind == "jax" and is_wide(entry.dtype) for entry in record.inputs)
+    )
+    if is_x64 != record.x64:
+        raise x64_error(shown(file), record.x64)
+    if not record.has_inputs:
+        raise PinError(
+            f"{shown(file)} was written with store_inputs=False, so it has no inputs to run on. "
+            "Keep a generator that makes them, and give it the old outputs: expected=, from parity.load."
+        )
+    if remembered.key is not _FROZEN:
         with x64_as(record.x64):
-            args = nested(record.inputs)
-        return OpenPin(f"{self._file.parent.name}/{self._file.stem}", None, args, record.options, record)
+            remembered.made = OpenPin(name, None, nested(record.inputs), record.options, record)
+        remembered.key = _FROZEN
+    opened: OpenPin = remembered.made
+    return opened
 
 
 def frozen(path: str | os.PathLike[str]) -> Frozen:

@@ -7,6 +7,7 @@ import dataclasses
 import textwrap
 from typing import Any, Literal
 
+from ..checks.explanation import trail_to_pin
 from ..checks.judge import establish, judge
 from ..checks.sides import Side
 from ..comparison import where
@@ -19,7 +20,7 @@ from ..files.pin_format import PinRecord, decode, encode
 from ..noise.baseline import Baseline
 from ..noise.constants import with_constants
 from ..noise.levels import Noise
-from ..pins.arguments import restored, structure_changes
+from ..pins.arguments import are_plain, restored, structure_changes
 from ..pins.case import Case, is_x64_on, x64_as
 from ..pins.pin import machine_note
 from ..processes.machine import describe
@@ -62,13 +63,13 @@ def record_case(case: Case, expected: Any) -> NewPin:
     outputs = output_entries(leaves)
     wide = baseline.wide and with_constants(baseline.wide, reference.program(baseline.expected))
     standard = baseline.noise, baseline.notes, case.options
-    content = encode(
-        PinRecord(
-            inputs, outputs, *standard, from_elsewhere, is_x64_on(), describe(), baseline.weakened, wide
-        )
+    made = PinRecord(
+        inputs, outputs, *standard, from_elsewhere, is_x64_on(), describe(), baseline.weakened, wide
     )
+    if reference.notices.is_pytorch and not from_elsewhere:
+        made = dataclasses.replace(made, pytorch=True, standalone=are_plain(case.args, inputs))
     # Judging by the decoded file proves the very bytes that tests will read.
-    record = decode(content)
+    record = decode(encode(made))
     rerun = judge(reference, record.baseline, case.options, device=real_device(), diagnose=False)
     own = _expected_agrees(expected, case, record) if from_elsewhere else rerun
     if not own.ok:
@@ -83,11 +84,12 @@ def record_case(case: Case, expected: Any) -> NewPin:
         ]
     if not rerun.ok and record.noise is not None:
         # A wrong program's noise would go on setting the tolerance after the program is mended.
-        content, warnings = (
-            encode(dataclasses.replace(record, noise=None, notes=(_NO_NOISE,), weakened=())),
-            [],
+        return NewPin(
+            encode(dataclasses.replace(made, noise=None, notes=(_NO_NOISE,), weakened=())), (), rerun
         )
-    return NewPin(content, tuple(dict.fromkeys(warnings)), rerun)
+    trail, problems = trail_to_pin(baseline, reference)
+    content = encode(dataclasses.replace(made, trail=trail))
+    return NewPin(content, tuple(dict.fromkeys([*warnings, *problems])), rerun)
 
 
 def _expected_agrees(expected: Any, case: Case, record: PinRecord) -> Report:

@@ -175,7 +175,7 @@ def audit_all(found: Discovery, names: Sequence[str], announce: Announce) -> Ite
 
 def _audit(pin: Pin, announce: Announce) -> Iterator[LineAudit]:
     announce(f"Compiling {pin.name} with its faults")
-    opened = pin.open()
+    opened = pin.open(with_reference=True)
     assert opened.reference is not None  # Only a frozen pin has none.
     with x64_as(opened.record.x64):
         planted = audit(Side(opened.reference, opened.args, opened.options), opened.baseline, opened.options)

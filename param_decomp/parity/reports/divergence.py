@@ -34,18 +34,22 @@ class Place:
     @property
     def details(self) -> list[str]:
         """The operation, with its iteration and scope if it has them."""
-        details = [self.operation]
+        is_pytorch = self.module is not None
+        details = [f"{self.operation} in PyTorch's {self.scope}" if is_pytorch else self.operation]
         if self.iteration is not None:
             details.append(f"{'layer' if self.module else 'iteration'} {self.iteration}")
-        if self.scope:
-            details.append(f"scope {self.scope}" if self.module is None else f"in PyTorch's {self.scope}")
-        if self.module:
-            details.insert(0, f"module {self.module}")
+        if self.scope and not is_pytorch:
+            details.append(f"scope {self.scope}")
         return details
 
+    @property
+    def position(self) -> str:
+        """The file and the line, after the path of the module if there is one."""
+        line = f"{self.short_file}:{self.line}" if self.file else "(no source line)"
+        return f"{self.module} at {line}" if self.module else line
+
     def lines(self, side: str) -> list[str]:
-        position = f"{self.short_file}:{self.line}" if self.file else "(no source line)"
-        lines = [f"  {side}  {position}  ({', '.join(self.details)})"]
+        lines = [f"  {side}  {self.position}  ({', '.join(self.details)})"]
         lines += [f"      {self.text}"] if self.text else []
         return lines + [f"      called from {caller}" for caller in self.callers]
 
@@ -67,6 +71,8 @@ class Divergence:
     # The error over the noise at points from the parting to the output, each with its label.
     growth: tuple[tuple[str, float], ...] = ()
     hints: tuple[str, ...] = ()
+    # The checkpoint's name for the weight that is at fault, if one is.
+    weight: str | None = None
 
     @property
     def file(self) -> str | None:

@@ -205,7 +205,7 @@ def _attention(q: Any, k: Any, v: Any, is_causal: bool, mask: Any, scale: float 
     scores = jnp.matmul(q, k.mT, preferred_element_type=at_least_float32(q.dtype))
     scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        scores = jnp.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -math.inf)
+        scores = jnp.where(np.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -math.inf)
     if mask is not None:
         scores = scores + _wide(mask)
     return jnp.matmul(_softmax(scores, -1, may_be_empty=mask is not None).astype(v.dtype), v)
@@ -267,8 +267,8 @@ def _convolution(x: Any, kernel: Any, bias: Any, *options: Any) -> Any:
     return y if bias is None else y + bias.reshape(-1, *[1] * count)
 
 
-def _convolution_backward(cotangent: Any, x: Any, kernel: Any, bias_shape: Any, *options: Any) -> Any:
-    *options, wanted = options  # type: ignore[assignment]
+def _convolution_backward(cotangent: Any, x: Any, kernel: Any, bias_shape: Any, *more: Any) -> Any:
+    options, wanted = more[:-1], more[-1]
     pullback = jax.vjp(lambda x, kernel: _convolution(x, kernel, None, *options), x, kernel)[1]
     gradients = *pullback(cotangent), _wide(cotangent).sum((0, *range(2, x.ndim)))
     return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]

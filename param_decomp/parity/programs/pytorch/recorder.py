@@ -30,6 +30,7 @@ from .tensors import is_float, numpy_dtype, tensors_in, to_tensor
 # These say where and how a result is stored. Its slot has all that matters of that.
 _STORAGE_KEYWORDS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 _INDEXING = ("index", "index_put", "_unsafe_index", "_unsafe_index_put")
+_MASKS = (torch.bool, torch.uint8)
 _DROPPING = ("native_dropout", "bernoulli", "bernoulli_")
 _LEAVING = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.tolist)
 # A list of losses is made into a tensor of about this many numbers at most.
@@ -40,7 +41,7 @@ class Recorder(TorchDispatchMode):
     """`module` gives the path of the module that is running. Source lines are kept up to `outermost`."""
 
     def __init__(self, module: Callable[[], str], outermost: CodeType) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.stretch, self.storages = Stretch(), Storages(self._emit)
         self.dropouts: list[Origin] = []
         # The computed numbers that `item` has handed to Python, and where, for those not seen again since.
@@ -131,8 +132,9 @@ class Recorder(TorchDispatchMode):
         self, op: Any, args: Any, kwargs: Any, written: list[torch.Tensor], in_jax: Any = None
     ) -> Any:
         """Run an operation and put it on the tape. Its results there are those it returns, then writes."""
-        is_tensor = lambda x: isinstance(x, torch.Tensor)
-        slots, keywords = jax.tree.map(lambda x: self.slot_of(x) if is_tensor(x) else x, (args, kwargs))
+        slots, keywords = jax.tree.map(
+            lambda x: self.slot_of(x) if isinstance(x, torch.Tensor) else x, (args, kwargs)
+        )
         result = op(*args, **kwargs)
         made = _returned(result, written)
         if op.is_view and all(map(self.storages.known, made)):
@@ -224,7 +226,7 @@ class Recorder(TorchDispatchMode):
         if node is not None and (forward := self._origins.get(node._sequence_nr())):
             return Origin(forward.stack, forward.module, name, True)
         origin = Origin(self.stack(), self._module(), name, node is not None)
-        self._origins.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
+        self._origins.setdefault(torch.autograd._get_sequence_nr() - 1, origin)  # type: ignore[attr-defined]
         return origin
 
     def stack(self) -> tuple[Source, ...]:
@@ -262,7 +264,7 @@ def unrecorded() -> Iterator[None]:
 
 
 def is_recording() -> bool:
-    return isinstance(_get_current_dispatch_mode(), Recorder)  # type: ignore[no-untyped-call]
+    return isinstance(_get_current_dispatch_mode(), Recorder)
 
 
 def _written(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -285,8 +287,10 @@ def _is_constant(op: Any, name: str, args: Any, kwargs: Any) -> bool:
 
 def _without_masks(indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
     """JAX's shapes cannot depend on values, so a mask stands for the places that it picked in this run."""
-    is_mask = lambda index: index is not None and index.dtype in (torch.bool, torch.uint8)
-    return [x for index in indices for x in (torch.where(index) if is_mask(index) else [index])]  # type: ignore[arg-type]
+    places: list[torch.Tensor | None] = []
+    for index in indices:
+        places += torch.where(index) if index is not None and index.dtype in _MASKS else [index]
+    return places
 
 
 def _without_storage_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -335,7 +339,7 @@ def _on_arrays(op: Any, arguments: Any) -> Callable[..., list[np.ndarray]]:
 
 
 def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
+    x, mask = torch.broadcast_tensors(x, mask)
     return x[mask]
 
 

@@ -25,6 +25,7 @@ from .tensors import is_float, to_tensor
 
 # A message names this many weights or modules, and counts the rest.
 _MOST_NAMED = 3
+_MKLDNN: Any = torch.backends.mkldnn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Run:
     def __init__(self, request: Request, tape: Tape | None = None) -> None:
         self.assemble: Callable[[Sequence[Any]], Any] = list
         self._request, self._tape = request, tape
-        self._modules = _Modules()
+        self._modules = _ModuleWatch()
         self._recorder = Recorder(self._modules.running, Run._called.__code__) if tape else None
         self._inputs: list[torch.Tensor | None] = []  # Those that JAX differentiates.
         self._outputs: list[torch.Tensor] = []
@@ -184,7 +185,7 @@ def _copied(model: Any, replacements: dict[int, Any]) -> Any:
     return copy.deepcopy(model, replacements)
 
 
-class _Modules:
+class _ModuleWatch:
     """Follows the modules of a call: which one is running, and those that are not a part of our copy."""
 
     def __init__(self) -> None:
@@ -203,7 +204,7 @@ class _Modules:
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         """A context after which the buffers of other modules are as they were."""
-        hooks, uses_mkldnn = nn.modules.module, torch.backends.mkldnn.enabled
+        hooks, uses_mkldnn = nn.modules.module, _MKLDNN.enabled
         try:
             with (
                 hooks.register_module_forward_pre_hook(self._enter),
@@ -211,7 +212,7 @@ class _Modules:
             ):
                 yield
         finally:
-            torch.backends.mkldnn.enabled = uses_mkldnn
+            _MKLDNN.enabled = uses_mkldnn
             for buffer, value in self._buffers:
                 buffer.data.copy_(value)
 
@@ -222,7 +223,7 @@ class _Modules:
                 self._buffers += [(x, x.detach().clone()) for x in module.buffers()]
                 self.weights = {name: to_host(x) for name, x in weights_of(module).items()} | self.weights
         if isinstance(module, nn.RNNBase) and is_recording():
-            torch.backends.mkldnn.enabled = False  # It would run all steps as one operation.
+            _MKLDNN.enabled = False  # It would run all steps as one operation.
         self._running.append(self._paths[module])
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:

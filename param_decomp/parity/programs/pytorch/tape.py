@@ -29,7 +29,7 @@ class Slot:
     @property
     def dtype(self) -> np.dtype:
         """JAX's dtype for it, which has 32 bits at most unless x64 is on."""
-        return jax.dtypes.canonicalize_dtype(self.stored_dtype)  # type: ignore[no-any-return]
+        return jax.dtypes.canonicalize_dtype(self.stored_dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -65,7 +65,9 @@ class TorchProgram:
             runner = deck.next_replay()
             may_differentiate = runner.has_backward
         else:
-            runner = Run(Request(self._model, self._call, given, list(arrays)), deck and deck.new_tape())
+            runner = Run(
+                Request(self._model, self._call, given, list(arrays)), deck.new_tape() if deck else None
+            )
             may_differentiate = any(isinstance(value, jax.core.Tracer) for value in values)
         outputs = _differentiable(runner)(*values) if may_differentiate else _forward(runner, *values)
         return runner.assemble(outputs)

@@ -1,0 +1,76 @@
+"""Running one port against its checkpoint, and telling whether a failure names the planted fault."""
+
+import dataclasses
+import importlib
+import itertools
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from param_decomp import parity
+from param_decomp.parity.checks.explanation import trail_to_pin
+from param_decomp.parity.checks.judge import establish, judge
+from param_decomp.parity.checks.sides import Side
+from param_decomp.parity.comparison.tolerances import Options
+
+_copies = itertools.count()
+
+
+class Outcome(NamedTuple):
+    """`place` is "weight", "line", "wrong" or "none", and "" for a check that did not fail."""
+
+    report: parity.Report
+    place: str
+
+
+class Trial:
+    """One checkpoint in one dtype. It is measured once, and every variant of the port is held to that."""
+
+    def __init__(self, checkpoint, dtype, scratch, is_cut=True, is_pinned=False):
+        self.checkpoint, self.dtype, self.scratch = checkpoint, dtype, Path(scratch)
+        model = checkpoint.model(dtype, is_cut)
+        model.save_pretrained(self.scratch / "model")
+        self.inputs = checkpoint.inputs(checkpoint.source, dtype)
+        self.reference = Side(parity.from_torch(model, checkpoint.call), self.inputs, Options())
+        self.baseline = establish(self.reference, Options())
+        if is_pinned:
+            trail = trail_to_pin(self.baseline, self.reference)[0]
+            self.baseline, self.reference = dataclasses.replace(self.baseline, trail=trail), None
+
+    def outcome(self, bug=None):
+        folder = self.scratch / f"port_{next(_copies)}"
+        shutil.copytree(self.checkpoint.folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
+        line = bug and planted(bug, folder)
+        sys.path.insert(0, str(self.scratch))
+        try:
+            importlib.invalidate_caches()
+            importlib.import_module(folder.name)
+        finally:
+            sys.path.pop(0)
+        module = lambda name: importlib.import_module(f"{folder.name}.{name}")
+        port = self.checkpoint.build(module, self.scratch / "model", self.dtype)
+        report = judge(Side(port, self.inputs, Options()), self.baseline, Options(), self.reference)
+        return Outcome(
+            report, place(report.divergence, bug, line) if bug and report.verdict == "fail" else ""
+        )
+
+
+def planted(bug, folder):
+    """Put the bug in a copy of the port, and return its line."""
+    file = folder / bug.file
+    text = file.read_text()
+    assert text.count(bug.old) == 1, f"{bug.name}: {bug.old!r} stands {text.count(bug.old)} times"
+    file.write_text(text.replace(bug.old, bug.new))
+    return text[: text.index(bug.old)].count("\n") + 1
+
+
+def place(divergence, bug, line):
+    """A line is right only if it is the one that was changed, shown as the place or as its caller."""
+    if divergence is None or divergence.candidate is None:
+        return "none"
+    if divergence.weight:
+        return "weight" if bug.weight and re.search(bug.weight, divergence.weight) else "wrong"
+    shown = [f"{divergence.file}:{divergence.line}:", *divergence.candidate.callers]
+    return "line" if any(f"{bug.file}:{line}:" in text for text in shown) else "wrong"

@@ -1,0 +1,145 @@
+"""Finding a checkpoint's weights in other arrays by value, whatever their names and layouts.
+
+A loader transposes, stacks, splits, fuses and reshapes, but it leaves whole the lines along some axis of a
+matrix, and short runs of a vector. So a weight is known by the hashes of a few of those, its `Marks`.
+"""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from .tolerances import is_inexact
+
+# The lines that are sampled along an axis. A third of a fused weight then has at least three of them.
+_SAMPLES = 12
+# The length of a run. Eight bfloat16 numbers near 1 still have some 40 bits of their own.
+_RUN = 8
+# Runs are looked for in arrays up to this size, which is a stack of 100 layers' widest biases.
+_MOST_FOR_RUNS = 1 << 22
+# A kernel's window is at most this wide.
+_WINDOW = 16
+
+
+class Marks(msgspec.Struct, frozen=True, array_like=True):
+    """Hashes of a weight, from which its values cannot be had back."""
+
+    shape: tuple[int, ...]
+    whole: int  # Of all its elements, in any order.
+    # By axis. A vector has runs under its one axis, and a kernel has one hash for each axis of its window.
+    samples: dict[int, tuple[int, ...]]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Find(NamedTuple):
+    """An array holds about this `share` of a weight. `axes` gives the array's axis for some of the weight's.
+
+    With no axes, it has the values of a matrix but none of its rows or columns.
+    """
+
+    name: str
+    share: float
+    axes: Mapping[int, int]
+
+
+def marks_of(weight: np.ndarray) -> Marks | None:
+    """None for an array that its values do not tell from others, such as a new layer's zeros."""
+    if not is_inexact(weight.dtype) or weight.dtype.kind == "c" or weight.size < 2:
+        return None
+    hashes = _hashed(weight)
+    if hashes.min() == hashes.max():
+        return None
+    if max(weight.shape) == weight.size:
+        flat = hashes.ravel()
+        is_varied = np.convolve(flat[1:] != flat[:-1], np.ones(min(_RUN, flat.size) - 1), "valid") > 0
+        samples = {0: _sampled(_runs(flat, min(_RUN, flat.size))[is_varied])}
+    else:
+        samples = {axis: _sampled(lines) for axis, lines in _lines(hashes).items()}
+    return Marks(weight.shape, int(hashes.sum(dtype=np.uint64)), samples)
+
+
+class Catalogue:
+    """The marks of a checkpoint's weights, to look arrays up in."""
+
+    def __init__(self, marks: Mapping[str, Marks]) -> None:
+        self.marks = marks
+        self._owners: dict[int, list[tuple[str, int]]] = collections.defaultdict(list)
+        for name, own in marks.items():
+            for axis, samples in own.samples.items():
+                for sample in samples:
+                    self._owners[sample].append((name, axis))
+        self._samples = np.array([0, *sorted(self._owners)], np.uint64)
+        vectors = [own.size for own in marks.values() if max(own.shape) == own.size]
+        self._run_lengths = {min(_RUN, size) for size in vectors}
+
+    @classmethod
+    def of(cls, weights: Mapping[str, np.ndarray]) -> "Catalogue":
+        return cls({name: marks for name, weight in weights.items() if (marks := marks_of(weight))})
+
+    def find(self, array: np.ndarray) -> list[Find]:
+        """The weights that an array holds, in whole or in part."""
+        if not self.marks or not is_inexact(array.dtype) or array.dtype.kind == "c" or array.size < 2:
+            return []
+        hashes = _hashed(array)
+        units = list(_lines(hashes).items()) if max(array.shape) < array.size else []
+        if array.size <= _MOST_FOR_RUNS:
+            units += [(-1, _runs(hashes.ravel(), n)) for n in self._run_lengths if n <= array.size]
+        hits: collections.Counter[tuple[str, int, int]] = collections.Counter()
+        for axis, values in units:
+            nearest = self._samples[np.searchsorted(self._samples, values, "right") - 1]
+            for sample in set(values[nearest == values].tolist()):
+                hits.update((name, own, axis) for name, own in self._owners.get(sample, ()))
+        found: dict[str, Find] = {}
+        for (name, own, axis), count in sorted(hits.items(), key=lambda item: item[1]):
+            total = len(self.marks[name].samples[own])
+            if count >= min(2, total):  # One hash among millions may agree by chance.
+                earlier = found.get(name, Find(name, 0.0, {}))
+                found[name] = Find(name, max(count / total, earlier.share), {**earlier.axes, own: axis})
+        whole = int(hashes.sum(dtype=np.uint64))
+        equal = [name for name, own in self.marks.items() if (own.whole, own.size) == (whole, array.size)]
+        if equal:
+            return [Find(name, 1.0, found[name].axes if name in found else {}) for name in equal]
+        # Weights that have hardly moved from their first values share some of their runs.
+        best = max((find.share for find in found.values()), default=0.0)
+        return [find for find in found.values() if best < 1 or find.share == 1]
+
+
+def _hashed(array: np.ndarray) -> np.ndarray:
+    """A hash of each element's value in float32. Zero stays zero, so padding adds nothing to a sum."""
+    with np.errstate(over="ignore"):
+        bits = array.astype(np.float32).view(np.uint32)
+    for factor in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's.
+        bits ^= bits >> np.uint32(16)
+        bits *= np.uint32(factor)
+    return bits
+
+
+def _lines(hashes: np.ndarray) -> dict[int, np.ndarray]:
+    """For each of the longest axes, a hash of each line along it. For a window's, one of all its slices."""
+    shape, second = hashes.shape, sorted(hashes.shape)[-2]
+    units = {}
+    for axis, length in enumerate(shape):
+        if length >= second and (length > _WINDOW or len(shape) < 4 or length == max(shape)):
+            units[axis] = hashes.sum(axis, np.uint64).ravel()
+        elif 1 < length <= _WINDOW and len(shape) >= 4:
+            slices = hashes.sum(tuple(i for i in range(len(shape)) if i != axis), np.uint64)
+            units[axis] = np.square(slices).sum(keepdims=True)
+    return units
+
+
+def _runs(flat: np.ndarray, length: int) -> np.ndarray:
+    """A hash of each run of so many neighbours."""
+    totals = np.cumsum(np.append(np.uint32(0), flat), dtype=np.uint64)
+    return totals[length:] - totals[:-length]
+
+
+def _sampled(units: np.ndarray) -> tuple[int, ...]:
+    units = units[units != 0]
+    places = (np.arange(_SAMPLES) + 0.5) * units.size / _SAMPLES
+    return tuple(dict.fromkeys(units[places.astype(int)].tolist())) if units.size else ()

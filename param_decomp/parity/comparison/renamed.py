@@ -1,0 +1,87 @@
+"""What can be said of two trees that share no path, such as a port's parameters and its checkpoint."""
+
+import collections
+import contextlib
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..reports.report import LeafReport, Report, abridged, counted
+from .host import Unreadable, to_host
+from .marks import Catalogue, Find
+from .tolerances import is_inexact
+from .trees import Leaves, signature
+
+# With this many leaves or fewer, the plain list of what is missing and extra says enough.
+_FEW = 2
+
+
+def matched_by_value(actual: Leaves, expected: Leaves) -> Report | None:
+    """A failure that says which expected array lies where. None if they share a path, or no values."""
+    if not actual.keys().isdisjoint(expected) or len(actual) + len(expected) <= _FEW:
+        return None
+    ours, theirs = _floats(actual), _floats(expected)
+    dtypes = {array.dtype for array in (*ours.values(), *theirs.values())}
+    narrowest = max(dtypes, key=lambda dtype: float(jnp.finfo(dtype).eps), default=np.dtype(np.float32))
+    with np.errstate(over="ignore"):
+        catalogue = Catalogue.of({name: x.astype(narrowest, copy=False) for name, x in theirs.items()})
+        finds = {name: catalogue.find(x.astype(narrowest, copy=False)) for name, x in ours.items()}
+    holders: dict[str, list[tuple[str, Find]]] = collections.defaultdict(list)
+    for name, some in finds.items():
+        for find in some:
+            holders[find.name].append((name, find))
+    if not holders:
+        return None
+
+    matches, faults = [], []
+    for name in catalogue.marks:
+        places = [_place(holder, ours[holder], find, theirs[name]) for holder, find in holders.get(name, ())]
+        if not places:
+            faults.append(f"expected {name} ({signature(theirs[name])}) is in no actual array")
+        elif any(not find.axes for _, find in holders[name]) or sum(f.share for _, f in holders[name]) >= 2:
+            faults.append(f"expected {name} is in {' and in '.join(places)}")
+        else:
+            matches.append(f"{name} is in {' and in '.join(places)}")
+    for name in (name for name, some in finds.items() if not some and _varies(ours[name])):
+        faults.append(f"actual {name} ({signature(ours[name])}) holds no expected array")
+    heading = (
+        f"structure: the trees share no path. Matched by value, {len(holders)} of "
+        f"{counted(len(catalogue.marks), 'expected array')} lie in the actual ones"
+    )
+    notes = ["\n".join(["the matches:", *abridged(matches)])] if matches else []
+    if unmarked := len(expected) - len(catalogue.marks):
+        notes.append(
+            f"no match was sought for {counted(unmarked, 'leaf', 'leaves')} with one value or no floats"
+        )
+    if len(dtypes) > 1:
+        notes.append(f"the values were matched after rounding to {narrowest}")
+    return Report((LeafReport.broken((), "the tree", heading, *abridged(faults)),), tuple(notes))
+
+
+def _floats(leaves: Leaves) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, value in leaves.values():
+        with contextlib.suppress(Unreadable):
+            host = to_host(value)
+            if isinstance(host, np.ndarray) and is_inexact(host.dtype) and host.dtype.kind != "c":
+                arrays[name] = host
+    return arrays
+
+
+def _varies(array: np.ndarray) -> bool:
+    return bool(array.size and (array != array.flat[0]).any())
+
+
+def _place(name: str, array: np.ndarray, find: Find, weight: np.ndarray) -> str:
+    if not find.axes:
+        return f"{name}, with its rows and columns broken up, as by a reshape in place of a transpose"
+    ways = []
+    if array.size != weight.size:
+        ways.append("as a part" if array.size > weight.size and find.share == 1 else "in part")
+    if weight.ndim == 2 and min(weight.shape) > 1:
+        # The two axes keep their order unless the first ends up last, or the second anywhere else.
+        own, axis = next(iter(find.axes.items()))
+        ways += ["transposed"] * ((own == 0) == (axis == array.ndim - 1))
+    elif array.size == weight.size and array.shape != weight.shape:
+        ways.append(f"as {list(array.shape)}")
+    return ", ".join([name, *ways])

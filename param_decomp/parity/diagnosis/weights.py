@@ -1,0 +1,206 @@
+"""Which of a checkpoint's weights a port gets wrong.
+
+Each run's operations say which weights they read, known by value. A wrong weight shows among the first of
+them on the way to the failure, since all later ones are wrong whatever they read.
+"""
+
+import collections
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .fingerprints import fingerprint
+from .matches import Matcher
+from .search import Parting
+from .trail import Node, Trail, walk_back
+from .uses import Use
+
+
+class WrongWeight(NamedTuple):
+    """A weight under the checkpoint's name, what is wrong with it, and each run's operation there."""
+
+    name: str
+    sentence: str
+    candidate: Node
+    reference: Node
+
+
+def wrong_weight(
+    trails: Sequence[Trail], outputs: Sequence[list[Node]], parting: Parting, matcher: Matcher
+) -> WrongWeight | None:
+    """`trails` and the failing `outputs` are the candidate's and then the reference's."""
+    if not any(use.name for node in trails[0].nodes for use in node.uses):
+        return None
+    walks = [walk_back(nodes, lambda node: not matcher.matches(node)) for nodes in outputs]
+    inquiry = _WeightInquiry(trails, walks, parting, matcher)
+    return inquiry.misread() or inquiry.replaced() or inquiry.exchanged() or inquiry.crossed()
+
+
+class _WeightInquiry:
+    """`walks` are the values of each run that lead to the failure and match nothing in the other."""
+
+    def __init__(
+        self, trails: Sequence[Trail], walks: Sequence[list[Node]], parting: Parting, matcher: Matcher
+    ) -> None:
+        self.trails, self.walks, self.parting, self.matcher = trails, walks, parting, matcher
+        self.sizes = {name: marks.size for name, marks in trails[1].catalogue.marks.items()}
+        self.ours, self.theirs = (_first_uses(walk) for walk in walks)
+        self.counts = [collections.Counter(use.name for _, use in _uses(trail.nodes)) for trail in trails]
+
+    def misread(self) -> WrongWeight | None:
+        """The right weight, with its axes in other roles than in the reference."""
+        for name in (name for name in self.ours if name in self.theirs):
+            if fault := self._misreading(name, self.ours[name][1]):
+                later = {
+                    use.name for _, use in _uses(self.trails[0].nodes) if self._misreading(use.name, use)
+                }
+                others = f", as are {len(later) - 1} more weights" if len(later) > 2 else ""
+                return WrongWeight(
+                    name, f"{name} is {fault}{others}", self.ours[name][0], self.theirs[name][0]
+                )
+        return None
+
+    def _misreading(self, name: str, use: Use) -> str | None:
+        wanted = [other for _, other in _uses(self.trails[1].nodes) if other.name == name and other.roles]
+        if use.is_broken_up and wanted:
+            return "reshaped where it should be transposed: its rows and columns are broken up"
+        agree = (
+            all(other.roles.get(axis, role) == role for axis, role in use.roles.items()) for other in wanted
+        )
+        return "used transposed" if wanted and not any(agree) else None
+
+    def replaced(self) -> WrongWeight | None:
+        """Another array in a weight's place, or none."""
+        ours, theirs = self.counts
+        overused = {use.name: (node, use) for node, use in reversed(list(_uses(self.trails[0].nodes)))}
+        overused = {name: first for name, first in overused.items() if name and ours[name] > theirs[name] > 0}
+        for name, (place, _) in self.theirs.items():
+            if name in self.ours:
+                continue
+            alike = {other for other, size in self.sizes.items() if size == self.sizes[name]}
+            for other in (x for x in self.ours if x in alike and x not in self.theirs):
+                if ours[name] or other in overused or self._reads_alike(self.ours[other][0], place):
+                    return WrongWeight(name, self._in_place_of(name, other), self.ours[other][0], place)
+            if ours[name]:
+                continue
+            if others := [
+                x for x in overused if x in alike and overused[x][0].depth <= self.parting.candidate.depth
+            ]:
+                return WrongWeight(name, self._in_place_of(name, others[-1]), self.parting.candidate, place)
+            if found := self._absent(name, place):
+                return found
+        return None
+
+    def _reads_alike(self, ours: Node, theirs: Node) -> bool:
+        """Whether two operations are of one kind, and apply their weights to the same value."""
+        operands = {match for x in ours.parents if not x.is_copied for match in self.matcher.matches(x)}
+        return ours.name == theirs.name and not operands.isdisjoint(theirs.parents)
+
+    def _in_place_of(self, name: str, other: str) -> str:
+        if _without_numbers(name) == _without_numbers(other):
+            return f"{name} is taken from the wrong layer: the port uses {other} in its place"
+        if self.counts[0][name]:
+            return f"{name} and {other} are swapped"
+        return f"{name} is never loaded: the port uses {other} in its place"
+
+    def _absent(self, name: str, place: Node) -> WrongWeight | None:
+        """A loader may fold or rescale weights on purpose, and then most are absent and many harmlessly."""
+        missing = set(self.walks[1])
+        is_usual = any(
+            not self.counts[0][use.name] and node not in missing for node, use in _uses(self.trails[1].nodes)
+        )
+        if is_usual and not all(self.matcher.matches(x) or x.is_copied for x in place.parents):
+            return None
+        if is_usual and not any(use.name == "" for use in self.parting.candidate.uses):
+            return None
+        strangers = [x for x in self.trails[0].nodes for use in x.uses if use == Use("", self.sizes[name])]
+        if stranger := next((x for x in strangers if x.name == place.name and x in self.walks[0]), None):
+            sentence = (
+                f"{name} is never loaded, or is changed on the way: the port has other values in its place"
+            )
+            return WrongWeight(name, sentence, stranger, place)
+        sentence = f"{name} is never used by the port" + ", or never loaded" * bool(strangers)
+        return WrongWeight(name, sentence, self.parting.candidate, place)
+
+    def exchanged(self) -> WrongWeight | None:
+        """Two weights that read the same value, as a gate and its input do. Both results are then right."""
+        lineages = [_lineages(trail) for trail in self.trails]
+        firsts = []
+        for side in (0, 1):
+            others = {lineages[1 - side][node] for node in self.walks[1 - side] if not node.only_moves}
+            own = (x for x in self.walks[side] if not x.only_moves and lineages[side][x] not in others)
+            firsts.append(next(own, None))
+        ours, theirs = firsts
+        if ours is None or theirs is None or ours.position > self._first_use_position():
+            return None
+        return self._swap(lineages[1][theirs], lineages[0][ours], "are swapped", ours, theirs)
+
+    def _first_use_position(self) -> float:
+        return min((node.position for node, _ in self.ours.values()), default=np.inf)
+
+    def crossed(self) -> WrongWeight | None:
+        """Queries for keys leave every score right, but transposed."""
+        roots = [x for x in self.walks[0] if x.position <= self._first_use_position()]
+        node = next(
+            (parent for root in roots for parent in root.parents if self._is_transposed(parent)), None
+        )
+        earlier = walk_back([node], lambda x: x.var.size == node.var.size) if node else []
+        product = next((x for x in reversed(earlier) if x.name == "dot_general" and not x.uses), None)
+        if node is None or product is None:
+            return None
+        lineages = _lineages(self.trails[0])
+        one, other = (lineages[x] for x in product.parents)
+        how = "are swapped, or the product of their results is transposed"
+        return self._swap(one, other, how, product, self.matcher.matches(node)[0])
+
+    def _is_transposed(self, node: Node) -> bool:
+        matches = self.matcher.matches(node)
+        if node.kept is None or node.kept.ndim < 2 or node.is_copied or not matches:
+            return False
+        turned = fingerprint(node.kept.swapaxes(-1, -2), 0.0, (), 1.0, False)
+        like = [x for x in matches if x.var.shape[-2:] == node.var.shape[-2:] and not x.is_copied]
+        is_square = node.var.shape[-1] == node.var.shape[-2]
+        return is_square and not self.matcher.in_place(node) and any(turned.lies_as(x.print) for x in like)
+
+    def _swap(
+        self, wanted: frozenset[str], found: frozenset[str], how: str, ours: Node, theirs: Node
+    ) -> WrongWeight | None:
+        sides = [
+            sorted(x, key=lambda name: (-self.sizes[name], name)) for x in (wanted - found, found - wanted)
+        ]
+        if not all(sides) or self.sizes[sides[0][0]] != self.sizes[sides[1][0]]:
+            return None
+        return WrongWeight(sides[0][0], f"{sides[0][0]} and {sides[1][0]} {how}", ours, theirs)
+
+
+def _uses(nodes: Sequence[Node]) -> Iterator[tuple[Node, Use]]:
+    return ((node, use) for node in nodes for use in node.uses if use.name)
+
+
+def _first_uses(walk: list[Node]) -> dict[str, tuple[Node, Use]]:
+    """The weights that these values read before any of them has read another."""
+    later: set[Node] = set()
+    found: dict[str, tuple[Node, Use]] = {}
+    for node in walk:
+        is_first = later.isdisjoint(node.parents)
+        if is_first:
+            found = {use.name: (node, use) for _, use in _uses([node])} | found
+        if not is_first or any(use.name for use in node.uses):
+            later.add(node)
+    return dict(sorted(found.items(), key=lambda item: item[1][0].position))
+
+
+def _lineages(trail: Trail) -> Mapping[Node, frozenset[str]]:
+    """For each value, all the weights that went into it."""
+    lineages: dict[Node, frozenset[str]] = {}
+    for node in trail.nodes:
+        sets = sorted((lineages[parent] for parent in node.parents), key=len) or [frozenset()]
+        more = {use.name for _, use in _uses([node])}.union(*sets[:-1])
+        lineages[node] = sets[-1] if more <= sets[-1] else sets[-1] | more
+    return lineages
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\b\d+\b", "", name)
