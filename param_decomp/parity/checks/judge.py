@@ -28,7 +28,7 @@ from .explanation import explained, located
 from .lost_precision import with_lost_precision
 from .measure import borrowed_noise, reference_noise, require_repeatable, with_wide_result
 from .omissions import with_notices, with_omissions
-from .questions import Judgement, with_questions
+from .questions import Judgement, with_exact_scalars, with_questions
 from .sides import Side, kept
 
 _BORROWED = (
@@ -197,6 +197,7 @@ def _judged(
         baseline = dataclasses.replace(baseline, noise=noise, weakened=(*baseline.weakened, weakened))
     report = verdict(actual, baseline, options)
     plain = Judgement(dataclasses.replace(report, warnings=(*cautions, *report.warnings)), actual, baseline)
+    plain = with_exact_scalars(plain, candidate, options.allow_nan)
     if is_borrowed:  # Its own noise cannot tell whether a candidate is as precise as the reference.
         return dataclasses.replace(plain, report=without_flips(plain.report, actual, baseline))
 

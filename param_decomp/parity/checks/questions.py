@@ -6,6 +6,7 @@ both, and they are only asked when that does not pass.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import msgspec
@@ -15,8 +16,9 @@ from ..comparison.close import shares_of
 from ..comparison.host import to_host, widened
 from ..comparison.pairs import Pair, pairs
 from ..comparison.trees import Leaves, Path
-from ..noise.baseline import Baseline, only_coarsely, without_flips
+from ..noise.baseline import Baseline, judge_leaves, only_coarsely, without_flips
 from ..noise.precision import SAME_FORMULA, Precision, judge_precision
+from ..noise.scalars import without_lost_digits
 from ..noise.wide import NoWideRun, in_float64, require_widenable
 from ..programs.program import Program
 from ..programs.trace import Untraceable
@@ -42,6 +44,20 @@ class Judgement:
     baseline: Baseline
     other_formula: Formula | None = None  # If half-precision programs failed the first question.
     is_imprecise: bool = False  # Whether the formula is the same, and only the second question failed.
+
+
+def with_exact_scalars(plain: Judgement, candidate: Side, allow_nan: bool) -> Judgement:
+    """A pass, if digits that a float32 candidate loses in its constants explain all that is wrong."""
+    noise = plain.baseline.noise
+    if noise is None or noise.is_coarse or not 1 < plain.report.used < math.inf:
+        return plain
+    try:
+        found = without_lost_digits(candidate.program(plain.baseline.expected), plain.actual)
+    except (Untraceable, NoWideRun):
+        return plain
+    if found is None or not (report := judge_leaves(found[0], plain.baseline, allow_nan)).ok:
+        return plain
+    return dataclasses.replace(plain, report=report.with_notes(found[1]), actual=found[0])
 
 
 def with_questions(

@@ -12,14 +12,15 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from .host import BLOCK
 from .tolerances import is_inexact
 
 # The lines that are sampled along an axis. A third of a fused weight then has at least three of them.
 _SAMPLES = 12
-# The length of a run. Eight bfloat16 numbers near 1 still have some 40 bits of their own.
+# The length of a run. Eight bfloat16 numbers near 1 still fill a hash of 32 bits.
 _RUN = 8
 # Runs are looked for in arrays up to this size, which is a stack of 100 layers' widest biases.
-_MOST_FOR_RUNS = 1 << 22
+_MOST_FOR_RUNS = 1 << 20
 # A kernel's window is at most this wide.
 _WINDOW = 16
 
@@ -35,6 +36,10 @@ class Marks(msgspec.Struct, frozen=True, array_like=True):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_vector(self) -> bool:
+        return max(self.shape) == self.size
 
 
 class Find(NamedTuple):
@@ -61,7 +66,7 @@ def marks_of(weight: np.ndarray) -> Marks | None:
         samples = {0: _sampled(_runs(flat, min(_RUN, flat.size))[is_varied])}
     else:
         samples = {axis: _sampled(lines) for axis, lines in _lines(hashes).items()}
-    return Marks(weight.shape, int(hashes.sum(dtype=np.uint64)), samples)
+    return Marks(weight.shape, int(hashes.sum(dtype=np.uint32)), samples)
 
 
 class Catalogue:
@@ -74,8 +79,8 @@ class Catalogue:
             for axis, samples in own.samples.items():
                 for sample in samples:
                     self._owners[sample].append((name, axis))
-        self._samples = np.array([0, *sorted(self._owners)], np.uint64)
-        vectors = [own.size for own in marks.values() if max(own.shape) == own.size]
+        self._samples = np.array([0, *sorted(self._owners)], np.uint32)
+        vectors = [own.size for own in marks.values() if own.is_vector]
         self._run_lengths = {min(_RUN, size) for size in vectors}
 
     @classmethod
@@ -98,10 +103,11 @@ class Catalogue:
         found: dict[str, Find] = {}
         for (name, own, axis), count in sorted(hits.items(), key=lambda item: item[1]):
             total = len(self.marks[name].samples[own])
-            if count >= min(2, total):  # One hash among millions may agree by chance.
+            is_of_a_kind = axis >= 0 or self.marks[name].is_vector
+            if is_of_a_kind and count >= min(2, total):  # One hash among millions may agree by chance.
                 earlier = found.get(name, Find(name, 0.0, {}))
                 found[name] = Find(name, max(count / total, earlier.share), {**earlier.axes, own: axis})
-        whole = int(hashes.sum(dtype=np.uint64))
+        whole = int(hashes.sum(dtype=np.uint32))
         equal = [name for name, own in self.marks.items() if (own.whole, own.size) == (whole, array.size)]
         if equal:
             return [Find(name, 1.0, found[name].axes if name in found else {}) for name in equal]
@@ -113,11 +119,14 @@ class Catalogue:
 def _hashed(array: np.ndarray) -> np.ndarray:
     """A hash of each element's value in float32. Zero stays zero, so padding adds nothing to a sum."""
     with np.errstate(over="ignore"):
-        bits = array.astype(np.float32).view(np.uint32)
-    for factor in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's.
-        bits ^= bits >> np.uint32(16)
-        bits *= np.uint32(factor)
-    return bits
+        hashes = array.astype(np.float32, order="K").view(np.uint32)
+    flat = hashes.ravel(order="K")
+    for start in range(0, flat.size, BLOCK):
+        bits = flat[start : start + BLOCK]
+        for factor in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's.
+            bits ^= bits >> np.uint32(16)
+            bits *= np.uint32(factor)
+    return hashes
 
 
 def _lines(hashes: np.ndarray) -> dict[int, np.ndarray]:
@@ -126,16 +135,16 @@ def _lines(hashes: np.ndarray) -> dict[int, np.ndarray]:
     units = {}
     for axis, length in enumerate(shape):
         if length >= second and (length > _WINDOW or len(shape) < 4 or length == max(shape)):
-            units[axis] = hashes.sum(axis, np.uint64).ravel()
+            units[axis] = hashes.sum(axis, np.uint32).ravel()
         elif 1 < length <= _WINDOW and len(shape) >= 4:
-            slices = hashes.sum(tuple(i for i in range(len(shape)) if i != axis), np.uint64)
-            units[axis] = np.square(slices).sum(keepdims=True)
+            slices = hashes.sum(tuple(i for i in range(len(shape)) if i != axis), np.uint32)
+            units[axis] = np.square(slices).sum(dtype=np.uint32, keepdims=True)
     return units
 
 
 def _runs(flat: np.ndarray, length: int) -> np.ndarray:
     """A hash of each run of so many neighbours."""
-    totals = np.cumsum(np.append(np.uint32(0), flat), dtype=np.uint64)
+    totals = np.cumsum(np.append(np.uint32(0), flat), dtype=np.uint32)
     return totals[length:] - totals[:-length]
 
 

@@ -23,7 +23,7 @@ from ..programs.program import Block, Op, Origin, Var
 from ..programs.source import Source
 from .fingerprints import Fingerprint
 from .trail import Iteration, Node, Trail
-from .uses import Use
+from .uses import WeightUse
 
 # A value whose parents were dropped keeps this many of their ancestors, the latest.
 _MOST_PARENTS = 8
@@ -64,7 +64,7 @@ class _KeptNode(Struct, array_like=True):
     iteration: tuple[int | None, int, int] | None
     is_copied: bool
     depth: int
-    uses: tuple[Use, ...]
+    uses: tuple[WeightUse, ...]
 
 
 class _KeptTrail(Struct):

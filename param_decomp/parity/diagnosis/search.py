@@ -21,6 +21,8 @@ _NEAR = 0.02
 # A near miss must stand this many sigmas out of the noise. It is well above MATCH, since among thousands of
 # right values a few lie just beyond that.
 _CLEAR = 5.0
+# A harmless rewrite can change this many products in a row before it rejoins, as blockwise attention does.
+_REWRITTEN_PRODUCTS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,7 @@ def find(
     node, counterpart = _first_near_miss(wrong, matcher, budget)
     if node is not None and counterpart is not None:
         node, counterpart = _step_back(node, counterpart, matcher)
-    if node is None or counterpart is None or not _is_near(node, matcher):
+    if node is None or counterpart is None or not _is_near(node, matcher) or _is_far_gone(node, unmatched):
         # A gross error resembles nothing, so the place is where agreement went furthest.
         region = wrong if node is None else walk_back([node], unmatched) or [node]
         harmless = _harmless(candidate, wrong, unmatched)
@@ -94,6 +96,18 @@ def _is_near(node: Node, matcher: Matcher) -> bool:
     # Among thousands of small values, one is always close by chance, so those must be far closer.
     by_chance = node.print.family[0] <= 4 and nearest.node.name != node.name
     return nearest.error < (_NEAR / 100 if by_chance else _NEAR)
+
+
+def _is_far_gone(node: Node, unmatched: Callable[[Node], bool]) -> bool:
+    """Whether several products in a row have matched nothing on the way to a value.
+
+    A few huge elements, as language models have, can make a value look near long after a gross error.
+    """
+    chains: dict[Node, int] = {}
+    for each in walk_back([node], unmatched):
+        is_product = each.op is not None and rule_of(each.op).on_matrix_unit
+        chains[each] = is_product + max((chains.get(parent, 0) for parent in each.parents), default=0)
+    return chains.get(node, 0) > _REWRITTEN_PRODUCTS
 
 
 def _first_near_miss(wrong: list[Node], matcher: Matcher, budget: Budget) -> tuple[Node | None, Node | None]:

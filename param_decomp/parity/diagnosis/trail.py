@@ -32,7 +32,7 @@ from ..noise.samples import COARSE_GAIN, FINE_GAIN
 from ..programs.program import Op, Program, Var
 from ..programs.source import Source
 from .fingerprints import Fingerprint, fingerprint, masks_as_infinite
-from .uses import Use, Weighing
+from .uses import Weighing, WeightUse
 
 # The noisy lanes beside the clean one. Fingerprints pool the noise of many elements, so a few are enough.
 _TWINS = 4
@@ -83,7 +83,7 @@ class Node:
     position: int  # In the order of the run.
     depth: int  # The length of the longest path to it from an input.
     kept: np.ndarray | None  # The value itself, while the budget has room.
-    uses: tuple[Use, ...] = ()  # The weights that its operation reads.
+    uses: tuple[WeightUse, ...] = ()  # The weights that its operation reads.
     is_weight: bool = False  # Whether it holds values of a checkpoint.
 
     @property
@@ -146,7 +146,7 @@ def trail_of(
         kept = (array.copy() if len(twins) else array) if keep else None  # A view would keep the twins too.
         nodes.append(Node(op, var, seen.parents, seen.trips, mark, is_copied, len(nodes), depth, kept))
         if catalogue.marks and is_copied:
-            nodes[-1].is_weight = weighing.note_copy(nodes[-1], op, var, host, seen.parents)
+            nodes[-1].is_weight = weighing.note_copy(nodes[-1], op, var, host, seen.parents, mark)
         elif catalogue.marks and op and not op.bodies:
             nodes[-1].uses = weighing.uses(op, seen.parents)
         return nodes[-1]

@@ -15,7 +15,7 @@ from .fingerprints import fingerprint
 from .matches import Matcher
 from .search import Parting
 from .trail import Node, Trail, walk_back
-from .uses import Use
+from .uses import WeightUse
 
 
 class WrongWeight(NamedTuple):
@@ -62,7 +62,7 @@ class _WeightInquiry:
                 )
         return None
 
-    def _misreading(self, name: str, use: Use) -> str | None:
+    def _misreading(self, name: str, use: WeightUse) -> str | None:
         wanted = [other for _, other in _uses(self.trails[1].nodes) if other.name == name and other.roles]
         if use.is_broken_up and wanted:
             return "reshaped where it should be transposed: its rows and columns are broken up"
@@ -115,7 +115,9 @@ class _WeightInquiry:
             return None
         if is_usual and not any(use.name == "" for use in self.parting.candidate.uses):
             return None
-        strangers = [x for x in self.trails[0].nodes for use in x.uses if use == Use("", self.sizes[name])]
+        strangers = [
+            x for x in self.trails[0].nodes for use in x.uses if use == WeightUse("", self.sizes[name])
+        ]
         if stranger := next((x for x in strangers if x.name == place.name and x in self.walks[0]), None):
             sentence = (
                 f"{name} is never loaded, or is changed on the way: the port has other values in its place"
@@ -175,14 +177,14 @@ class _WeightInquiry:
         return WrongWeight(sides[0][0], f"{sides[0][0]} and {sides[1][0]} {how}", ours, theirs)
 
 
-def _uses(nodes: Sequence[Node]) -> Iterator[tuple[Node, Use]]:
+def _uses(nodes: Sequence[Node]) -> Iterator[tuple[Node, WeightUse]]:
     return ((node, use) for node in nodes for use in node.uses if use.name)
 
 
-def _first_uses(walk: list[Node]) -> dict[str, tuple[Node, Use]]:
+def _first_uses(walk: list[Node]) -> dict[str, tuple[Node, WeightUse]]:
     """The weights that these values read before any of them has read another."""
     later: set[Node] = set()
-    found: dict[str, tuple[Node, Use]] = {}
+    found: dict[str, tuple[Node, WeightUse]] = {}
     for node in walk:
         is_first = later.isdisjoint(node.parents)
         if is_first:

@@ -87,7 +87,7 @@ class Facts:
                 self._fractional.update(op.outputs)
             if op.name == "bitcast_convert_type":
                 self._from_bits.update(op.outputs)
-            self._decimals.update(filter(_is_decimal, op.inputs))
+            self._decimals.update(filter(is_decimal, op.inputs))
             if len(op.inputs) == 1 and op.inputs[0] in self._decimals and _only_moves(op):
                 self._decimals.update(op.outputs)
 
@@ -124,7 +124,8 @@ def _only_moves(op: Op) -> bool:
     return not op.bodies and (rule_of(op).kind is Kind.EXACT or op.name == "convert_element_type")
 
 
-def _is_decimal(var: Var) -> bool:
+def is_decimal(var: Var) -> bool:
+    """Whether it is a constant that no float holds exactly, such as 0.1."""
     if var.literal is None or var.dtype not in (np.float32, np.float64):
         return False
     value = float(var.literal)

@@ -1,0 +1,202 @@
+"""`from_torch` as a user meets it."""
+
+import collections
+import copy
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from param_decomp import parity
+
+from . import tiny
+from .tiny import IDS
+
+X = np.random.default_rng(0).normal(size=(8, 6)).astype(np.float32)
+
+
+def linear(**options):
+    torch.manual_seed(0)
+    return nn.Linear(6, 6, **options)
+
+
+def dense(weights, x):
+    return x @ weights["weight"].T + weights["bias"]
+
+
+class TestInterface:
+    def test_it_takes_and_returns_jax_arrays(self):
+        model = tiny.model()
+        found = parity.from_torch(model)(jnp.asarray(IDS))
+        assert isinstance(found, jax.Array)
+        np.testing.assert_array_equal(found, model(torch.tensor(IDS)).detach())
+
+    def test_weights_have_pytorchs_names_and_a_tied_one_stands_once(self):
+        model = tiny.model(torch.bfloat16)
+        weights = parity.from_torch(model).weights
+        assert list(weights) == [name for name in model.state_dict() if name != "head.weight"]
+        assert {weight.dtype for weight in weights.values()} == {np.dtype(jnp.bfloat16)}
+
+    def test_apply_uses_the_weights_that_it_is_given_for_every_tied_name(self):
+        reference = parity.from_torch(tiny.model())
+        assert not reference.apply(reference.weights | {"embed.weight": np.zeros((40, 16), "f4")}, IDS).any()
+
+    def test_call_gets_keywords_and_int64(self):
+        call = lambda model, x, *, labels: (F.cross_entropy(model(x), labels), labels + 1)
+        loss, labels = parity.from_torch(linear(), call)(X, labels=jnp.zeros(8, jnp.int32))
+        assert loss.shape == () and labels.dtype == jnp.int32
+
+    def test_a_model_output_is_read_by_name_or_place_and_its_cache_is_named(self):
+        class Output(collections.OrderedDict):
+            to_tuple = None
+
+        reference = parity.from_torch(lambda x: Output(logits=x.exp(), cache=object()))
+        assert reference(X).logits is not None and reference(X)[0].shape == X.shape
+        report = parity.assert_parity(lambda x: {"logits": jnp.exp(x)}, reference, X)
+        assert "output['cache'], a object, is not compared" in str(report)
+
+    def test_a_method_runs_on_a_copy_of_its_module(self):
+        assert list(parity.from_torch(linear().forward).weights) == ["weight", "bias"]
+
+    def test_a_bare_module_is_wrapped(self):
+        model = linear()
+        port = functools.partial(dense, parity.from_torch(model).weights)
+        assert not parity.assert_parity(port, model, X).weakened
+        assert parity.measure(model, X).compare(port(X))
+        assert parity.locate(port, model, X) is None
+
+    def test_a_bare_module_that_wants_numpy_still_gets_it(self):
+        class Old(nn.Module):
+            def forward(self, x):
+                return torch.from_numpy(x).exp()
+
+        assert parity.assert_parity(jnp.exp, Old(), X).weakened
+
+    @pytest.mark.parametrize("is_closed_over", [False, True])
+    def test_the_users_module_is_not_changed(self, is_closed_over):
+        model = nn.Sequential(linear(), nn.BatchNorm1d(6))
+        before = copy.deepcopy(model.state_dict())
+
+        def train(model, x):
+            model(x).square().sum().backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
+            return model.eval()(x)
+
+        parity.from_torch(*((lambda x: model(x),) if is_closed_over else (model, train)))(X)
+        parity.assert_close(dict(model.state_dict()), dict(before), rtol=0, atol=0)
+        assert model.training and model[0].weight.grad is None
+
+    @pytest.mark.parametrize(
+        "reference, message",
+        [
+            (tiny.model().train(), r"Dropout is on .*layers.0.dropout, layers.1.dropout.*model.eval\(\)"),
+            (lambda ids: F.dropout(ids.float()), r"Dropout is on .*test_from_torch.py:\d+"),
+        ],
+    )
+    def test_dropout_is_named(self, reference, message):
+        with pytest.raises(ValueError, match=message):
+            parity.from_torch(reference)(IDS)
+
+    @pytest.mark.parametrize(
+        "mistake, error, message",
+        [
+            (lambda ref: ref.apply(X), TypeError, "dict of weights"),
+            (lambda ref: ref.apply({"kernel": X}, X), ValueError, "lack weight, bias. They have kernel"),
+            (lambda ref: ref.apply(ref.weights | {"bias": X}, X), ValueError, r"bias has the shape \(8, 6\)"),
+            (lambda ref: jax.jit(ref)(X), TypeError, "cannot go under jax.jit"),
+            (lambda ref: parity.from_torch("gpt2"), TypeError, "not a str"),
+            (lambda ref: parity.from_torch(linear(), "forward"), TypeError, "call must be a function"),
+            (lambda ref: parity.from_torch(lambda: torch.tensor(2**40))(), ValueError, "jax_enable_x64"),
+        ],
+    )
+    def test_a_mistake_is_explained(self, mistake, error, message):
+        with pytest.raises(error, match=message):
+            mistake(parity.from_torch(linear()))
+
+
+class TestTolerance:
+    def test_an_unstable_port_does_not_widen_its_own_limit(self):
+        reference = parity.from_torch(lambda x: F.layer_norm(x, x.shape[-1:]))
+        x = 100 + np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
+
+        def port(x, variance):
+            return (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(variance(x)[:, None] + 1e-5)
+
+        parity.assert_parity(functools.partial(port, variance=lambda x: x.var(-1)), reference, x)
+        one_pass = lambda x: jnp.square(x).mean(-1) - jnp.square(x.mean(-1))
+        with pytest.raises(parity.Mismatch, match="same formula, .* less precise"):
+            parity.assert_parity(functools.partial(port, variance=one_pass), reference, x)
+
+    @pytest.mark.slow
+    def test_bfloat16_hides_no_formula(self):
+        reference = parity.from_torch(tiny.model(torch.bfloat16))
+        port = functools.partial(tiny.forward, tiny.load(reference.weights))
+        assert not parity.assert_parity(port, reference, IDS).weakened
+        with pytest.raises(parity.Mismatch, match=r"(?s)another formula.*# epsilon"):
+            parity.assert_parity(functools.partial(port, bug=2e-5), reference, IDS)
+
+    @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+    def test_an_unknown_operation_is_named_and_costs_only_its_own_precision(self, dtype, without_diagnosis):
+        reference, x = parity.from_torch(lambda x: torch.special.i0(x) * 3), jnp.asarray(X, dtype)
+        port = lambda x, factor=3: (jnp.i0(x.astype(jnp.float32)) * factor).astype(x.dtype)
+        report = parity.assert_parity(port, reference, x)
+        assert "aten.i0 at test_from_torch.py" in str(report) and not report.weakened
+        with pytest.raises(parity.Mismatch):
+            parity.assert_parity(functools.partial(port, factor=3.0003), reference, x)
+
+    def test_a_detour_through_numpy_is_named(self):
+        reference = parity.from_torch(lambda x: torch.from_numpy(np.tanh(x.exp().numpy())))
+        report = parity.assert_parity(lambda x: jnp.tanh(jnp.exp(x)), reference, X)
+        assert "leaves PyTorch through numpy() at test_from_torch.py" in report.weakened[0]
+
+    def test_a_number_that_goes_through_python_is_named(self):
+        reference = parity.from_torch(lambda x: x * (2 * x.max().item()))
+        assert "hands a number to Python" in str(
+            parity.assert_parity(lambda x: x * 2 * x.max(), reference, X)
+        )
+
+    def test_a_replay_that_misses_pytorchs_outputs_sets_no_tolerance(self, monkeypatch):
+        from param_decomp.parity.programs.pytorch.operations import OPERATIONS
+
+        monkeypatch.setitem(OPERATIONS, "exp", OPERATIONS["sin"])
+        report = parity.assert_parity(jnp.exp, parity.from_torch(torch.exp), X)
+        assert "replayed in JAX, do not give its output" in report.weakened[0]
+
+    def test_each_call_keeps_the_branch_that_it_took(self):
+        program = parity.from_torch(lambda x: x.exp() if x.sum() > 0 else x.sin())
+        reference = lambda x: program(x) + 2 * program(-x)
+        assert not parity.assert_parity(lambda x: jnp.exp(x) - 2 * jnp.sin(x), reference, abs(X)).weakened
+
+
+class TestGradients:
+    @pytest.mark.slow
+    def test_the_loader_and_every_weights_gradient_are_checked(self):
+        reference = parity.from_torch(tiny.model())
+        port = lambda weights, ids: tiny.forward(tiny.load(weights), ids)
+        report = parity.assert_parity(port, reference.apply, reference.weights, IDS, grad=True)
+        assert len(report.leaves) == 1 + len(reference.weights) and not report.weakened
+
+    def test_a_custom_backward_is_pytorchs_own(self):
+        class Halved(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x.tanh())
+            backward = staticmethod(lambda context, cotangent: cotangent / 2)
+
+        reference = parity.from_torch(lambda x: Halved.apply(x))
+        port = lambda x: x / 2 + jax.lax.stop_gradient(jnp.tanh(x) - x / 2)
+        assert not parity.assert_parity(port, reference, X, grad=True).weakened
+        with pytest.raises(parity.Mismatch, match=r"gradient of args\[0\]"):
+            parity.assert_parity(jnp.tanh, reference, X, grad=True)
+
+    def test_a_buffer_has_none(self):
+        reference = parity.from_torch(nn.BatchNorm1d(6).eval())
+
+        def port(w, x):
+            return (x - w["running_mean"]) / jnp.sqrt(w["running_var"] + 1e-5) * w["weight"] + w["bias"]
+
+        report = parity.assert_parity(port, reference.apply, reference.weights, X, grad=True)
+        assert len(report.leaves) == 4 and "none is compared for args[0]['running_mean']" in str(report)
