@@ -1,7 +1,13 @@
 """Settings for the whole suite."""
 
+import os
+
 import hypothesis
 import pytest
+
+# Tests change rules and count compilations, so none may be served by an earlier run. Those of the cache
+# give it a folder of their own.
+os.environ["PARITY_CACHE"] = "off"
 
 pytest_plugins = ["pytester"]
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from param_decomp import parity
-from param_decomp.parity.checks.judge import establish, judge
+from param_decomp.parity.checks.judge import establish, judge_live
 from param_decomp.parity.checks.sides import Side
 from param_decomp.parity.comparison.tolerances import Options
 
@@ -132,20 +132,16 @@ def _eagerly(program: Callable[..., Any], *args: Any) -> Any:
 
 
 def _parity(fn: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[Any], parity.Report]:
-    """Judges a function as `assert_parity` does, or its outputs. It measures once, and locates nothing."""
+    """Judges a function as `assert_parity` does, or its outputs. It locates nothing."""
     options = Options()
     reference = Side(fn, args, options)
-    try:
-        baseline = establish(reference, options)
-    except parity.Inconclusive as refusal:
-        report = refusal.report
-        return lambda candidate: report
+    baseline = functools.cache(lambda: establish(reference, options))
 
     def check(candidate: Any) -> parity.Report:
-        if not callable(candidate):
-            return baseline.compare(candidate)
         try:
-            return judge(Side(candidate, args, options), baseline, options, reference, diagnose=False)
+            if not callable(candidate):
+                return baseline().compare(candidate)
+            return judge_live(Side(candidate, args, options), reference, options, diagnose=False)
         except parity.Inconclusive as refusal:
             return refusal.report
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
+import platformdirs
 from msgspec import Meta
 
 from .errors import UnusableError
@@ -42,6 +43,11 @@ class Settings:
     trail_kilobytes: Annotated[
         float, Meta(ge=0, description="a number of kilobytes, or 0 for pins without a trail")
     ] = 256.0
+    measure_seconds: Annotated[float, Meta(gt=0, description="a positive number of seconds")] = 600.0
+    measure_megabytes: Annotated[float, Meta(gt=0, description="a positive number of megabytes")] = 256.0
+    cache_megabytes: Annotated[float, Meta(ge=0, description="a number of megabytes, or 0 for no cache")] = (
+        1000.0
+    )
     timeout: Annotated[float, Meta(gt=0, description="a positive number of seconds")] = 1800.0
     profiles: Annotated[Mapping[str, Any], Meta(description="a table of profiles")] = dataclasses.field(
         default_factory=dict
@@ -55,6 +61,18 @@ def settings(start: Path | None = None) -> Settings:
     """The settings of the project that holds the folder `start`, by default the working folder."""
     root = project_root(start or Path.cwd())
     return _settings(root, _text(root / "pyproject.toml"), os.environ.get(MATMUL_PRECISION))
+
+
+def cache_folder() -> Path | None:
+    """Where measurements are kept; None if `PARITY_CACHE` is "off"."""
+    if chosen := os.environ.get("PARITY_CACHE"):
+        return None if chosen == "off" else Path(chosen).expanduser()
+    return platformdirs.user_cache_path("param-decomp-parity") / "measurements"
+
+
+def cache_entries(folder: Path) -> list[Path]:
+    """The folder may be the user's own, so only files that are named by a digest count."""
+    return list(folder.glob(f"{'[0-9a-f]' * 64}.npz"))
 
 
 def pyproject(root: Path) -> dict[str, Any]:

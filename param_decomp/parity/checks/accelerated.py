@@ -69,7 +69,7 @@ def leaves_of(side: Side, device: Accelerator | None, is_reference: bool = False
     """A side's leaves. Under simulation it may use dot algorithms for which a CPU has no code."""
     __tracebackhide__ = True
     try:
-        return side.expected() if is_reference else side.run()
+        return side.first(is_reference)
     except ValueError as error:
         if not (device and device.is_simulated and "not supported by dot_general on CPU" in str(error)):
             raise

@@ -16,6 +16,7 @@ from ..diagnosis.trail import Budget, OverBudget
 from ..engine.noise_model import NoiseModel
 from ..noise.baseline import Baseline
 from ..programs.trace import Untraceable, first_line
+from ..progress import stage
 from ..reports.divergence import Divergence
 from ..reports.report import Report
 from ..settings import settings
@@ -23,6 +24,7 @@ from .questions import Judgement
 from .sides import Side
 
 
+@stage("locating", is_limited=False)
 def explained(failure: Judgement, candidate: Side, reference: Side | None) -> Report:
     """The failure's report with its diagnosis. Whatever goes wrong here, the verdict stands."""
     paths = _failing(failure)
@@ -49,12 +51,14 @@ def explained(failure: Judgement, candidate: Side, reference: Side | None) -> Re
     return report
 
 
+@stage("locating", is_limited=False)
 def located(failure: Judgement, candidate: Side, reference: Side) -> Divergence:
     """Where the two sides part. It was asked for, so a budget of 0 does not turn it off."""
     budget = Budget(settings().locate_seconds or np.inf, settings().locate_megabytes)
     return _located(failure, candidate, reference, budget)
 
 
+@stage("keeping a trail", is_limited=False)
 def trail_to_pin(baseline: Baseline, reference: Side) -> tuple[bytes, list[str]]:
     """What a pin keeps of its reference's trail, and a warning if that could not be made."""
     program, given = reference.program_or_none(baseline.expected), settings()

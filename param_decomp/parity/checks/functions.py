@@ -9,7 +9,7 @@ from ..reports.divergence import Divergence
 from ..reports.ledger import conclude
 from ..reports.report import Report
 from .accelerated import present_device
-from .judge import divergence, establish, judge
+from .judge import divergence, judge_live
 from .sides import Side
 
 
@@ -34,8 +34,7 @@ def assert_parity(
     _require_functions(candidate, reference)
     options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)))
     ours, theirs = Side(candidate, args, options), Side(reference, args, options)
-    device = present_device()
-    return conclude(judge(ours, establish(theirs, options, device=device), options, theirs, device=device))
+    return conclude(judge_live(ours, theirs, options, present_device()))
 
 
 def locate(

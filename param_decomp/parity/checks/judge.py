@@ -16,6 +16,7 @@ from ..comparison.trees import Leaf, Leaves
 from ..comparison.where import empty_masks, masked, require_fit
 from ..diagnosis.locate import unknown
 from ..noise.baseline import Baseline, only_coarsely, verdict, without_flips
+from ..noise.samples import SAMPLES
 from ..programs.calls import argument_leaves, output_leaves
 from ..programs.program import Program
 from ..programs.trace import Untraceable
@@ -26,9 +27,10 @@ from ..settings import settings
 from .accelerated import device_at_fault, for_device, in_simulation, leaves_of
 from .explanation import explained, located
 from .lost_precision import with_lost_precision
-from .measure import borrowed_noise, reference_noise, require_repeatable, with_wide_result
+from .measure import borrowed_noise, in_time, reference_noise, require_repeatable, with_wide_result
 from .omissions import with_notices, with_omissions
 from .questions import Judgement, with_exact_scalars, with_questions
+from .rough import rough_baselines
 from .sides import Side, kept
 
 _BORROWED = (
@@ -48,7 +50,8 @@ def establish(
     A real `device` adds its noise. Under a simulated one the baseline is the CPU's.
     """
     __tracebackhide__ = True
-    return with_notices(_measured(reference, options, expected, device), reference)
+    with in_time():
+        return with_notices(_measured(reference, options, expected, device), reference)
 
 
 def _measured(reference: Side, options: Options, expected: Any, device: Accelerator | None) -> Baseline:
@@ -87,6 +90,41 @@ def _advice(reference: Side) -> str:
     return "; if it is PyTorch code, wrap it in parity.from_torch" * may_be_pytorch
 
 
+def judge_live(
+    candidate: Side,
+    reference: Side,
+    options: Options,
+    device: Accelerator | None = None,
+    diagnose: bool = True,
+) -> Report:
+    """Run both sides and judge the candidate, with only as much measuring as the verdict needs."""
+    __tracebackhide__ = True
+    with in_time():
+        baseline, judgement = _judged_live(candidate, reference, options, device)
+        return judge(
+            candidate, baseline, options, reference, device=device, diagnose=diagnose, judgement=judgement
+        )
+
+
+def _judged_live(
+    candidate: Side, reference: Side, options: Options, device: Accelerator | None
+) -> tuple[Baseline, Judgement]:
+    __tracebackhide__ = True
+    if not (options.is_fixed or device or empty_masks(options.where)):
+        for rough in rough_baselines(reference, reference.first(is_reference=True), candidate.first()):
+            baseline = with_notices(rough.baseline, reference)
+            # In float32 the questions come up only after a failure, which a few samples cannot show.
+            asks = baseline.wide is not None or rough.samples == SAMPLES
+            judgement = _judged(candidate, baseline, options, lambda: reference, None, asks)
+            if rough.settles(judgement.report):
+                return baseline, judgement
+            if not rough.is_worth_more(judgement.report):
+                break
+    baseline = establish(reference, options, device=device)
+    return baseline, _judged(candidate, baseline, options, lambda: reference, device)
+
+
+@in_time()
 def judge(
     candidate: Side,
     baseline: Baseline,
@@ -96,11 +134,12 @@ def judge(
     device: Accelerator | None = None,
     pinned: bool = False,
     diagnose: bool = True,
+    judgement: Judgement | None = None,
 ) -> Report:
     """Run a candidate and judge it. On a CPU, `reference` is run only if the candidate does not plainly pass.
 
     A `pinned` baseline was made earlier, so the reference may have changed since. To `diagnose` is to give
-    the report's warnings, and to look for the line of a failure.
+    the report's warnings, and to look for the line of a failure. `judgement` is given if it is already made.
     """
     __tracebackhide__ = True
     recorded = baseline
@@ -127,7 +166,7 @@ def judge(
             else None
         )
 
-    judgement = _judged(candidate, baseline, options, trusted, device)
+    judgement = judgement or _judged(candidate, baseline, options, trusted, device)
     is_right_here = judgement.report.ok
     if device and device.is_simulated:
         judgement = in_simulation(judgement, candidate, reference, options, device, pinned)
@@ -137,7 +176,7 @@ def judge(
     if reference and is_right_here:
         report = with_lost_precision(report, candidate, reference, recorded, options, device, pinned)
     for caution in report.warnings if diagnose else ():
-        warnings.warn(caution, stacklevel=3)
+        warnings.warn(caution, stacklevel=5)
     if report.verdict != "fail" or not diagnose or report.divergence:
         return report
     if device and (is_right_here or judgement.is_imprecise) and settings().locate_seconds:
@@ -150,14 +189,13 @@ def judge(
     return explained(dataclasses.replace(judgement, report=report), candidate, reference)
 
 
+@in_time()
 def divergence(
     candidate: Side, reference: Side, options: Options, device: Accelerator | None = None
 ) -> Divergence | None:
     """None if the two agree, and else where they part."""
     __tracebackhide__ = True
-    judgement = _judged(
-        candidate, establish(reference, options, device=device), options, lambda: reference, device
-    )
+    judgement = _judged_live(candidate, reference, options, device)[1]
     report = judgement.report
     if report.ok:
         return None
@@ -177,6 +215,7 @@ def _judged(
     options: Options,
     trusted: Callable[[], Side | None] | None,
     device: Accelerator | None,
+    asks: bool = True,
 ) -> Judgement:
     __tracebackhide__ = True
     actual, baseline = _aligned(candidate, baseline, device)
@@ -198,6 +237,8 @@ def _judged(
     report = verdict(actual, baseline, options)
     plain = Judgement(dataclasses.replace(report, warnings=(*cautions, *report.warnings)), actual, baseline)
     plain = with_exact_scalars(plain, candidate, options.allow_nan)
+    if not asks:
+        return plain
     if is_borrowed:  # Its own noise cannot tell whether a candidate is as precise as the reference.
         return dataclasses.replace(plain, report=without_flips(plain.report, actual, baseline))
 

@@ -1,7 +1,9 @@
 """`measure`: run a reference, measure its noise, and refuse it if it cannot be trusted."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from ..comparison.tolerances import Options, is_inexact
 from ..comparison.trees import Leaf, Leaves, Path, is_array
 from ..engine.arithmetic import PLAIN
 from ..engine.host import real_device
+from ..engine.quirks import noisy_quirks
 from ..engine.rules.widths import FLOAT32, unit_roundoff
 from ..engine.stepwise import run_stepwise
 from ..errors import Inconclusive
@@ -26,14 +29,21 @@ from ..noise.wide import NoWideRun, require_widenable
 from ..programs.calls import Function, argument_leaves
 from ..programs.program import Program
 from ..programs.trace import Untraceable, first_line
+from ..progress import OutOfTime, clocked, stage
+from ..reports.ledger import conclude
 from ..reports.report import LeafReport, Report
 from ..settings import settings
+from .cache import Measurement, remembered
 from .omissions import with_notices
 from .sides import Side
 
 # Two orders of 1,000 terms differ by about 0.43 √(2 · 1000 / 2) = 14 roundoffs of a typical total, and the
 # worst element by four times that.
 _ATOMIC_ROUNDOFFS = 56
+_TO_SPEED_UP = (
+    "check fewer layers, steps or rows; measure once in a pin; give rtol and atol, which need no measuring; "
+    "or raise measure_seconds in [tool.parity]"
+)
 
 
 def measure(reference: Function, *args: Any) -> Baseline:
@@ -46,13 +56,28 @@ def measure(reference: Function, *args: Any) -> Baseline:
     side, device = Side(reference, args, Options()), real_device()
     expected = side.expected()
     try:
-        return with_notices(Baseline(expected, reference_noise(side, expected, device), device=device), side)
+        with in_time():
+            noise = reference_noise(side, expected, device)
+        return with_notices(Baseline(expected, noise, device=device), side)
     except Untraceable as error:
         raise TypeError(
             f"measure needs a function that JAX can trace, and this one gave {error}. Measure the JAX "
             "side, or use assert_parity(candidate, reference, *args), which does so by itself. PyTorch code "
             "can be measured through parity.from_torch."
         ) from None
+
+
+@contextlib.contextmanager
+def in_time() -> Iterator[None]:
+    """A context that shows a check's progress, and makes it inconclusive if measuring takes too long."""
+    __tracebackhide__ = True
+    try:
+        with clocked():
+            yield
+        return
+    except OutOfTime as error:
+        findings = str(error), _TO_SPEED_UP
+    conclude(Report((LeafReport((), "the check", "inconclusive", math.inf, findings=findings),)))
 
 
 def reference_noise(reference: Side, expected: Leaves, device: Accelerator | None = None) -> Noise:
@@ -65,14 +90,14 @@ def reference_noise(reference: Side, expected: Leaves, device: Accelerator | Non
             raise Untraceable(f"{var.dtype}{list(var.shape)} under JAX for {value.dtype}{list(value.shape)}")
     noise, clean = estimated(program, math.inf, device)
     if disagreement(clean, expected, noise).verdict != "fail":
-        return _with_drift(noise, clean, expected)
+        return with_drift(noise, clean, expected)
     # That run was compiled as a whole and held half precision wider. This one is as plain as can be.
     plain = {
         path: output.value for path, output in zip(program.names, run_stepwise(program, PLAIN), strict=True)
     }
     report = disagreement(plain, expected, noise)
     if report.verdict != "fail":
-        return _with_drift(noise, clean, expected)
+        return with_drift(noise, clean, expected)
     require_repeatable(reference, expected, device)
     if reference.notices.is_pytorch:
         raise Untraceable(
@@ -174,11 +199,15 @@ def computing(side: Side, expected: Leaves) -> Program:
 
 
 def estimated(
-    program: Program, coarsest: float, device: Accelerator | None = None
-) -> tuple[Noise, dict[Path, np.ndarray]]:
-    """The noise, and the outputs without any. Raises `Untraceable`."""
+    program: Program, coarsest: float, device: Accelerator | None = None, samples: int | None = None
+) -> Measurement:
+    """The noise, and the outputs without any; roughly, from a number of `samples`. Raises `Untraceable`."""
+    # Devices that add the same noise to a program share its measurement.
+    quirks = list(map(noisy_quirks(program.block, device, coarsest).get, program.block.walk()))
+    used = coarsest, samples, quirks, settings().measure_megabytes
     try:
-        return estimate(Sampler(program, coarsest, device))
+        with stage("sampling the noise"):
+            return remembered(program, used, lambda: estimate(Sampler(program, coarsest, device, samples)))
     except jax.errors.JaxRuntimeError as error:  # A callback or a custom call has refused the noisy values.
         raise Untraceable(f"{first_line(error)}, when run with noise") from error
 
@@ -193,7 +222,7 @@ def disagreement(own: dict[Path, Any], expected: Leaves, noise: Noise) -> Report
     return Report((*report.leaves, LeafReport((), "", "pass", 0.0, 1)))
 
 
-def _with_drift(noise: Noise, clean: dict[Path, np.ndarray], expected: Leaves) -> Noise:
+def with_drift(noise: Noise, clean: dict[Path, np.ndarray], expected: Leaves) -> Noise:
     """Half precision can round the same way at every step. That error is rounding too, and it was seen."""
     leaves = dict(noise.leaves)
     for path, leaf in noise.leaves.items():

@@ -22,6 +22,7 @@ from ..programs.notices import Notices, heard_by
 from ..programs.program import Op, Program
 from ..programs.pytorch.wrapper import from_torch, is_module
 from ..programs.trace import Untraceable, trace
+from ..progress import stage
 from ..reports.report import LeafReport, Report
 
 
@@ -33,9 +34,17 @@ class Side:
         is_bare = is_module(fn) and not any(is_tensor(leaf.value) for leaf in argument_leaves(args).values())
         self.call = Call(_wrapped(fn) if is_bare else fn, tuple(args), options.grad, options.where)
         self.notices = Notices()
+        self._firsts: dict[bool, Leaves] = {}
         self._traces: dict[bool, Program | Untraceable] = {}
         # Those in half precision whose place a registered function has taken in the trace.
         self.kernels: set[str] = set()
+
+    def first(self, is_reference: bool = False) -> Leaves:
+        """The leaves of `expected` or of `run`, from one call however often they are asked for."""
+        __tracebackhide__ = True
+        if is_reference not in self._firsts:
+            self._firsts[is_reference] = self.expected() if is_reference else self.run()
+        return self._firsts[is_reference]
 
     def run(self) -> Leaves:
         """What a new call returns, mutates and differentiates to."""
@@ -56,7 +65,7 @@ class Side:
         x64 = any(array.dtype in (np.float64, np.complex128) for array in arrays)
         if x64 not in self._traces:
             try:
-                with heard_by(self.notices):
+                with heard_by(self.notices), stage("tracing"):
                     self._traces[x64] = trace(self.call, self._definition_of, x64=x64)
             except Untraceable as error:
                 self._traces[x64] = error

@@ -17,7 +17,8 @@ import click
 from ..accelerators import SIMULATED_DEVICE
 from ..errors import UnusableError
 from ..reports import record
-from ..settings import byte_order_advice, settings
+from ..reports.report import counted
+from ..settings import byte_order_advice, cache_entries, cache_folder, settings
 from ..views import terminal
 
 _ARRAY_SUFFIXES = (".npz", ".npy", ".safetensors")
@@ -192,6 +193,21 @@ def show(target: str) -> None:
     from ..views.pins import print_files
 
     print_files(files)
+
+
+@main.command()
+@click.option("--clear", is_flag=True, help="Remove every measurement.")
+def cache(clear: bool) -> None:
+    """Say where measurements are kept between runs, and how much room they take."""
+    if (folder := cache_folder()) is None:
+        click.echo("The cache is off, since PARITY_CACHE=off.")
+        return
+    files = cache_entries(folder)
+    size = sum(file.stat().st_size for file in files) / 1e6
+    for file in files if clear else ():
+        file.unlink(missing_ok=True)
+    limit = "removed" if clear else f"of at most {settings().cache_megabytes:g} MB"
+    click.echo(f"{folder}: {counted(len(files), 'measurement')}, {size:.1f} MB {limit}")
 
 
 @main.command()

@@ -86,7 +86,7 @@ def _cancellations(program: Program, budget: Budget) -> dict[Op, float]:
             results[seen.op] += own
         return own
 
-    run_stepwise(program, wide(32), watch=size)
+    run_stepwise(program, wide(32), watch=size, with_kernels=True)
     return {op: terms[op] / result for op, result in results.items() if 0 < result < np.inf > terms[op]}
 
 

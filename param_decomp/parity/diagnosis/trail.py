@@ -158,7 +158,9 @@ def trail_of(
         modes = np.outer(is_twin, np.full(len(noise.decisions), Mode.REPLAY)).astype(np.int8)
         lane = Lane(seeds(0, _TWINS + 1), is_twin * FINE_GAIN, is_twin * COARSE_GAIN, modes)
     with np.errstate(all="ignore"):
-        outputs = dict(zip(program.names, run_stepwise(program, arithmetic, lane, note), strict=True))
+        outputs = dict(
+            zip(program.names, run_stepwise(program, arithmetic, lane, note, with_kernels=True), strict=True)
+        )
     marks, values = ({path: getattr(x, part) for path, x in outputs.items()} for part in ("mark", "value"))
     shifts = maxima(program.block)
     stops = [node for node in nodes if node.name == "stop_gradient" and node.var not in shifts]

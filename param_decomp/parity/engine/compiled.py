@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax import lax
 from ..comparison.tolerances import is_inexact
 from ..programs.jax_internals import known_options
 from ..programs.program import Block, Op, Program, Var
+from ..progress import advance, stage, waited_for
 from .arithmetic import Arithmetic
 from .host import default_device, host_for
 from .interpreter import Interpreter, branch_for_platform, own_settings
@@ -37,6 +39,7 @@ _EXTRA_TRIPS = 16
 _KEPT_PROGRAMS = 16
 
 _recent: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
+_executables: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 class CompiledRun:
@@ -51,10 +54,21 @@ class CompiledRun:
                 for x in program.inputs
             ]
 
-    def __call__(self, controls: Any = None, inputs: Sequence[Any] | None = None) -> list[Any]:
+    def __call__(self, controls: Any = None) -> list[Any]:
         """The outputs. Under noise each has a leading axis of lanes."""
         with own_settings(self._x64, self._host):
-            return list(jax.block_until_ready(self._function(list(inputs or self.inputs), controls)))
+            given = self.inputs, controls
+            key = jax.tree.structure(given), *map(_placed_type, jax.tree.leaves(given))
+            known = _executables.setdefault(self._function, {})
+            if key not in known:
+                with stage("compiling"):
+                    known[key] = waited_for(self._function.lower(*given).compile)  # type: ignore[attr-defined]
+            outputs = known[key](*given)
+            return list(waited_for(lambda: jax.block_until_ready(outputs)))
+
+
+def _placed_type(value: Any) -> Hashable:
+    return jax.typeof(value), getattr(value, "sharding", None), getattr(value, "committed", None)
 
 
 def compiled(block: Block, arithmetic: Arithmetic, lanes: Sequence[bool] = ()) -> Callable[..., Any]:
@@ -111,6 +125,7 @@ class _Staging:
         return np.asarray(var.literal, var.dtype)
 
     def operation(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        advance()
         edit = self.arithmetic.edit(op)
         return self.arithmetic.apply(op, edit, operands, edit and self.arithmetic.dial(op, self.controls))
 

@@ -1,10 +1,12 @@
 """The runner that does one operation at a time, with loops unrolled, and shows each value to a watcher.
 
 Each kind of operation is compiled once for its shapes, however often it occurs and in whichever program.
+Where the caller allows it, the commonest run in NumPy and are not compiled at all.
 """
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,16 +16,29 @@ import numpy as np
 
 from ..programs.jax_internals import is_reduced
 from ..programs.program import Block, Op, Program, Var
-from .arithmetic import Arithmetic
+from ..progress import advance
+from .arithmetic import Arithmetic, Edit
 from .compiled import compiled, jitted
 from .host import default_device, host_for
 from .interpreter import Interpreter, branch_for_platform, own_settings
-from .rules.widths import HALF
+from .kernel_noise import Jolts, method_for
+from .kernels import MOVES, kernel_for
+from .noise_model import Shake
+from .rules.widths import HALF, TO_FLOAT32
 
 # A transformer and its gradients have about 300 kinds of operation, and each takes some 100 kB compiled.
 _KEPT_OPERATIONS = 2048
+# The clock is read after this many operations, which on small arrays take about a millisecond.
+_STEPS_PER_TICK = 32
+
+_Plan = Callable[[list[Any]], list[Any]]
+"""One operation of one run, from the lanes of its operands to those of its results."""
 
 _recent: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
+
+
+class TooManySteps(Exception):
+    """A loop has run for longer than was guessed, and the program is better compiled."""
 
 
 class Trip(NamedTuple):
@@ -60,11 +75,20 @@ def run_stepwise(
     program: Program,
     arithmetic: Arithmetic,
     controls: Any = None,
-    watch: Callable[[Sighting], Any] = lambda sighting: None,
+    watch: Callable[[Sighting], Any] | None = None,
+    *,
+    with_kernels: bool = False,
+    most_steps: float = math.inf,
 ) -> list[Watched]:
-    """The program's outputs."""
-    with own_settings(program.x64 or arithmetic.bits == 64, host := host_for(program)):
-        runner = _Stepping(arithmetic, controls, watch)
+    """The program's outputs. Raises `TooManySteps`.
+
+    Under noise, a run `with_kernels` needs lanes that all replay the decisions of lane 0.
+    """
+    with (
+        own_settings(program.x64 or arithmetic.bits == 64, host := host_for(program)),
+        np.errstate(all="ignore"),
+    ):
+        runner = _Stepping(arithmetic, controls, watch, with_kernels, most_steps)
         inputs = zip(
             jax.device_put(program.inputs, host) if host else program.inputs,
             program.block.inputs,
@@ -88,14 +112,24 @@ def _on_host(value: Any, dtype: Any = None) -> Any:
 class _Stepping:
     """A `Runner` whose values are concrete, and whose control flow is Python's."""
 
-    def __init__(self, arithmetic: Arithmetic, controls: Any, watch: Callable[[Sighting], Any]) -> None:
+    def __init__(
+        self,
+        arithmetic: Arithmetic,
+        controls: Any,
+        watch: Callable[[Sighting], Any] | None,
+        with_kernels: bool,
+        most_steps: float,
+    ) -> None:
         self.arithmetic, self.controls, self.watch = arithmetic, controls, watch
         self.trips: tuple[Trip, ...] = ()
         self.platform = default_device().platform
+        self._with_kernels, self._most_steps, self._steps = with_kernels, most_steps, 0
+        self._jolts = Jolts(controls) if with_kernels and arithmetic.noise else None
+        self._plans: dict[Op, _Plan] = {}
 
     def seen(self, op: Op | None, var: Var, lanes: Any, parents: Sequence[Any]) -> Watched:
-        if isinstance(lanes, np.ndarray) and all(np.array_equal(lane, lanes[0]) for lane in lanes[1:]):
-            lanes = lanes[:1]
+        if self.watch is None:
+            return Watched(lanes, None)
         return Watched(
             lanes, self.watch(Sighting(op, var, self.trips, lanes[0, ...], lanes[1:], list(parents)))
         )
@@ -104,24 +138,55 @@ class _Stepping:
         return self.seen(None, var, np.asarray(var.literal, var.dtype)[None], [])
 
     def operation(self, op: Op, operands: list[Watched]) -> Sequence[Watched]:
-        edit, lanes = self.arithmetic.edit(op), tuple(len(x.lanes) > 1 for x in operands)
-        is_batched = any(lanes) or bool(edit and self.arithmetic.noise)
-        key = op.signature, self.arithmetic.bits, edit, lanes, self.platform
-        if key not in _recent:
-            apply = Arithmetic(self.arithmetic.bits).apply  # This holds on to nothing of the present program.
-            function: Callable[..., Any] = lambda values, dial: list(apply(op, edit, values, dial))
-            if is_batched:
-                function = jax.vmap(function, ([0 if has_lanes else None for has_lanes in lanes], 0))
-            _recent[key] = jitted(function, sum(var.size for var in op.outputs))
-            if len(_recent) > _KEPT_OPERATIONS:
-                _recent.popitem(last=False)
-        _recent.move_to_end(key)
-        results = _recent[key](_given(operands), edit and self.arithmetic.dial(op, self.controls))
-        marks = [operand.mark for operand in operands]
-        return [
-            self.seen(op, var, _on_host(result) if is_batched else _on_host(result)[None], marks)
-            for var, result in zip(op.outputs, results, strict=True)
-        ]
+        self._steps += 1
+        if self._steps % _STEPS_PER_TICK == 0:
+            advance()
+            if self._steps > self._most_steps:
+                raise TooManySteps
+        if op not in self._plans:
+            self._plans[op] = (self._in_numpy(op) if self._with_kernels else None) or self._compiled(op)
+        results, marks = self._plans[op]([x.lanes for x in operands]), [x.mark for x in operands]
+        return [self.seen(op, var, lanes, marks) for var, lanes in zip(op.outputs, results, strict=True)]
+
+    def _in_numpy(self, op: Op) -> _Plan | None:
+        kernel, edit, jolts = kernel_for(op), self.arithmetic.edit(op), self._jolts
+        if kernel is None or (edit and not isinstance(edit, Shake)):
+            return None
+        if op.name in MOVES and not edit:
+            return lambda operands: _listed(kernel(op, *operands))
+        widths = self.arithmetic.widths
+        given = [widths.get(var.dtype) or TO_FLOAT32.get(var.dtype, var.dtype) for var in op.inputs]
+        dtype = widths.get(op.outputs[0].dtype, op.outputs[0].dtype)
+
+        def held(operands: list[Any]) -> list[Any]:
+            return [x.astype(wanted, copy=False) for x, wanted in zip(operands, given, strict=True)]
+
+        def run(operands: Sequence[Any]) -> Any:
+            return kernel(op, *operands).astype(dtype, copy=False)
+
+        if not isinstance(edit, Shake):
+            return lambda operands: [run(held(operands))]
+        if jolts is None or (method := method_for(op, edit)) is None:
+            return None
+        return lambda operands: [method(op, edit, jolts, held(operands), run)]
+
+    def _compiled(self, op: Op) -> _Plan:
+        edit, bits = self.arithmetic.edit(op), self.arithmetic.bits
+        dial = edit and self.arithmetic.dial(op, self.controls)
+
+        def plan(operands: list[Any]) -> list[Any]:
+            lanes = tuple(len(x) > 1 for x in operands)
+            is_batched = any(lanes) or bool(edit and self.arithmetic.noise)
+            key = op.signature, bits, edit, lanes, self.platform
+            if key not in _recent:
+                _recent[key] = _alone(op, bits, edit, lanes if is_batched else None)
+                if len(_recent) > _KEPT_OPERATIONS:
+                    _recent.popitem(last=False)
+            _recent.move_to_end(key)
+            results = map(_on_host, _recent[key](_given(operands), dial))
+            return [_merged(result) if is_batched else result[None] for result in results]
+
+        return plan
 
     def control(
         self, op: Op, operands: list[Watched], interpreter: Interpreter[Watched]
@@ -161,6 +226,8 @@ class _Stepping:
                 numpy.stack(self._aligned(column), 1) if column else numpy.zeros((1, *var.shape), var.dtype)
             )
             stacks.append(self.seen(op, var, lanes, marks)._replace(rows=marks))
+            for row in rows.values():
+                row[i] = None  # type: ignore[call-overload]  # A stack of gradients is as large as the weights.
         return [*carry, *stacks]
 
     def _while(
@@ -196,8 +263,8 @@ class _Stepping:
         whole.inputs = [dataclasses.replace(var, literal=None) for var in op.inputs]
         block = Block([*whole.inputs, *body.free], [whole], outputs)
         function = compiled(block, self.arithmetic, [len(x.lanes) > 1 for x in given])
-        results = [_on_host(x) for x in function(_given(given), self.controls)]
-        results = results if self.arithmetic.noise else [x[None] for x in results]
+        results = [_on_host(x) for x in function(_given([x.lanes for x in given]), self.controls)]
+        results = [_merged(x) if self.arithmetic.noise else x[None] for x in results]
         marks = {var: x.mark for var, x in zip([*body.inputs, *body.free], given, strict=True)}
         for (each, var), lanes in zip(inner, results[count:], strict=True):
             shards = lanes[:, :1] if (lanes[0] == lanes[0, :1]).all() else lanes
@@ -218,5 +285,24 @@ class _Stepping:
         ]
 
 
-def _given(operands: Sequence[Watched]) -> list[Any]:
-    return [x.lanes if len(x.lanes) > 1 else x.value for x in operands]
+def _alone(op: Op, bits: int, edit: Edit | None, lanes: Sequence[bool] | None) -> Callable[..., Any]:
+    """One operation as a compiled function, which holds on to nothing of the run that asked for it."""
+    apply = Arithmetic(bits).apply
+    function: Callable[..., Any] = lambda values, dial: list(apply(op, edit, values, dial))
+    if lanes is not None:
+        function = jax.vmap(function, ([0 if has_lanes else None for has_lanes in lanes], 0))
+    return jitted(function, sum(var.size for var in op.outputs))
+
+
+def _given(operands: Sequence[Any]) -> list[Any]:
+    return [lanes if len(lanes) > 1 else lanes[0, ...] for lanes in operands]
+
+
+def _merged(lanes: Any) -> Any:
+    """One lane for all, where noise has moved nothing."""
+    are_equal = isinstance(lanes, np.ndarray) and all(np.array_equal(lane, lanes[0]) for lane in lanes[1:])
+    return lanes[:1] if are_equal else lanes
+
+
+def _listed(results: Any) -> list[Any]:
+    return results if isinstance(results, list) else [results]

@@ -15,6 +15,7 @@ from ..engine.masks import SAMPLE, fills
 from ..engine.rules.rule import Kind
 from ..engine.rules.widths import FLOAT32, TINY, unit_roundoff
 from ..programs.program import Op
+from ..progress import advance, stage
 from ..reports.report import counted
 from . import limits
 from .levels import Cause, LeafNoise, Levels, Noise
@@ -39,13 +40,17 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
     program = sampler.program
     spreads = dict(zip(program.names, sampler.spreads(), strict=True))
     groups: dict[Cause, list[Op]] = {}
-    for op, cause in sampler.causes.items():
+    for op, cause in () if sampler.is_rough else sampler.causes.items():
         groups.setdefault(cause, []).append(op)
-    reaches = {cause: sampler.reaches(groups[cause]) for cause in sorted(groups)}
+    with stage("trying decisions the other way"):
+        reaches = {cause: sampler.reaches(groups[cause]) for cause in sorted(groups)}
     leaves, hidden = {}, {}
     is_coarse = any(not sampler.model.facts.coarse.isdisjoint(op.inputs) for op in sampler.causes)
     is_coarse |= bool(sampler.model.quirks)  # A device's noise can hide a faint bug too.
     for i, ((path, spread), var) in enumerate(zip(spreads.items(), program.block.outputs, strict=True)):
+        advance()
+        if sampler.is_rough:  # Too few runs to tell how many errors there are, so the tightest limit holds.
+            spread.freedom = spread.clean.size
         roundoff = unit_roundoff(var.dtype) if is_inexact(var.dtype) else 0.0
         # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.
         is_coarse |= spread.coarse or (

@@ -20,6 +20,15 @@ def element_limit(elements: int) -> float:
     return round(-_REWRITE * float(special.stdtrit(SAMPLES, _FALSE_ALARM / max(elements, 1) / 2)), 1)
 
 
+def share_with(samples: int) -> float:
+    """The share of a tolerance from so few samples that is surely within the full one.
+
+    A sigma from them is too large by more than the inverse of this once in a hundred times. Only a candidate
+    that lies right at the limit, in a single element, can pass by that.
+    """
+    return math.sqrt(samples / float(special.chdtri(samples, 0.01)))
+
+
 def rms_limit(freedom: float, leaves: int) -> float:
     """The limit on a leaf's root mean square. With one degree of freedom it is that of a lone element."""
     ratio = float(special.fdtri(min(freedom, 1e3), SAMPLES, 1 - _FALSE_ALARM / max(leaves, 1)))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path as File
 from typing import Any
 
@@ -15,10 +15,14 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..engine.arithmetic import Arithmetic
 from ..engine.compiled import CompiledRun
+from ..engine.costs import costs_of, most_steps, widens_much
 from ..engine.lanes import Lane, Mode, seeds
 from ..engine.noise_model import NoiseModel
 from ..engine.rules.rule import Kind
+from ..engine.stepwise import run_stepwise
 from ..programs.program import Op, Program
+from ..progress import advance
+from ..settings import settings
 from .levels import Cause
 
 # A standard deviation from this many samples is within 13%, and Student's t adds about half to the limits.
@@ -34,9 +38,6 @@ _FLIP_GAINS = 8.0, 4.0
 # first lay within 30 times their lower quartile.
 _FAR, _BROKEN = 0.1, 30.0
 _PICKING = ("argmax", "argmin", "top_k", "approx_top_k")
-# Lanes share one pass over the weights, but each has its own activations. Together they may take this
-# many bytes, or 60% of what the inputs take.
-_LANE_MEMORY = 1 << 27
 
 
 @dataclasses.dataclass
@@ -50,13 +51,18 @@ class Spread:
 
 
 class Sampler:
-    """A program, compiled once with its noise."""
+    """A program with its noise. With a number of `samples` it is rough, and may run in NumPy."""
 
     def __init__(
-        self, program: Program, coarsest: float = math.inf, device: Accelerator | None = None
+        self,
+        program: Program,
+        coarsest: float = math.inf,
+        device: Accelerator | None = None,
+        samples: int | None = None,
     ) -> None:
         self.program = program
         self.model = NoiseModel(program.block, coarsest, device)
+        self.is_rough, self.samples = samples is not None, samples or SAMPLES
         self.width = self._width()
         self.solvers = [op for op in program.block.walk() if self._is_solver(op)]
         looped = {op for loop in self.solvers for body in loop.bodies for op in body.walk()}
@@ -68,19 +74,20 @@ class Sampler:
             else "branch"
             for op in self.model.decisions
         }
-        self._run = CompiledRun(program, Arithmetic(32, noise=self.model))
+        self._run = self._cheapest_runner()
 
     def spreads(self) -> list[Spread]:
         """Each output's spread, with every decision replayed."""
         sums: list[_Sums] = []
         gains = np.array([0] + [1] * self.width, np.float32)
-        for first in range(0, SAMPLES, self.width):
+        for first in range(0, self.samples, self.width):
+            advance(first, self.samples)
             outputs = self._lanes(first, gains * FINE_GAIN, gains * COARSE_GAIN)
             sums = sums or [_Sums(np.array(lanes[0])) for lanes in outputs]
-            for total, lanes in zip(sums, outputs, strict=True):
-                total.add(lanes[1:])
+            for total in sums:
+                total.add(outputs.pop(0)[1:])
         coarse = [var in self.model.facts.coarse for var in self.program.block.outputs]
-        return [total.spread(flag) for total, flag in zip(sums, coarse, strict=True)]
+        return [sums.pop(0).spread(flag) for flag in coarse]
 
     def reaches(self, decisions: Sequence[Op], trials: int = SAMPLES) -> list[np.ndarray | None]:
         """How far flips of these decisions move each output element; None where they move none.
@@ -98,6 +105,7 @@ class Sampler:
         modes[2::2, [self.model.decisions[op] for op in decisions]] = Mode.OWN if is_solver else Mode.FOLLOW
         found: list[list[np.ndarray]] = [[] for _ in self.program.names]
         for first in range(SAMPLES, SAMPLES + 2 * trials, self.width):
+            advance(first - SAMPLES, 2 * trials)
             seed = seeds(first, self.width + 1)[np.maximum(numbers - (numbers + 1) % 2, 0)]
             outputs = self._outputs(Lane(seed, is_noisy * fine, is_noisy * coarse, modes))
             for i, lanes in enumerate(outputs):
@@ -132,6 +140,27 @@ class Sampler:
     def _outputs(self, lane: Lane) -> list[np.ndarray]:
         return [host.data if isinstance(host := to_host(lanes), Keys) else host for lanes in self._run(lane)]
 
+    def _cheapest_runner(self) -> Callable[[Lane], list[Any]]:
+        program, arithmetic = self.program, Arithmetic(32, noise=self.model)
+        costs = costs_of(program.block, True, self.width + 1, math.ceil(self.samples / self.width))
+        # Only a compiled lane can take another branch than lane 0, or make another number of trips.
+        may_step = self.is_rough or all(op.name == "scan" for op in program.block.walk() if op.bodies)
+        is_large = widens_much(program.block, arithmetic)
+        if not may_step or not (
+            is_large or (costs.with_kernels if self.is_rough else costs.stepwise) < costs.compiled
+        ):
+            return CompiledRun(program, arithmetic)
+        if self.is_rough:
+            self.width = min(self.width, self.samples)
+        most = most_steps(program.block, is_noisy=True)
+
+        def run(lane: Lane) -> list[Any]:
+            outputs = run_stepwise(program, arithmetic, lane, with_kernels=self.is_rough, most_steps=most)
+            hosts = (host.data if isinstance(host := to_host(x.lanes), Keys) else host for x in outputs)
+            return [np.broadcast_to(x, (self.width + 1, *x.shape[1:])) for x in hosts]
+
+        return run
+
     def _is_solver(self, op: Op) -> bool:
         """Whether this loop stops by a test on noisy values, and does not pick as decoding does."""
         if op.name != "while" or op.bodies[0].outputs[0] not in self.model.facts.noisy:
@@ -139,13 +168,16 @@ class Sampler:
         return not any(inner.name in _PICKING for inner in op.bodies[1].walk())
 
     def _width(self) -> int:
-        """How many noisy lanes run at once."""
+        """How many noisy lanes run at once. They share the weights, and may take 60% as much memory."""
         block = self.program.block
         noisy = [var for op in block.walk() for var in op.outputs if var in self.model.facts.noisy]
         # Outputs are all held at the end, and a backward pass keeps a fair part of the forward's results.
         sizes = [var.size for var in noisy]
         each = 4 * (2 * max(sizes, default=0) + sum(sizes) // 32 + sum(var.size for var in block.outputs))
-        memory = max(_LANE_MEMORY, 0.6 * sum(4 * var.size for var in block.inputs))
+        memory = max(
+            settings().measure_megabytes * 1e6,
+            0.6 * sum(getattr(x, "nbytes", 0) for x in self.program.inputs),
+        )
         return next((width for width in (32, 16, 8, 4) if width * each <= memory), 2)
 
 
@@ -184,6 +216,7 @@ class _Sums:
         self.squares = np.zeros(clean.shape, np.longdouble if self.is_double else float)
         self.lost = np.zeros(clean.shape, np.uint8)
         self.energies: list[float] = []
+        self.count = 0
 
     @functools.cached_property
     def scale(self) -> float:
@@ -194,30 +227,35 @@ class _Sums:
         return float(np.median(sizes)) if sizes.size else 1.0
 
     def add(self, lanes: np.ndarray) -> None:
+        self.count += len(lanes)
         if not is_inexact(self.clean.dtype):
             self.lost[(lanes != self.clean).any(0)] = SAMPLES
             return
         energies = np.zeros(len(lanes))
-        for _, index in blocks(self.clean.shape, 1 << 13):
+        for _, index in blocks(self.clean.shape, (1 << 16) // len(lanes)):
             clean = self.clean[index]
             with np.errstate(all="ignore"):
-                moved = widened(lanes[(slice(None), *index)] - clean).reshape(len(lanes), -1) / self.scale
+                moved = widened(lanes[(slice(None), *index)] - clean).reshape(len(lanes), -1)
+                moved = moved / self.scale if self.is_double else moved
                 squares = np.square(
                     np.abs(moved) if moved.dtype.kind == "c" else moved, dtype=self.squares.dtype
                 )
-            if not (usable := np.isfinite(squares)).all():
+                totals = squares.sum(1)
+            if not np.isfinite(totals).all():
+                usable = np.isfinite(squares)
                 squares[~usable] = 0
+                totals = squares.sum(1)
                 self.lost[index] += (~usable).sum(0, np.uint8).reshape(clean.shape) * np.isfinite(clean)
             self.squares[index] += squares.sum(0).reshape(clean.shape)
-            energies += squares.sum(1).clip(max=1e150)
+            energies += totals.clip(max=1e150)
         self.energies.extend(energies)
 
     def spread(self, coarse: bool) -> Spread:
         sigma = self.squares
-        sigma /= np.maximum(SAMPLES - self.lost, 1)
+        sigma /= np.maximum(self.count - self.lost.astype(np.int8), 1)
         np.sqrt(sigma, out=sigma)
         sigma *= self.scale / (COARSE_GAIN if coarse else FINE_GAIN)
-        sigma[self.lost > SAMPLES // 2] = np.inf
+        sigma[self.lost > self.count // 2] = np.inf
         freedom = float(self.clean.size)
         if any(self.energies):
             # A chi-squared variable with n degrees of freedom has a squared relative spread of 2 / n.

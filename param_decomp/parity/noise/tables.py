@@ -8,12 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from ..comparison.host import blocks
 from ..engine.arithmetic import wide
 from ..engine.rules.widths import HALF, unit_roundoff
 from ..engine.stepwise import Sighting, run_stepwise
 from ..programs.program import Program, Var
 from .levels import TableSummary
 from .samples import place_of
+
+# Lines along a kernel's window or a stack's layers are this short at most. In a large table they are nearly
+# as many as its elements, and some longer axis is kept whole too.
+_SHORT, _FEW_LINES = 16, 4096
 
 Tables = list[tuple[Var, Any]]
 """Arrays that a program closes over, each with its variable."""
@@ -32,19 +37,29 @@ def described(var: Var, program: Program) -> str:
 
 def lone_tables(own: Program, other: Program | None) -> Tables:
     """The half-precision arrays that hold fractions, and that the other side does not hold in any layout."""
-    tables = [(var, table, np.asarray(table)) for var, table in tables_of(own)]
-    held = [np.asarray(table) for _, table in tables_of(other)] if other else []
-    known = np.concatenate([np.zeros(0, np.uint64), *(sums for table in held for sums in _line_sums(table))])
+    tables = [(var, table) for var, table in tables_of(own) if _has_fractions(np.asarray(table))]
+    if not (tables and other):
+        return tables
+    held = [table for _, table in tables_of(other)]
+    # Most are the other side's as they are, or transposed.
+    wholes = {(np.size(table), _whole(table)) for table in held}
+    tables = [(var, table) for var, table in tables if (var.size, _whole(table)) not in wholes]
+    known = {line for table in held if tables for sums in _line_sums(table) for line in sums.tolist()}
     return [
         (var, table)
-        for var, table, array in tables
-        if not any(np.isin(sums, known).all() for sums in _line_sums(array))
-        and (array != np.round(array)).any()
+        for var, table in tables
+        if not any(known.issuperset(x.tolist()) for x in _line_sums(table))
     ]
 
 
+def _has_fractions(table: np.ndarray) -> bool:
+    return any((table[index] != np.round(table[index])).any() for _, index in blocks(table.shape))
+
+
 def lone_on_each_side(one: Program, other: Program) -> list[Tables]:
-    """Where what is left on both sides holds the same values, it was only joined or cut in another way."""
+    """Where both sides hold the same values, in all or in what is left, they were only cut otherwise."""
+    if _digest(tables_of(one)) == _digest(tables_of(other)):
+        return [[], []]
     lone = [lone_tables(one, other), lone_tables(other, one)]
     return [[], []] if _digest(lone[0]) == _digest(lone[1]) else lone
 
@@ -58,13 +73,22 @@ def summary(program: Program) -> TableSummary:
 
 
 def _digest(tables: Tables) -> int:
-    return sum(int(_hashed(table).sum(dtype=np.uint64)) for _, table in tables) % 2**52
+    return sum(_whole(table) for _, table in tables) % 2**52
 
 
-def _line_sums(table: np.ndarray) -> list[np.ndarray]:
-    """For each axis, a hash of each line along it. Stacking, transposing or joining leaves one whole."""
+def _whole(table: Any) -> int:
+    """A hash of the elements in any order, made in blocks, since the table may be most of a model."""
+    flat = np.asarray(table).ravel(order="K")
+    return sum(int(_hashed(flat[index]).sum(dtype=np.uint64)) for _, index in blocks(flat.shape))
+
+
+def _line_sums(table: Any) -> list[np.ndarray]:
+    """For each long axis, a hash of each line along it. Stacking, transposing or joining leaves one whole."""
     bits = _hashed(table)
-    return [bits.sum(axis, np.uint64).reshape(-1) for axis in range(table.ndim) if table.shape[axis] > 1]
+    axes = [
+        axis for axis, n in enumerate(bits.shape) if n > 1 and (n > _SHORT or bits.size // n <= _FEW_LINES)
+    ]
+    return [bits.sum(axis, np.uint64).reshape(-1) for axis in axes]
 
 
 def _hashed(table: Any) -> Any:
@@ -89,5 +113,5 @@ def unrounded_tables(tables: Tables, other: Program) -> dict[int, np.ndarray]:
                     found[id(table)] = float(off.sum()), value
 
     if tables:
-        run_stepwise(other, wide(32), watch=look)
+        run_stepwise(other, wide(32), watch=look, with_kernels=True)
     return {key: value for key, (_, value) in found.items()}

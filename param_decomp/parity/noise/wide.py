@@ -1,16 +1,21 @@
 """A program's outputs when it runs in wider floats than it was written for."""
 
+import contextlib
 import weakref
+from typing import Any
 
 import jax
 
 from ..comparison.host import to_host
 from ..comparison.trees import Leaf, Leaves
-from ..engine.arithmetic import wide
+from ..engine.arithmetic import Arithmetic, wide
 from ..engine.compiled import CompiledRun
+from ..engine.costs import costs_of, most_steps, widens_much
 from ..engine.host import default_device, host_for
+from ..engine.stepwise import TooManySteps, run_stepwise
 from ..programs.program import Program
 from ..programs.trace import first_line
+from ..progress import stage
 from .samples import place_of
 
 
@@ -42,7 +47,8 @@ def wide_outputs(program: Program, bits: int) -> Leaves:
         require_widenable(program)
     if bits not in known:
         try:
-            outputs = CompiledRun(program, wide(bits))()
+            with stage(f"running in float{bits}"):
+                outputs = _cheapest_run(program, wide(bits))
         except (
             jax.errors.JaxRuntimeError
         ) as error:  # A device lacks float64, or a callback refuses the values.
@@ -50,6 +56,15 @@ def wide_outputs(program: Program, bits: int) -> Leaves:
         named = zip(program.names.items(), outputs, strict=True)
         known[bits] = {path: Leaf(name, to_host(output)) for (path, name), output in named}
     return known[bits]
+
+
+def _cheapest_run(program: Program, arithmetic: Arithmetic) -> list[Any]:
+    costs = costs_of(program.block)
+    if costs.with_kernels < costs.compiled or widens_much(program.block, arithmetic):
+        with contextlib.suppress(TooManySteps):
+            most = most_steps(program.block, is_noisy=False)
+            return [x.value for x in run_stepwise(program, arithmetic, with_kernels=True, most_steps=most)]
+    return CompiledRun(program, arithmetic)()
 
 
 def in_float64(program: Program) -> Leaves | None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from ..checks.explanation import trail_to_pin
 from ..checks.judge import establish, judge
+from ..checks.measure import in_time
 from ..checks.sides import Side
 from ..comparison import where
 from ..comparison.trees import open_node
@@ -52,6 +53,7 @@ def expected_values(case: Case) -> Any:
     return values if is_function else case.expected
 
 
+@in_time()
 def record_case(case: Case, expected: Any) -> NewPin:
     """Run and measure the reference. Raises `Inconclusive` for a pin that no candidate could pass."""
     inputs = input_entries(case.args, store=case.store_inputs)

@@ -14,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...programs.program import Op
 from ..lanes import clean
-from .rule import ROUNDING, Step, is_whole
+from .rule import ROUNDING, OpFacts, Step, is_whole
 from .widths import FLOAT32
 
 # Kernels add in blocks and then add the blocks, so a run of roundings is at most about this long.
-_DOT_BLOCK = 512
-_SUM_BLOCK = 64
+DOT_BLOCK = 512
+SUM_BLOCK = 64
 # Shaking an operand copies it for each lane. Above this many elements, that is likely a weight matrix.
 LARGE = 1 << 16
 # Equal terms all round the same way while the total stays between two powers of two. A run of n of them
@@ -29,7 +30,7 @@ LARGE = 1 << 16
 _SHORT_RUN = 32
 
 
-def _run_length(terms: int, block: int) -> float:
+def run_length(terms: int, block: int) -> float:
     """How many roundings follow one another in a sum of so many terms."""
     return max(min(terms, block), min(terms / block, math.sqrt(terms)))
 
@@ -104,11 +105,23 @@ def ragged_product(step: Step) -> Sequence[Any]:
     if ragged not in contracted[0] or step.unit > FLOAT32:
         return [total]
     # The sizes are known only at run time, so the noise of the longest possible sum is scaled down.
-    sizes, run = step.operands[2], _run_length(terms, _DOT_BLOCK)
+    sizes, run = step.operands[2], run_length(terms, DOT_BLOCK)
     own = sizes.reshape(-1, sizes.shape[-1]).max(0) * (terms // shape[ragged])
     share = jnp.sqrt((jnp.minimum(own, run) / 3 + 1) / (run / 3 + 1)).astype(total.dtype)
     scaled = step.result + (total - step.result) * jnp.expand_dims(share, range(1, total.ndim))
     return [jnp.where(jnp.isfinite(total), scaled, total)]
+
+
+def shaken_factor(op: Op, facts: OpFacts) -> int:
+    """Which operand of a product gets the noise of its terms.
+
+    The same shaken operand serves a whole row of results, so it should be the one with more rows: the
+    activations, whose errors then average out over a batch as the real ones do.
+    """
+    (lhs, rhs), noisy = op.inputs[:2], [operand.is_noisy for operand in facts.operands[:2]]
+    if noisy[0] != noisy[1]:
+        return noisy.index(True)
+    return int((rhs.size > lhs.size) == (noisy[0] or max(lhs.size, rhs.size) <= LARGE))
 
 
 def _product(step: Step, terms: int, axes: Sequence[Sequence[int]] | None = None) -> Sequence[Any]:
@@ -118,14 +131,8 @@ def _product(step: Step, terms: int, axes: Sequence[Sequence[int]] | None = None
     axes = axes or (range(len(lhs.shape)), range(len(rhs.shape)))
     if not all(jnp.issubdtype(var.dtype, jnp.inexact) for var in (lhs, rhs)):
         return [step.shake(step.result)]
-    # The same shaken operand serves a whole row of results, so it should be the one with more rows:
-    # the activations, whose errors then average out over a batch as the real ones do.
-    noisy = [operand.is_noisy for operand in step.facts.operands[:2]]
-    if noisy[0] != noisy[1]:
-        which = noisy.index(True)
-    else:
-        which = int((rhs.size > lhs.size) == (noisy[0] or max(lhs.size, rhs.size) <= LARGE))
-    total = _summed(step, _run_length(terms, _DOT_BLOCK), which, axes[which], step.held_unit)
+    which = shaken_factor(op, step.facts)
+    total = _summed(step, run_length(terms, DOT_BLOCK), which, axes[which], step.held_unit)
     if step.unit > FLOAT32:
         exact = total == lax.reduce_precision(total, 8, jnp.finfo(op.outputs[0].dtype).nmant)
         total = step.shake(total, size=jnp.where(exact, 0, total), stream=2)
@@ -142,7 +149,7 @@ def window(step: Step) -> Sequence[Any]:
 
 
 def _reduced(step: Step, terms: int, axes: Sequence[int]) -> Sequence[Any]:
-    return [_summed(step, _run_length(terms, _SUM_BLOCK), 0, axes, step.unit) if terms > 1 else step.result]
+    return [_summed(step, run_length(terms, SUM_BLOCK), 0, axes, step.unit) if terms > 1 else step.result]
 
 
 def across_devices(step: Step) -> Sequence[Any]:
@@ -183,7 +190,7 @@ def running_logsumexp(step: Step) -> Sequence[Any]:
     """Each step has four roundings: a difference, an exponential, a logarithm and a sum."""
     length = step.op.inputs[0].shape[step.op.params["axis"]]
     size = jnp.maximum(jnp.abs(step.result), 1)
-    return [step.shake(step.result, 2 * ROUNDING * math.sqrt(_run_length(length, _SUM_BLOCK)), size=size)]
+    return [step.shake(step.result, 2 * ROUNDING * math.sqrt(run_length(length, SUM_BLOCK)), size=size)]
 
 
 def scatter_add(step: Step) -> Sequence[Any]:

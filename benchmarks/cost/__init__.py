@@ -1,0 +1,1 @@
+"""What a check costs, in first calls of its two programs."""

@@ -1,0 +1,88 @@
+"""NumPy's kernels give what XLA gives, and their noise is that of the rules."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from param_decomp.parity.engine import kernels
+from param_decomp.parity.engine.arithmetic import PLAIN, wide
+from param_decomp.parity.engine.compiled import CompiledRun
+from param_decomp.parity.engine.rules.table import RULES, definition_of
+from param_decomp.parity.engine.stepwise import run_stepwise
+from param_decomp.parity.noise.samples import Sampler
+from param_decomp.parity.programs.calls import Call
+from param_decomp.parity.programs.jax_internals import primitives
+from param_decomp.parity.programs.trace import trace
+
+A, B = np.random.default_rng(0).standard_normal((2, 32, 32))
+NAMES = sorted({*kernels.MOVES, *kernels._OTHERS} & primitives().keys())
+
+
+def corners(a, b):
+    """Parameters and values that the table's examples do not reach."""
+    cube, whole = a.reshape(4, 8, 32), (a * 9).astype(jnp.int32)
+    odd = jnp.array([np.nan, np.inf, -np.inf, 3e9, -3e9, -0.0, -2.5], a.dtype)
+    return [
+        lax.pad(a, b[0, 0], [(-1, 2, 1), (3, -4, 0)]),
+        lax.reshape(cube, (32, 32), (2, 0, 1)),
+        lax.dot_general(cube, b.reshape(32, 4, 8), (((2,), (0,)), ((0,), (1,)))),
+        lax.dot_general(cube, cube, (((2, 0), (2, 0)), ((), ()))),
+        lax.slice(a, (1, 0), (30, 32), (3, 2)),
+        lax.dynamic_slice(a, (whole[0, 0] + 99, whole[0, 1]), (3, 4)),
+        lax.dynamic_update_slice(a, b[:3, :3], (whole[0, 0] + 99, whole[0, 1])),
+        lax.cumsum(a, 0, reverse=True),
+        lax.broadcasted_iota(a.dtype, (2, 3, 4), 1),
+        lax.select_n(abs(whole) % 3, a, b, -a),
+        lax.div(whole, (b * 3).astype(jnp.int32)),
+        *(odd.astype(kind) for kind in (jnp.int32, jnp.uint8, bool)),
+        *(lax.max(odd, odd[::-1]), lax.sign(odd), odd[1:].argmax(), odd.argmin(), (a * 0).argmax(1)),
+    ]
+
+
+def program_of(function, dtype):
+    return trace(Call(function, (jnp.asarray(A, dtype), jnp.asarray(B, dtype))), definition_of)
+
+
+@pytest.mark.parametrize("dtype, arithmetic", [(jnp.float32, PLAIN), (jnp.bfloat16, wide(32))])
+def test_each_kernel_gives_what_xla_gives(dtype, arithmetic):
+    examples = {name: RULES[name].example for name in NAMES} | {"corners": corners}
+    program = program_of(lambda a, b: {name: f(a, b) for name, f in examples.items()}, dtype)
+    assert {op.name for op in program.block.ops if kernels.kernel_for(op)} >= set(NAMES) - {"copy"}
+    ours = run_stepwise(program, arithmetic, with_kernels=True)
+    for name, own, other in zip(
+        program.names.values(), ours, CompiledRun(program, arithmetic)(), strict=True
+    ):
+        assert (own.value.dtype, own.value.shape) == (other.dtype, other.shape), name
+        np.testing.assert_allclose(
+            *(np.asarray(x, complex) for x in (own.value, other)), 1e-5, 1e-5, err_msg=name
+        )
+
+
+def rounding(a, b):
+    steps, mask = jnp.floor(3 * b), (b > 0).astype(a.dtype)
+    return {
+        "sum": a + b,
+        "cancelling": (a + 50) - 50,
+        "masked": a + jnp.where(b > 0, 0, -1e9).astype(a.dtype),
+        "product": a * b / 0.3,
+        "exact": (a * 4, a * mask, steps * steps + steps, steps @ steps),
+        "powers": (a**3, a**-2, abs(a) ** b, jnp.sqrt(abs(a))),
+        "functions": (jnp.exp(a), jnp.tanh(a), jnp.log(abs(a)), lax.rsqrt(abs(a)), jnp.sinh(a)),
+        "gates": (jax.nn.silu(4 * a), jax.nn.gelu(3 * a, approximate=False)),
+        "sums": (a @ b, lax.reduce_sum(a, (1,)), jnp.tile(a, 8) @ jnp.tile(b, (8, 1)), jax.nn.softmax(a)),
+        "cast": (a.astype(jnp.float32) * b).astype(jnp.bfloat16),
+    }
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_their_noise_is_the_rules_and_never_more(dtype):
+    program = program_of(rounding, dtype)
+    rough, full = Sampler(program, samples=32), Sampler(program)
+    assert not isinstance(rough._run, CompiledRun)
+    for name, ours, theirs in zip(program.names.values(), rough.spreads(), full.spreads(), strict=True):
+        is_noisy = theirs.sigma > 0
+        assert np.mean((ours.sigma > 0) != is_noisy) < 0.02, name
+        if is_noisy.any():
+            assert 0.8 < np.median(ours.sigma[is_noisy] / theirs.sigma[is_noisy]) < 1.12, name
