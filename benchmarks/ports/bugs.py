@@ -141,5 +141,56 @@ TUNED = {
 }
 """The method was worked out on these."""
 
-LATER: dict[str, list[Bug]] = {}
+LATER = {
+    "minilm": bugs_in(
+        "minilm.py",
+        ("second segment", 'params["segments"][0]', 'params["segments"][1]'),
+        ("no query bias", '+ p[name]["bias"]', '+ p[name]["bias"] * (name != "query")'),
+        (
+            "scale and shift swapped",
+            '"scale": get(f"{name}.weight"), "shift": get(f"{name}.bias")',
+            '"scale": get(f"{name}.bias"), "shift": get(f"{name}.weight")',
+            "embeddings.LayerNorm",
+        ),
+    ),
+    "gpt2": bugs_in(
+        "gpt2.py",
+        ("sigmoid gelu", "jax.nn.gelu(hidden, approximate=True)", "hidden * jax.nn.sigmoid(1.702 * hidden)"),
+        ("norm not centred", "((wide - mean) * factor", "(wide * factor"),
+        ("positions reversed", "jnp.arange(ids.shape[1])", "jnp.arange(ids.shape[1])[::-1]"),
+    ),
+    "resnet": bugs_in(
+        "resnet.py",
+        (
+            "no root",
+            'jax.lax.rsqrt(p["variance"].astype(jnp.float32) + 1e-5)',
+            '(p["variance"].astype(jnp.float32) + 1e-5) ** -1',
+        ),
+        (
+            "second block twice",
+            'f"encoder.stages.{number}.layers.{i}"',
+            'f"encoder.stages.{number}.layers.{i - (i == 2)}"',
+            "stages.0.layers.2",
+        ),
+    ),
+    "smollm2": [
+        *bugs_in(
+            "target.py",
+            (
+                "groups interleaved",
+                "q.reshape(batch, length, k.shape[2], -1, head_dim)",
+                "q.reshape(batch, length, -1, k.shape[2], head_dim).swapaxes(2, 3)",
+            ),
+        ),
+        *bugs_in(
+            "checkpoint.py",
+            (
+                "norms swapped",
+                "        return Layer(\n",
+                "        return (lambda attention_norm, mlp_norm, matrices: Layer(mlp_norm, attention_norm, matrices))(\n",
+                "layernorm",
+            ),
+        ),
+    ],
+}
 """These were written once the method was fixed."""

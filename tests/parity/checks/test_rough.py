@@ -1,0 +1,124 @@
+"""A check does only as much measuring as its verdict needs, and gives the verdict of the full measurement."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from param_decomp import parity
+from param_decomp.parity.checks import measure
+from param_decomp.parity.engine.compiled import CompiledRun
+from param_decomp.parity.engine.rules.table import definition_of
+from param_decomp.parity.noise.samples import Sampler
+from param_decomp.parity.programs.calls import Call
+from param_decomp.parity.programs.trace import trace
+
+W, X = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32, 32)) / 4, jnp.float32)
+
+
+def layer(w, x, gain=1.0):
+    return jnp.tanh(x @ w) * gain
+
+
+def rewritten(w, x):
+    return jnp.tanh(x[:, :16] @ w[:16] + x[:, 16:] @ w[16:])
+
+
+@pytest.fixture
+def samples(monkeypatch):
+    """The samples of each measurement that is made, with None for a full one."""
+    counts = []
+
+    def sampler(program, coarsest, device, samples):
+        counts.append(samples)
+        return Sampler(program, coarsest, device, samples)
+
+    monkeypatch.setattr(measure, "Sampler", sampler)
+    return counts
+
+
+def test_a_plain_pass_takes_a_few_samples_and_compiles_nothing(samples):
+    for function in (layer, rewritten):
+        function(W, X)
+    with parity.max_compiles(0):
+        assert parity.assert_parity(rewritten, layer, W, X)
+    assert samples == [8]
+
+
+def test_equal_bits_take_two(samples):
+    assert parity.assert_parity(layer, layer, W, jnp.tile(X, (32, 1))).used == 0
+    assert samples == [2]
+
+
+def test_a_gross_failure_takes_all_samples_but_no_full_measurement(samples, without_diagnosis):
+    with pytest.raises(parity.Mismatch):
+        parity.assert_parity(lambda w, x: layer(w, x, 1.01), layer, W, X)
+    assert samples == [8, 32]
+
+
+def test_near_the_limit_the_verdict_is_that_of_the_full_measurement(samples, without_diagnosis):
+    baseline, verdicts = parity.measure(layer, W, X), set()
+    for step in range(0, 48, 3):
+        candidate = lambda w, x, gain=1 + step * 2.0**-23: layer(w, x, gain)
+        full, _ = baseline.compare(candidate(W, X)), samples.clear()
+        try:
+            report = parity.assert_parity(candidate, layer, W, X)
+        except parity.Mismatch as mismatch:
+            report = mismatch.report
+        assert report.verdict == full.verdict
+        assert (None in samples) or full.used < 0.9
+        verdicts.add((report.verdict, None in samples))
+    assert verdicts >= {("pass", False), ("fail", True)}
+
+
+def test_a_large_error_behind_a_decision_gets_the_full_measurement(samples, without_diagnosis):
+    with pytest.raises(parity.Mismatch):
+        parity.assert_parity(lambda x: jnp.where(x * 3 > 1, x, 1), lambda x: jnp.where(x * 3 > 1, x, 0), X)
+    assert samples[-1] is None
+
+
+def test_a_chaotic_reference_is_refused_even_against_itself():
+    def logistic_map(x):
+        for _ in range(50):
+            x = 3.9 * x * (1 - x)
+        return x
+
+    with pytest.raises(parity.Inconclusive, match="swamps"):
+        parity.assert_parity(logistic_map, logistic_map, jax.nn.sigmoid(X[0]))
+
+
+def test_a_miscompiled_reference_is_refused_even_against_itself():
+    def miscompiled(x):
+        return jnp.exp(x) * (1.0 if isinstance(x, jax.core.Tracer) else 1.001)
+
+    with pytest.raises(parity.Inconclusive, match="disagrees with its own operations"):
+        parity.assert_parity(miscompiled, miscompiled, X)
+
+
+def test_a_loop_that_runs_far_longer_than_was_guessed_is_compiled_after_all(samples):
+    count = lambda x: jax.lax.while_loop(lambda s: s[0] < 9000, lambda s: (s[0] + 1, s[1] + x), (0, x))[1]
+    assert parity.assert_parity(count, count, X[0]) and samples == [8, None]
+
+
+def test_a_block_that_a_python_loop_repeats_is_compiled_once():
+    def network(depth):
+        def forward(w, x):
+            for _ in range(depth):
+                x = x + layer(w, x) / depth
+            return x
+
+        return Sampler(trace(Call(forward, (W, X)), definition_of))
+
+    assert isinstance(network(1)._run, CompiledRun)
+    network(30).spreads()
+    with parity.max_compiles(0):
+        deep = network(60).spreads()
+    assert np.isfinite(deep[0].sigma).all() and deep[0].sigma.all()
+
+
+def test_lanes_go_in_batches_that_fit_the_budget(tmp_path, monkeypatch):
+    program = trace(Call(layer, (W, jnp.tile(X, (64, 1)))), definition_of)
+    assert Sampler(program).width == 32
+    (tmp_path / "pyproject.toml").write_text("[tool.parity]\nmeasure_megabytes = 4")
+    monkeypatch.chdir(tmp_path)
+    assert Sampler(program).width == 4
