@@ -186,8 +186,8 @@ LATER = {
             "checkpoint.py",
             (
                 "norms swapped",
-                "        return Layer(\n",
-                "        return (lambda attention_norm, mlp_norm, matrices: Layer(mlp_norm, attention_norm, matrices))(\n",
+                "return Layer(",
+                "return (lambda attention_norm, mlp_norm, **more: Layer(mlp_norm, attention_norm, **more))(",
                 "layernorm",
             ),
         ),

@@ -45,9 +45,9 @@ def endless_work():
 
 
 def test_a_call_that_cannot_be_interrupted_is_left_at_the_limit(no_time):
-    with endless_work() as work, pytest.raises(progress.OutOfTime, match="s compiling"):
-        with progress.clocked(), progress.stage("compiling"):
-            progress.waited_for(work)
+    stopped = pytest.raises(progress.OutOfTime, match="s compiling")
+    with endless_work() as work, stopped, progress.clocked(), progress.stage("compiling"):
+        progress.waited_for(work)
 
 
 def test_and_at_ctrl_c():
