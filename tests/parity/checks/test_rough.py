@@ -38,8 +38,8 @@ def samples(monkeypatch):
 
 
 def test_a_plain_pass_takes_a_few_samples_and_compiles_nothing(samples):
-    for function in (layer, rewritten):
-        function(W, X)
+    with jax.default_matmul_precision("highest"):
+        layer(W, X), rewritten(W, X)
     with parity.max_compiles(0):
         assert parity.assert_parity(rewritten, layer, W, X)
     assert samples == [8]
