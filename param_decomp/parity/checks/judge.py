@@ -255,6 +255,11 @@ def _aligned(candidate: Side, baseline: Baseline, device: Accelerator | None) ->
     actual, expected = leaves_of(candidate, device), baseline.expected
     # Both sides have the same arguments, so a gradient that one lacks is that of a PyTorch buffer.
     lone = {path for path in actual.keys() ^ expected.keys() if path[0] == "grad"}
+    if candidate.call.grad and (lacking := [expected[path].name for path in lone if path in expected]):
+        reason = (
+            f"the candidate has a buffer where the reference has a {min(lacking)}, which was not compared"
+        )
+        baseline = dataclasses.replace(baseline, weakened=(*baseline.weakened, reason))
     actual, expected = ({p: leaf for p, leaf in side.items() if p not in lone} for side in (actual, expected))
     if mutated := {path for path in actual.keys() ^ expected.keys() if path[0] == "args"}:
         # What one side mutated and the other left alone is compared with its first value.

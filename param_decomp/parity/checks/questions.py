@@ -9,6 +9,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 
+import jax
 import msgspec
 import numpy as np
 
@@ -53,7 +54,7 @@ def with_exact_scalars(plain: Judgement, candidate: Side, allow_nan: bool) -> Ju
         return plain
     try:
         found = without_lost_digits(candidate.program(plain.baseline.expected), plain.actual)
-    except (Untraceable, NoWideRun):
+    except (Untraceable, jax.errors.JaxRuntimeError):  # A device lacks float64, or a callback refuses to run.
         return plain
     if found is None or not (report := judge_leaves(found[0], plain.baseline, allow_nan)).ok:
         return plain

@@ -39,6 +39,9 @@ _CALM = 2e-3
 _CERTAIN = 100.0
 # With this many samples, the largest error among up to so many elements is seldom beyond its share by chance.
 _ENOUGH = {8: 20_000, 16: 20_000_000}
+# So many samples underrate a sigma by this factor about once in a thousand times. Where the reference is held
+# to its own operations, a sigma that is below its leaf's usual one may be raised that much.
+_UNDERRATED = {2: 30.0, 8: 3.0, 16: 2.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +98,9 @@ def _counts(program: Program, expected: Leaves, actual: Leaves) -> list[int]:
 def _baseline(program: Program, expected: Leaves, samples: int) -> Baseline | None:
     noise, clean = estimated(program, math.inf, samples=samples)
     for path, var in zip(program.names, program.block.outputs, strict=True):
-        if _is_array(expected, path) and not _agrees(expected[path].value, var, clean[path], noise, path):
+        if _is_array(expected, path) and not _agrees(
+            expected[path].value, var, clean[path], noise, path, samples
+        ):
             return None
     baseline = Baseline(expected, with_drift(noise, clean, expected))
     if noise.is_coarse:
@@ -118,20 +123,20 @@ def _is_array(leaves: Leaves, path: Path) -> bool:
     return path in leaves and isinstance(leaves[path].value, np.ndarray)
 
 
-def _agrees(expected: np.ndarray, var: Var, own: np.ndarray, noise: Noise, path: Path) -> bool:
-    """Whether the reference gave what its operations give. A miscompiled one is off by far more than noise.
-
-    A few samples underrate some elements' sigma, so none counts as less than the leaf's usual one.
-    """
+def _agrees(expected: np.ndarray, var: Var, own: np.ndarray, noise: Noise, path: Path, samples: int) -> bool:
+    """Whether the reference gave what its operations give. A wrong no only costs more samples."""
     if (expected.shape, expected.dtype) != (var.shape, var.dtype):
         return False
-    if (sigma := noise.leaves[path].sigma) is None:
+    if (sigma := noise.leaves[path].sigma) is None or not expected.size:
         return np.array_equal(expected, own)
     usual = sigma.table[int(np.median(sigma.codes.reshape(-1)[:: sigma.codes.size // SAMPLE + 1]))]
+    peak = squares = differing = 0.0
     for _, index in blocks(expected.shape):
-        limit = 2 * noise.element_limit * np.maximum(sigma.flat(index), usual)
+        scale = np.clip(usual, sigma.flat(index), _UNDERRATED.get(samples, 1.0) * sigma.flat(index))
         with np.errstate(over="ignore"):
             ours = widened(own[index].astype(expected.dtype))
-        if shares_of(ours, widened(expected[index]), limit, allow_nan=True).max(initial=0) > 1:
-            return False
-    return True
+            off = shares_of(ours, widened(expected[index]), scale, allow_nan=True)
+            peak, squares = max(peak, off.max()), squares + np.square(off).sum()
+        differing += np.count_nonzero(off)
+    spread = math.sqrt(squares / max(noise.leaves[path].noisy, differing, 1))
+    return peak <= noise.element_limit and spread <= limits.share_with(SAMPLES) * limits.LEAST_RMS_LIMIT

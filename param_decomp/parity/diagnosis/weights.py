@@ -81,6 +81,8 @@ class _WeightInquiry:
                 continue
             alike = {other for other, size in self.sizes.items() if size == self.sizes[name]}
             for other in (x for x in self.ours if x in alike and x not in self.theirs):
+                if _has_data(self.ours[other][0]) != _has_data(place):
+                    continue  # It only prepares a weight, which may be for any layer.
                 if ours[name] or other in overused or self._reads_alike(self.ours[other][0], place):
                     return WrongWeight(name, self._in_place_of(name, other), self.ours[other][0], place)
             if ours[name]:
@@ -179,6 +181,10 @@ class _WeightInquiry:
 
 def _uses(nodes: Sequence[Node]) -> Iterator[tuple[Node, WeightUse]]:
     return ((node, use) for node in nodes for use in node.uses if use.name)
+
+
+def _has_data(node: Node) -> bool:
+    return not all(parent.is_copied for parent in node.parents)
 
 
 def _first_uses(walk: list[Node]) -> dict[str, tuple[Node, WeightUse]]:

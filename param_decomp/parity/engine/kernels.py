@@ -47,6 +47,12 @@ def _divided(a: np.ndarray, b: np.ndarray) -> Any:
     return np.where(b == 0, -1, (a - np.fmod(a, b)) // b) if a.dtype.kind in "iu" else a / b
 
 
+def _flushed(x: np.ndarray) -> np.ndarray:
+    """XLA gives zero for a subnormal number. Those come from exponentials, and show in a logarithm."""
+    x[x < np.finfo(x.dtype).tiny] = 0
+    return x
+
+
 def _integer_power(op: Op, x: np.ndarray) -> Any:
     exponent = op.params["y"]
     if not 0 < abs(exponent) <= 4:
@@ -187,7 +193,7 @@ MOVES: dict[str, Kernel] = {
 """These read one array, so they can leave a weight in half precision until something computes with it."""
 
 _ON_ELEMENTS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in "add abs exp exp2 expm1 log log1p sqrt square".split()},
+    **{name: getattr(np, name) for name in "add abs expm1 log log1p sqrt square".split()},
     **{
         name: getattr(np, name)
         for name in "sin cos tan sinh cosh tanh floor ceil sign conj real imag".split()
@@ -203,7 +209,9 @@ _ON_ELEMENTS: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
     "clamp": lambda low, x, high: np.minimum(np.maximum(low, x), high),
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "exp": lambda x: _flushed(np.exp(x)),
+    "exp2": lambda x: _flushed(np.exp2(x)),
+    "logistic": lambda x: _flushed(1 / (1 + np.exp(-x))),
     "erf": special.erf,
     "erfc": special.erfc,
     "is_finite": np.isfinite,

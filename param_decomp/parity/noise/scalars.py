@@ -18,16 +18,17 @@ from jax import lax
 from ..comparison.host import to_host
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaf, Leaves
+from ..engine.arithmetic import wide
 from ..engine.facts import is_decimal
 from ..engine.rules.rule import Kind
 from ..engine.rules.table import kind_of
+from ..engine.stepwise import Sighting, run_stepwise
 from ..programs.program import Block, Op, Program, Var
-from .estimate import rms
 from .samples import place_of
-from .wide import wide_outputs
 
-# A decay of 0.9999 leaves its correction this far off. Beyond that, float32 has changed the setting itself.
-_MOST_MOVED = 2e-4
+# A decay of 0.9999 cancels to a ten-thousandth, and keeps three digits. Beyond twice that, float32 has
+# changed the setting itself.
+_MOST_CANCELLED = 2e4
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -41,24 +42,33 @@ class _Cast:
 
 
 def without_lost_digits(program: Program, actual: Leaves) -> tuple[Leaves, str] | None:
-    """The leaves as they would be with those numbers exact, and a note; None if there are no such numbers.
-
-    Raises `NoWideRun`.
-    """
+    """The leaves as they would be with those numbers exact, and a note; None if there are no such numbers."""
     rewriter = _ExactScalars()
     block = rewriter.rewritten(program.block)
     if not rewriter.cancelling:
         return None
     # Both runs are in float32, and differ in those numbers alone.
     exact = dataclasses.replace(program, block=block, x64=True, unroll=None)
-    with_exact, as_given = wide_outputs(exact, 32), wide_outputs(program, 32)
+    worst = 0.0
+
+    def size(seen: Sighting) -> float:
+        nonlocal worst
+        own = abs(float(seen.value.item())) if seen.var.size == 1 and seen.var.dtype == _DOUBLE else 0.0
+        if seen.op in rewriter.cancelling and own:
+            worst = max(worst, max(seen.parents) / own)
+        return own
+
+    outputs = dict(
+        zip(exact.names, run_stepwise(exact, wide(32), watch=size, with_kernels=True), strict=True)
+    )
+    if worst > _MOST_CANCELLED:
+        return None
+    as_given = dict(zip(program.names, run_stepwise(program, wide(32), with_kernels=True), strict=True))
     leaves = dict(actual)
     for path, (name, value) in actual.items():
         if path in as_given and as_given[path].value.dtype == _SINGLE:
             with np.errstate(all="ignore"):
-                moved = np.nan_to_num(with_exact[path].value - as_given[path].value, posinf=0, neginf=0)
-            if rms(moved) > _MOST_MOVED * rms(as_given[path].value):
-                return None
+                moved = np.nan_to_num(outputs[path].value - as_given[path].value, posinf=0, neginf=0)
             leaves[path] = Leaf(name, np.asarray(to_host(value) + moved))
     note = "the candidate loses digits of a constant in float32, and the effect of that was allowed for"
     return leaves, f"{note}: {place_of(rewriter.cancelling[-1])}"
@@ -90,15 +100,15 @@ class _ExactScalars:
         (result,) = op.outputs
         if any(is_decimal(var) or var in self._inexact for var in floats):
             self._inexact.add(result)
-            self.cancelling += [op] * (op.name == "sub")
         self._doubles[result] = _double(result)
         params = {
             key: _DOUBLE if isinstance(x, np.dtype) and x == _SINGLE else x for key, x in op.params.items()
         }
         inputs = [self._doubles.get(var) or _double(var) if var in floats else var for var in op.inputs]
-        wide = dataclasses.replace(op, params=params, inputs=inputs, outputs=[self._doubles[result]])
+        double = dataclasses.replace(op, params=params, inputs=inputs, outputs=[self._doubles[result]])
+        self.cancelling += [double] * (op.name == "sub" and result in self._inexact)
         cast = {"name": "convert_element_type", "params": {"new_dtype": _SINGLE}, "primitive": _Cast()}
-        return [wide, dataclasses.replace(op, inputs=wide.outputs, **cast)]  # type: ignore[arg-type]
+        return [double, dataclasses.replace(op, inputs=double.outputs, **cast)]  # type: ignore[arg-type]
 
 
 def _double(var: Var) -> Var:

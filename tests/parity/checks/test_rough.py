@@ -45,6 +45,11 @@ def test_a_plain_pass_takes_a_few_samples_and_compiles_nothing(samples):
     assert samples == [8]
 
 
+def test_an_empty_leaf_is_no_obstacle():
+    function = lambda x: (jnp.tanh(x), x[:0] * 3)
+    assert parity.assert_parity(function, function, X)
+
+
 def test_equal_bits_take_two(samples):
     assert parity.assert_parity(layer, layer, W, jnp.tile(X, (32, 1))).used == 0
     assert samples == [2]
@@ -87,12 +92,15 @@ def test_a_chaotic_reference_is_refused_even_against_itself():
         parity.assert_parity(logistic_map, logistic_map, jax.nn.sigmoid(X[0]))
 
 
-def test_a_miscompiled_reference_is_refused_even_against_itself():
+@pytest.mark.parametrize(
+    "error", [lambda x: 1 + 1.5e-6, lambda x: jnp.where(x < 0, 2.0, 1.0)], ids=["faint", "small elements"]
+)
+def test_a_miscompiled_reference_is_refused_even_against_itself(error):
     def miscompiled(x):
-        return jnp.exp(x) * (1.0 if isinstance(x, jax.core.Tracer) else 1.001)
+        return jnp.exp(x) * (1.0 if isinstance(x, jax.core.Tracer) else error(x))
 
     with pytest.raises(parity.Inconclusive, match="disagrees with its own operations"):
-        parity.assert_parity(miscompiled, miscompiled, X)
+        parity.assert_parity(miscompiled, miscompiled, (X + 10).at[0, :4].add(-15))
 
 
 def test_a_loop_that_runs_far_longer_than_was_guessed_is_compiled_after_all(samples):

@@ -87,7 +87,8 @@ class TestInterface:
             torch.optim.SGD(model.parameters(), 0.1).step()
             return model.eval()(x)
 
-        parity.from_torch(*((lambda x: model(x),) if is_closed_over else (model, train)))(X)
+        closed = lambda x: (train(model, x), model.train())[0]
+        parity.from_torch(*((closed,) if is_closed_over else (model, train)))(X)
         parity.assert_close(dict(model.state_dict()), dict(before), rtol=0, atol=0)
         assert model.training and model[0].weight.grad is None
 
@@ -108,6 +109,7 @@ class TestInterface:
             (lambda ref: ref.apply(X), TypeError, "dict of weights"),
             (lambda ref: ref.apply({"kernel": X}, X), ValueError, "lack weight, bias. They have kernel"),
             (lambda ref: ref.apply(ref.weights | {"bias": X}, X), ValueError, r"bias has the shape \(8, 6\)"),
+            (lambda ref: parity.from_torch(linear().double())(X), ValueError, "model is in float64"),
             (lambda ref: jax.jit(ref)(X), TypeError, "cannot go under jax.jit"),
             (lambda ref: parity.from_torch("gpt2"), TypeError, "not a str"),
             (lambda ref: parity.from_torch(linear(), "forward"), TypeError, "call must be a function"),
@@ -117,6 +119,16 @@ class TestInterface:
     def test_a_mistake_is_explained(self, mistake, error, message):
         with pytest.raises(error, match=message):
             mistake(parity.from_torch(linear()))
+
+    @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+    def test_apply_never_runs_on_other_weights_than_those_given(self):
+        model = linear()
+        for program, message in (
+            (parity.from_torch(model, lambda copy, x: model(x)), "through a closure"),
+            (parity.from_torch(torch.jit.script(model)), "keeps its own weights"),
+        ):
+            with pytest.raises(TypeError, match=message):
+                program.apply(program.weights, X)
 
 
 class TestTolerance:
@@ -160,6 +172,10 @@ class TestTolerance:
             parity.assert_parity(lambda x: x * 2 * x.max(), reference, X)
         )
 
+    def test_a_list_that_is_only_printed_weakens_nothing(self):
+        reference = parity.from_torch(lambda x: (x.exp().tolist(), x.tanh())[1])
+        assert not parity.assert_parity(jnp.tanh, reference, X).weakened
+
     def test_a_replay_that_misses_pytorchs_outputs_sets_no_tolerance(self, monkeypatch):
         from param_decomp.parity.programs.pytorch.operations import OPERATIONS
 
@@ -191,6 +207,19 @@ class TestGradients:
         assert not parity.assert_parity(port, reference, X, grad=True).weakened
         with pytest.raises(parity.Mismatch, match=r"gradient of args\[0\]"):
             parity.assert_parity(jnp.tanh, reference, X, grad=True)
+
+    def test_a_reference_under_no_grad_is_named(self, without_diagnosis):
+        with pytest.raises(parity.Mismatch, match=r"is it under torch.no_grad\(\)"):
+            parity.assert_parity(jnp.tanh, parity.from_torch(torch.no_grad()(torch.tanh)), X, grad=True)
+
+    def test_a_candidate_that_makes_a_buffer_of_a_weight_is_weakened(self):
+        model = linear()
+        bias = model.bias.detach()
+        del model.bias
+        model.register_buffer("bias", bias)
+        program = parity.from_torch(model)
+        report = parity.assert_parity(program.apply, dense, program.weights, X, grad=True)
+        assert "a buffer where the reference has a gradient of args[0]['bias']" in report.weakened[0]
 
     def test_a_buffer_has_none(self):
         reference = parity.from_torch(nn.BatchNorm1d(6).eval())

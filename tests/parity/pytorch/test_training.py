@@ -80,13 +80,15 @@ class TestAdamW:
 
 
 def test_a_constant_that_float32_has_changed_outright_is_not_excused(without_diagnosis):
-    def correct(decay):
-        reference = parity.from_torch(lambda x, step: x / (1 - decay ** int(step)))
-        return parity.assert_parity(lambda x, step: x / (1 - decay**step), reference, BATCHES, jnp.int32(2))
+    def correct(decay, rate=1.0):
+        reference = parity.from_torch(lambda x, step: x + rate * x / (1 - decay ** int(step)))
+        return parity.assert_parity(
+            lambda x, step: x + rate * x / (1 - decay**step), reference, BATCHES, jnp.int32(2)
+        )
 
     assert "loses digits of a constant" in str(correct(0.999))
     with pytest.raises(parity.Mismatch):
-        correct(0.999999)
+        correct(0.999999, rate=1e-8)
 
 
 def batch_norm(weights, x, momentum=0.1, ddof=1):

@@ -185,6 +185,7 @@ def _affine(out: Slot, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1)
 
 def _softmax(x: Any, dim: int, *_: Any, may_be_empty: bool = False) -> Any:
     """With `may_be_empty`, a row that is masked entirely gives zeros."""
+    x = jnp.atleast_1d(x)
     peak = lax.stop_gradient(x.max(dim, keepdims=True))
     if not may_be_empty:
         return (powers := jnp.exp(x - peak)) / powers.sum(dim, keepdims=True)
@@ -194,7 +195,7 @@ def _softmax(x: Any, dim: int, *_: Any, may_be_empty: bool = False) -> Any:
 
 
 def _log_softmax(x: Any, dim: int, *_: Any) -> Any:
-    shifted = x - x.max(dim, keepdims=True)
+    shifted = x - jnp.atleast_1d(x).max(dim, keepdims=True)
     return shifted - jnp.log(jnp.exp(shifted).sum(dim, keepdims=True))
 
 

@@ -46,7 +46,7 @@ class Recorder(TorchDispatchMode):
         self.dropouts: list[Origin] = []
         # The computed numbers that `item` has handed to Python, and where, for those not seen again since.
         self.numbers: dict[float, Slot] = {}
-        self.lost_numbers: dict[float, Origin] = {}
+        self.lost_numbers: dict[object, Origin] = {}
         self._module, self._outermost = module, outermost
         self._origin = Origin((), "", "", False)
         self._origins: dict[int, Origin] = {}  # By the number of the autograd node that each made.
@@ -250,7 +250,9 @@ class _Exits(TorchFunctionMode):
         if function in _LEAVING and is_float(args[0]):
             with unrecorded():
                 is_computed = self._recorder.storages.read(args[0]).is_computed
-            if is_computed:
+            if is_computed and function is torch.Tensor.tolist:  # Mostly to print, as with `item`.
+                self._recorder.lost_numbers[object()] = Origin(self._recorder.stack(), "", "tolist", False)
+            elif is_computed:
                 line = "".join(f" at {Path(x.file).name}:{x.line}" for x in self._recorder.stack()[:1])
                 raise NotImplementedError(f"a tensor leaves PyTorch through {function.__name__}(){line}")
         return function(*args, **(kwargs or {}))

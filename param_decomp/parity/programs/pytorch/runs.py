@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path as File
 from typing import Any
 
@@ -18,14 +18,14 @@ from ...comparison.trees import Path, flatten, is_array, rebuild
 from ...reports.report import abridged
 from ..notices import Notices, notices
 from ..program import Origin
+from .modules import ModuleWatch, weights_of
 from .outputs import plain_containers
-from .recorder import Recorder, is_recording, unrecorded
+from .recorder import Recorder
 from .tape import Stretch, Tape
 from .tensors import is_float, to_tensor
 
 # A message names this many weights or modules, and counts the rest.
 _MOST_NAMED = 3
-_MKLDNN: Any = torch.backends.mkldnn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +38,6 @@ class Request:
     paths: list[Path]
 
 
-def weights_of(model: Any) -> dict[str, torch.Tensor]:
-    """The tensors of a model's `state_dict`. One that has several names stands under the first."""
-    state = model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else {}
-    named = {id(x): (name, x) for name, x in reversed(state.items()) if isinstance(x, torch.Tensor)}
-    return {name: x for name, x in state.items() if named.get(id(x), ("",))[0] == name}
-
-
 def is_buffer(weight: torch.Tensor) -> bool:
     return not isinstance(weight, nn.Parameter)
 
@@ -55,7 +48,7 @@ class Run:
     def __init__(self, request: Request, tape: Tape | None = None) -> None:
         self.assemble: Callable[[Sequence[Any]], Any] = list
         self._request, self._tape = request, tape
-        self._modules = _ModuleWatch()
+        self._modules = ModuleWatch()
         self._recorder = Recorder(self._modules.running, Run._called.__code__) if tape else None
         self._inputs: list[torch.Tensor | None] = []  # Those that JAX differentiates.
         self._outputs: list[torch.Tensor] = []
@@ -89,6 +82,10 @@ class Run:
         wanted = [x for x in self._inputs if x is not None]
         used = [(y, seed) for y, seed in zip(self._outputs, seeds, strict=True) if seed is not None]
         if not used or not wanted:
+            if wanted:
+                notices().notes.append("no output of PyTorch's has a gradient; is it under torch.no_grad()?")
+            if self._tape:
+                self._tape.backward = Stretch([None] * len(seeds), [], [None] * len(self._inputs))
             return [None] * len(self._inputs)
         stretch = Stretch()
         with self._recorder.recording(stretch, seeds) if self._recorder else contextlib.nullcontext():
@@ -117,19 +114,25 @@ class Run:
             self._inputs.append(tensors[path].requires_grad_() if is_wanted else None)
         model = _copied(request.model, {id(own[name]): weight for name, weight in weights.items()})
         self._modules.adopt(model)
+        if request.given[0] is not None:
+            _require_replaced(weights_of(model), weights)
+            self._modules.originals = set(request.model.modules()) if own else set()
+        elif not jax.config.read("jax_enable_x64") and any(x.dtype == torch.float64 for x in own.values()):
+            raise ValueError("The model is in float64, which JAX has only with jax_enable_x64. Turn that on.")
 
         context: Any = contextlib.nullcontext()
         if self._tape and recorder:
             for name in own if request.given[0] is None else ():
                 recorder.declare(weights[name], before[name])
             context = recorder.recording(self._tape.forward, [tensors[path] for path in request.paths])
-        with self._modules.watched(), context:
-            # PyTorch refuses to change in place a tensor whose gradient is asked for.
-            inputs = {p: x.clone() if x.requires_grad else x for p, x in tensors.items() if p[0] != 0}
-            _, args, keywords = rebuild((None, *request.given[1:]), inputs.get)
-            returned = self._called(model, args, keywords)
         heard = notices()
-        outputs = self._gathered(plain_containers(returned), heard)
+        with self._modules.watched():
+            with context:
+                # PyTorch refuses to change in place a tensor whose gradient is asked for.
+                inputs = {p: x.clone() if x.requires_grad else x for p, x in tensors.items() if p[0] != 0}
+                _, args, keywords = rebuild((None, *request.given[1:]), inputs.get)
+                returned = self._called(model, args, keywords)
+            outputs = self._gathered(plain_containers(returned), heard)
         _note_unreturned(weights_of(model), before, outputs, heard)
         if self._tape and recorder:
             self._tape.forward.outputs = [recorder.slot_of(output) for output in self._outputs]
@@ -185,49 +188,12 @@ def _copied(model: Any, replacements: dict[int, Any]) -> Any:
     return copy.deepcopy(model, replacements)
 
 
-class _ModuleWatch:
-    """Follows the modules of a call: which one is running, and those that are not a part of our copy."""
-
-    def __init__(self) -> None:
-        self.weights: dict[str, np.ndarray] = {}  # Of the modules that a function closes over.
-        self._paths: dict[nn.Module, str] = {}
-        self._running: list[str] = []
-        self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def adopt(self, model: Any) -> None:
-        if isinstance(model, nn.Module):
-            self._paths |= {module: path or type(model).__name__ for path, module in model.named_modules()}
-
-    def running(self) -> str:
-        return self._running[-1] if self._running else ""
-
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        """A context after which the buffers of other modules are as they were."""
-        hooks, uses_mkldnn = nn.modules.module, _MKLDNN.enabled
-        try:
-            with (
-                hooks.register_module_forward_pre_hook(self._enter),
-                hooks.register_module_forward_hook(self._leave, always_call=True),
-            ):
-                yield
-        finally:
-            _MKLDNN.enabled = uses_mkldnn
-            for buffer, value in self._buffers:
-                buffer.data.copy_(value)
-
-    def _enter(self, module: nn.Module, args: Any) -> None:
-        if module not in self._paths:
-            self.adopt(module)
-            with unrecorded():
-                self._buffers += [(x, x.detach().clone()) for x in module.buffers()]
-                self.weights = {name: to_host(x) for name, x in weights_of(module).items()} | self.weights
-        if isinstance(module, nn.RNNBase) and is_recording():
-            _MKLDNN.enabled = False  # It would run all steps as one operation.
-        self._running.append(self._paths[module])
-
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._running.pop()
+def _require_replaced(found: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor]) -> None:
+    if any(found[name].data_ptr() != weight.data_ptr() for name, weight in weights.items()):
+        raise TypeError(
+            "This model keeps its own weights when it is copied, as TorchScript does, so apply cannot give "
+            "it others. Wrap the module from before it was scripted, or call the program without weights."
+        )
 
 
 def _note_unreturned(

@@ -30,7 +30,8 @@ class TorchProgram:
 
         A tied weight stands once, under its first name.
         """
-        from .runs import to_jax, weights_of
+        from .modules import weights_of
+        from .runs import to_jax
 
         return {name: to_jax(weight) for name, weight in weights_of(self._model).items()}
 
@@ -41,7 +42,8 @@ class TorchProgram:
     def apply(self, weights: Mapping[str, Any], /, *inputs: Any, **keywords: Any) -> Any:
         """The model's outputs with these weights in place of its own. Other entries are passed over."""
         __tracebackhide__ = True
-        from .runs import is_buffer, weights_of
+        from .modules import weights_of
+        from .runs import is_buffer
 
         own = weights_of(self._model)
         _require_weights(weights, {name: tuple(weight.shape) for name, weight in own.items()})

@@ -1,0 +1,93 @@
+"""The modules of one PyTorch call: which is running, and keeping the user's own as they were."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ...comparison.host import to_host
+from .recorder import is_recording, unrecorded
+
+_MKLDNN: Any = torch.backends.mkldnn
+
+
+def weights_of(model: Any) -> dict[str, torch.Tensor]:
+    """The tensors of a model's `state_dict`. One that has several names stands under the first."""
+    state = model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else {}
+    named = {id(x): name for name, x in reversed(state.items()) if isinstance(x, torch.Tensor)}
+    return {name: x for name, x in state.items() if named.get(id(x)) == name}
+
+
+class ModuleWatch:
+    """A module that is no part of our copy of the model is the user's own, which a function closes over."""
+
+    def __init__(self) -> None:
+        self.weights: dict[str, np.ndarray] = {}  # Of the user's own modules.
+        self.originals: set[nn.Module] = (
+            set()
+        )  # Those that must not run, since their copies have other weights.
+        self._paths: dict[nn.Module, str] = {}
+        self._running: list[str] = []
+        self._values: dict[torch.Tensor, torch.Tensor] = {}
+        self._gradients: dict[torch.Tensor, torch.Tensor | None] = {}
+
+    def adopt(self, model: Any) -> None:
+        if isinstance(model, nn.Module):
+            self._paths |= {module: path or type(model).__name__ for path, module in model.named_modules()}
+
+    def running(self) -> str:
+        """The path of the innermost module that is running."""
+        return self._running[-1] if self._running else ""
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """A context after which the user's own modules have their buffers, weights and gradients back."""
+        hooks = nn.modules.module
+        uses_mkldnn, has_fast_path = _MKLDNN.enabled, torch.backends.mha.get_fastpath_enabled()
+        # That path puts zeros at padded positions, and is never taken while a call is recorded.
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with (
+                hooks.register_module_forward_pre_hook(self._enter),
+                hooks.register_module_forward_hook(self._leave, always_call=True),
+                register_optimizer_step_pre_hook(self._before_step),
+            ):
+                yield
+        finally:
+            _MKLDNN.enabled = uses_mkldnn
+            torch.backends.mha.set_fastpath_enabled(has_fast_path)
+            for tensor, value in self._values.items():
+                tensor.data.copy_(value)
+            for tensor, gradient in self._gradients.items():
+                tensor.grad = gradient
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        self._running.append("")
+        if module in self.originals:
+            raise TypeError(
+                f"The call reaches the original {type(module).__name__} through a closure, and not its "
+                "copy, so it would not use the weights given to apply. Use the model that `call` is given, "
+                "and turn a lambda that a module keeps into a method."
+            )
+        if module not in self._paths:
+            self.adopt(module)
+            with unrecorded():
+                self._values = {x: x.detach().clone() for x in module.buffers()} | self._values
+                gradients = {x: None if x.grad is None else x.grad.clone() for x in module.parameters()}
+                self._gradients = gradients | self._gradients
+                self.weights = {name: to_host(x) for name, x in weights_of(module).items()} | self.weights
+        if isinstance(module, nn.RNNBase) and is_recording():
+            _MKLDNN.enabled = False  # It would run all steps as one operation.
+        self._running[-1] = self._paths[module]
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._running.pop()
+
+    def _before_step(self, optimiser: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        stepped = (x for group in optimiser.param_groups for x in group["params"] if x in self._gradients)
+        with unrecorded():
+            self._values |= {x: x.detach().clone() for x in stepped if x not in self._values}
