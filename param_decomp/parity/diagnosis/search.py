@@ -99,13 +99,17 @@ def _is_near(node: Node, matcher: Matcher) -> bool:
 
 
 def _is_far_gone(node: Node, unmatched: Callable[[Node], bool]) -> bool:
-    """Whether several products in a row have matched nothing on the way to a value.
+    """Whether a value lies behind several products in a row that match nothing, or a weight's wrong operand.
 
     A few huge elements, as language models have, can make a value look near long after a gross error.
     """
     chains: dict[Node, int] = {}
     for each in walk_back([node], unmatched):
         is_product = each.op is not None and rule_of(each.op).on_matrix_unit
+        # However a layer is rewritten, a checkpoint's matrix must be applied to the same values.
+        has_wrong_operand = any(parent in chains and not parent.is_copied for parent in each.parents)
+        if is_product and has_wrong_operand and any(use.name for use in each.uses):
+            return True
         chains[each] = is_product + max((chains.get(parent, 0) for parent in each.parents), default=0)
     return chains.get(node, 0) > _REWRITTEN_PRODUCTS
 
@@ -208,6 +212,9 @@ def _harmless(candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], b
 
 def _has_twin(node: Node, missing: list[Node], matcher: Matcher) -> bool:
     """Whether the reference does the same kind of operation to the very same arrays, with another result."""
+    if node.is_weight and node.parents:  # The two pick different rows of one table.
+        tables = set(matcher.matches(node.parents[0]))
+        return any(other.only_moves and not tables.isdisjoint(other.parents) for other in missing)
     operands = [set(matcher.matches(x)) for x in node.parents if x.var.size > 1]
     alike = (
         (other for other in missing if other.name == node.name) if not node.only_moves and operands else ()

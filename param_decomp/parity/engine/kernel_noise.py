@@ -37,7 +37,9 @@ class Jolts:
         self._places: list[int] = []
         self._decimals: dict[float, np.ndarray] = {}
 
-    def shake(self, value: np.ndarray, roundoffs: float, unit: float, size: np.ndarray | None = None) -> Any:
+    def shake(
+        self, value: np.ndarray, roundoffs: float, unit: float, size: np.ndarray | None = None
+    ) -> np.ndarray:
         """As `Step.shake`. A `size` has one lane, and is finite."""
         scale = roundoffs * unit * self._gains[unit > FLOAT32]
         table = _draws(scale, float(size is None), value.dtype)
@@ -56,7 +58,7 @@ class Jolts:
                 np.add(old[part], np.multiply(sizes[part], draws, out=target), out=target)
         return result
 
-    def decimal(self, value: np.ndarray, unit: float) -> np.ndarray:
+    def decimal(self, value: np.ndarray, unit: float) -> Any:
         """A constant such as 0.1 has one error in each lane, wherever it occurs."""
         number = float(value.flat[0])
         if number not in self._decimals:
@@ -70,7 +72,7 @@ class Jolts:
 
 
 @functools.lru_cache(maxsize=128)
-def _draws(scale: float, mean: float, dtype: np.dtype) -> np.ndarray:
+def _draws(scale: float, mean: float, dtype: np.dtype) -> Any:
     return (mean + scale * _uniform()).astype(dtype)
 
 

@@ -175,12 +175,10 @@ def _counted(op: Op) -> Any:
     return np.broadcast_to(np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1)), (1, *shape))
 
 
-def _same(op: Op, *operands: np.ndarray) -> Any:
-    return list(operands)
-
+_SAME: Kernel = lambda op, *operands: list(operands)
 
 MOVES: dict[str, Kernel] = {
-    **dict.fromkeys("copy device_put name optimization_barrier stop_gradient".split(), _same),
+    **dict.fromkeys("copy device_put name optimization_barrier stop_gradient".split(), _SAME),
     **dict.fromkeys(("reshape", "squeeze"), _reshaped),
     "broadcast_in_dim": _broadcast,
     "transpose": lambda op, x: x.transpose(0, *_shifted(op.params["permutation"])),

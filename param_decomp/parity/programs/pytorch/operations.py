@@ -271,7 +271,7 @@ def _convolution(x: Any, kernel: Any, bias: Any, *options: Any) -> Any:
 def _convolution_backward(cotangent: Any, x: Any, kernel: Any, bias_shape: Any, *more: Any) -> Any:
     options, wanted = more[:-1], more[-1]
     pullback = jax.vjp(lambda x, kernel: _convolution(x, kernel, None, *options), x, kernel)[1]
-    gradients = *pullback(cotangent), _wide(cotangent).sum((0, *range(2, x.ndim)))
+    gradients = [*pullback(cotangent), _wide(cotangent).sum((0, *range(2, x.ndim)))]
     return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
 
 

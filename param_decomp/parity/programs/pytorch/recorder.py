@@ -41,7 +41,7 @@ class Recorder(TorchDispatchMode):
     """`module` gives the path of the module that is running. Source lines are kept up to `outermost`."""
 
     def __init__(self, module: Callable[[], str], outermost: CodeType) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.stretch, self.storages = Stretch(), Storages(self._emit)
         self.dropouts: list[Origin] = []
         # The computed numbers that `item` has handed to Python, and where, for those not seen again since.
