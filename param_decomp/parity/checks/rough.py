@@ -16,7 +16,6 @@ from ..comparison.host import blocks, widened
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaf, Leaves, Path
 from ..engine.costs import costs_of
-from ..engine.masks import SAMPLE
 from ..engine.noise_model import NoiseModel
 from ..engine.rules.rule import Kind
 from ..engine.rules.widths import FLOAT32
@@ -39,9 +38,6 @@ _CALM = 2e-3
 _CERTAIN = 100.0
 # With this many samples, the largest error among up to so many elements is seldom beyond its share by chance.
 _ENOUGH = {8: 20_000, 16: 20_000_000}
-# So many samples underrate a sigma by this factor about once in a thousand times. Where the reference is held
-# to its own operations, a sigma that is below its leaf's usual one may be raised that much.
-_UNDERRATED = {2: 30.0, 8: 3.0, 16: 2.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +61,7 @@ class Rough:
 
 
 def rough_baselines(reference: Side, expected: Leaves, actual: Leaves) -> Iterator[Rough]:
-    """Ever better ones. They end wherever the reference itself needs a closer look, or nothing is saved."""
+    """Ever better ones. There are none where the reference needs a closer look, or nothing would be saved."""
     try:
         program = computing(reference, expected)
         model = NoiseModel(program.block)
@@ -77,9 +73,8 @@ def rough_baselines(reference: Side, expected: Leaves, actual: Leaves) -> Iterat
             any(x.literal is not None and np.isinf(x.literal) for x in op.inputs) for op in model.decisions
         )
         for samples in _counts(program, expected, actual):
-            if (baseline := _baseline(program, expected, samples)) is None:
-                return
-            yield Rough(baseline, samples, has_no_flips)
+            if baseline := _baseline(program, expected, samples):
+                yield Rough(baseline, samples, has_no_flips)
     except (Untraceable, NoWideRun, TooManySteps):
         return
 
@@ -87,12 +82,12 @@ def rough_baselines(reference: Side, expected: Leaves, actual: Leaves) -> Iterat
 def _counts(program: Program, expected: Leaves, actual: Leaves) -> list[int]:
     """Equal bits need samples only to show that the reference is not chaotic."""
     elements = sum(var.size for var in program.block.outputs)
-    first = next((samples for samples, most in _ENOUGH.items() if elements <= most), SAMPLES // 2)
+    first = next((samples for samples, most in _ENOUGH.items() if elements <= most), SAMPLES)
     is_equal = compare_leaves(actual, expected, rtol=0, atol=0, allow_nan=True).ok
     is_narrow = any(
         var.dtype.itemsize < 4 for op in program.block.walk() for var in op.outputs if is_inexact(var.dtype)
     )
-    return [*[2] * (is_equal and not is_narrow and elements > _ENOUGH[8]), first, SAMPLES]
+    return sorted({*[2] * (is_equal and not is_narrow and elements > _ENOUGH[8]), first, SAMPLES})
 
 
 def _baseline(program: Program, expected: Leaves, samples: int) -> Baseline | None:
@@ -129,14 +124,16 @@ def _agrees(expected: np.ndarray, var: Var, own: np.ndarray, noise: Noise, path:
         return False
     if (sigma := noise.leaves[path].sigma) is None or not expected.size:
         return np.array_equal(expected, own)
-    usual = sigma.table[int(np.median(sigma.codes.reshape(-1)[:: sigma.codes.size // SAMPLE + 1]))]
-    peak = squares = differing = 0.0
+    largest, peak, squares, variances = sigma.table[sigma.codes.max()], 0.0, 0.0, 0.0
     for _, index in blocks(expected.shape):
-        scale = np.clip(usual, sigma.flat(index), _UNDERRATED.get(samples, 1.0) * sigma.flat(index))
-        with np.errstate(over="ignore"):
+        scale = sigma.flat(index)
+        with np.errstate(all="ignore"):
             ours = widened(own[index].astype(expected.dtype))
             off = shares_of(ours, widened(expected[index]), scale, allow_nan=True)
-            peak, squares = max(peak, off.max()), squares + np.square(off).sum()
-        differing += np.count_nonzero(off)
-    spread = math.sqrt(squares / max(noise.leaves[path].noisy, differing, 1))
-    return peak <= noise.element_limit and spread <= limits.share_with(SAMPLES) * limits.LEAST_RMS_LIMIT
+            # One underrated sigma would sway a mean of ratios, so the errors are summed before they are divided.
+            weights = np.where(off > 0, np.square(scale / largest), 0)
+            peak, squares = max(peak, off.max()), squares + np.dot(np.square(off), weights)
+        variances += weights.sum()
+    # Among N elements, S samples underrate some sigma by up to N^(1/S), of which the limit has room for 2.
+    is_near = peak <= noise.element_limit * max(expected.size ** (1 / samples) / 2, 1.0)
+    return is_near and squares <= variances * (limits.share_with(SAMPLES) * limits.LEAST_RMS_LIMIT) ** 2

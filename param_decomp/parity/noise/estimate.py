@@ -114,7 +114,7 @@ def _leaf(
             reach=Levels.of(moved) if moved.any() else None,
             causes=tuple(moves),
         ), 0
-    sigma = spread.sigma.reshape(-1)
+    sigma = spread.sigma.astype(float, copy=False).reshape(-1)
     sizes = np.nan_to_num(np.abs(spread.clean.reshape(-1)), nan=0.0, posinf=0.0)
     noisy = sigma > 0
     limit = limits.rms_limit(spread.freedom, leaves)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..accelerators import Accelerator
-from ..comparison.host import Keys, blocks, to_host, widened
+from ..comparison.host import BLOCK, Keys, blocks, to_host, widened
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..engine.arithmetic import Arithmetic
@@ -83,7 +83,7 @@ class Sampler:
         for first in range(0, self.samples, self.width):
             advance(first, self.samples)
             outputs = self._lanes(first, gains * FINE_GAIN, gains * COARSE_GAIN)
-            sums = sums or [_Sums(np.array(lanes[0])) for lanes in outputs]
+            sums = sums or [_Sums(np.array(lanes[0]), self.is_rough) for lanes in outputs]
             for total in sums:
                 total.add(outputs.pop(0)[1:])
         coarse = [var in self.model.facts.coarse for var in self.program.block.outputs]
@@ -209,11 +209,16 @@ def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 class _Sums:
     """Running sums of one output's squared deviations from lane 0."""
 
-    def __init__(self, clean: np.ndarray) -> None:
+    def __init__(self, clean: np.ndarray, is_rough: bool) -> None:
         self.clean = clean
+        # Squares in float32 take half the memory and time. Any that leave its range make a rough sigma too
+        # small or infinite, and either way the full measurement decides.
+        self.is_short = is_rough and clean.dtype == np.float32 and clean.size > BLOCK
         self.is_double = clean.dtype in (np.float64, np.complex128)
         # A leaf of doubles may span so many decades that no one scale keeps all its squares in range.
-        self.squares = np.zeros(clean.shape, np.longdouble if self.is_double else float)
+        self.squares = np.zeros(
+            clean.shape, np.longdouble if self.is_double else np.float32 if self.is_short else float
+        )
         self.lost = np.zeros(clean.shape, np.uint8)
         self.energies: list[float] = []
         self.count = 0
@@ -235,7 +240,8 @@ class _Sums:
         for _, index in blocks(self.clean.shape, (1 << 16) // len(lanes)):
             clean = self.clean[index]
             with np.errstate(all="ignore"):
-                moved = widened(lanes[(slice(None), *index)] - clean).reshape(len(lanes), -1)
+                moved = lanes[(slice(None), *index)] - clean
+                moved = (moved if self.is_short else widened(moved)).reshape(len(lanes), -1)
                 moved = moved / self.scale if self.is_double else moved
                 squares = np.square(
                     np.abs(moved) if moved.dtype.kind == "c" else moved, dtype=self.squares.dtype
@@ -260,4 +266,6 @@ class _Sums:
         if any(self.energies):
             # A chi-squared variable with n degrees of freedom has a squared relative spread of 2 / n.
             freedom = min(freedom, 2 / max(np.var(np.array(self.energies) / np.mean(self.energies)), 1e-9))
-        return Spread(self.clean, sigma.astype(float, copy=False), max(freedom, 1.0), coarse)
+        return Spread(
+            self.clean, sigma if self.is_short else sigma.astype(float, copy=False), max(freedom, 1.0), coarse
+        )

@@ -309,7 +309,7 @@ def _max_pool_backward(cotangent: Any, x: Any, size: Any, stride: Any, padding: 
 
 
 def _mean_pool(out: Any, x: Any, size: Any, stride: Any = (), padding: Any = (0,), *options: Any) -> Any:
-    has_ragged_edge, counts_padding, divisor = (*options, *(False, True, None)[len(options) :])
+    has_ragged_edge, counts_padding, divisor = [*options, *[False, True, None][len(options) :]]
     if has_ragged_edge or (any(padding) and not counts_padding):
         raise NotImplementedError
     total = lax.reduce_window(_wide(x), 0.0, lax.add, **_windows(x, out.shape, size, stride, padding, (1,)))
