@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from param_decomp import parity
 from param_decomp.parity.checks.explanation import trail_to_pin
-from param_decomp.parity.checks.judge import establish, judge
+from param_decomp.parity.checks.judge import establish, judge, judge_live
 from param_decomp.parity.checks.sides import Side
 from param_decomp.parity.comparison.tolerances import Options
 
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 class Trial:
-    """One checkpoint in one dtype. It is measured once, and every variant of the port is held to that."""
+    """One checkpoint in one dtype. It is run and traced once, for all the variants of its port."""
 
     def __init__(self, checkpoint, dtype, scratch, is_cut=True, is_pinned=False):
         self.checkpoint, self.dtype, self.scratch = checkpoint, dtype, Path(scratch)
@@ -34,10 +34,10 @@ class Trial:
         model.save_pretrained(self.scratch / "model")
         self.inputs = checkpoint.inputs(checkpoint.source, dtype)
         self.reference = Side(parity.from_torch(model, checkpoint.call), self.inputs, Options())
-        self.baseline = establish(self.reference, Options())
+        self.pin = None
         if is_pinned:
-            trail = trail_to_pin(self.baseline, self.reference)[0]
-            self.baseline, self.reference = dataclasses.replace(self.baseline, trail=trail), None
+            baseline = establish(self.reference, Options())
+            self.pin = dataclasses.replace(baseline, trail=trail_to_pin(baseline, self.reference)[0])
 
     def outcome(self, bug=None):
         folder = self.scratch / f"port_{next(_copies)}"
@@ -51,7 +51,8 @@ class Trial:
             sys.path.pop(0)
         module = lambda name: importlib.import_module(f"{folder.name}.{name}")
         port = self.checkpoint.build(module, self.scratch / "model", self.dtype)
-        report = judge(Side(port, self.inputs, Options()), self.baseline, Options(), self.reference)
+        side = Side(port, self.inputs, Options())
+        report = judge(side, self.pin, Options()) if self.pin else judge_live(side, self.reference, Options())
         return Outcome(
             report, place(report.divergence, bug, line) if bug and report.verdict == "fail" else ""
         )

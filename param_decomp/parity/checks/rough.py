@@ -125,12 +125,14 @@ def _agrees(expected: np.ndarray, var: Var, own: np.ndarray, noise: Noise, path:
     if (sigma := noise.leaves[path].sigma) is None or not expected.size:
         return np.array_equal(expected, own)
     largest, peak, squares, variances = sigma.table[sigma.codes.max()], 0.0, 0.0, 0.0
+    if not np.isfinite(largest):  # Such an element would go unchecked, and need not in the full measurement.
+        return False
     for _, index in blocks(expected.shape):
         scale = sigma.flat(index)
         with np.errstate(all="ignore"):
             ours = widened(own[index].astype(expected.dtype))
             off = shares_of(ours, widened(expected[index]), scale, allow_nan=True)
-            # One underrated sigma would sway a mean of ratios, so the errors are summed before they are divided.
+            # One underrated sigma would sway a mean of ratios, so this is a ratio of sums.
             weights = np.where(off > 0, np.square(scale / largest), 0)
             peak, squares = max(peak, off.max()), squares + np.dot(np.square(off), weights)
         variances += weights.sum()
