@@ -4,13 +4,13 @@ import importlib
 
 import click
 
-_PARTS = ("comparing", "pins", "measuring", "checkpoint")
+_PARTS = ("comparing", "pins")
 
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
 def main(parts: tuple[str, ...]) -> None:
-    """Run on an idle machine. The part `checkpoint` downloads 270 MB once."""
+    """Run on an idle machine."""
     click.echo("| Work | Beside | Measured | Goal |\n|---|---|---|---|")
     for part in parts or _PARTS:
         for row in importlib.import_module(f"{__package__}.{part}").rows():

@@ -17,7 +17,7 @@ _GENERATORS = """
 import jax
 import jax.numpy as jnp
 
-from benchmarks.speed.measuring import small_transformer
+from benchmarks.speed.transformer import small_transformer
 from param_decomp import parity
 from param_decomp.decomposition.stacked import frozen_output
 
