@@ -18,16 +18,18 @@ from ..programs.program import Op, Program
 from ..programs.source import Source
 from ..reports.divergence import Divergence, Place
 from .fingerprints import relative_error
+from .layouts import rearranged
 from .matches import Matcher, sigmas
 from .pieces import blame_in_pieces
 from .search import Parting, find, misplaced_stop, rewritten_stretch
-from .trail import Budget, Iteration, Node, Trail, trail_of
+from .trail import Budget, Iteration, Node, Trail, trail_of, walk_back
 from .weights import wrong_weight
 
 # The unit roundoffs of the formats that a float32 program may drop into by mistake.
 _ROUNDINGS = {"bfloat16": 2.0**-8, "float16 or TF32": 2.0**-11}
 # A hint lists this many lines, which fit on one or two of the terminal's.
 _MOST_DOUBTS = 4
+_REORDERED = "They part where the right values are put in another order"
 _THINNED = (
     "this deep in the reference the pin keeps only some values, so the fault may lie a few lines earlier; "
     "a larger trail_kilobytes in [tool.parity] keeps more"
@@ -85,10 +87,19 @@ def diverge(
     if miscounted := _trip_counts(parting, matcher, trips):
         return miscounted
     stop = misplaced_stop(parting, ours, theirs, matcher)
+    missing = walk_back(outputs[1], lambda node: not matcher.matches(node))
+    layout = None if stop or parting.permuted else rearranged(parting.candidate, missing, matcher, budget)
+    if layout and layout.culprit:
+        reader = _place(parting.candidate, trips)
+        hint = f"no choice of axes in the product at {reader.position} gives the reference's result"
+        sides = _place(layout.culprit, trips), _place(layout.twin, trips)
+        return Divergence(_REORDERED, *sides, hints=(hint, *_arranging(layout.moves, layout.culprit)))
     summary, nodes = stop or (_summary(parting), (parting.candidate, parting.reference))
     hints = [] if stop or widened else _hints(parting)
     if not stop and (doubts := _doubts(parting, matcher)):
         summary, hints = summary.replace("They part at", "They have parted by here, at", 1), doubts
+    if layout:
+        hints = [*hints, *_arranging(layout.moves, parting.candidate)]
     if theirs.whole is not None and nodes[1].position >= theirs.whole:
         summary, hints = summary.replace("They part at", "They have parted by here, at", 1), [_THINNED]
     at_output = candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])
@@ -136,7 +147,7 @@ def _error(parting: Parting) -> float:
 
 def _summary(parting: Parting) -> str:
     if parting.permuted:
-        return "They part where the right values are put in another order"
+        return _REORDERED
     # Unrelated values have a relative error near 1, so beyond half of that the figure means nothing.
     if parting.counterpart is None or _error(parting) > 0.5:
         return "They part at the first value that is like none of the reference's"
@@ -165,12 +176,23 @@ def _doubts(parting: Parting, matcher: Matcher) -> list[str]:
         return []
     doubts = []
     for role, node in (("candidate", parting.candidate), ("reference", parting.counterpart)):
-        own = node.op and node.op.source
-        sources = (x.op.source for x in rewritten_stretch(node, matcher) if x.op)
-        if lines := list(dict.fromkeys(source.position for source in sources if source and source != own)):
-            shown = ", ".join(lines[:_MOST_DOUBTS]) + " and more" * (len(lines) > _MOST_DOUBTS)
+        if shown := _lines(rewritten_stretch(node, matcher), node):
             doubts.append(f"the fault may lie earlier in the {role}, whose values match nothing at {shown}")
     return doubts
+
+
+def _arranging(moves: Sequence[Node], shown: Node) -> list[str]:
+    lines = _lines(moves, shown)
+    return [f"the operands hold the right values, so check too how they are arranged at {lines}"] * bool(
+        lines
+    )
+
+
+def _lines(nodes: Sequence[Node], shown: Node) -> str:
+    """The positions of these values, but for the line that is already shown."""
+    own, sources = shown.op and shown.op.source, (x.op.source for x in nodes if x.op)
+    lines = list(dict.fromkeys(source.position for source in sources if source and source != own))
+    return ", ".join(lines[:_MOST_DOUBTS]) + " and more" * (len(lines) > _MOST_DOUBTS)
 
 
 def _roundoff(op: Op) -> float:

@@ -17,7 +17,7 @@ from .trail import Budget, Node, Trail, walk_back
 
 # A value within this relative error of one of the reference's is the same quantity, gone wrong. It is five
 # bfloat16 roundoffs, and unrelated arrays come out near 1.
-_NEAR = 0.02
+NEAR = 0.02
 # A near miss must stand this many sigmas out of the noise. It is well above MATCH, since among thousands of
 # right values a few lie just beyond that.
 _CLEAR = 5.0
@@ -95,7 +95,7 @@ def _is_near(node: Node, matcher: Matcher) -> bool:
         return False
     # Among thousands of small values, one is always close by chance, so those must be far closer.
     by_chance = node.print.family[0] <= 4 and nearest.node.name != node.name
-    return nearest.error < (_NEAR / 100 if by_chance else _NEAR)
+    return nearest.error < (NEAR / 100 if by_chance else NEAR)
 
 
 def _is_far_gone(node: Node, unmatched: Callable[[Node], bool]) -> bool:

@@ -253,7 +253,7 @@ class _Sums:
                 totals = squares.sum(1)
                 self.lost[index] += (~usable).sum(0, np.uint8).reshape(clean.shape) * np.isfinite(clean)
             self.squares[index] += squares.sum(0).reshape(clean.shape)
-            energies += totals.clip(max=1e150)
+            energies += totals.astype(np.float64).clip(max=1e150)
         self.energies.extend(energies)
 
     def spread(self, coarse: bool) -> Spread:

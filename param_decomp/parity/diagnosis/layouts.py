@@ -1,0 +1,116 @@
+"""Faults that move the right values to the wrong places, as when heads are split or merged along other axes.
+
+Fingerprints ignore layout, so such a fault shows only at the first operation that combines the values.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .fingerprints import fingerprint, relative_error
+from .matches import Matcher
+from .search import NEAR
+from .trail import Budget, Node
+
+_Pairing = tuple[tuple[int, int, bool], ...]
+"""Axes of two operands that go together in a product, and whether it sums along each."""
+
+
+class Rearranged(NamedTuple):
+    """The `moves` that led to an operation's operands, and the one at fault if that can be told."""
+
+    moves: list[Node]
+    culprit: Node | None
+    twin: Node  # The reference's operation.
+
+
+def rearranged(node: Node, missing: Sequence[Node], matcher: Matcher, budget: Budget) -> Rearranged | None:
+    """None unless the reference does the same to the same values, in some layout, with another result."""
+    if node.op is None or node.only_moves:
+        return None
+    ways = [_way_to(parent) for parent in node.parents]
+    known = [{match for step in way for match in matcher.matches(step)} for way in ways]
+    twins = [other for other in missing if other.name == node.name and _reads(other, known)]
+    if not twins or any(_is_like(node, other) for other in twins):
+        return None
+    # An einsum transposes its own operands, and a weight's axes are judged by their roles.
+    ways = [[x for x in way[:-1] if not x.is_copied and _is_elsewhere(x, node)] for way in ways]
+    moves = [x for way in sorted(ways, key=len, reverse=True) for x in reversed(way)]
+    if not moves:
+        return None
+    is_beyond_mending = node.name == "dot_general" and not _could_give(node, twins, budget)
+    return Rearranged(moves, next(filter(_regroups, moves), None) if is_beyond_mending else None, twins[0])
+
+
+def _way_to(node: Node) -> list[Node]:
+    """A value, and those from which it was only moved, cast or repeated, back to the one that was computed."""
+    way = [node]
+    while len(set(node.parents)) == 1 and (node.only_moves or node.name == "convert_element_type"):
+        way.append(node := node.parents[0])
+    return way
+
+
+def _reads(theirs: Node, known: list[set[Node]]) -> bool:
+    """Whether an operation of the reference has these values as its operands, in either order."""
+    ways = [_way_to(parent) for parent in theirs.parents]
+    return len(ways) == len(known) and any(
+        not any(map(set.isdisjoint, known, order)) for order in (ways, ways[::-1])
+    )
+
+
+def _is_like(ours: Node, theirs: Node) -> bool:
+    return ours.print.family == theirs.print.family and relative_error(ours.print, theirs.print.bins) < NEAR
+
+
+def _is_elsewhere(move: Node, reader: Node) -> bool:
+    if move.name == "convert_element_type" or not (move.op and move.op.source and reader.op):
+        return False
+    own = reader.op.source
+    return own is None or (move.op.source, move.op.source.offset) != (own, own.offset)
+
+
+def _regroups(move: Node) -> bool:
+    """Whether it splits, merges or repeats axes. Any other move can be made up for by the reader's axes."""
+    before, after = (sorted(n for n in x.var.shape if n > 1) for x in (move.parents[0], move))
+    return before != after
+
+
+def _could_give(product: Node, twins: Sequence[Node], budget: Budget) -> bool:
+    """Whether these operands give the reference's result along some axes. True if that cannot be tried."""
+    a, b = (parent.kept for parent in product.parents)
+    if a is None or b is None:
+        return True
+    dtype = np.result_type(np.float32, *(x.dtype for x in (a, b) if x.dtype.kind in "fc"))
+    a, b = a.squeeze().astype(dtype), b.squeeze().astype(dtype)
+    sizes, is_reproduced = {x.var.size for x in (product, *twins)}, False
+    for pairing in _pairings(a.shape, b.shape):
+        if (
+            a.size * b.size // math.prod(a.shape[i] ** (1 + is_summed) for i, _, is_summed in pairing)
+            in sizes
+        ):
+            budget.spend()
+            mark = fingerprint(_product(a, b, pairing), 0.0, (), 1.0, False)
+            near = [x.print for x in (product, *twins) if x.print.family == mark.family]
+            near = [x for x in near if relative_error(mark, x.bins) < NEAR]
+            if any(x is not product.print for x in near):
+                return True
+            is_reproduced |= bool(near)
+    return not is_reproduced  # A `where=` mask has changed the kept operands.
+
+
+def _pairings(left: Sequence[int], right: Sequence[int], chosen: _Pairing = ()) -> Iterator[_Pairing]:
+    yield chosen
+    taken = {j for _, j, _ in chosen}
+    for i in range(chosen[-1][0] + 1 if chosen else 0, len(left)):
+        for j in (j for j, size in enumerate(right) if size == left[i] and j not in taken):
+            for is_summed in (True, False):
+                yield from _pairings(left, right, (*chosen, (i, j, is_summed)))
+
+
+def _product(a: np.ndarray, b: np.ndarray, pairing: _Pairing) -> np.ndarray:
+    left, shared = list(range(a.ndim)), {j: i for i, j, _ in pairing}
+    right = [shared.get(j, a.ndim + j) for j in range(b.ndim)]
+    kept = sorted({*left, *right} - {i for i, _, is_summed in pairing if is_summed})
+    return np.asarray(np.einsum(a, left, b, right, kept, optimize=True))
