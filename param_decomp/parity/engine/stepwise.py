@@ -207,28 +207,20 @@ class _Stepping:
         return (self._scan if op.name == "scan" else self._while)(op, operands, trip)
 
     def _scan(self, op: Op, operands: list[Watched], trip: Callable[..., list[Watched]]) -> Sequence[Watched]:
-        (body,), carry, rows = op.bodies, operands[: op.carried], {}
+        (body,), carry = op.bodies, operands[: op.carried]
+        stacks = [_Stack(var) for var in op.outputs[op.carried :]]
         for number in range(op.params["length"])[:: -1 if op.params["reverse"] else 1]:
             xs = [
-                Watched(stack.lanes[:, number], stack.rows[number])
-                if stack.rows
-                else self.seen(op, var, stack.lanes[:, number], [stack.mark])
-                for stack, var in zip(operands[op.carried :], body.inputs[op.carried :], strict=True)
+                Watched(x.lanes[:, number], x.rows[number])
+                if x.rows
+                else self.seen(op, var, x.lanes[:, number], [x.mark])
+                for x, var in zip(operands[op.carried :], body.inputs[op.carried :], strict=True)
             ]
             results = trip(number, body, [*carry, *xs])
-            carry, rows[number] = results[: op.carried], results[op.carried :]
-        stacks = []
-        for i, var in enumerate(op.outputs[op.carried :]):
-            column = [rows[number][i] for number in sorted(rows)]
-            marks = [row.mark for row in column]
-            numpy = np if isinstance(var.dtype, np.dtype) else jnp
-            lanes = (
-                numpy.stack(self._aligned(column), 1) if column else numpy.zeros((1, *var.shape), var.dtype)
-            )
-            stacks.append(self.seen(op, var, lanes, marks)._replace(rows=marks))
-            for row in rows.values():
-                row[i] = None  # type: ignore[call-overload]  # A stack of gradients is as large as the weights.
-        return [*carry, *stacks]
+            carry = results[: op.carried]
+            for stack, row in zip(stacks, results[op.carried :], strict=True):
+                stack.put(number, self.arithmetic.held(row.lanes), row.mark)
+        return [*carry, *(self.seen(op, s.var, s.lanes, s.marks)._replace(rows=s.marks) for s in stacks)]
 
     def _while(
         self, op: Op, operands: list[Watched], trip: Callable[..., list[Watched]]
@@ -283,6 +275,26 @@ class _Stepping:
             self.arithmetic.held(x.lanes if len(x.lanes) == count else x.lanes.repeat(count, 0))
             for x in values
         ]
+
+
+class _Stack:
+    """A scan's stacked output. Rows go in as they are made, since a stack of gradients is a model's size."""
+
+    def __init__(self, var: Var) -> None:
+        self.var, self.marks = var, [None] * var.shape[0]
+        self._numpy: Any = np if isinstance(var.dtype, np.dtype) else jnp
+        self.lanes = self._numpy.zeros((1, 0, *var.shape[1:]), var.dtype)
+
+    def put(self, number: int, lanes: Any, mark: Any) -> None:
+        if not self.lanes.shape[1]:
+            self.lanes = self._numpy.zeros((len(lanes), *self.var.shape), lanes.dtype)
+        elif len(self.lanes) < len(lanes):
+            self.lanes = self.lanes.repeat(len(lanes), 0)
+        if self._numpy is np:
+            self.lanes[:, number] = lanes
+        else:
+            self.lanes = self.lanes.at[:, number].set(lanes)
+        self.marks[number] = mark
 
 
 def _alone(op: Op, bits: int, edit: Edit | None, lanes: Sequence[bool] | None) -> Callable[..., Any]:

@@ -165,10 +165,12 @@ def _bulk(sizes: np.ndarray, sigma: np.ndarray) -> tuple[float, float, float]:
 def _excuse_vanishing(sampler: Sampler, leaves: dict[Path, LeafNoise], spreads: dict[Path, Spread]) -> None:
     """Beside healthy leaves, a swamped one is excused if exact arithmetic leaves it zero or unchanged."""
     swamped = [path for path, leaf in leaves.items() if leaf.standing == "swamped"]
+    if not swamped:
+        return
     healthy = [
         rms(spreads[p].clean) for p, leaf in leaves.items() if leaf.standing == "healthy" and leaf.sigma
     ]
-    if not swamped or not any(healthy):
+    if not any(healthy):
         return
     exact = in_float64(sampler.program)
     for path in swamped:

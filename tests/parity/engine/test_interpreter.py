@@ -94,6 +94,25 @@ def test_both_runners_make_the_same_noise():
     assert stepped.std(0).min() > 1e-6
 
 
+def test_a_scan_stacks_keys_and_rows_that_noise_reaches_late():
+    def step(carry, _):
+        h, key = carry
+        return (jnp.tanh(h), jax.random.fold_in(key, 1)), carry
+
+    def fn(x):
+        rows, keys = lax.scan(step, (x, jax.random.key(0)), length=3)[1]
+        return rows, jax.random.key_data(keys)
+
+    program = program_of(fn, jnp.array(X))
+    gains = np.float32([0, 1e3, 1e3])
+    lane = Lane(seeds(0, 3), gains, gains, np.zeros((3, 0), np.int8))
+    rows, keys = (x.lanes for x in run_stepwise(program, noisy(program.block), lane))
+    np.testing.assert_array_equal(keys[0], fn(X)[1])
+    np.testing.assert_allclose(rows[0], fn(X)[0], rtol=1e-6)
+    assert (rows[:, 0] == X).all()
+    assert (rows[1, 1:] != rows[2, 1:]).any()
+
+
 @either_runner
 def test_a_vmapped_while_loop_lets_each_row_stop_on_its_own(run):
     fn = jax.vmap(lambda x: lax.while_loop(lambda y: y < 10, lambda y: y * 2, x))
