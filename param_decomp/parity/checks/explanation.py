@@ -89,7 +89,7 @@ def _located(failure: Judgement, candidate: Side, reference: Side | None, budget
         try:
             programs += [side.program(failure.baseline.expected).unrolled] if side else []
         except Untraceable as error:
-            return unknown(f"JAX cannot trace the {role} ({error})")
+            return unknown(f"JAX cannot trace the {role} ({error}){error.advice}")
     paths, baseline, formula = _failing(failure), failure.baseline, failure.other_formula
     try:
         # A cast down in a float32 program shows plainly beside the reference, which says more.

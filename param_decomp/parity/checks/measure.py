@@ -40,6 +40,8 @@ from .sides import Side
 # Two orders of 1,000 terms differ by about 0.43 √(2 · 1000 / 2) = 14 roundoffs of a typical total, and the
 # worst element by four times that.
 _ATOMIC_ROUNDOFFS = 56
+# A result that has drifted by this share of its size says little about the formula.
+_MOST_DRIFT = 0.1
 _TO_SPEED_UP = (
     "check fewer layers, steps or rows; measure once in a pin; give rtol and atol, which need no measuring; "
     "or raise measure_seconds in [tool.parity]"
@@ -100,9 +102,14 @@ def reference_noise(reference: Side, expected: Leaves, device: Accelerator | Non
         return with_drift(noise, clean, expected)
     require_repeatable(reference, expected, device)
     if reference.notices.is_pytorch:
-        raise Untraceable(
-            f"PyTorch's operations, replayed in JAX, do not give its {report.bad_leaves[0].name}"
+        name = report.bad_leaves[0].name
+        if not all(_may_have_drifted(clean[x.path], expected[x.path].value) for x in report.bad_leaves):
+            raise Untraceable(f"PyTorch's operations, replayed in JAX, do not give its {name}")
+        reference.notices.weakened.append(
+            f"PyTorch's {name} is further from its operations, replayed in JAX, than their noise explains. "
+            "That was taken for a kernel that sums in half precision; a check in float32 would confirm it"
         )
+        return with_drift(noise, clean, expected)
     raise _refusal(
         report,
         "it disagrees with its own operations, evaluated one by one (shown as actual). Either the compiler "
@@ -231,10 +238,19 @@ def with_drift(noise: Noise, clean: dict[Path, np.ndarray], expected: Leaves) ->
             continue
         drift = np.nan_to_num(np.abs(clean[path] - value.astype(np.float64)), nan=0.0, posinf=0.0)
         sigma = np.maximum(leaf.sigma.flat().reshape(value.shape), drift / 2)
-        swamped = np.median(drift) > 0.1 * np.median(np.abs(clean[path])) > 0
+        swamped = np.median(drift) > _MOST_DRIFT * np.median(np.abs(clean[path])) > 0
         standing = "swamped" if swamped and leaf.standing == "healthy" else leaf.standing
         leaves[path] = dataclasses.replace(leaf, sigma=Levels.of(sigma), standing=standing)
     return dataclasses.replace(noise, leaves=leaves)
+
+
+def _may_have_drifted(clean: np.ndarray, value: np.ndarray) -> bool:
+    """Whether a result in half precision is as near to the one without noise as a poor sum might be."""
+    return (
+        value.dtype != clean.dtype
+        and np.array_equal(np.isfinite(clean), np.isfinite(value))
+        and rms(clean - value.astype(clean.dtype)) < _MOST_DRIFT * rms(clean)
+    )
 
 
 def _refusal(report: Report, reason: str) -> Inconclusive:

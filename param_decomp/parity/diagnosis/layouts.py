@@ -45,7 +45,7 @@ def rearranged(node: Node, missing: Sequence[Node], matcher: Matcher, budget: Bu
 
 
 def _way_to(node: Node) -> list[Node]:
-    """A value, and those from which it was only moved, cast or repeated, back to the one that was computed."""
+    """A value, and those from which it was only moved, cast or repeated, back to the computed one."""
     way = [node]
     while len(set(node.parents)) == 1 and (node.only_moves or node.name == "convert_element_type"):
         way.append(node := node.parents[0])

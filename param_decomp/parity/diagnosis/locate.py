@@ -175,9 +175,10 @@ def _doubts(parting: Parting, matcher: Matcher) -> list[str]:
     if parting.counterpart is None or parting.permuted:
         return []
     doubts = []
-    for role, node in (("candidate", parting.candidate), ("reference", parting.counterpart)):
-        if shown := _lines(rewritten_stretch(node, matcher), node):
-            doubts.append(f"the fault may lie earlier in the {role}, whose values match nothing at {shown}")
+    if shown := _lines(rewritten_stretch(parting.candidate, matcher), parting.candidate):
+        doubts.append(f"the fault may lie earlier in the candidate, whose values match nothing at {shown}")
+    if shown := _lines(rewritten_stretch(parting.counterpart, matcher), parting.counterpart):
+        doubts.append(f"an earlier step may be missing or wrong: nothing matches the reference at {shown}")
     return doubts
 
 

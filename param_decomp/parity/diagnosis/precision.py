@@ -107,12 +107,14 @@ def nearer_the_truth(pair: Pair, candidate: Program | None, reference: Program |
         f"{program.names[path]} is off by {off['candidate']:.2g} in the candidate and {off['reference']:.2g} "
         "in the reference (root mean square)"
     )
-    if theirs is None:
+    if theirs is None and nearer == "candidate":
         # A program is always near its own float64 run, so that run cannot speak for it.
-        return f"{sentence}: " + (
-            verdict if nearer == "reference" else "its own rounding does not explain the gap"
+        return (
+            f"in float64 the candidate's {program.names[path]} moves by {off['candidate']:.2g} and is still "
+            f"{off['reference']:.2g} from the reference's (root mean square): its own rounding does not "
+            "explain the gap"
         )
-    if ours is None:
+    if ours is None or theirs is None:
         return f"{sentence}: {verdict}"
     if _distance(ours, theirs) < 0.1 * _distance(actual, expected):
         return (
@@ -122,7 +124,9 @@ def nearer_the_truth(pair: Pair, candidate: Program | None, reference: Program |
 
 
 def _exact(program: Program | None, path: Path, shape: tuple[int, ...]) -> Any:
-    outputs = in_float64(program) if program and path in program.names else None
+    # An operation without a rule keeps its rounding, and such a run is no truth to measure by.
+    can_run = program and path in program.names and all(map(wide(64).can_widen, program.block.walk()))
+    outputs = in_float64(program) if program and can_run else None
     return outputs[path].value if outputs and outputs[path].value.shape == shape else None
 
 

@@ -105,7 +105,7 @@ class _WeightInquiry:
             return f"{name} is taken from the wrong layer: the port uses {other} in its place"
         if self.counts[0][name]:
             return f"{name} and {other} are swapped"
-        return f"{name} is never loaded: the port uses {other} in its place"
+        return f"{name} is never loaded, or never used: the port uses {other} in its place"
 
     def _absent(self, name: str, place: Node) -> WrongWeight | None:
         """A loader may fold or rescale weights on purpose, and then most are absent and many harmlessly."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from .jax_internals import has_custom_vjp, is_unreduced, without_refs
 from .jaxprs import Definitions, from_jaxpr
 from .program import Program
 from .pytorch.deck import Deck, NotRecorded
+from .source import Source, is_users
 
 NARROWED = "narrowed argument"
 """The name that marks a 64-bit argument as rounded to 32 bits on entry."""
@@ -27,7 +29,11 @@ _Traced = tuple[Any, dict[Path, Any], dict[Path, str]]
 
 
 class Untraceable(Exception):
-    """JAX cannot follow a function. The message is the reason, in one line."""
+    """JAX cannot follow a function. The message is the reason, in one line. `advice` may follow it."""
+
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(reason)
+        self.advice = advice
 
 
 def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program:
@@ -73,7 +79,15 @@ def _running_users_code() -> Iterator[None]:
     except NotRecorded:
         raise
     except Exception as error:  # The function has run on real arrays, so it is being watched that it refuses.
-        raise Untraceable(first_line(error)) from None
+        raise Untraceable(first_line(error), _advice(error)) from None
+
+
+def _advice(error: Exception) -> str:
+    """The user's line that refused, and the usual remedy for it."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    place = "".join(f" at {Source(x.filename, x.lineno or 0, '').position}" for x in frames[-1:])
+    remedy = "; if a NumPy array is indexed there, make it a JAX array with jnp.asarray"
+    return place + remedy * isinstance(error, jax.errors.TracerArrayConversionError)
 
 
 def _any_jaxpr(call: Call, deck: Deck) -> _Traced:

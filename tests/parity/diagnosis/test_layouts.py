@@ -1,4 +1,4 @@
-"""Right values in the wrong places are put at the line that moved them, unless the reader's axes are wrong."""
+"""Right values in the wrong places are put at the line that moved them, or at a reader with wrong axes."""
 
 import functools
 

@@ -279,3 +279,13 @@ def test_a_wrong_value_that_is_computed_twice_is_blamed_where_it_first_is():
     x = jnp.asarray(np.random.default_rng(0).normal(size=(8, 8)), "bfloat16")
     divergence = parity.locate(lambda x: norm(x, 0), lambda x: norm(x, 1), x)
     assert divergence.line == norm.__code__.co_firstlineno + 1
+
+
+def test_a_numpy_table_that_stops_the_trace_is_named_with_its_remedy():
+    table = np.float32([1, 2, 3])
+
+    def candidate(x):
+        return x * table[jnp.argmin(x)]
+
+    told = str(parity.locate(candidate, lambda x: x * 2, jnp.arange(1.0, 4)))
+    assert f"test_locate.py:{candidate.__code__.co_firstlineno + 1}; if a NumPy array is indexed" in told

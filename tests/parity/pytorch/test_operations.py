@@ -1,6 +1,7 @@
 """A recorded call, replayed in JAX, gives what PyTorch gives."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -82,6 +83,7 @@ DIFFERENTIABLE = {
     ],
     "indices": lambda a, b: [
         *(F.embedding(ids(b)[0, 0], a[0, 0]), a.index_select(1, ids(b)[0, 0, 0]), a[:, ids(b)[0, 0], 1]),
+        F.embedding(ids(b)[0], a[0, 0], padding_idx=1, scale_grad_by_freq=True),
         *(a[b > 0], a.masked_select(b[0] > 0), a.gather(1, ids(b)[:, :2]), a.scatter_add(1, ids(b), b)),
         *(
             a.scatter(2, ids(b)[:, :, :1], b[:, :, :1]),
@@ -119,6 +121,12 @@ DIFFERENTIABLE = {
         ),
         *batch_norm(a, b),
     ],
+    "resizing": lambda a, b: [
+        *(F.interpolate(a, (9, 5), mode=mode) for mode in ("bilinear", "bicubic")),
+        F.interpolate(a, (1, 11), mode="bicubic", align_corners=True),
+        F.interpolate(a[0], scale_factor=1.7, mode="linear"),
+        F.interpolate(a[None], scale_factor=(0.6, 2, 1.3), mode="trilinear"),
+    ],
     "attention": attention,
     "convolutions": lambda a, b: [
         F.conv2d(a, b[:, :2, :3, :2], b[0, :2, 0, 0], stride=2, padding=(1, 2), dilation=(1, 2), groups=2),
@@ -138,7 +146,7 @@ FORWARD_ONLY = {
         *(~ids(a), ids(a) / 2, (-ids(a)).div(2, rounding_mode="trunc"), a.div(b, rounding_mode="floor")),
         *((a > 1).any(1), (a > -1).all(), a.argmax(1), a.argmin(), a.cumprod(1), a.view(torch.int32)),
     ],
-    "resizing": lambda a, b: [F.interpolate(a, (9, 5), mode=mode) for mode in ("nearest", "bilinear")],
+    "nearest": lambda a, b: F.interpolate(a, (9, 5)),
     "out=": lambda a, b: torch.add(a.detach(), b.detach(), out=torch.empty(a.shape)),
     "numbers": lambda a, b: (torch.tensor([a.sum().item(), b.mean().item()]), a.max().item()),
 }
@@ -173,6 +181,41 @@ def test_every_kind_of_operation_is_replayed(kind):
 def test_its_backward_pass_is_replayed_too(kind):
     program = replayed(DIFFERENTIABLE[kind], A, B, grad=True)
     assert unfollowed(program) <= {"aten._adaptive_avg_pool2d_backward", "aten.masked_scatter"}
+
+
+def in_bfloat16(module, x):
+    program = parity.from_torch(module.bfloat16())
+    x = jnp.asarray(x, jnp.bfloat16 if x.dtype.kind == "f" else None)
+    return parity.assert_parity(program.apply, program.apply, program.weights, x, grad=True)
+
+
+@pytest.mark.parametrize(
+    ("module", "x"),
+    [
+        (nn.LayerNorm(8), np.random.default_rng(0).normal(size=(800, 8))),
+        (nn.BatchNorm1d(16, track_running_stats=False), np.random.default_rng(0).normal(1, size=(800, 16))),
+        (nn.Embedding(4, 32), np.arange(600) % 4),
+    ],
+    ids=["layer norm", "batch norm", "embedding"],
+)
+def test_a_kernel_that_rounds_to_half_precision_on_the_way_has_that_noise(module, x):
+    assert not in_bfloat16(module, x).weakened
+
+
+def test_such_a_kernel_without_a_row_for_it_still_sets_the_tolerance_and_is_named():
+    (reason,) = in_bfloat16(nn.AvgPool2d(7, 1), np.random.default_rng(0).normal(size=(1, 2, 14, 14))).weakened
+    assert "gradient of args[1] is further from its operations" in reason
+
+
+def test_a_replay_that_is_far_off_in_half_precision_is_not_taken_for_rounding(monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "tanh", lambda out, x: 1.2 * jnp.tanh(x))
+    assert "do not give its" in in_bfloat16(nn.Tanh(), A).weakened[0]
+
+
+def test_a_side_with_an_operation_that_stays_narrow_is_not_taken_for_the_truth():
+    with pytest.raises(parity.Mismatch) as failure:
+        parity.assert_parity(lambda a: 1.01 * jnp.i0(a), parity.from_torch(torch.special.i0), A)
+    assert "its own rounding does not explain the gap" in str(failure.value)
 
 
 def test_the_examples_use_every_row_of_the_table(monkeypatch):

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .resizing import RESIZING
 from .tape import Slot, at_least_float32
 
 Operation = Callable[..., Any]
@@ -235,6 +236,25 @@ def _layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, epsilon: f
     return _scaled_and_shifted(centred * factor, weight, bias, shape), mean, factor
 
 
+def _layer_norm_backward(cotangent: Any, x: Any, shape: Sequence[int], *args: Any) -> Any:
+    """The kernel sums the weight's and the bias's gradients over the rows in their own dtype."""
+    mean, factor, weight, bias, wanted = args
+    rows, axes = tuple(range(x.ndim - len(shape))), tuple(range(-len(shape), 0))
+    normal = (_wide(x) - _wide(mean)) * _wide(factor)
+    scaled = _scaled_and_shifted(_wide(cotangent), weight, None, shape)
+    gradients = [_wide(factor) * (scaled - _mean(scaled, axes) - normal * _mean(scaled * normal, axes))]
+    for owner, terms in ((weight, _wide(cotangent) * normal), (bias, cotangent)):
+        gradients.append(None if owner is None else lax.reduce_sum(terms.astype(owner.dtype), rows))
+    return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
+
+
+def _embedding_backward(out: Slot, cotangent: Any, ids: Any, _: int, padding: int, by_count: bool) -> Any:
+    """The kernel adds to each row in the table's own dtype."""
+    if by_count:
+        cotangent = cotangent / jnp.zeros(out.shape[0], int).at[ids].add(1)[ids][..., None]
+    return jnp.zeros(out.shape, out.dtype).at[ids].add(jnp.where((ids == padding)[..., None], 0, cotangent))
+
+
 def _batch_norm(x: Any, weight: Any, bias: Any, *args: Any) -> Any:
     """In training it also gives the new running statistics, which the kernel writes in place."""
     running_mean, running_variance, is_training, momentum, epsilon = map(_wide, args)
@@ -247,6 +267,10 @@ def _batch_norm(x: Any, weight: Any, bias: Any, *args: Any) -> Any:
     factor, count = lax.rsqrt(variance + epsilon), x.size // x.shape[1]
     moved = (running_mean, mean), (running_variance, variance * (count / (count - 1)))
     running = [(1 - momentum) * old + momentum * new.ravel() for old, new in moved if old is not None]
+    if (dtype := next(y.dtype for y in (weight, args[0], x) if y is not None)) != mean.dtype:
+        # The kernel reads its statistics back after it has stored them in half precision.
+        mean, factor = (_wide(y.astype(dtype)) for y in (mean, factor))
+        centred = _wide(x) - mean
     return _scaled_and_shifted(centred * factor, weight, bias, shape), mean, factor, *running
 
 
@@ -402,6 +426,8 @@ OPERATIONS: dict[str, Operation] = {
     "_scaled_dot_product_flash_attention_for_cpu": _plain(_fused_attention),
     "_scaled_dot_product_flash_attention_for_cpu_backward": _plain(_fused_attention_backward),
     "native_layer_norm": _plain(_layer_norm),
+    "native_layer_norm_backward": _plain(_layer_norm_backward),
+    "embedding_dense_backward": _embedding_backward,
     "native_batch_norm": _plain(_batch_norm),
     "convolution": _plain(_convolution),
     "convolution_backward": _plain(_convolution_backward),
@@ -409,4 +435,5 @@ OPERATIONS: dict[str, Operation] = {
     "max_pool2d_with_indices_backward": _plain(_max_pool_backward),
     "avg_pool2d": _mean_pool,
     "avg_pool2d_backward": _plain(_mean_pool_backward),
+    **RESIZING,
 }
