@@ -7,11 +7,11 @@ import tempfile
 import click
 import transformers
 
-from .bugs import LATER, TUNED
+from .bugs import LAST, LATER, TUNED
 from .checkpoints import CHECKPOINTS
 from .scoring import Trial
 
-SETS = {"tuned": TUNED, "later": LATER}
+SETS = {"tuned": TUNED, "later": LATER, "last": LAST}
 
 
 @click.command()

@@ -193,4 +193,38 @@ LATER = {
         ),
     ],
 }
-"""These were written once the method was fixed."""
+
+LAST = {
+    "minilm": bugs_in(
+        "minilm.py",
+        ("padding attended", "== 1, scores, -jnp.inf", ">= 0, scores, -jnp.inf"),
+        ("epsilon outside the root", "jnp.sqrt(variance + 1e-12)", "(jnp.sqrt(variance) + 1e-3)"),
+        (
+            "kernel reshaped to heads",
+            "kernel.reshape(len(kernel), HEADS, -1)",
+            "kernel.T.reshape(len(kernel), HEADS, -1)",
+            "self.(query|key|value).weight",
+        ),
+    ),
+    "gpt2": bugs_in(
+        "gpt2.py",
+        ("keys on queries", '"bqhe,bkhe->bhqk"', '"bqhe,bkhe->bhkq"'),
+        ("mlp without its norm", 'layer_norm(p["mlp_norm"], x))', "x)", "ln_2"),
+        ("split in another order", "query, key, value = zip", "key, query, value = zip", "c_attn"),
+    ),
+    "resnet": bugs_in(
+        "resnet.py",
+        ("mean added", 'y.astype(jnp.float32) - p["mean"]', 'y.astype(jnp.float32) + p["mean"]'),
+        ("height for width", "images.transpose(0, 2, 3, 1)", "images.transpose(0, 3, 2, 1)"),
+    ),
+    "smollm2": bugs_in(
+        "target.py",
+        ("one added to the scale", "* weight[None, None]", "* (1 + weight[None, None])"),
+        (
+            "frequencies not doubled",
+            "2, dtype=dtype) / config.head_dim",
+            "2, dtype=dtype) / (2 * config.head_dim)",
+        ),
+    ),
+}
+"""Each of these two sets was written for a fixed method and scored. Its misses were studied after that."""

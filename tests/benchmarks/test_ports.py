@@ -2,14 +2,14 @@
 
 import pytest
 
-from benchmarks.ports.bugs import LATER, TUNED
+from benchmarks.ports.bugs import LAST, LATER, TUNED
 
 # CI runs each port in one dtype.
 IN_CI = {"minilm": "bfloat16", "gpt2": "float32", "resnet": "float32", "smollm2": "bfloat16"}
 
 
-def test_there_are_forty_bugs_and_ten_more():
-    assert [sum(map(len, bugs.values())) for bugs in (TUNED, LATER)] == [40, 10]
+def test_there_are_forty_bugs_and_twice_ten_more():
+    assert [sum(map(len, bugs.values())) for bugs in (TUNED, LATER, LAST)] == [40, 10, 10]
 
 
 @pytest.mark.slow

@@ -211,14 +211,18 @@ def _harmless(candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], b
 
 
 def _has_twin(node: Node, missing: list[Node], matcher: Matcher) -> bool:
-    """Whether the reference does the same kind of operation to the very same arrays, with another result."""
+    """Whether the reference takes the very same arrays to another result.
+
+    One array has many uses, so there it must be by the same kind of operation. Two seldom meet twice.
+    """
     if node.is_weight and node.parents:  # The two pick different rows of one table.
         tables = set(matcher.matches(node.parents[0]))
         return any(other.only_moves and not tables.isdisjoint(other.parents) for other in missing)
     operands = [set(matcher.matches(x)) for x in node.parents if x.var.size > 1]
-    alike = (
-        (other for other in missing if other.name == node.name) if not node.only_moves and operands else ()
-    )
+    if node.only_moves or not operands:
+        return False
+    is_meeting = len(operands) > 1 and operands[0].isdisjoint(operands[1])
+    alike = (other for other in missing if is_meeting or other.name == node.name)
     return any(all(not matches.isdisjoint(other.parents) for matches in operands) for other in alike)
 
 

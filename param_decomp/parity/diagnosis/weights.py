@@ -157,7 +157,12 @@ class _WeightInquiry:
         lineages = _lineages(self.trails[0])
         one, other = (lineages[x] for x in product.parents)
         how = "are swapped, or the product of their results is transposed"
-        return self._swap(one, other, how, product, self.matcher.matches(node)[0])
+        theirs = self.matcher.matches(node)[0]
+        if one and one == other:  # Both come from one fused matrix.
+            before = reversed(walk_back([product], lambda _: True))
+            if name := next((use.name for x, use in _uses(list(before)) if x.name == "dot_general"), None):
+                return WrongWeight(name, f"{name} has two parts that {how}", product, theirs)
+        return self._swap(one, other, how, product, theirs)
 
     def _is_transposed(self, node: Node) -> bool:
         matches = self.matcher.matches(node)

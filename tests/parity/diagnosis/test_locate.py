@@ -289,3 +289,17 @@ def test_a_numpy_table_that_stops_the_trace_is_named_with_its_remedy():
 
     told = str(parity.locate(candidate, lambda x: x * 2, jnp.arange(1.0, 4)))
     assert f"test_locate.py:{candidate.__code__.co_firstlineno + 1}; if a NumPy array is indexed" in told
+
+
+def test_another_operation_on_the_same_two_arrays_is_blamed_before_a_harmless_rewrite():
+    def reference(x, mean, scale):
+        return (jnp.sin(x) - mean) * jax.lax.rsqrt(scale * scale + 1) * scale
+
+    def candidate(x, mean, scale):
+        factor = scale * jax.lax.rsqrt(scale * scale + 1)
+        centred = jnp.sin(x) + mean
+        return centred * factor
+
+    assert "centred =" in text(
+        parity.locate(candidate, reference, *np.random.default_rng(0).normal(size=(3, 64)))
+    )

@@ -4,8 +4,11 @@ import dataclasses
 import functools
 import re
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 from param_decomp import parity
 from param_decomp.parity.checks.explanation import trail_to_pin
@@ -90,3 +93,20 @@ def test_a_wrong_weight_is_named(divergence, changes, sentence):
     found = divergence(changes)
     assert re.match(f"The weight {sentence}", str(found)), found
     assert re.match(sentence.split()[0], found.weight)
+
+
+def test_parts_of_a_fused_matrix_in_another_order_are_named():
+    def attend(model, x):
+        q, k, v = model(x).chunk(3, -1)
+        return (q @ k.T).softmax(-1) @ v
+
+    torch.manual_seed(0)
+    reference = parity.from_torch(torch.nn.Linear(16, 48, bias=False), attend)
+
+    def port(x):
+        k, q, v = jnp.split(x @ reference.weights["weight"].T, 3, -1)
+        return jax.nn.softmax(q @ k.T) @ v
+
+    found = parity.locate(port, reference, np.random.default_rng(0).normal(size=(6, 16)).astype("f4"))
+    assert "The weight weight has two parts that are swapped" in str(found)
+    assert "q @ k.T" in found.candidate.text
