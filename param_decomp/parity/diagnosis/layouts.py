@@ -61,7 +61,8 @@ def _reads(theirs: Node, known: list[set[Node]]) -> bool:
 
 
 def _is_like(ours: Node, theirs: Node) -> bool:
-    return ours.print.family == theirs.print.family and relative_error(ours.print, theirs.print.bins) < NEAR
+    is_comparable = ours.print.family == theirs.print.family
+    return is_comparable and bool(relative_error(ours.print, theirs.print.bins) < NEAR)
 
 
 def _is_elsewhere(move: Node, reader: Node) -> bool:

@@ -332,8 +332,16 @@ def _max_pool_backward(cotangent: Any, x: Any, size: Any, stride: Any, padding: 
     return jax.vjp(lambda x: _max_pool(cotangent, x, size, stride, padding)[0], x)[1](cotangent)
 
 
-def _mean_pool(out: Any, x: Any, size: Any, stride: Any = (), padding: Any = (0,), *options: Any) -> Any:
-    has_ragged_edge, counts_padding, divisor = [*options, *[False, True, None][len(options) :]]
+def _mean_pool(
+    out: Any,
+    x: Any,
+    size: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    has_ragged_edge: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Any:
     if has_ragged_edge or (any(padding) and not counts_padding):
         raise NotImplementedError
     total = lax.reduce_window(_wide(x), 0.0, lax.add, **_windows(x, out.shape, size, stride, padding, (1,)))
