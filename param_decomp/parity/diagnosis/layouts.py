@@ -12,7 +12,7 @@ import numpy as np
 from .fingerprints import fingerprint, relative_error
 from .matches import Matcher
 from .search import NEAR
-from .trail import Budget, Node
+from .trail import Budget, Node, moves_or_casts
 
 _Pairing = tuple[tuple[int, int, bool], ...]
 """Axes of two operands that go together in a product, and whether it sums along each."""
@@ -47,7 +47,7 @@ def rearranged(node: Node, missing: Sequence[Node], matcher: Matcher, budget: Bu
 def _way_to(node: Node) -> list[Node]:
     """A value, and those from which it was only moved, cast or repeated, back to the computed one."""
     way = [node]
-    while len(set(node.parents)) == 1 and (node.only_moves or node.name == "convert_element_type"):
+    while len(set(node.parents)) == 1 and node.op and moves_or_casts(node.op):
         way.append(node := node.parents[0])
     return way
 

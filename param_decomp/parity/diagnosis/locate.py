@@ -21,8 +21,8 @@ from .fingerprints import relative_error
 from .layouts import rearranged
 from .matches import Matcher, sigmas
 from .pieces import blame_in_pieces
-from .search import Parting, find, misplaced_stop, rewritten_stretch
-from .trail import Budget, Iteration, Node, Trail, trail_of, walk_back
+from .search import Parting, find, misplaced_stop, rewritten_stretch, unmatched_walks
+from .trail import Budget, Iteration, Node, Trail, trail_of
 from .weights import wrong_weight
 
 # The unit roundoffs of the formats that a float32 program may drop into by mistake.
@@ -72,23 +72,23 @@ def diverge(
     theirs = reference if isinstance(reference, Trail) else noisy_trail(reference, widened, budget, catalogue)
     matcher = Matcher(ours, theirs)
     outputs = [ours.outputs[path] for path in failing], [theirs.outputs[path] for path in failing]
-    parting = find(*outputs, ours, matcher, budget)
+    walks = unmatched_walks(outputs, matcher, budget)
+    parting = find(outputs, walks, ours, matcher, budget)
     if parting is None:
         return unknown("no value on the way stands clear of its rounding noise")
     trips = ours.iterations | theirs.iterations
-    if weight := wrong_weight((ours, theirs), outputs, parting, matcher):
+    if weight := wrong_weight((ours, theirs), walks, parting, matcher):
         sides = _place(weight.candidate, trips), _place(weight.reference, trips)
         return Divergence(f"The weight {weight.sentence}", *sides, weight=weight.name)
     with np.errstate(all="ignore"):
-        blame = blame_in_pieces((ours, theirs), outputs, parting, matcher, budget)
+        blame = blame_in_pieces((ours, theirs), outputs, walks, parting, matcher, budget)
     if blame:
         places = [_place(node, trips) for node in blame.places]
         return Divergence(blame.summary, places[0], places[1]) if places else unknown(blame.summary)
     if miscounted := _trip_counts(parting, matcher, trips):
         return miscounted
     stop = misplaced_stop(parting, ours, theirs, matcher)
-    missing = walk_back(outputs[1], lambda node: not matcher.matches(node))
-    layout = None if stop or parting.permuted else rearranged(parting.candidate, missing, matcher, budget)
+    layout = None if stop or parting.permuted else rearranged(parting.candidate, walks[1], matcher, budget)
     if layout and layout.culprit:
         reader = _place(parting.candidate, trips)
         hint = f"no choice of axes in the product at {reader.position} gives the reference's result"
@@ -183,10 +183,9 @@ def _doubts(parting: Parting, matcher: Matcher) -> list[str]:
 
 
 def _arranging(moves: Sequence[Node], shown: Node) -> list[str]:
-    lines = _lines(moves, shown)
-    return [f"the operands hold the right values, so check too how they are arranged at {lines}"] * bool(
-        lines
-    )
+    if lines := _lines(moves, shown):
+        return [f"the operands hold the right values, so check too how they are arranged at {lines}"]
+    return []
 
 
 def _lines(nodes: Sequence[Node], shown: Node) -> str:

@@ -68,14 +68,18 @@ class _Couple(NamedTuple):
 
 
 def blame_in_pieces(
-    trails: Sequence[Trail], outputs: Sequence[list[Node]], parting: Parting, matcher: Matcher, budget: Budget
+    trails: Sequence[Trail],
+    outputs: Sequence[list[Node]],
+    walks: Sequence[list[Node]],
+    parting: Parting,
+    matcher: Matcher,
+    budget: Budget,
 ) -> Blame | None:
     """None if no work in pieces is involved, so that the `parting` of the plain search stands.
 
-    `trails` and the failing `outputs` are the candidate's and then the reference's.
+    `trails`, the failing `outputs` and their `unmatched_walks` are the candidate's and then the reference's.
     """
     unmatched = lambda node: not matcher.matches(node)
-    walks = [walk_back(nodes, unmatched) for nodes in outputs]
     cuts = [_cuts(walks[side], trails[side], trails[1 - side]) for side in (0, 1)]
     side = int(len(cuts[1]) > len(cuts[0]))  # The side that works in pieces.
     found = (parting.candidate, parting.reference)[side]

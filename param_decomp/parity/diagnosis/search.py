@@ -37,16 +37,29 @@ class Parting:
     frontier: tuple[Node, Node] | None = None  # On each side, the value just past the furthest agreement.
 
 
+def unmatched_walks(outputs: Sequence[list[Node]], matcher: Matcher, budget: Budget) -> list[list[Node]]:
+    """For each run, the values that lead to its failing outputs and match nothing in the other run."""
+    return [walk_back(nodes, functools.partial(_is_unmatched, matcher, budget)) for nodes in outputs]
+
+
+def _is_unmatched(matcher: Matcher, budget: Budget, node: Node) -> bool:
+    budget.spend()
+    return not matcher.matches(node)
+
+
 def find(
-    ours: Sequence[Node], theirs: Sequence[Node], candidate: Trail, matcher: Matcher, budget: Budget
+    outputs: Sequence[list[Node]],
+    walks: Sequence[list[Node]],
+    candidate: Trail,
+    matcher: Matcher,
+    budget: Budget,
 ) -> Parting | None:
-    """`ours` and `theirs` are the two runs' values of the failing outputs. None if the fault is too faint."""
+    """None if the fault is too faint.
 
-    def unmatched(node: Node) -> bool:
-        budget.spend()
-        return not matcher.matches(node)
-
-    wrong, missing = walk_back(ours, unmatched), walk_back(theirs, unmatched)
+    The failing `outputs` and their `unmatched_walks` are the candidate's and then the reference's.
+    """
+    (ours, theirs), (wrong, missing) = outputs, walks
+    unmatched = functools.partial(_is_unmatched, matcher, budget)
     if not wrong and sigmas(ours[0], theirs[0]) <= MATCH and ours[0].print.lies_as(theirs[0].print):
         # The error has faded into the fingerprints' noise by the end, but may stand out nearer its source.
         wrong, missing = (

@@ -123,14 +123,14 @@ def trail_of(
     """
     nodes: list[Node] = []
     noise = arithmetic.noise
-    operands = {var for op in program.block.walk() if not _only_moves(op) for var in op.inputs}
+    operands = {var for op in program.block.walk() if not moves_or_casts(op) for var in op.inputs}
     weighing = Weighing(catalogue, operands)
 
     def note(seen: Sighting) -> Node:
         budget.spend(_NODE_BYTES)
         op, var, host = seen.op, seen.var, to_host(seen.value)
         array = host.data if isinstance(host, Keys) else host
-        is_copied = (op is None or _only_moves(op)) and all(parent.is_copied for parent in seen.parents)
+        is_copied = (op is None or moves_or_casts(op)) and all(parent.is_copied for parent in seen.parents)
         # Inputs and a scan's rows are mostly weights, which hold no mask and would take long to search.
         if op is not None and op.name != "scan":
             array = masks_as_infinite(array)
@@ -169,7 +169,7 @@ def trail_of(
     )
 
 
-def _only_moves(op: Op) -> bool:
+def moves_or_casts(op: Op) -> bool:
     return bool(op.bodies) or kind_of(op) is Kind.EXACT or op.name == "convert_element_type"
 
 

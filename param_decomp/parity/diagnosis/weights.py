@@ -28,12 +28,11 @@ class WrongWeight(NamedTuple):
 
 
 def wrong_weight(
-    trails: Sequence[Trail], outputs: Sequence[list[Node]], parting: Parting, matcher: Matcher
+    trails: Sequence[Trail], walks: Sequence[list[Node]], parting: Parting, matcher: Matcher
 ) -> WrongWeight | None:
-    """`trails` and the failing `outputs` are the candidate's and then the reference's."""
+    """`trails` and their `unmatched_walks` are the candidate's and then the reference's."""
     if not any(use.name for node in trails[0].nodes for use in node.uses):
         return None
-    walks = [walk_back(nodes, lambda node: not matcher.matches(node)) for nodes in outputs]
     inquiry = _WeightInquiry(trails, walks, parting, matcher)
     return inquiry.misread() or inquiry.replaced() or inquiry.exchanged() or inquiry.crossed()
 
@@ -159,8 +158,8 @@ class _WeightInquiry:
         how = "are swapped, or the product of their results is transposed"
         theirs = self.matcher.matches(node)[0]
         if one and one == other:  # Both come from one fused matrix.
-            before = reversed(walk_back([product], lambda _: True))
-            if name := next((use.name for x, use in _uses(list(before)) if x.name == "dot_general"), None):
+            before = walk_back([product], lambda _: True)[::-1]
+            if name := next((use.name for x, use in _uses(before) if x.name == "dot_general"), None):
                 return WrongWeight(name, f"{name} has two parts that {how}", product, theirs)
         return self._swap(one, other, how, product, theirs)
 
