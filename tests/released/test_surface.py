@@ -7,7 +7,7 @@ import pytest
 
 from .surface import surface
 
-RELEASES = ["1ba9c60"]
+RELEASES = ["1ba9c60", "56a42ae"]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 
 
