@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from param_decomp import parity
-from param_decomp.parity.checks.judge import establish, judge_live
+from param_decomp.parity.checks.judge import judge_live
 from param_decomp.parity.checks.sides import Side
 from param_decomp.parity.comparison.tolerances import Options
 
@@ -55,13 +55,12 @@ def score(
 ) -> list[Comparison]:
     """Every comparison of a family. Parity's wrong verdicts and weakened checks are printed as they come."""
     family, results = FAMILIES[name], []
-    jitted = {v: jax.jit(functools.partial(family.program, v=v)) for v in ("", *family.variants)}
     chosen = [dtype for dtype in family.dtypes if dtype in dtypes]
     for dtype, scale, seed in itertools.product(
         chosen, family.scales if all_scales else family.scales[1:2], seeds
     ):
         with jax.enable_x64(dtype in DOUBLE):
-            for result in _compare(family, jitted, dtype, scale, seed, ours):
+            for result in _compare(family, dtype, scale, seed, ours):
                 results.append(result)
                 if ours:
                     _announce(result)
@@ -90,40 +89,64 @@ def _announce(result: Comparison) -> None:
         click.echo(f"weakened: {result}: {result.weakened[0]}")
 
 
-def _compare(
-    family: Family, jitted: dict[str, Callable[..., Any]], dtype: str, scale: float, seed: int, ours: bool
-) -> Iterator[Comparison]:
-    host = inputs(family, dtype, scale, seed)
+def candidates(
+    family: Family, reference: Callable[..., Any], host: tuple[Any, ...], dtype: str
+) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each variant's name, its function or else its outputs, and its outputs.
+
+    Bugs that change no bit are left out.
+    """
     args = jax.device_put(host)
-    functions = jitted if dtype in DOUBLE else jitted | {"eager": functools.partial(_eagerly, family.program)}
-    outputs = {v: jax.device_get(fn(*args)) for v, fn in functions.items()}
-    reference = outputs.pop("")
-    like_reference = lambda tree: jax.tree.map(lambda x, r: np.asarray(x).astype(r.dtype), tree, reference)
-    with jax.enable_x64(True):
-        exact = jax.device_get(jitted[""](*cast(host, "float64")))
+    expected = jax.device_get(reference(*args))
+    functions = {v: jax.jit(functools.partial(family.program, v=v)) for v in family.variants}
     if dtype not in DOUBLE:
-        outputs["double precision"] = like_reference(exact)
+        functions["eager"] = functools.partial(_eagerly, family.program)
+    for variant, fn in functions.items():
+        outputs = jax.device_get(fn(*args))
+        if family.kind(variant) == "rewrite" or not is_identical(outputs, expected):
+            yield variant, fn, outputs
+    values = {} if dtype in DOUBLE else {"double precision": _in_double_precision(reference, host)}
     if family.port:
         # NumPy sums half precision in half precision, which no port would want.
-        outputs["NumPy"] = like_reference(family.port(*cast(host, "float32" if dtype in HALF else dtype)))
-    check = _parity(jitted[""], args) if ours else None
+        values["NumPy"] = family.port(*cast(host, "float32" if dtype in HALF else dtype))
+    for variant, tree in values.items():
+        outputs = jax.tree.map(lambda x, like: np.asarray(x).astype(like.dtype), tree, expected)
+        yield variant, outputs, outputs
+
+
+def report_of(check: Callable[[], parity.Report]) -> parity.Report:
+    """The report of a check, whether it returns that or raises it."""
+    try:
+        return check()
+    except (parity.Mismatch, parity.Inconclusive) as error:
+        return error.report
+
+
+def _compare(family: Family, dtype: str, scale: float, seed: int, ours: bool) -> Iterator[Comparison]:
+    host, jitted = inputs(family, dtype, scale, seed), jax.jit(family.program)
+    args = jax.device_put(host)
+    reference, exact = jax.device_get(jitted(*args)), _in_double_precision(jitted, host)
+    check = _parity(jitted, args) if ours else None
     leaf_dtypes = [str(leaf.dtype) for leaf in jax.tree.leaves(reference)]
-    for variant, got in outputs.items():
-        kind = family.kind(variant)
-        if kind != "rewrite" and is_identical(got, reference):
-            continue
+    for variant, candidate, got in candidates(family, jitted, host, dtype):
         leaves = list(zip(_wide(got), _wide(reference), _wide(exact), leaf_dtypes, strict=True))
         verdicts = {
             n: "pass" if all(rule(*x) for x in leaves) else "fail" for n, rule in peers(dtype).items()
         }
         used, weakened = None, ()
         if check:
-            report = check(functions.get(variant, got))
+            report = report_of(functools.partial(check, candidate))
             verdicts, used, weakened = {"parity": report.verdict} | verdicts, report.used, report.weakened
         is_evident, is_scalar = any(_is_evident(*x) for x in leaves), all(not x[1].ndim for x in leaves)
+        kind = family.kind(variant)
         yield Comparison(
             family.name, variant, dtype, scale, seed, kind, is_evident, is_scalar, verdicts, used, weakened
         )
+
+
+def _in_double_precision(program: Callable[..., Any], host: tuple[Any, ...]) -> Any:
+    with jax.enable_x64(True):
+        return jax.device_get(program(*cast(host, "float64")))
 
 
 def _eagerly(program: Callable[..., Any], *args: Any) -> Any:
@@ -135,15 +158,12 @@ def _parity(fn: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[Any], pa
     """Judges a function as `assert_parity` does, or its outputs. It locates nothing."""
     options = Options()
     reference = Side(fn, args, options)
-    baseline = functools.cache(lambda: establish(reference, options))
+    baseline = functools.cache(lambda: parity.measure(fn, *args))
 
     def check(candidate: Any) -> parity.Report:
-        try:
-            if not callable(candidate):
-                return baseline().compare(candidate)
-            return judge_live(Side(candidate, args, options), reference, options, diagnose=False)
-        except parity.Inconclusive as refusal:
-            return refusal.report
+        if not callable(candidate):
+            return baseline().compare(candidate)
+        return judge_live(Side(candidate, args, options), reference, options, diagnose=False)
 
     return check
 
