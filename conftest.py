@@ -32,4 +32,4 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def without_diagnosis(monkeypatch):
     """Failures keep their verdict, and skip the seconds that it takes to locate and explain them."""
-    monkeypatch.setattr("param_decomp.parity.checks.judge.explained", lambda failure, *sides: failure.report)
+    monkeypatch.setenv("PARITY_LOCATE_SECONDS", "0")

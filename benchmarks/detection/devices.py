@@ -11,10 +11,11 @@ import jax
 
 from param_decomp import parity
 from param_decomp.parity.accelerators import Accelerator
-from param_decomp.parity.checks.accelerated import FAILS_ON_CPU
-from param_decomp.parity.checks.judge import establish, judge
+from param_decomp.parity.checks.check import judge_candidate
 from param_decomp.parity.checks.sides import Side
+from param_decomp.parity.checks.standards import standard_of
 from param_decomp.parity.comparison.tolerances import Options
+from param_decomp.parity.reports.findings import Kind
 
 from .programs import FAMILIES
 from .rules import DOUBLE
@@ -44,7 +45,7 @@ def score_devices(
 ) -> list[Outcome]:
     """Every jitted variant of a family under each device. Wrong verdicts are printed as they come.
 
-    The devices share the reference's baseline, and the verdict on a variant that fails on the CPU.
+    The devices share the reference's standard, and the verdict on a variant that fails on the CPU.
     """
     family, options, outcomes = FAMILIES[name], Options(), []
     jitted = {v: jax.jit(functools.partial(family.program, v=v)) for v in ("", *family.variants)}
@@ -54,16 +55,17 @@ def score_devices(
         with jax.enable_x64(dtype in DOUBLE):
             args = jax.device_put(inputs(family, dtype, scale, seed))
             reference = Side(jitted[""], args, options)
-            baseline = establish(reference, options)
-            expected = [leaf.value for leaf in baseline.expected.values()]
+            standard = standard_of(reference)
+            expected = [leaf.value for leaf in standard.expected.values()]
             for variant in family.variants if bugs else family.rewrites:
                 candidate, is_bug = Side(jitted[variant], args, options), family.kind(variant) != "rewrite"
-                if is_bug and is_identical([leaf.value for leaf in candidate.run().values()], expected):
+                if is_bug and is_identical([leaf.value for leaf in candidate.outputs().values()], expected):
                     continue
                 report: parity.Report | None = None
                 for device in devices:
-                    if report is None or report.unsimulated != FAILS_ON_CPU:
-                        report = judge(candidate, baseline, options, reference, device=device, diagnose=False)
+                    if report is None or Kind.FAILS_ON_CPU not in report.kinds:
+                        candidate.device = device
+                        report = judge_candidate(candidate, reference, standard).report
                     facts = report.verdict, report.used, bool(report.simulated), report.looser
                     outcomes.append(Outcome(device.name, dtype, is_bug, *facts))
                     case = f"{name} / {variant} / {dtype} / scale {scale:g} / seed {seed} / {device.name}"

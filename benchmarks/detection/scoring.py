@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from param_decomp import parity
-from param_decomp.parity.checks.judge import judge_live
+from param_decomp.parity.checks.check import judge_candidate, one_check
 from param_decomp.parity.checks.sides import Side
 from param_decomp.parity.comparison.tolerances import Options
 
@@ -163,7 +163,8 @@ def _parity(fn: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[Any], pa
     def check(candidate: Any) -> parity.Report:
         if not callable(candidate):
             return baseline().compare(candidate)
-        return judge_live(Side(candidate, args, options), reference, options, diagnose=False)
+        with one_check():
+            return judge_candidate(Side(candidate, args, options), reference).report
 
     return check
 

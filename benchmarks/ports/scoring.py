@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from param_decomp import parity
+from param_decomp.parity.checks.check import check, one_check
 from param_decomp.parity.checks.explanation import trail_to_pin
-from param_decomp.parity.checks.judge import establish, judge, judge_live
 from param_decomp.parity.checks.sides import Side
+from param_decomp.parity.checks.standards import standard_of
 from param_decomp.parity.comparison.tolerances import Options
 
 _copies = itertools.count()
@@ -36,8 +37,8 @@ class Trial:
         self.reference = Side(parity.from_torch(model, checkpoint.call), self.inputs, Options())
         self.pin = None
         if is_pinned:
-            baseline = establish(self.reference, Options())
-            self.pin = dataclasses.replace(baseline, trail=trail_to_pin(baseline, self.reference)[0])
+            standard = standard_of(self.reference)
+            self.pin = dataclasses.replace(standard, trail=trail_to_pin(standard, self.reference)[0])
 
     def outcome(self, bug=None):
         folder = self.scratch / f"port_{next(_copies)}"
@@ -52,7 +53,8 @@ class Trial:
         module = lambda name: importlib.import_module(f"{folder.name}.{name}")
         port = self.checkpoint.build(module, self.scratch / "model", self.dtype)
         side = Side(port, self.inputs, Options())
-        report = judge(side, self.pin, Options()) if self.pin else judge_live(side, self.reference, Options())
+        with one_check():
+            report = check(side, None if self.pin else self.reference, self.pin)
         return Outcome(
             report, place(report.divergence, bug, line) if bug and report.verdict == "fail" else ""
         )

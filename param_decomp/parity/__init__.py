@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .checks.baseline import Baseline as Baseline
+    from .checks.baseline import measure as measure
     from .checks.functions import assert_parity as assert_parity
     from .checks.functions import locate as locate
-    from .checks.measure import measure as measure
     from .checks.variants import assert_variants as assert_variants
     from .comparison.close import assert_close as assert_close
     from .comparison.close import compare as compare
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from .errors import Mismatch as Mismatch
     from .errors import PinError as PinError
     from .files.arrays import load as load
-    from .noise.baseline import Baseline as Baseline
     from .pins.case import Case as Case
     from .pins.generator import pin as pin
     from .pins.pin import frozen as frozen

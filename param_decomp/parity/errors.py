@@ -19,6 +19,14 @@ class Inconclusive(_Judged):
     """The check cannot tell: a decision flipped, or rounding noise swamps the result."""
 
 
+class PreconditionFailed(Exception):
+    """A check cannot be made. Its edge records the `report`, and raises that as the verdict."""
+
+    def __init__(self, report: Any) -> None:
+        super().__init__(report)
+        self.report = report
+
+
 class DonationError(AssertionError):
     """A donation is unsafe, or did not happen."""
 

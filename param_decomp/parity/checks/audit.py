@@ -1,36 +1,35 @@
-"""Setting up an audit of a baseline: trace its reference, and judge each faulty run as a check would."""
+"""Setting up an audit of a standard: trace its reference, and judge each faulty run as a check would."""
 
-import dataclasses
-
-from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf
 from ..diagnosis.audit import Audit, Outputs
 from ..errors import UnusableError
-from ..noise.baseline import Baseline, verdict
 from ..programs.trace import Untraceable
 from ..reports.report import Report
+from ..verdict.judge import judge
+from ..verdict.standard import Standard
 from .sides import Side
 
 
-def audit(reference: Side, baseline: Baseline, options: Options) -> Audit:
+def audit(reference: Side, standard: Standard) -> Audit:
     """Compile the reference with its faults. Iterating over the result plants them, line by line."""
     try:
-        program = reference.program(baseline.expected)
+        program = reference.program(standard.expected)
     except Untraceable as error:
         raise UnusableError(
             f"Faults cannot be planted, since JAX cannot trace the reference ({error})."
         ) from None
     # A pin in half precision sees a fault through its wide result.
-    wide = None if options.is_fixed else baseline.wide
-    baseline = wide or baseline
-    expected = {path: leaf for path, leaf in baseline.expected.items() if path in program.names}
+    is_wide = standard.wide is not None and not reference.options.is_fixed
+    standard = (standard.for_wide_runs() if is_wide else standard).only(program.names)
 
-    def judged(outputs: Outputs) -> Report:
-        actual = {path: Leaf(leaf.name, outputs[path]) for path, leaf in expected.items()}
-        return verdict(actual, dataclasses.replace(baseline, expected=expected), options)
+    def report_on(outputs: Outputs) -> Report:
+        leaves = {path: Leaf(leaf.name, outputs[path]) for path, leaf in standard.expected.items()}
+        return judge(leaves, standard, reference.options).report
 
-    planted = Audit(program, 32 if wide else 0, catches=lambda outputs: judged(outputs).verdict == "fail")
-    if not (report := judged(planted.faultless)).ok:
+    planted = Audit(
+        program, 32 if is_wide else 0, catches=lambda outputs: report_on(outputs).verdict == "fail"
+    )
+    if not (report := report_on(planted.faultless)).ok:
         raise UnusableError(
             f"The reference does not pass even with no fault planted; run `parity regen`.\n{report}"
         )

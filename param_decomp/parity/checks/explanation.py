@@ -1,4 +1,4 @@
-"""What a failure says beyond its numbers: which side is nearer the truth, and which line is at fault."""
+"""What a failure says beyond its numbers: which line is at fault, and which side is nearer the truth."""
 
 import contextlib
 import dataclasses
@@ -11,103 +11,152 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..diagnosis.locate import diverge, noisy_trail, unknown
 from ..diagnosis.pinned_trail import packed, unpacked
-from ..diagnosis.precision import nearer_the_truth, where_precision_is_lost
+from ..diagnosis.precision import nearer_the_truth, where_device_loses_precision, where_precision_is_lost
 from ..diagnosis.trail import Budget, OverBudget
 from ..engine.noise_model import NoiseModel
-from ..noise.baseline import Baseline
+from ..programs.program import Program
 from ..programs.trace import Untraceable, first_line
 from ..progress import stage
 from ..reports.divergence import Divergence
+from ..reports.findings import Finding, Kind
 from ..reports.report import Report
 from ..settings import settings
-from .questions import Judgement
+from ..verdict.decide import Reason
+from ..verdict.formula import Programs, compare_formulas
+from ..verdict.judge import Judgement, judge
+from ..verdict.standard import Standard
+from .alignment import align
 from .sides import Side
 
 
 @stage("locating", is_limited=False)
-def explained(failure: Judgement, candidate: Side, reference: Side | None) -> Report:
-    """The failure's report with its diagnosis. Whatever goes wrong here, the verdict stands."""
-    paths = _failing(failure)
-    if (
-        not settings().locate_seconds
-        or not paths
-        or not (reference or failure.baseline.trail or failure.is_imprecise)
-    ):
-        return failure.report
-    budget = Budget(settings().locate_seconds, settings().locate_megabytes)
-    report = dataclasses.replace(failure.report, divergence=_located(failure, candidate, reference, budget))
-    pair = next(pairs({paths[0]: failure.actual[paths[0]]}, {paths[0]: failure.baseline.expected[paths[0]]}))
-    # In half precision the two questions have already told the formula from the precision.
-    if failure.baseline.wide or not (isinstance(pair, Pair) and is_inexact(pair.expected.dtype)):
+def explain(failure: Judgement, candidate: Side, reference: Side | None) -> Report:
+    """Add a diagnosis to a failure's report. Whatever goes wrong here, the verdict stands."""
+    report, standard, paths = failure.report, failure.standard, _failing_paths(failure)
+    if report.divergence or not paths:
         return report
-    with contextlib.suppress(OverBudget):
-        budget.spend()
-        programs = (
-            side.program_or_none(failure.baseline.expected) if side else None
-            for side in (candidate, reference)
+    if reference and standard.is_pinned and not report.simulated and _has_changed(reference, standard):
+        changed = Finding(Kind.REFERENCE_CHANGED, has_trail=bool(standard.trail))
+        report, reference = report.with_caveats(changed), None
+    if not settings().locate_seconds:
+        return report
+    budget = Budget(settings().locate_seconds, settings().locate_megabytes)
+    is_imprecise = failure.reasons.get(paths[0]) is Reason.LESS_PRECISE
+    program = candidate.program_or_none(standard.expected) if candidate.device else None
+    if program and candidate.device and (report.simulated or is_imprecise):
+        report = dataclasses.replace(
+            report, divergence=where_device_loses_precision(program, paths[0], candidate.device)
         )
-        if np.isfinite(report.used) and (sentence := nearer_the_truth(pair, *programs)):
-            report = report.with_notes(sentence)
+    # A candidate that was simulated has passed on the CPU, where the two sides would only agree again.
+    if report.divergence or report.simulated or not (reference or standard.trail or is_imprecise):
+        return report
+    report = dataclasses.replace(report, divergence=_find_divergence(failure, candidate, reference, budget))
+    pair = next(pairs({paths[0]: failure.outputs[paths[0]]}, standard.only(paths[:1]).expected))
+    # In half precision the two questions have already told the formula from the precision.
+    if (
+        isinstance(pair, Pair)
+        and is_inexact(pair.expected.dtype)
+        and not _has_wide_result(standard, paths[0])
+    ):
+        with contextlib.suppress(OverBudget):
+            budget.spend()
+            programs = (
+                side.program_or_none(standard.expected) if side else None for side in (candidate, reference)
+            )
+            report = report.with_caveats(
+                *nearer_the_truth(pair, *programs) if np.isfinite(report.used) else ()
+            )
     return report
 
 
 @stage("locating", is_limited=False)
-def located(failure: Judgement, candidate: Side, reference: Side) -> Divergence:
-    """Where the two sides part. It was asked for, so a budget of 0 does not turn it off."""
+def locate_failure(failure: Judgement, candidate: Side, reference: Side) -> Divergence:
+    """Find where the two sides part. It was asked for, so a budget of 0 does not turn it off."""
     budget = Budget(settings().locate_seconds or np.inf, settings().locate_megabytes)
-    return _located(failure, candidate, reference, budget)
+    return failure.report.divergence or _find_divergence(failure, candidate, reference, budget)
 
 
 @stage("keeping a trail", is_limited=False)
-def trail_to_pin(baseline: Baseline, reference: Side) -> tuple[bytes, list[str]]:
-    """What a pin keeps of its reference's trail, and a warning if that could not be made."""
-    program, given = reference.program_or_none(baseline.expected), settings()
-    if not (program and baseline.noise and given.trail_kilobytes and given.locate_seconds):
+def trail_to_pin(standard: Standard, reference: Side) -> tuple[bytes, list[Finding]]:
+    """Make what a pin keeps of its reference's trail, or a warning that says why that failed."""
+    program, given = reference.program_or_none(standard.expected), settings()
+    if not (program and standard.noise and given.trail_kilobytes and given.locate_seconds):
         return b"", []
     # Nothing will be compared element by element, so no value is kept beside its fingerprint.
     budget = Budget(given.locate_seconds, given.locate_megabytes, keeps_values=False)
     try:
         catalogue = Catalogue.of(program.weights)
-        trail = noisy_trail(program.unrolled, baseline.wide is not None, budget, catalogue, for_pin=True)
+        trail = noisy_trail(program.unrolled, standard.wide is not None, budget, catalogue, for_pin=True)
         content = packed(trail, given.root, int(given.trail_kilobytes * 1000))
-        problem = "" if content else "its outputs alone are over trail_kilobytes in [tool.parity]"
+        problem = "its outputs alone are over trail_kilobytes in [tool.parity]"
     except Exception as error:  # Any operation may refuse to run alone, and the pin is good without.
         content, problem = b"", str(error) if isinstance(error, OverBudget) else first_line(error)
-    warnings = [f"the pin has no trail, so only a reference that still runs can locate a failure: {problem}"]
-    return content, warnings if problem else []
+    return content, [] if content else [Finding(Kind.NO_TRAIL, reason=problem)]
 
 
-def _failing(failure: Judgement) -> list[Path]:
-    """The bad leaves that both sides have, worst first."""
-    shared = failure.baseline.expected.keys() & failure.actual.keys()
-    return [leaf.path for leaf in failure.report.bad_leaves if leaf.path in shared]
+def _failing_paths(failure: Judgement) -> list[Path]:
+    """List the bad leaves that both sides have, worst first. Another formula comes before lost precision."""
+    shared = failure.standard.expected.keys() & failure.outputs.keys()
+    paths = [
+        leaf.path for leaf in failure.report.failed_leaves or failure.report.bad_leaves if leaf.path in shared
+    ]
+    return [path for path in paths if failure.reasons.get(path) is not Reason.LESS_PRECISE] or paths
 
 
-def _located(failure: Judgement, candidate: Side, reference: Side | None, budget: Budget) -> Divergence:
-    programs = []
+def _has_wide_result(standard: Standard, path: Path) -> bool:
+    return standard.wide is not None and path in standard.wide.values
+
+
+def _has_changed(reference: Side, pinned: Standard) -> bool:
+    """Whether a pin's reference no longer gives the pinned outputs."""
+    try:
+        outputs, standard = align(reference, pinned)
+        programs = Programs(lambda: reference.program(standard.expected), lambda: None)
+        options = dataclasses.replace(reference.options, allow_nan=True)
+        judgement = judge(
+            outputs, standard, options, lambda leaves: compare_formulas(programs, outputs, standard, leaves)
+        )
+    except Exception:  # It is the user's code. If it no longer runs, that must not hide the mismatch.
+        return True
+    return bool(judgement.report.failed_leaves)
+
+
+def _find_divergence(
+    failure: Judgement, candidate: Side, reference: Side | None, budget: Budget
+) -> Divergence:
+    standard, paths, programs = failure.standard, _failing_paths(failure), []
     for role, side in (("candidate", candidate), ("reference", reference)):
         try:
-            programs += [side.program(failure.baseline.expected).unrolled] if side else []
+            programs += [side.program(standard.expected).unrolled] if side else []
         except Untraceable as error:
             return unknown(f"JAX cannot trace the {role} ({error}){error.advice}")
-    paths, baseline, formula = _failing(failure), failure.baseline, failure.other_formula
+    if not paths:
+        return unknown("the failing leaves are not arrays that both sides compute")
+    is_half, answer = _has_wide_result(standard, paths[0]), failure.answers.get(paths[0])
     try:
         # A cast down in a float32 program shows plainly beside the reference, which says more.
-        is_cast = (
-            len(programs) == 2 and not baseline.wide and bool(NoiseModel(programs[0].block).facts.coarse)
-        )
-        if failure.is_imprecise and not is_cast:
-            return where_precision_is_lost(programs[0], paths[0], failure.actual[paths[0]].value, budget)
-        widened = bool(formula and baseline.wide)
-        if formula and widened:
-            programs[: len(formula.sides)] = [side.applied(unrolled=True) for side in formula.sides]
-            paths = [path for path in paths if path in formula.baseline.expected]
-        elif baseline.wide and reference is None:
+        is_cast = reference and not is_half and _is_coarse(programs[0], paths[0])
+        if failure.reasons.get(paths[0]) is Reason.LESS_PRECISE and not is_cast:
+            return where_precision_is_lost(programs[0], paths[0], failure.outputs[paths[0]].value, budget)
+        # The trail of a pin with a wide result is that of a wide run, for its float32 leaves too.
+        is_wide = bool(answer and is_half) or (reference is None and standard.wide is not None)
+        if is_half and not answer and reference is None:
             return unknown("the pin's trail is that of a wide run, and the candidate was not run wider")
-        theirs = programs[1] if reference else unpacked(baseline.trail)
-        standard = formula.baseline if formula and widened else baseline
-        return diverge(programs[0], theirs, paths, standard, budget, widened)
+        if is_wide:
+            truths = {p: x.pair.expected for p, x in failure.answers.items() if _has_wide_result(standard, p)}
+            standard = standard.for_wide_runs(truths)
+            programs = [
+                answer.reading.apply(program, 32) if answer and is_half else program for program in programs
+            ]
+        paths = [path for path in paths if _has_wide_result(failure.standard, path) == is_half]
+        theirs = programs[1] if reference else unpacked(failure.standard.trail)
+        return diverge(programs[0], theirs, paths, standard, budget, is_wide)
     except OverBudget as error:
         return unknown(str(error))
     except Exception as error:  # Any operation may refuse to run alone, and the mismatch must still be shown.
         return unknown(f"running one operation at a time gave {first_line(error)}")
+
+
+def _is_coarse(program: Program, path: Path) -> bool:
+    outputs = dict(zip(program.names, program.block.outputs, strict=True))
+    return outputs.get(path) in NoiseModel(program.block).facts.coarse

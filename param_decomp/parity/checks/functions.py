@@ -4,12 +4,14 @@ from typing import Any
 
 from ..comparison.tolerances import Options
 from ..comparison.where import masks_of
+from ..devices.simulation import present_device
+from ..diagnosis.locate import unknown
 from ..programs.calls import Function
 from ..reports.divergence import Divergence
 from ..reports.ledger import conclude
 from ..reports.report import Report
-from .accelerated import present_device
-from .judge import divergence, judge_live
+from .check import check, judge_candidate, one_check
+from .explanation import locate_failure
 from .sides import Side
 
 
@@ -31,25 +33,31 @@ def assert_parity(
     output elements to compare along their leading axes.
     """
     __tracebackhide__ = True
-    _require_functions(candidate, reference)
     options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)))
-    ours, theirs = Side(candidate, args, options), Side(reference, args, options)
-    return conclude(judge_live(ours, theirs, options, present_device()))
+    with one_check():
+        return conclude(check(*_sides(candidate, reference, args, options)))
 
 
 def locate(
     candidate: Function, reference: Function, *args: Any, grad: bool = False, where: Any = None
 ) -> Divergence | None:
-    """None if the two functions differ by rounding at most, and else the line where they part."""
+    """Find the line where two functions part. Returns None if they differ by rounding at most."""
     __tracebackhide__ = True
-    _require_functions(candidate, reference)
-    options = Options(grad, allow_nan=True, where=masks_of(where, ("output",)))
-    return divergence(
-        Side(candidate, args, options), Side(reference, args, options), options, present_device()
+    sides = _sides(
+        candidate, reference, args, Options(grad, allow_nan=True, where=masks_of(where, ("output",)))
     )
+    with one_check():
+        judgement = judge_candidate(*sides)
+        if (report := judgement.report).ok:
+            return None
+        if report.used <= 1:
+            return unknown(f"rounding noise swamps {report.bad_leaves[0].name}, so they may not part at all")
+        return locate_failure(judgement, *sides)
 
 
-def _require_functions(candidate: object, reference: object) -> None:
+def _sides(
+    candidate: Function, reference: Function, args: tuple[Any, ...], options: Options
+) -> tuple[Side, Side]:
     __tracebackhide__ = True
     for role, fn in (("candidate", candidate), ("reference", reference)):
         if not callable(fn):
@@ -57,3 +65,5 @@ def _require_functions(candidate: object, reference: object) -> None:
                 f"The {role} must be a function, not {type(fn).__name__}. "
                 "To compare values, use assert_close(actual, expected)."
             )
+    device = present_device()
+    return Side(candidate, args, options, device), Side(reference, args, options, device)

@@ -3,81 +3,97 @@
 What lies below takes the leaves and the `Program` that come from here, and never the function itself.
 """
 
-import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from ..accelerators import Accelerator
 from ..comparison.host import Keys, Unreadable, to_host
-from ..comparison.tolerances import Options
-from ..comparison.trees import Leaf, Leaves, is_tensor
+from ..comparison.tolerances import Options, is_inexact
+from ..comparison.trees import Leaf, Leaves, is_array, is_tensor
+from ..devices.simulation import run_on
 from ..engine.rules.table import definition_of, registered_name
 from ..engine.rules.widths import HALF
-from ..errors import Mismatch
+from ..errors import PreconditionFailed
 from ..programs.calls import Call, Function, argument_leaves, observe
-from ..programs.notices import Notices, heard_by
+from ..programs.notices import Notices, collect_notices
 from ..programs.program import Op, Program
 from ..programs.pytorch.wrapper import from_torch, is_module
 from ..programs.trace import Untraceable, trace
 from ..progress import stage
+from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport, Report
 
 
 class Side:
-    """A candidate or a reference, with its arguments. It is traced once, and only if that is needed."""
+    """A candidate or a reference, with its arguments. It is called once and traced once, if that is needed.
 
-    def __init__(self, fn: Function, args: Sequence[Any], options: Options) -> None:
+    `device` is the one that the check is made for, and None is the CPU.
+    """
+
+    def __init__(
+        self, fn: Function, args: Sequence[Any], options: Options, device: Accelerator | None = None
+    ) -> None:
         # A module that is given tensors is called as it is, since the other side must take those too.
         is_bare = is_module(fn) and not any(is_tensor(leaf.value) for leaf in argument_leaves(args).values())
-        self.call = Call(_wrapped(fn) if is_bare else fn, tuple(args), options.grad, options.where)
-        self.notices = Notices()
-        self._firsts: dict[bool, Leaves] = {}
+        self.call = Call(from_torch(fn) if is_bare else fn, tuple(args), options.grad, options.where)
+        self.options, self.device, self.notices = options, device, Notices()
+        self._leaves: dict[bool, Leaves] = {}
         self._traces: dict[bool, Program | Untraceable] = {}
-        # Those in half precision whose place a registered function has taken in the trace.
-        self.kernels: set[str] = set()
 
-    def first(self, is_reference: bool = False) -> Leaves:
-        """The leaves of `expected` or of `run`, from one call however often they are asked for."""
-        __tracebackhide__ = True
-        if is_reference not in self._firsts:
-            self._firsts[is_reference] = self.expected() if is_reference else self.run()
-        return self._firsts[is_reference]
+    @property
+    def real_device(self) -> Accelerator | None:
+        """The device on which its own calls run. Under simulation that is the CPU."""
+        return None if self.device and self.device.is_simulated else self.device
 
-    def run(self) -> Leaves:
-        """What a new call returns, mutates and differentiates to."""
+    def outputs(self) -> Leaves:
+        """Give what the function returns, mutates and differentiates to."""
         __tracebackhide__ = True
-        with heard_by(self.notices):
-            return observe(self.call)
+        if False not in self._leaves:
+            self._leaves[False] = self.call_again()
+        return self._leaves[False]
 
     def expected(self) -> Leaves:
-        """The same for a reference, whose outputs the masks must fit, as copies on the host."""
+        """Give the same for a reference, whose outputs the masks must fit, as copies on the host."""
         __tracebackhide__ = True
-        with heard_by(self.notices):
-            return kept(observe(dataclasses.replace(self.call, is_reference=True)))
+        if True not in self._leaves:
+            self._leaves[True] = copy_to_host(self.call_again(is_reference=True))
+        return self._leaves[True]
+
+    def call_again(self, is_reference: bool = False) -> Leaves:
+        """Make a new call. Under simulation it may use dot algorithms for which a CPU has no code."""
+        __tracebackhide__ = True
+        try:
+            with collect_notices(self.notices):
+                return observe(dataclasses.replace(self.call, is_reference=is_reference))
+        except ValueError as error:
+            if self.device is self.real_device or "not supported by dot_general on CPU" not in str(error):
+                raise
+            if (program := self.program_or_none({})) is None:
+                raise
+        others: Leaves = {}
+        jax.eval_shape(
+            lambda: others.update((p, x) for p, x in observe(self.call).items() if p not in program.names)
+        )
+        return others | run_on(None, program)
 
     def program(self, expected: Leaves) -> Program:
-        """The traced function, for outputs like the `expected` ones. Raises `Untraceable`."""
+        """Trace the function, for outputs like the `expected` ones. Raises `Untraceable`."""
         # Plain operators on NumPy arguments keep 64 bits whatever JAX's setting, and so must their trace.
         arrays = (leaf.value for leaf in expected.values() if isinstance(leaf.value, np.ndarray))
         x64 = any(array.dtype in (np.float64, np.complex128) for array in arrays)
         if x64 not in self._traces:
             try:
-                with heard_by(self.notices), stage("tracing"):
-                    self._traces[x64] = trace(self.call, self._definition_of, x64=x64)
+                self._traces[x64] = self._trace(x64)
             except Untraceable as error:
                 self._traces[x64] = error
         if isinstance(traced := self._traces[x64], Untraceable):
             raise traced
         return traced
-
-    def as_written(self) -> "Side":
-        """This side without the `matmul_precision` setting, so that its trace shows what it asks for."""
-        side = copy.copy(self)
-        side.call, side._traces = dataclasses.replace(self.call, is_as_written=True), {}
-        return side
 
     def program_or_none(self, expected: Leaves) -> Program | None:
         try:
@@ -85,41 +101,54 @@ class Side:
         except Untraceable:
             return None
 
-    def _definition_of(self, op: Op) -> Callable[..., Any] | None:
-        if (name := registered_name(op)) and any(var.dtype in HALF for var in (*op.inputs, *op.outputs)):
-            self.kernels.add(name)
-        return definition_of(op)
+    def measurable_program(self, expected: Leaves) -> Program:
+        """Trace the function, and raise `Untraceable` too if the trace holds none of its arithmetic.
+
+        NumPy or PyTorch code runs under a trace if it reads only concrete integers.
+        """
+        program = self.program(expected)
+        arrays = sum(is_array(leaf.value) for leaf in argument_leaves(self.call.args).values())
+        floats = [
+            p for p, (_, x) in expected.items() if p[0] == "output" and is_inexact(getattr(x, "dtype", None))
+        ]
+        is_outside = program.arguments < arrays or program.names.keys().isdisjoint(floats)
+        if floats and program.computed.isdisjoint(floats) and is_outside:
+            raise Untraceable("it computes its outputs outside JAX")
+        return program
+
+    def as_written(self) -> "Side":
+        """Return this side without the `matmul_precision` setting, to trace what it asks for itself."""
+        side = copy.copy(self)
+        side.call, side._traces = dataclasses.replace(self.call, is_as_written=True), {}
+        return side
+
+    def _trace(self, x64: bool) -> Program:
+        replaced = set()
+
+        def find_definition(op: Op) -> Callable[..., Any] | None:
+            if (name := registered_name(op)) and any(var.dtype in HALF for var in (*op.inputs, *op.outputs)):
+                replaced.add(name)
+            return definition_of(op)
+
+        with collect_notices(self.notices), stage("tracing"):
+            program = trace(self.call, find_definition, x64=x64)
+        return dataclasses.replace(program, replaced_kernels=tuple(sorted(replaced)))
 
 
-def _wrapped(module: Function) -> Function:
-    """A PyTorch module on JAX arrays. One that is written to take NumPy arrays still gets them."""
-    program = from_torch(module)
-
-    def call(*args: Any) -> Any:
-        __tracebackhide__ = True
-        try:
-            return program(*args)
-        except (TypeError, AttributeError):
-            with contextlib.suppress(Exception):  # It is the user's code, and the first error says more.
-                return module(*args)
-            raise
-
-    return call
-
-
-def kept(leaves: Leaves) -> Leaves:
-    """Host copies of a reference's leaves, which no later donation or mutation can touch."""
+def copy_to_host(leaves: Leaves) -> Leaves:
+    """Copy a reference's leaves, so that no later donation or mutation can touch them."""
     __tracebackhide__ = True
     copies, faults = {}, []
     for path, (name, value) in leaves.items():
         try:
             host = to_host(value)
         except Unreadable as error:
-            faults.append(LeafReport.broken(path, name, f"the reference's leaf {error}"))
+            finding = Finding(Kind.UNREADABLE, side="reference's", problem=str(error))
+            faults.append(LeafReport.broken(path, name, finding))
             continue
         if isinstance(host, Keys):
             host = Keys(host.data.copy(), host.impl)
         copies[path] = Leaf(name, host.copy() if isinstance(host, np.ndarray) else host)
     if faults:
-        raise Mismatch(Report(tuple(faults)))
+        raise PreconditionFailed(Report(tuple(faults)))
     return copies

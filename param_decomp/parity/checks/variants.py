@@ -11,23 +11,21 @@ import numpy as np
 
 from ..comparison.tolerances import Options
 from ..comparison.trees import Leaves, Path, flatten, is_array, open_node, rebuild
-from ..errors import Inconclusive
-from ..noise.baseline import Baseline
+from ..devices.simulation import present_device
+from ..errors import PreconditionFailed
 from ..programs.calls import Function
+from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
-from .accelerated import present_device
-from .judge import establish, judge
+from ..verdict.standard import Standard
+from .check import check, one_check
 from .sides import Side
+from .standards import standard_of
 
 Arrays = list[Any]
 OnArrays = Callable[[Arrays], Arrays]
 
 # What the other rows of a vmapped batch are scaled by. Near 1, so that they stay valid inputs.
 _NEIGHBOURS = (0.875, 0.75)
-_LOST = (
-    "under jit a function changes a copy of a dict, list or dataclass, so its caller never sees the change. "
-    "Return the changed container, or work on a copy of it"
-)
 
 
 def assert_variants(
@@ -47,13 +45,16 @@ def assert_variants(
     if not callable(fn):
         raise TypeError(f"assert_variants takes a function, not {type(fn).__name__}.")
     options, doubts = Options(grad, rtol, atol, allow_nan), []
-    given, device = Side(fn, args, options), present_device()
-    try:
-        baseline = establish(given, options, device=device)
-    except Inconclusive as refusal:
-        # A function that differs from its own trace is what this check looks for: go on to name the variant.
-        baseline = Baseline(given.expected(), None)
-        doubts.append(refusal.report)
+    device = present_device()
+    given = Side(fn, args, options, device)
+    with one_check():
+        expected = given.expected()
+        try:
+            standard = standard_of(given)
+        except PreconditionFailed as refusal:
+            # A function that differs from its own trace is what this looks for, so it goes on to name it.
+            standard = Standard(expected)
+            doubts.append(refusal.report)
     reference = None if doubts else given
     variants = {
         "jitted": _transformed(fn, jax.jit),
@@ -62,14 +63,15 @@ def assert_variants(
         "rematerialised": _transformed(fn, jax.checkpoint),
     }
     for name, variant in variants.items():
-        try:
-            report = judge(Side(variant, args, options), baseline, options, reference, device=device)
-        except Exception as error:
-            error.add_note(f"This came from the {name} variant. The function runs as given.")
-            raise
+        with one_check(f"{name} variant"):
+            try:
+                report = check(Side(variant, args, options, device), reference, standard)
+            except Exception as error:
+                error.add_note(f"This came from the {name} variant. The function runs as given.")
+                raise
         report = dataclasses.replace(report, name=f"{name} variant")
         if name == "jitted" and any(leaf.path[:1] == ("args",) for leaf in report.bad_leaves):
-            report = report.with_notes(_LOST)
+            report = report.with_caveats(Finding(Kind.MUTATION_LOST_UNDER_JIT))
         if report.verdict == "inconclusive":
             doubts.append(report)  # A later variant may yet fail outright.
         else:

@@ -17,7 +17,7 @@ import click
 from ..accelerators import SIMULATED_DEVICE
 from ..errors import UnusableError
 from ..reports import record
-from ..reports.report import counted
+from ..reports.text import count_of
 from ..settings import byte_order_advice, cache_entries, cache_folder, settings
 from ..views import terminal
 
@@ -207,7 +207,7 @@ def cache(clear: bool) -> None:
     for file in files if clear else ():
         file.unlink(missing_ok=True)
     limit = "removed" if clear else f"of at most {settings().cache_megabytes:g} MB"
-    click.echo(f"{folder}: {counted(len(files), 'measurement')}, {size:.1f} MB {limit}")
+    click.echo(f"{folder}: {count_of(len(files), 'measurement')}, {size:.1f} MB {limit}")
 
 
 @main.command()
@@ -234,7 +234,7 @@ def diff(actual: Path, expected: Path, **options: Any) -> None:
     from ..files.diff import DiffOptions, diff_files
 
     report = diff_files(actual, expected, DiffOptions(**options))
-    click.echo(terminal.printable(str(report)))
+    click.echo(str(report))
     sys.exit(0 if report.ok else 1)
 
 
@@ -317,4 +317,4 @@ def merge(files: tuple[Path, ...], json_file: Path | None, html_file: Path | Non
 
     Each column is named after its file and its profile. The exit status is that of the worst report.
     """
-    _finish(record.merged(files), json_file, html_file)
+    _finish(record.read_all(files), json_file, html_file)

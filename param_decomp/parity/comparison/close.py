@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude, record
-from ..reports.report import LeafReport, Report, abridged
+from ..reports.report import LeafReport, Report
 from .findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_element
 from .host import BLOCK, Unreadable, blocks, to_host, widened
 from .pairs import Pair, container_faults, dtype_name, ignored_attributes, pairs
-from .renamed import matched_by_value
-from .tolerances import Tolerance, is_inexact, tolerance_for, validated
+from .renamed import match_by_value
+from .tolerances import Tolerance, is_inexact, require_tolerance, tolerance_for
 from .trees import Leaves, Masks, flatten, is_array, is_tensor
 from .where import empty_masks, masked, masks_of, require_fit
 
@@ -30,8 +31,6 @@ _THREADS = 4
 # `_screen` works in float32, whose few roundings move a share by under 1e-6. A share within this distance
 # of 1 could lie on either side of it, and is computed again in float64.
 _DOUBT = 1e-5
-# As many names as keep a note to a line or two.
-_MOST_NAMED = 5
 
 
 def assert_close(
@@ -75,21 +74,19 @@ def compare_leaves(
     allow_nan: bool = False,
 ) -> Report:
     """`compare` for trees that are already flat, and so are matched by path alone. Records nothing."""
-    rtol, atol = validated("rtol", rtol), validated("atol", atol)
+    rtol, atol = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
     reports, faint = judge_fixed(pairs(actual, expected), rtol, atol, allow_nan)
     notes = all_nan_notes(expected) if allow_nan else ()
     if not faint:
         return Report(tuple(reports), notes)
-    names = ", ".join(name or "value" for name in faint)
-    caution = f"{names} lies wholly under atol, so even a wrong sign would pass; give a smaller atol"
     # Leaves that are equal did not need the tolerance, so they get a note and no warning.
-    if not {leaf.name for leaf in reports if leaf.used > 0}.isdisjoint(faint):
-        return Report(tuple(reports), notes, (caution,))
-    return Report(tuple(reports), (*notes, caution))
+    are_equal = {leaf.name for leaf in reports if leaf.used > 0}.isdisjoint(faint)
+    caveat = Finding(Kind.EQUAL_UNDER_ATOL if are_equal else Kind.UNDER_ATOL, names=faint)
+    return Report(tuple(reports), (*notes, caveat))
 
 
-def all_nan_notes(expected: Leaves) -> tuple[str, ...]:
-    """A note for each leaf that is all NaN, since `allow_nan` lets it pass with nothing checked."""
+def all_nan_notes(expected: Leaves) -> tuple[Finding, ...]:
+    """Make a note for each leaf that is all NaN, since `allow_nan` lets it pass with nothing checked."""
     notes = []
     for name, value in expected.values():
         with contextlib.suppress(Unreadable):
@@ -97,9 +94,7 @@ def all_nan_notes(expected: Leaves) -> tuple[str, ...]:
             if not (isinstance(host, np.ndarray) and is_inexact(host.dtype) and host.size):
                 continue
             if np.isnan(host.flat[0]) and np.isnan(host).all():
-                notes.append(
-                    f"{name or 'value'} is expected to be all NaN, so none of its numbers is checked"
-                )
+                notes.append(Finding(Kind.ALL_NAN, name=name))
     return tuple(notes)
 
 
@@ -112,13 +107,8 @@ def with_blanks_named(report: Report, expected: Leaves, *, may_weaken: bool = Tr
     blank = [x.name or "the value" for x in compared if not x.used and _is_blank(expected[x.path].value)]
     if not blank:
         return report
-    sentence = (
-        f"nothing was learnt from {', '.join(abridged(blank, _MOST_NAMED))}: every element is zero or "
-        "infinite on both sides, as it would be for any two programs that underflow or overflow"
-    )
-    if may_weaken and len(blank) == len(compared):
-        return dataclasses.replace(report, weakened=(*report.weakened, sentence))
-    return report.with_notes(sentence)
+    is_all = may_weaken and len(blank) == len(compared)
+    return report.with_caveats(Finding(Kind.ALL_BLANK if is_all else Kind.BLANK_LEAVES, names=blank))
 
 
 def _is_blank(value: Any) -> bool:
@@ -145,7 +135,7 @@ def _compare_trees(
     wanted: Leaves = {}
     leaves = [flatten(actual, containers=found), flatten(expected, containers=wanted)]
     require_fit(leaves[1], masks)
-    if (matching := matched_by_value(*leaves)) is not None:
+    if (matching := match_by_value(*leaves)) is not None:
         return matching
     faults = [*container_faults(found, wanted, *leaves), *empty_masks(masks)]
     ignored = ignored_attributes(found, wanted, leaves[1])
@@ -164,8 +154,7 @@ def _compare_trees(
     # Zeros may be just what the caller wrote down as expected.
     report = with_blanks_named(report, theirs, may_weaken=False)
     if report.ok and ignored:
-        names = ", ".join(abridged(ignored, _MOST_NAMED))
-        report = report.with_notes(f"not compared, being no part of the tree, but different: {names}")
+        report = report.with_caveats(Finding(Kind.IGNORED_ATTRIBUTES, names=ignored))
     for caution in report.warnings:
         warnings.warn(caution, stacklevel=3)
     return report

@@ -125,3 +125,17 @@ def widened(piece: np.ndarray) -> np.ndarray:
         return piece.reshape(-1).copy()
     with np.errstate(invalid="ignore"):  # Casting a signalling NaN raises the flag.
         return piece.astype(np.complex128 if piece.dtype.kind == "c" else np.float64).reshape(-1)
+
+
+def rms(values: np.ndarray) -> float:
+    """Compute the root mean square of the finite values, at any scale."""
+    sizes = np.abs(widened(values))
+    sizes = sizes[np.isfinite(sizes)]
+    peak = float(sizes.max(initial=0))
+    return peak and peak * math.sqrt(np.mean(np.square(sizes / peak)))
+
+
+def rms_distance(one: np.ndarray, other: np.ndarray) -> float:
+    """Compute the root mean square of the finite differences between two arrays."""
+    with np.errstate(all="ignore"):
+        return rms(widened(one) - widened(other))

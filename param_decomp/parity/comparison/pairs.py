@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport
 from .host import Keys, Unreadable, to_host
 from .tolerances import is_inexact
@@ -42,12 +43,10 @@ def pairs(actual: Leaves, expected: Leaves) -> Iterator[Pair | LeafReport]:
         if path in actual:
             yield _pair(path, name, actual[path].value, wanted)
         else:
-            yield LeafReport.broken(path, name, f"structure: missing; expected {_described(wanted)}")
+            yield LeafReport.broken(path, name, Finding(Kind.MISSING, expected=_describe(wanted)))
     for path, (name, found) in actual.items():
         if path not in expected:
-            yield LeafReport.broken(
-                path, name, f"structure: extra; found {_described(found)}, expected nothing"
-            )
+            yield LeafReport.broken(path, name, Finding(Kind.EXTRA, found=_describe(found)))
 
 
 @functools.cache
@@ -65,10 +64,11 @@ def _pair(path: Path, name: str, actual: Any, expected: Any) -> Pair | LeafRepor
         side = "expected"
         expected = to_host(expected)
     except Unreadable as error:
-        return LeafReport.broken(path, name, f"the {side} leaf {error}")
+        return LeafReport.broken(path, name, Finding(Kind.UNREADABLE, side=side, problem=str(error)))
     if isinstance(actual, Keys) and isinstance(expected, Keys):
         if actual.impl != expected.impl:
-            return LeafReport.broken(path, name, f"dtype key<{actual.impl}>, expected key<{expected.impl}>")
+            finding = Finding(Kind.DTYPE, found=f"key<{actual.impl}>", expected=f"key<{expected.impl}>")
+            return LeafReport.broken(path, name, finding)
         actual, expected = actual.data, expected.data
     if type(actual) is not np.ndarray or type(expected) is not np.ndarray:
         actual, expected = _as_array(actual, like=expected), _as_array(expected, like=actual)
@@ -76,13 +76,15 @@ def _pair(path: Path, name: str, actual: Any, expected: Any) -> Pair | LeafRepor
             return _compare_objects(path, name, actual, expected)
     faults = []
     if actual.shape != expected.shape:
-        faults.append(f"shape {actual.shape}, expected {expected.shape}")
+        faults.append(Finding(Kind.SHAPE, found=actual.shape, expected=expected.shape))
     if actual.dtype != expected.dtype and dtype_name(actual.dtype) != dtype_name(expected.dtype):
-        faults.append(f"dtype {dtype_name(actual.dtype)}, expected {dtype_name(expected.dtype)}")
+        faults.append(
+            Finding(Kind.DTYPE, found=dtype_name(actual.dtype), expected=dtype_name(expected.dtype))
+        )
     if faults:
-        return LeafReport.broken(path, name, "; ".join(faults))
+        return LeafReport.broken(path, name, *faults)
     if expected.dtype.kind == "O" and any(map(is_array, (*actual.flat, *expected.flat))):
-        return LeafReport.broken(path, name, "an object array that holds arrays; compare its .tolist()")
+        return LeafReport.broken(path, name, Finding(Kind.OBJECT_ARRAY))
     if not expected.size or not expected.itemsize:  # float0, an integer's gradient, has no bytes.
         return LeafReport(path, name, "pass", 0.0)
     return Pair(path, name, actual, expected)
@@ -112,12 +114,16 @@ def _compare_objects(path: Path, name: str, actual: Any, expected: Any) -> LeafR
     if not has_array and are_same(actual, expected):
         return LeafReport(path, name, "pass", 0.0, int(isinstance(expected, _DATA)))
     is_plain = isinstance(expected, (*_DATA, enum.Enum)) or inspect.isroutine(expected)
-    finding = f"found {_described(actual)}, expected {_described(expected)}"
-    advice = () if has_array or is_plain else ("If it holds arrays, register it as a pytree.",)
-    return LeafReport.broken(path, name, finding, *advice)
+    finding = Finding(
+        Kind.OBJECTS_DIFFER,
+        found=_describe(actual),
+        expected=_describe(expected),
+        may_hold_arrays=not (has_array or is_plain),
+    )
+    return LeafReport.broken(path, name, finding)
 
 
-def _described(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, Keys):
         return f"key<{value.impl}>{list(value.data.shape[:-1])}"
     if hasattr(value, "shape") and hasattr(value, "dtype") and not dataclasses.is_dataclass(value):
@@ -136,7 +142,7 @@ def container_faults(
             problems = _differences(actual[path].value, wanted)
         elif path in actual_leaves or (_is_empty(wanted) and _has_parent(path, actual)):
             found = _sort_of(actual_leaves[path].value) if path in actual_leaves else "nothing"
-            problems = [f"structure: {found}, expected {_sort_of(wanted)}"]
+            problems = [Finding(Kind.CONTAINER, found=found, expected=_sort_of(wanted))]
         else:
             continue
         if problems:
@@ -145,7 +151,8 @@ def container_faults(
         is_extra = path not in expected and _is_empty(found) and _has_parent(path, expected)
         if is_extra or path in expected_leaves:
             wanted = _sort_of(expected_leaves[path].value) if path in expected_leaves else "nothing"
-            faults.append(LeafReport.broken(path, name, f"structure: {_sort_of(found)}, expected {wanted}"))
+            finding = Finding(Kind.CONTAINER, found=_sort_of(found), expected=wanted)
+            faults.append(LeafReport.broken(path, name, finding))
     return faults
 
 
@@ -180,18 +187,18 @@ def _is_among_children(value: Any, node: Any) -> bool:
     return id(value) in children or bool(items and items <= children)
 
 
-def _differences(actual: Any, expected: Any) -> list[str]:
+def _differences(actual: Any, expected: Any) -> list[Finding]:
     if type(actual) is type(expected) and type(actual) in (dict, list, tuple):
         return []
     if _sort_of(actual) != _sort_of(expected):
-        return [f"structure: {_sort_of(actual)}, expected {_sort_of(expected)}"]
+        return [Finding(Kind.CONTAINER, found=_sort_of(actual), expected=_sort_of(expected))]
     if isinstance(expected, Mapping):
         return []
     if (data := static_data(actual)) is not None and are_same(data, static_data(expected)):
         return []
     found, wanted = _static_fields(actual), _static_fields(expected)
     return [
-        f"structure: static field {key} is {found[key]!r}, expected {value!r}"
+        Finding(Kind.STATIC_FIELD, key=key, found=repr(found[key]), expected=repr(value))
         for key, value in wanted.items()
         if key in found and found[key] != value and repr(found[key]) != repr(value)
     ]
@@ -261,11 +268,13 @@ def _are_same(one: Any, other: Any) -> bool:
         if isinstance(one, types.MethodType):
             return _are_same(*((f.__func__, f.__self__) for f in (one, other)))
         if isinstance(one, types.FunctionType):
-            return one.__code__ is other.__code__ and _are_same(_held(one), _held(other))
+            return one.__code__ is other.__code__ and _are_same(
+                _captured_values(one), _captured_values(other)
+            )
     equal = one == other
     return equal is True or equal is np.True_
 
 
-def _held(function: types.FunctionType) -> list[Any]:
+def _captured_values(function: types.FunctionType) -> list[Any]:
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     return [function.__defaults__, function.__kwdefaults__, cells]

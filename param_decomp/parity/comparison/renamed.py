@@ -6,7 +6,8 @@ import contextlib
 import jax.numpy as jnp
 import numpy as np
 
-from ..reports.report import LeafReport, Report, abridged, counted
+from ..reports.findings import Finding, Kind
+from ..reports.report import LeafReport, Report
 from .host import Unreadable, to_host
 from .marks import Catalogue, Find
 from .tolerances import is_inexact
@@ -16,7 +17,7 @@ from .trees import Leaves, signature
 _FEW = 2
 
 
-def matched_by_value(actual: Leaves, expected: Leaves) -> Report | None:
+def match_by_value(actual: Leaves, expected: Leaves) -> Report | None:
     """A failure that says which expected array lies where. None if they share a path, or no values."""
     if not actual.keys().isdisjoint(expected) or len(actual) + len(expected) <= _FEW:
         return None
@@ -37,25 +38,20 @@ def matched_by_value(actual: Leaves, expected: Leaves) -> Report | None:
     for name in catalogue.marks:
         places = [_place(holder, ours[holder], find, theirs[name]) for holder, find in holders.get(name, ())]
         if not places:
-            faults.append(f"expected {name} ({signature(theirs[name])}) is in no actual array")
+            faults.append(Finding(Kind.ARRAY_NOT_FOUND, name=name, signature=signature(theirs[name])))
         elif any(not find.axes for _, find in holders[name]) or sum(f.share for _, f in holders[name]) >= 2:
-            faults.append(f"expected {name} is in {' and in '.join(places)}")
+            faults.append(Finding(Kind.ARRAY_MISPLACED, name=name, places=places))
         else:
-            matches.append(f"{name} is in {' and in '.join(places)}")
+            matches.append((name, places))
     for name in (name for name, some in finds.items() if not some and _varies(ours[name])):
-        faults.append(f"actual {name} ({signature(ours[name])}) holds no expected array")
-    heading = (
-        f"structure: the trees share no path. Matched by value, {len(holders)} of "
-        f"{counted(len(catalogue.marks), 'expected array')} lie in the actual ones"
-    )
-    notes = ["\n".join(["the matches:", *abridged(matches)])] if matches else []
-    if unmarked := len(expected) - len(catalogue.marks):
-        notes.append(
-            f"no match was sought for {counted(unmarked, 'leaf', 'leaves')} with one value or no floats"
-        )
+        faults.append(Finding(Kind.ARRAY_UNEXPECTED, name=name, signature=signature(ours[name])))
+    heading = Finding(Kind.NO_SHARED_PATH, matched=len(holders), total=len(catalogue.marks))
+    notes = [Finding(Kind.MATCHES_BY_VALUE, matches=matches)] if matches else []
+    if unsought := len(expected) - len(catalogue.marks):
+        notes.append(Finding(Kind.NO_MATCH_SOUGHT, count=unsought))
     if len(dtypes) > 1:
-        notes.append(f"the values were matched after rounding to {narrowest}")
-    return Report((LeafReport.broken((), "the tree", heading, *abridged(faults)),), tuple(notes))
+        notes.append(Finding(Kind.MATCHED_AFTER_ROUNDING, dtype=str(narrowest)))
+    return Report((LeafReport.broken((), "the tree", heading, *faults),), tuple(notes))
 
 
 def _floats(leaves: Leaves) -> dict[str, np.ndarray]:
@@ -81,7 +77,8 @@ def _place(name: str, array: np.ndarray, find: Find, weight: np.ndarray) -> str:
     if weight.ndim == 2 and min(weight.shape) > 1:
         # The two axes keep their order unless the first ends up last, or the second anywhere else.
         own, axis = next(iter(find.axes.items()))
-        ways += ["transposed"] * ((own == 0) == (axis == array.ndim - 1))
+        if (own == 0) == (axis == array.ndim - 1):
+            ways.append("transposed")
     elif array.size == weight.size and array.shape != weight.shape:
         ways.append(f"as {list(array.shape)}")
     return ", ".join([name, *ways])

@@ -31,7 +31,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("rtol", "atol"):
-            object.__setattr__(self, name, validated(name, getattr(self, name)))
+            object.__setattr__(self, name, require_tolerance(name, getattr(self, name)))
 
     @property
     def is_fixed(self) -> bool:
@@ -73,8 +73,8 @@ def tolerance_for(dtype: np.dtype, rtol: float | None = None, atol: float | None
     return Tolerance(default.rtol if rtol is None else rtol, default.atol if atol is None else atol)
 
 
-def validated(name: str, value: Any) -> float | None:
-    """`value` as a float, if it can be a tolerance. NaN or infinity would let anything pass."""
+def require_tolerance(name: str, value: Any) -> float | None:
+    """Return `value` as a float, if it can be a tolerance. NaN or infinity would let anything pass."""
     if value is None:
         return None
     is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()

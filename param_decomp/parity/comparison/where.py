@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport
 from .host import Unreadable, to_host
 from .trees import Leaf, Leaves, Masks, Path, flatten
@@ -34,7 +35,7 @@ def masked(leaves: Leaves, masks: Masks) -> Leaves:
         if not mask.ndim and not mask:
             del result[path]
         elif mask.ndim and (aligned := aligned_with(mask, getattr(value, "shape", ()))) is not None:
-            result[path] = Leaf(name, _zeroed(value, aligned))
+            result[path] = Leaf(name, _zero_outside(value, aligned))
     return result
 
 
@@ -66,7 +67,7 @@ def require_fit(expected: Leaves, masks: Masks) -> None:
 def empty_masks(masks: Masks) -> tuple[LeafReport, ...]:
     """A failure for each mask that leaves nothing. A plain False in a tree leaves a leaf out on purpose."""
     return tuple(
-        LeafReport.broken(path, "where", "the mask leaves no element to compare")
+        LeafReport.broken(path, "where", Finding(Kind.EMPTY_MASK))
         for path, mask in masks.items()
         if not mask.any() and (mask.ndim or path in ((), ("output",)))
     )
@@ -76,7 +77,7 @@ def are_the_same(one: Masks, other: Masks) -> bool:
     return one.keys() == other.keys() and all(np.array_equal(one[path], other[path]) for path in one)
 
 
-def described(masks: Masks) -> str | None:
+def describe(masks: Masks) -> str | None:
     """How much the masks keep, in a few words."""
     kept, size = sum(int(m.sum()) for m in masks.values()), sum(m.size for m in masks.values())
     return f"{kept:,} of {size:,} positions" if masks else None
@@ -86,7 +87,7 @@ def _mask_for(path: Path, masks: Masks) -> np.ndarray | None:
     return next((masks[path[:n]] for n in range(len(path) + 1) if path[:n] in masks), None)
 
 
-def _zeroed(value: Any, mask: np.ndarray) -> Any:
+def _zero_outside(value: Any, mask: np.ndarray) -> Any:
     if isinstance(value, jax.core.Tracer):  # This also makes the cotangents of the masked elements zero.
         return jnp.where(mask, value, jnp.zeros_like(value)) if isinstance(value.dtype, np.dtype) else value
     try:

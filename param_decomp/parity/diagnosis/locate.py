@@ -8,15 +8,17 @@ from pathlib import Path as File
 import numpy as np
 
 from ..comparison.marks import Catalogue
+from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Path
 from ..engine.arithmetic import PLAIN, noisy, wide
 from ..engine.rules.rule import ROUNDING
 from ..engine.rules.table import rule_of
 from ..engine.rules.widths import FLOAT32, roundoff_of
-from ..noise.baseline import Baseline, judge_leaves
 from ..programs.program import Op, Program
 from ..programs.source import Source
 from ..reports.divergence import Divergence, Place
+from ..verdict.judge import judge
+from ..verdict.standard import Standard
 from .fingerprints import relative_error
 from .layouts import rearranged
 from .matches import Matcher, sigmas
@@ -37,7 +39,7 @@ _THINNED = (
 
 
 def unknown(reason: str) -> Divergence:
-    """The programs differ, and the place cannot be told."""
+    """Say that the programs differ, and why the place cannot be told."""
     return Divergence(f"The line where they part cannot be told: {reason}")
 
 
@@ -45,14 +47,14 @@ def diverge(
     candidate: Program,
     reference: Program | Trail,
     failing: Sequence[Path],
-    baseline: Baseline,
+    standard: Standard,
     budget: Budget,
     widened: bool = False,
 ) -> Divergence:
-    """Where the `failing` outputs go wrong. Raises `OverBudget`.
+    """Find where the `failing` outputs go wrong. Raises `OverBudget`.
 
     If `widened`, both programs run with their narrow floats held in float32 and are compared by float32's
-    noise. The `baseline` must then hold the reference's wide results.
+    noise. The `standard` must then hold the reference's wide results.
     """
     is_pinned = isinstance(reference, Trail)
     known = reference.outputs if isinstance(reference, Trail) else reference.names
@@ -61,10 +63,9 @@ def diverge(
         return unknown("the failing leaves are not arrays that both sides compute")
     catalogue = reference.catalogue if isinstance(reference, Trail) else Catalogue.of(reference.weights)
     ours = trail_of(candidate, wide(32) if widened else PLAIN, budget, catalogue, is_pinned)
-    if baseline.noise is not None:
+    if standard.noise is not None:
         plain = {path: Leaf("", ours.values[path]) for path in failing}
-        expected = {path: baseline.expected[path] for path in failing}
-        if judge_leaves(plain, dataclasses.replace(baseline, expected=expected), allow_nan=False).ok:
+        if judge(plain, standard.only(failing), Options()).report.ok:
             return unknown(
                 "run one operation at a time, the candidate agrees. Either the compiler miscompiled it, "
                 "or it depends on hidden state; try it without jit"
@@ -93,15 +94,16 @@ def diverge(
         reader = _place(parting.candidate, trips)
         hint = f"no choice of axes in the product at {reader.position} gives the reference's result"
         sides = _place(layout.culprit, trips), _place(layout.twin, trips)
-        return Divergence(_REORDERED, *sides, hints=(hint, *_arranging(layout.moves, layout.culprit)))
-    summary, nodes = stop or (_summary(parting), (parting.candidate, parting.reference))
-    hints = [] if stop or widened else _hints(parting)
-    if not stop and (doubts := _doubts(parting, matcher)):
-        summary, hints = summary.replace("They part at", "They have parted by here, at", 1), doubts
+        return Divergence(_REORDERED, *sides, hints=(hint, *_arrangement_hints(layout.moves, layout.culprit)))
+    doubts = [] if stop else _doubts(parting, matcher)
+    nodes = stop[1] if stop else (parting.candidate, parting.reference)
+    is_thinned = theirs.whole is not None and nodes[1].position >= theirs.whole
+    summary = stop[0] if stop else _summary(parting, is_exact=not (doubts or is_thinned))
+    hints = doubts or ([] if stop or widened else _hints(parting))
     if layout:
-        hints = [*hints, *_arranging(layout.moves, parting.candidate)]
-    if theirs.whole is not None and nodes[1].position >= theirs.whole:
-        summary, hints = summary.replace("They part at", "They have parted by here, at", 1), [_THINNED]
+        hints = [*hints, *_arrangement_hints(layout.moves, parting.candidate)]
+    if is_thinned:
+        hints = [_THINNED]
     at_output = candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])
     return Divergence(
         summary,
@@ -145,14 +147,16 @@ def _error(parting: Parting) -> float:
     return float(relative_error(ours, theirs.bins)) if theirs and theirs.family == ours.family else math.inf
 
 
-def _summary(parting: Parting) -> str:
+def _summary(parting: Parting, is_exact: bool) -> str:
+    """Say how the programs part. Unless `is_exact`, they may have done so a few lines earlier."""
     if parting.permuted:
         return _REORDERED
+    start = "They part at" if is_exact else "They have parted by here, at"
     # Unrelated values have a relative error near 1, so beyond half of that the figure means nothing.
     if parting.counterpart is None or _error(parting) > 0.5:
-        return "They part at the first value that is like none of the reference's"
+        return f"{start} the first value that is like none of the reference's"
     times = sigmas(parting.candidate, parting.counterpart)
-    return f"They part at a relative error of about {_error(parting):.1e}, {times:.3g} times the noise there"
+    return f"{start} a relative error of about {_error(parting):.1e}, {times:.3g} times the noise there"
 
 
 def _hints(parting: Parting) -> list[str]:
@@ -182,7 +186,7 @@ def _doubts(parting: Parting, matcher: Matcher) -> list[str]:
     return doubts
 
 
-def _arranging(moves: Sequence[Node], shown: Node) -> list[str]:
+def _arrangement_hints(moves: Sequence[Node], shown: Node) -> list[str]:
     if lines := _lines(moves, shown):
         return [f"the operands hold the right values, so check too how they are arranged at {lines}"]
     return []
@@ -192,7 +196,7 @@ def _lines(nodes: Sequence[Node], shown: Node) -> str:
     """The positions of these values, but for the line that is already shown."""
     own, sources = shown.op and shown.op.source, (x.op.source for x in nodes if x.op)
     lines = list(dict.fromkeys(source.position for source in sources if source and source != own))
-    return ", ".join(lines[:_MOST_DOUBTS]) + " and more" * (len(lines) > _MOST_DOUBTS)
+    return ", ".join(lines[:_MOST_DOUBTS]) + (" and more" if lines[_MOST_DOUBTS:] else "")
 
 
 def _roundoff(op: Op) -> float:
@@ -206,7 +210,7 @@ def _growth(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration])
     for node in parting.wake[1:]:
         source = node.op and node.op.source
         if looped and node in trips:
-            ends[f"{'backward ' * node.is_backward}iteration {trips[node].number}"] = node
+            ends[f"{'backward ' if node.is_backward else ''}iteration {trips[node].number}"] = node
         elif source and not looped:
             ends[f"{File(source.file).name}:{source.line}"] = node
     # Each point takes a search, and a report draws no more than some 64 of them.

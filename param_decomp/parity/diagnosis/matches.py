@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..comparison.tolerances import is_inexact
-from ..noise.estimate import rms
+from ..comparison.host import rms
 from .fingerprints import in_sigmas, relative_error
 from .trail import Node, Trail
 

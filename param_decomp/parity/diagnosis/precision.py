@@ -1,25 +1,27 @@
 """Lost precision: which side of a mismatch is nearer the truth, and which line makes a candidate's error."""
 
 import collections
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..comparison.host import to_host, widened
+from ..accelerators import Accelerator
+from ..comparison.host import rms_distance, to_host
 from ..comparison.pairs import Pair
-from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..engine.arithmetic import wide
-from ..engine.rules.rule import Kind
-from ..engine.rules.table import rule_of
-from ..engine.stepwise import Sighting, run_stepwise
-from ..noise.estimate import rms
+from ..engine.quirks import Quirk
+from ..engine.rules import rule
 from ..noise.samples import Sampler
-from ..noise.wide import in_float64
+from ..noise.wide import cancellations, run_in_float64
 from ..programs.program import Op, Program
 from ..programs.source import Source
 from ..reports.divergence import Divergence, Place
+from ..reports.findings import Finding, Kind
 from .trail import Budget
+
+Key = TypeVar("Key", bound=Hashable)
 
 # A sum cancels if its terms are this many times its result, which costs it three bits.
 _CANCELS = 8.0
@@ -31,21 +33,27 @@ _SHARE_OF_CANCELLING = 1e-3
 _BEYOND_ROUNDING = 1e4
 
 
-def where_precision_is_lost(candidate: Program, path: Path, actual: Any, budget: Budget) -> Divergence:
-    """The line whose rounding moves one output most, found by giving noise to one line at a time.
+class _Group(NamedTuple):
+    """Some operations, and the variance that their noise alone gives one output."""
 
-    `actual` is what the candidate gave for that output.
-    """
-    sampler, factors = Sampler(candidate), _cancellations(candidate, budget)
-    groups: dict[tuple[Source | None, bool], list[Op]] = collections.defaultdict(list)
-    for op in sampler.model.of_kind(Kind.ROUNDING, Kind.UNKNOWN):
-        groups[op.source, factors.get(op, 0) > _CANCELS].append(op)
-    variances = {}
-    for key, variance in zip(groups, sampler.variances_from(list(groups.values()), path), strict=True):
-        budget.spend()
-        variances[key] = variance
-    total, exact = sum(variances.values()), _exact(candidate, path, np.shape(actual))
-    if exact is not None and _distance(to_host(actual), exact) ** 2 * exact.size > _BEYOND_ROUNDING * total:
+    ops: list[Op]
+    variance: float
+
+
+def where_precision_is_lost(candidate: Program, path: Path, actual: Any, budget: Budget) -> Divergence:
+    """Find the line whose rounding moves one output most. `actual` is what the candidate gave for that."""
+    factors = cancellations(candidate, 32, budget.spend)
+    groups = _variance_by(
+        lambda op: (op.source, factors.get(op, 0) > _CANCELS), Sampler(candidate), path, budget.spend
+    )
+    total, exact = (
+        sum(group.variance for group in groups.values()),
+        _in_float64(candidate, path, np.shape(actual)),
+    )
+    if (
+        exact is not None
+        and rms_distance(to_host(actual), exact) ** 2 * exact.size > _BEYOND_ROUNDING * total
+    ):
         return Divergence(
             "The line cannot be told: the candidate's own operations do not give its output. Either the "
             "compiler miscompiled it, it depends on hidden state, or a kernel differs from its rule"
@@ -54,82 +62,92 @@ def where_precision_is_lost(candidate: Program, path: Path, actual: Any, budget:
         return Divergence(
             "The line that loses the precision cannot be told: no operation's rounding explains it"
         )
-    cancelling = [key for key in groups if key[1] and variances[key] >= _SHARE_OF_CANCELLING * total]
-    source, cancels = key = max(cancelling or groups, key=variances.__getitem__)
+    cancelling = [key for key in groups if key[1] and groups[key].variance >= _SHARE_OF_CANCELLING * total]
+    source, cancels = key = max(cancelling or groups, key=lambda key: groups[key].variance)
     if cancels:
-        op = max(groups[key], key=factors.__getitem__)
-        summary = f"Precision is lost where terms cancel to 1/{factors[op]:.3g} of their size"
-    else:
-        op = min(groups[key], key=lambda op: (op.outputs[0].dtype.itemsize, -op.inputs[0].size))
-        share = sum(variance for (line, _), variance in variances.items() if line == source) / total
-        dtype = op.outputs[0].dtype
-        summary = f"Precision is lost in a line that rounds to {dtype}, and makes {share:.0%} of the error"
-    line = (source.file, source.line, source.text) if source else ("", 0, "")
-    return Divergence(
-        summary,
-        Place(
-            *line, op.name, None, op.scope, tuple(str(caller) for caller in op.stack[1:2] if caller != source)
-        ),
-    )
+        op = max(groups[key].ops, key=factors.__getitem__)
+        return Divergence(
+            f"Precision is lost where terms cancel to 1/{factors[op]:.3g} of their size", place(op)
+        )
+    op = min(groups[key].ops, key=lambda op: (op.outputs[0].dtype.itemsize, -op.inputs[0].size))
+    dtype = op.outputs[0].dtype
+    share = sum(group.variance for (line, _), group in groups.items() if line == source) / total
+    summary = f"Precision is lost in a line that rounds to {dtype}, and makes {share:.0%} of the error"
+    return Divergence(summary, place(op))
 
 
-def _cancellations(program: Program, budget: Budget) -> dict[Op, float]:
-    """For each addition or subtraction, how many times larger than its result its smaller term is."""
-    terms: dict[Op, float] = collections.defaultdict(float)
-    results: dict[Op, float] = collections.defaultdict(float)
-
-    def size(seen: Sighting) -> float:
-        budget.spend()
-        own = rms(seen.value) if is_inexact(seen.var.dtype) and seen.op and not seen.op.bodies else np.inf
-        if seen.op and rule_of(seen.op).neutral == 0 and np.isfinite(min(own, *seen.parents)):
-            terms[seen.op] += min(seen.parents)
-            results[seen.op] += own
-        return own
-
-    run_stepwise(program, wide(32), watch=size, with_kernels=True)
-    return {op: terms[op] / result for op, result in results.items() if 0 < result < np.inf > terms[op]}
-
-
-def nearer_the_truth(pair: Pair, candidate: Program | None, reference: Program | None) -> str | None:
-    """A sentence on one leaf; None where neither program can run in float64."""
-    path, _, actual, expected = pair
-    ours, theirs = (_exact(program, path, expected.shape) for program in (candidate, reference))
-    truth, program = (theirs, reference) if theirs is not None else (ours, candidate)
-    if truth is None or program is None:
+def where_device_loses_precision(candidate: Program, path: Path, device: Accelerator) -> Divergence | None:
+    """Find the line at which a device moves one output most. None if ordinary rounding moves it more."""
+    if path not in candidate.names or not (sampler := Sampler(candidate, device=device)).model.quirks:
         return None
-    off = {"candidate": _distance(actual, truth), "reference": _distance(expected, truth)}
-    nearer = min(off, key=off.__getitem__)
-    verdict = (
-        f"the {nearer} is nearer the truth" if max(off.values()) > 2 * off[nearer] else "neither is nearer"
-    )
-    sentence = (
-        f"against the {'reference' if program is reference else 'candidate'} run in float64, "
-        f"{program.names[path]} is off by {off['candidate']:.2g} in the candidate and {off['reference']:.2g} "
-        "in the reference (root mean square)"
-    )
-    if theirs is None and nearer == "candidate":
+    quirks = sampler.model.quirks
+    groups = _variance_by(lambda op: (op.source, quirks[op]) if op in quirks else None, sampler, path)
+    if device.is_simulated:  # Its ordinary rounding has passed on the CPU.
+        groups.pop(None, None)
+    if (worst := max(groups, key=lambda key: groups[key].variance, default=None)) is None:
+        return None
+    op = groups[worst].ops[0]
+    cause, remedy = _cause_and_remedy(op, worst[1])
+    return Divergence(f"Precision is lost where {device} {cause}", place(op), hints=(remedy,))
+
+
+def place(op: Op) -> Place:
+    """Give an operation's line, for a `Divergence`."""
+    source = op.source or Source("", 0, "")
+    callers = tuple(str(caller) for caller in op.stack[1:2] if caller != source)
+    return Place(source.file, source.line, source.text, op.name, None, op.scope, callers)
+
+
+def nearer_the_truth(pair: Pair, candidate: Program | None, reference: Program | None) -> list[Finding]:
+    """Measure both sides of one leaf against a float64 run. There is no finding if neither can be run so."""
+    path, name, actual, expected = pair
+    if (truth := _in_float64(reference, path, expected.shape)) is not None:
+        side = "reference"
+    elif (truth := _in_float64(candidate, path, expected.shape)) is not None:
+        side = "candidate"
+    else:
+        return []
+    ours, theirs = rms_distance(actual, truth), rms_distance(expected, truth)
+    if side == "candidate" and ours <= theirs:
         # A program is always near its own float64 run, so that run cannot speak for it.
-        return (
-            f"in float64 the candidate's {program.names[path]} moves by {off['candidate']:.2g} and is still "
-            f"{off['reference']:.2g} from the reference's (root mean square): its own rounding does not "
-            "explain the gap"
-        )
-    if ours is None or theirs is None:
-        return f"{sentence}: {verdict}"
-    if _distance(ours, theirs) < 0.1 * _distance(actual, expected):
-        return (
-            f"{sentence}: {verdict}. In float64 the two agree, so the formula is right and precision is lost"
-        )
-    return f"{sentence}: {verdict}. They differ in float64 too, so they compute different things"
+        return [Finding(Kind.ROUNDING_DOES_NOT_EXPLAIN, name=name, moved=ours, left=theirs)]
+    return [Finding(Kind.NEARER_THE_TRUTH, name=name, truth=side, candidate=ours, reference=theirs)]
 
 
-def _exact(program: Program | None, path: Path, shape: tuple[int, ...]) -> Any:
+def _variance_by(
+    key_of: Callable[[Op], Key], sampler: Sampler, path: Path, on_group: Callable[[], None] = lambda: None
+) -> dict[Key, _Group]:
+    """Group the operations that round, and give noise to one group at a time."""
+    ops: dict[Key, list[Op]] = collections.defaultdict(list)
+    for op in sampler.model.of_kind(rule.Kind.ROUNDING, rule.Kind.UNKNOWN):
+        ops[key_of(op)].append(op)
+    groups = {}
+    for key, variance in zip(ops, sampler.variances_from(list(ops.values()), path), strict=True):
+        on_group()
+        groups[key] = _Group(ops[key], variance)
+    return groups
+
+
+def _cause_and_remedy(op: Op, quirk: Quirk) -> tuple[str, str]:
+    if (product := quirk.product) and product.unit:
+        return f"multiplies in {product}", 'give this product precision="highest"'
+    if product:
+        return (
+            f"adds products of {product} with fewer bits than float32 has",
+            'split the sum into shorter ones, or multiply in float32 with precision="highest"',
+        )
+    if not quirk.ulps:
+        return "flushes subnormal float16 numbers to zero", "scale the values up, or compute in float32"
+    remedy = f"call jax.lax.{op.name}(x, accuracy=jax.lax.AccuracyMode.HIGHEST)"
+    return (
+        f"computes {op.name} with an error of up to {quirk.ulps:,g} ulps",
+        remedy if "accuracy" in op.params else "write it with the functions that the reference uses",
+    )
+
+
+def _in_float64(program: Program | None, path: Path, shape: tuple[int, ...]) -> Any:
     # An operation without a rule keeps its rounding, and such a run is no truth to measure by.
-    can_run = program and path in program.names and all(map(wide(64).can_widen, program.block.walk()))
-    outputs = in_float64(program) if program and can_run else None
-    return outputs[path].value if outputs and outputs[path].value.shape == shape else None
-
-
-def _distance(one: np.ndarray, other: np.ndarray) -> float:
-    with np.errstate(all="ignore"):
-        return rms(widened(one) - widened(other))
+    if not (program and path in program.names and all(map(wide(64).can_widen, program.block.walk()))):
+        return None
+    outputs = run_in_float64(program)
+    return outputs[path] if outputs and outputs[path].shape == shape else None

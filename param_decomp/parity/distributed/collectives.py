@@ -12,6 +12,7 @@ from ..comparison.trees import Path, flatten, is_array, rebuild
 from ..errors import CollectiveError
 from ..programs.calls import Function
 from ..programs.jaxprs import from_jaxpr
+from ..reports.findings import Finding, Kind
 from ..reports.ledger import checking
 from .schedules import Schedule, agree, compiled_schedule, side_by_side
 from .variation import Analysis, analyse
@@ -34,8 +35,8 @@ def assert_collectives_agree(programs: Function | Sequence[Function], *args: Any
             weakened += _check_backward(functions, args)
 
 
-def _check_backward(functions: Sequence[Function], args: tuple[Any, ...]) -> list[str]:
-    """Raise `CollectiveError`, or return a sentence for what could not be checked."""
+def _check_backward(functions: Sequence[Function], args: tuple[Any, ...]) -> list[Finding]:
+    """Raise `CollectiveError`, or return a caveat for what could not be checked."""
     __tracebackhide__ = True
     attempts = [_backward(functions, args, range(len(args)))]
     if len(attempts[0]) < len(functions) and len(args) > 1:
@@ -52,10 +53,7 @@ def _check_backward(functions: Sequence[Function], args: tuple[Any, ...]) -> lis
     lacking = [
         f"args[{n}]" for n, ranks in enumerate(attempts[1:] or attempts) if len(ranks) < len(functions)
     ]
-    return [
-        f"JAX derives no backward pass for {', '.join(lacking) or 'all arguments at once'}, so its "
-        "collectives were not checked; if the program is never differentiated, pass grad=False"
-    ]
+    return [Finding(Kind.NO_BACKWARD_PASS, names=lacking)]
 
 
 def _backward(functions: Sequence[Function], args: tuple[Any, ...], wrt: Sequence[int]) -> dict[int, Traced]:
@@ -107,8 +105,8 @@ def _is_inexact(value: Any) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.inexact))
 
 
-def _check(ranks: dict[int, Traced], count: int, when: str) -> list[str]:
-    """Raise `CollectiveError`, or return a sentence for what could not be checked."""
+def _check(ranks: dict[int, Traced], count: int, when: str) -> list[Finding]:
+    """Raise `CollectiveError`, or return a caveat for what could not be checked."""
     __tracebackhide__ = True
     analyses = {
         number: analyse(from_jaxpr(traced.jaxpr, keep_dead=True)[0]) for number, traced in ranks.items()
@@ -124,7 +122,7 @@ def _check(ranks: dict[int, Traced], count: int, when: str) -> list[str]:
         schedules = {number: compiled_schedule(module) for number, module in modules.items() if module}
         _compare(schedules, f"in the compiled module{when}")
         if len(schedules) < len(ranks):
-            return ["a program on an AbstractMesh cannot be compiled, so only its jaxpr was compared"]
+            return [Finding(Kind.NOT_COMPILED)]
     return []
 
 

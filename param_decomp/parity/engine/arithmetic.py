@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ..programs.program import Block, Op
+from ..programs.program import Block, Op, Var
 from .faults import Faults
 from .noise_model import NoiseModel
 from .quirks import Compute, Simulation
@@ -46,6 +46,10 @@ class Arithmetic:
         """A value in the dtype that this arithmetic holds it in."""
         dtype = self.widths.get(getattr(value, "dtype", None))
         return value if dtype is None else value.astype(dtype)
+
+    def input_dtype(self, var: Var) -> Any:
+        """The dtype to convert an input to. None for one that is held wider, which may be given wider too."""
+        return None if var.dtype in self.widths else var.dtype
 
     def edit(self, op: Op) -> Edit | None:
         change = self.noise or self.faults or self.simulation

@@ -47,11 +47,15 @@ class CompiledRun:
 
     def __init__(self, program: Program, arithmetic: Arithmetic) -> None:
         self._x64, self._host = program.x64 or arithmetic.bits == 64, host_for(program)
-        with own_settings(program.x64, self._host):
+        inputs = [
+            x if isinstance(x, jax.Array) else np.asarray(x, arithmetic.input_dtype(var))
+            for x, var in zip(program.inputs, program.block.inputs, strict=True)
+        ]
+        with own_settings(self._x64, self._host):
             self._function = compiled(program.block, arithmetic)
             self.inputs = [
                 x if isinstance(x, jax.Array) and not self._host else jax.device_put(x, self._host)
-                for x in program.inputs
+                for x in inputs
             ]
 
     def __call__(self, controls: Any = None) -> list[Any]:

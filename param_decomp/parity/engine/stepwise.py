@@ -24,7 +24,7 @@ from .interpreter import Interpreter, branch_for_platform, own_settings
 from .kernel_noise import Jolts, method_for
 from .kernels import MOVES, kernel_for
 from .noise_model import Shake
-from .rules.widths import HALF, TO_FLOAT32
+from .rules.widths import TO_FLOAT32
 
 # A transformer and its gradients have about 300 kinds of operation, and each takes some 100 kB compiled.
 _KEPT_OPERATIONS = 2048
@@ -95,8 +95,7 @@ def run_stepwise(
             strict=True,
         )
         given = [
-            runner.seen(None, var, _on_host(x, var.dtype if var.dtype not in HALF else None)[None], [])
-            for x, var in inputs
+            runner.seen(None, var, _on_host(x, arithmetic.input_dtype(var))[None], []) for x, var in inputs
         ]
         outputs = Interpreter(runner).run(program.block, given)
         return [output._replace(lanes=arithmetic.held(output.lanes)) for output in outputs]

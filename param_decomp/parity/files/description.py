@@ -8,6 +8,7 @@ import numpy as np
 from ..comparison import where
 from ..comparison.host import blocks, widened
 from ..comparison.tolerances import is_inexact
+from ..reports.report import Report
 from .entries import PinEntry, identity_of, words
 from .pin_format import PinRecord
 from .summaries import InputSummary, digest
@@ -15,31 +16,35 @@ from .summaries import InputSummary, digest
 
 def describe_pin(record: PinRecord) -> str:
     """The leaves, the noise and the provenance. Nothing depends on where the file lies."""
-    given = dataclasses.asdict(record.options) | {"where": where.described(record.options.where)}
+    given = dataclasses.asdict(record.options) | {"where": where.describe(record.options.where)}
     options = [f"{key}={value}" for key, value in given.items() if _is_set(value)]
     names = {entry.path: entry.name for entry in record.inputs}
     inputs = []
     for entry in record.inputs:
         if entry.kind not in ("list", "dict"):
             tie = f"  (the same array as {names[entry.same_as]})" if entry.same_as else ""
-            inputs.append(f"{entry.name}  {_described(entry)}{tie}")
+            inputs.append(f"{entry.name}  {_describe(entry)}{tie}")
     outputs = []
     for entry in record.outputs:
         noise = record.noise.describe(entry.path) if record.noise and entry.is_array else ""
-        outputs.append(f"{entry.name}  {_described(entry)}" + (f"  noise: {noise}" if noise else ""))
+        outputs.append(f"{entry.name}  {_describe(entry)}" + (f"  noise: {noise}" if noise else ""))
     wide = []
-    if record.wide and (fine := record.wide.noise):
-        leaves = record.wide.expected.items()
-        wide = [f"{name}  {_values(value)}  noise: {fine.describe(path)}" for path, (name, value) in leaves]
+    if record.wide:
+        names = {entry.path: entry.name for entry in record.outputs}
+        for path, value in record.wide.values.items():
+            wide.append(f"{names[path]}  {_values(value)}  noise: {record.wide.noise.describe(path)}")
+    origin = " (made elsewhere)" if record.from_elsewhere else " (from PyTorch)" if record.pytorch else ""
+    standard = record.standard
+    said = Report((), (*standard.caveats, *standard.noise_warnings(), *standard.noise_notes()))
     sections = {
         "options": options,
         "inputs" if record.has_inputs else "inputs (summaries only)": inputs,
-        "outputs" + " (made elsewhere)" * record.from_elsewhere + " (from PyTorch)" * record.pytorch: outputs,
+        f"outputs{origin}": outputs,
         "outputs when run in float32": wide,
         "trail": [f"{len(record.trail):,} bytes"] if record.trail else [],
-        "weakened": list(record.baseline.weakened),
-        "warnings": list(record.noise.warnings) if record.noise else [],
-        "notes": [*record.notes, *(() if record.noise else ("no noise was measured",))],
+        "weakened": list(said.weakened),
+        "warnings": list(said.warnings),
+        "notes": [*said.notes, *(() if record.noise else ("no noise was measured",))],
         "recorded with": [f"{key}: {value}" for key, value in record.machine.items()],
     }
     lines = [f"pin, format {record.format}"]
@@ -62,7 +67,7 @@ def _is_set(option: object) -> bool:
     return option is not None and option is not False
 
 
-def _described(entry: PinEntry) -> str:
+def _describe(entry: PinEntry) -> str:
     if entry.kind in ("named", "opaque"):
         return f"<{entry.value}, not stored>"
     if not entry.is_array:
@@ -89,7 +94,8 @@ def _values(array: np.ndarray) -> str:
         with np.errstate(over="ignore"):
             finite = np.abs(finite) if finite.dtype.kind == "c" else finite
         low, high = min(low, finite.min(initial=np.inf)), max(high, finite.max(initial=-np.inf))
-    parts = [f"{'magnitudes ' * (array.dtype.kind == 'c')}{low:.6g} to {high:.6g}"] if low <= high else []
+    label = "magnitudes " if array.dtype.kind == "c" else ""
+    parts = [f"{label}{low:.6g} to {high:.6g}"] if low <= high else []
     if special:
         parts.append(f"{special:,} not finite")
     return f"{', '.join(parts)}  {tag}"

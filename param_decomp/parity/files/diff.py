@@ -11,14 +11,15 @@ import numpy as np
 
 from ..comparison.close import compare_leaves
 from ..comparison.pairs import dtype_name
-from ..comparison.renamed import matched_by_value
+from ..comparison.renamed import match_by_value
 from ..comparison.tolerances import is_inexact, is_long, tolerance_for
 from ..comparison.trees import Leaf, Leaves
 from ..comparison.trees import Path as TreePath
 from ..errors import UnusableError
-from ..noise.baseline import Baseline, verdict
+from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport, Report
 from ..settings import suggestion
+from ..verdict.judge import judge
 from .arrays import ArrayFile, read_arrays, with_dtypes
 from .drift import input_drift
 from .entries import PinEntry, as_dtype
@@ -46,15 +47,15 @@ def diff_files(actual: Path, expected: Path, options: DiffOptions) -> Report:
     notes = []
     if (a.record is None) != (b.record is None) and not a.arrays.keys() & b.arrays.keys():
         a, b = _as_golden(a), _as_golden(b)
-        notes.append("only the pin's outputs were compared, under the keys that np.savez would give them")
-    keys = _chosen(list({**b.arrays, **b.entries, **a.arrays, **a.entries}), options.keys)
+        notes.append(Finding(Kind.ONLY_PIN_OUTPUTS))
+    keys = _select_keys(list({**b.arrays, **b.entries, **a.arrays, **a.entries}), options.keys)
     found, wanted = (
         with_dtypes(
             {key: side.arrays[key] for key in keys if key in side.arrays}, options.void_dtypes, file, _VOID
         )
         for side, file in ((a, actual), (b, expected))
     )
-    if (matching := matched_by_value(_leaves(found), _leaves(wanted))) is not None:
+    if (matching := match_by_value(_leaves(found), _leaves(wanted))) is not None:
         return matching
     reports = []
     for key in keys:
@@ -70,13 +71,12 @@ def diff_files(actual: Path, expected: Path, options: DiffOptions) -> Report:
         if measured:
             pairs = {b.entries[key].path: (key, found.pop(key), wanted.pop(key)) for key in measured}
             reports.append(_by_pin(pairs, b.record, options))
-            notes.append("outputs were judged by the tolerance of the second file, a pin")
+            notes.append(Finding(Kind.JUDGED_BY_PIN))
     sides = _leaves(found), _leaves(wanted)
     reports.append(compare_leaves(*sides, rtol=options.rtol, atol=options.atol, allow_nan=options.allow_nan))
     return Report(
         tuple(leaf for report in reports for leaf in report.leaves),
-        (*(note for report in reports for note in report.notes), *notes),
-        tuple(warning for report in reports for warning in report.warnings),
+        (*(caveat for report in reports for caveat in report.caveats), *notes),
     )
 
 
@@ -93,7 +93,7 @@ def _as_golden(contents: ArrayFile) -> ArrayFile:
     return ArrayFile(arrays, contents.record, {new: contents.entries[old] for new, old in renamed.items()})
 
 
-def _chosen(keys: list[str], patterns: tuple[str, ...]) -> list[str]:
+def _select_keys(keys: list[str], patterns: tuple[str, ...]) -> list[str]:
     """Only * and ? are special in a pattern, since a pin's keys are full of brackets."""
     chosen: set[str] = set()
     for pattern in patterns:
@@ -120,10 +120,11 @@ def _leaves(arrays: Mapping[str, np.ndarray], path: tuple[str, ...] = ()) -> Lea
 def _by_summary(key: str, actual: PinEntry | None, expected: PinEntry | None) -> Report:
     if actual is None or expected is None:
         side = "first" if actual is None else "second"
-        finding = f"structure: only summarised, and the {side} file is no pin with it"
+        finding = Finding(Kind.ONLY_SUMMARISED, side=side)
         return Report((LeafReport.broken((key,), key, finding),))
     if actual.signature != expected.signature:
-        return Report((LeafReport.broken((key,), key, f"{actual.signature}, expected {expected.signature}"),))
+        finding = Finding(Kind.SHAPE, found=actual.signature, expected=expected.signature)
+        return Report((LeafReport.broken((key,), key, finding),))
     if (drift := input_drift((actual,), (expected,))) is not None:
         return drift
     return Report((LeafReport((key,), key, "pass", 0.0, math.prod(actual.shape)),))
@@ -135,7 +136,7 @@ def _by_pin(
     found = {path: Leaf(key, actual) for path, (key, actual, _) in pairs.items()}
     wanted = {path: Leaf(key, expected) for path, (key, _, expected) in pairs.items()}
     pinned = dataclasses.replace(record.options, allow_nan=options.allow_nan or record.options.allow_nan)
-    return verdict(found, Baseline(wanted, record.noise), pinned)
+    return judge(found, dataclasses.replace(record.standard, expected=wanted), pinned).report
 
 
 def _can_widen(actual: np.ndarray, expected: np.ndarray) -> bool:

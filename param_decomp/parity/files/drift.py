@@ -1,6 +1,5 @@
 """Whether a generator's inputs differ from the stored ones by rounding at most."""
 
-import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -10,9 +9,11 @@ import numpy as np
 from ..comparison.close import compare_leaves
 from ..comparison.host import blocks, widened
 from ..comparison.tolerances import is_inexact
-from ..comparison.trees import Leaf
-from ..noise.levels import LeafNoise, Levels, Noise
+from ..comparison.trees import Leaf, Path
+from ..noise.levels import LeafNoise, Noise
+from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport, Report
+from ..verdict.standard import Standard
 from .entries import PinEntry, numeric_dtype, words
 from .pin_format import PinRecord
 from .summaries import PROJECTIONS, InputSummary, digest, summarise
@@ -29,7 +30,7 @@ _SAMPLE = 1 << 14
 
 
 def input_drift(new: tuple[PinEntry, ...], stored: tuple[PinEntry, ...]) -> Report | None:
-    """A report on the arrays in both whose bits differ; None if there are none."""
+    """Report on the arrays in both whose bits differ. Returns None if there are none."""
     values = {entry.path: entry for entry in new if entry.is_array}
     leaves = []
     for entry in stored:
@@ -48,7 +49,7 @@ def input_drift(new: tuple[PinEntry, ...], stored: tuple[PinEntry, ...]) -> Repo
 def with_whereabouts(
     drift: Report, new: tuple[PinEntry, ...], stored: tuple[PinEntry, ...]
 ) -> list[LeafReport]:
-    """The inputs that have changed, each with where its present values used to be, if that can be told."""
+    """List the inputs that have changed, each with where its values used to be, if that can be told."""
     values = {entry.path: entry for entry in new if entry.is_array}
     before = {entry.path: entry for entry in stored if isinstance(entry.value, InputSummary)}
     owners = {_digest(entry): entry.name for entry in before.values()}
@@ -57,40 +58,35 @@ def with_whereabouts(
         now, then = summarise(words(values[leaf.path].value)), before[leaf.path].value
         findings = list(leaf.findings)
         if now.digest in owners:
-            findings.append(f"it holds what {owners[now.digest]} held")
+            findings.append(Finding(Kind.HOLDS_OTHER_INPUT, name=owners[now.digest]))
         elif now.peak and now.peak == then.peak and math.isclose(now.norm, then.norm, rel_tol=_SUMMARY_FLOOR):
-            findings.append("it holds the same values in another order, as if transposed")
+            findings.append(Finding(Kind.INPUT_REORDERED))
         leaves.append(msgspec.structs.replace(leaf, findings=tuple(findings)))
     return leaves
 
 
-def allowing_for(drift: Report, record: PinRecord) -> PinRecord:
-    """The record for outputs that are computed from the drifted inputs, and not from the recorded ones.
+def allow_for_drift(drift: Report, record: PinRecord) -> Standard:
+    """Make the standard for outputs that are computed from the drifted inputs, and not the recorded ones.
 
     The drift is an error that no operation made, so it is added to each output's relative noise.
     """
     if record.noise is None:
-        return record
+        return record.standard
     dtypes = {entry.path: numeric_dtype(entry.dtype) for entry in record.inputs if entry.is_array}
     moved = [(leaf.used, dtypes[leaf.path]) for leaf in drift.leaves]
     size = max((used * _limits(dtype)[1] for used, dtype in moved if used and dtype is not None), default=0.0)
 
-    def widened_noise(noise: LeafNoise) -> LeafNoise:
-        if noise.sigma is None or not noise.relative > 0:
-            return noise
-        sigma = noise.sigma.flat().reshape(noise.sigma.codes.shape) * (1 + size / noise.relative)
-        return dataclasses.replace(noise, sigma=Levels.of(sigma))
+    def with_drift(noise: Noise) -> dict[Path, LeafNoise]:
+        return {
+            path: leaf.with_sigma(leaf.sigma.flat() * (1 + size / leaf.relative))
+            for path, leaf in noise.leaves.items()
+            if leaf.sigma and leaf.relative > 0
+        }
 
-    note = f"the inputs differ from the recorded by rounding, so {size:.1e} was added to the relative noise"
-
-    def with_drift(noise: Noise) -> Noise:
-        leaves = {path: widened_noise(leaf) for path, leaf in noise.leaves.items()}
-        return dataclasses.replace(noise, leaves=leaves, notes=(*noise.notes, note))
-
-    wide = record.wide
-    if wide and wide.noise:
-        wide = dataclasses.replace(wide, noise=with_drift(wide.noise))
-    return dataclasses.replace(record, noise=with_drift(record.noise), wide=wide)
+    standard = record.standard.widen(
+        with_drift(record.noise), with_drift(record.wide.noise) if record.wide else None
+    )
+    return standard.with_caveats(Finding(Kind.INPUTS_MOVED_BY_ROUNDING, size=size))
 
 
 def _digest(entry: PinEntry) -> str:
@@ -128,9 +124,9 @@ def _against_summary(new: PinEntry, stored: PinEntry) -> LeafReport:
     )
     dtype = numeric_dtype(stored.dtype)
     if dtype is None or not (is_inexact(dtype) and now.projections and then.projections):
-        return LeafReport.broken(stored.path, stored.name, "its values differ, and this dtype is exact")
+        return LeafReport.broken(stored.path, stored.name, Finding(Kind.EXACT_INPUT_DIFFERS))
     if now.special != then.special:
-        return LeafReport.broken(stored.path, stored.name, "its NaN or infinities are not where they were")
+        return LeafReport.broken(stored.path, stored.name, Finding(Kind.NONFINITE_MOVED))
     relative = math.inf if now.peak else 0.0
     if then.peak and then.norm:
         rescaled = [projection * (now.peak / then.peak) for projection in now.projections]
@@ -141,7 +137,7 @@ def _against_summary(new: PinEntry, stored: PinEntry) -> LeafReport:
 def _judge_norm(entry: PinEntry, size: int, relative: float, limit: float) -> LeafReport:
     if relative <= limit:
         return LeafReport(entry.path, entry.name, "pass", relative / limit, size)
-    finding = f"moved by {relative:.3g} of its norm, where rounding explains {limit:.3g}"
+    finding = Finding(Kind.NORM_MOVED, share=relative, limit=limit)
     return LeafReport(
         entry.path,
         entry.name,

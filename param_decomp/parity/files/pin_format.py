@@ -24,9 +24,12 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from ..comparison.host import Keys
 from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Leaves
+from ..comparison.trees import Path as TreePath
 from ..errors import Damaged, PinError
-from ..noise.baseline import Baseline, only_coarsely
-from ..noise.levels import Cause, LeafNoise, Levels, Noise, Standing, TableSummary
+from ..noise.levels import Cause, LeafNoise, Levels, Noise, Standing, UnknownOp
+from ..reports import wording
+from ..reports.findings import Finding, Kind
+from ..verdict.standard import Standard, TableSummary, WideResult
 from .disk import reading
 from .entries import (
     ARRAY_KINDS,
@@ -43,7 +46,7 @@ from .entries import (
 from .npz import ZIP_MAGICS, encode_npy, member, member_array, pack, unpacking, verify_seal
 from .summaries import InputSummary
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "parity-pin.json"
 # A leaf takes about 200 bytes, so this is room for 300,000 of them.
 MANIFEST_BYTES = 64 << 20
@@ -66,35 +69,24 @@ class PinRecord:
     inputs: tuple[PinEntry, ...]
     outputs: tuple[PinEntry, ...]
     noise: Noise | None
-    notes: tuple[str, ...]
-    options: Options
-    from_elsewhere: bool
-    x64: bool
-    machine: Mapping[str, str]
-    weakened: tuple[str, ...] = ()
-    wide: Baseline | None = None
+    caveats: tuple[Finding, ...] = ()
+    options: Options = dataclasses.field(default_factory=Options)
+    from_elsewhere: bool = False
+    x64: bool = False
+    machine: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    wide: WideResult | None = None
     trail: bytes = b""
     # The reference is PyTorch code, which no check runs. If the file is `standalone`, nor does the generator.
     pytorch: bool = False
     standalone: bool = False
-
-    @property
-    def format(self) -> int:
-        """Format 2 has what an earlier release must not pass over: a wide result, masks, or PyTorch."""
-        return 2 if self.wide or self.options.where or self.pytorch else 1
+    # That of the file which it was read from. Files are always written in the latest.
+    format: int = FORMAT
 
     @functools.cached_property
-    def baseline(self) -> Baseline:
+    def standard(self) -> Standard:
         """The outputs and their noise, as the checks take them."""
-        weakened, dtypes = self.weakened, {entry.dtype for entry in (*self.inputs, *self.outputs)}
-        # An early pin does not say whether there is half precision inside, but its noise shows that.
-        relative = max((leaf.relative for leaf in self.noise.leaves.values()), default=0) if self.noise else 0
-        is_half = dtypes & {"float16", "bfloat16"} or relative > _COARSE
-        if self.noise and self.noise.is_coarse is None and is_half:
-            weakened = (only_coarsely("the pin has no wide result, which `parity regen --force` would add"),)
-        return Baseline(
-            as_leaves(self.outputs), self.noise, self.notes, weakened, self.wide, trail=self.trail
-        )
+        expected = as_leaves(self.outputs)
+        return Standard(expected, self.noise, self.wide, self.caveats, is_pinned=True, trail=self.trail)
 
     @functools.cached_property
     def has_inputs(self) -> bool:
@@ -138,14 +130,19 @@ class _StoredLeafNoise(Struct):
     reach: _StoredLevels | None
     decisions: tuple[str, ...]
     causes: tuple[Cause, ...] | UnsetType = UNSET
+    # Before format 3 the first two were given for all leaves at once, and the last as a note.
+    element_limit: _StoredSigmas | UnsetType = UNSET
+    coarse: bool | UnsetType = UNSET
+    unchecked: int | UnsetType = UNSET
 
 
 class _StoredAbout(Struct):
     format: Literal[1]
-    element_limit: _StoredSigmas
     leaves: list[_StoredLeafNoise]
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...]
+    unknown: tuple[UnknownOp, ...] | UnsetType = UNSET
+    # Formats 1 and 2 have these.
+    element_limit: _StoredSigmas | UnsetType = UNSET
+    notes: tuple[str, ...] | UnsetType = UNSET
     coarse: bool | UnsetType = UNSET
 
 
@@ -197,7 +194,7 @@ class _StoredManifest(_StoredFormat):
 
 
 def encode(record: PinRecord) -> bytes:
-    """The file's content. The same record gives the same bytes."""
+    """Make the file's content. The same record gives the same bytes."""
     members: dict[str, bytes] = {}
     names: dict[bytes, str] = {}
 
@@ -211,16 +208,16 @@ def encode(record: PinRecord) -> bytes:
 
     options = record.options
     manifest = _StoredManifest(
-        format=record.format,
+        format=FORMAT,
         machine=dict(sorted(record.machine.items())),
         x64=record.x64,
         options=_StoredOptions(options.grad, options.rtol, options.atol, options.allow_nan),
         from_elsewhere=record.from_elsewhere,
-        notes=record.notes,
+        notes=wording.sentences(record.caveats, wording.NOTES),
         inputs=[_stored_entry(entry, store) for entry in record.inputs],
         outputs=[_stored_entry(entry, store) for entry in record.outputs],
         noise=None if record.noise is None else _stored_noise(record.noise, store),
-        weakened=record.weakened or UNSET,
+        weakened=wording.sentences(record.caveats, wording.WEAKENINGS) or UNSET,
         trail=store(np.frombuffer(record.trail, np.uint8)) if record.trail else UNSET,
         pytorch=record.pytorch or UNSET,
         standalone=record.standalone or UNSET,
@@ -231,9 +228,10 @@ def encode(record: PinRecord) -> bytes:
 
     if options.where:
         manifest.where = stored_leaves({path: Leaf("where", mask) for path, mask in options.where.items()})
-    if (wide := record.wide) and wide.noise:
-        stored_noise = _stored_noise(wide.noise, store)
-        manifest.wide = _StoredWide(stored_leaves(wide.expected), stored_noise, wide.constants, wide.tables)
+    if wide := record.wide:
+        outputs = as_leaves(record.outputs)
+        values = stored_leaves({path: Leaf(outputs[path].name, value) for path, value in wide.values.items()})
+        manifest.wide = _StoredWide(values, _stored_noise(wide.noise, store), wide.constants, wide.tables)
     # msgspec's own encoder spells floats and non-ASCII text otherwise, which would change a pin's bytes.
     text = json.dumps(manifest, default=_set_fields, allow_nan=False, separators=(",", ":")).encode()
     if len(text) > MANIFEST_BYTES:
@@ -245,7 +243,7 @@ def encode(record: PinRecord) -> bytes:
 
 
 def decode(content: bytes) -> PinRecord:
-    """The record in a file's content, with read-only arrays. Raises `Damaged`."""
+    """Read the record in a file's content, with read-only arrays. Raises `Damaged`."""
     if not content.startswith(ZIP_MAGICS):
         raise Damaged("it is not a pin, which is a zip archive")
     with unpacking(io.BytesIO(content), len(content)) as archive:
@@ -273,25 +271,61 @@ def decode(content: bytes) -> PinRecord:
     if not all(isinstance(mask, np.ndarray) and mask.dtype == bool for mask in masks.values()):
         raise Damaged("its masks are not boolean arrays")
     options = Options(**_set_fields(manifest.options), where=masks)
-    return PinRecord(
+    old_notes = manifest.noise and manifest.noise.about.notes
+    caveats = (
+        *(Finding(Kind.STORED_NOTE, text=text) for text in (*manifest.notes, *(old_notes or ()))),
+        *(Finding(Kind.STORED_WEAKENING, text=text) for text in manifest.weakened or ()),
+    )
+    record = PinRecord(
         inputs,
         outputs,
         noise,
-        manifest.notes,
+        caveats,
         options,
         manifest.from_elsewhere,
         manifest.x64,
         manifest.machine,
-        manifest.weakened or (),
         wide,
         trail,
         manifest.pytorch is True,
         manifest.standalone is True,
+        manifest.format,
+    )
+    return (
+        _with_coarse_leaves(record, manifest.noise.about.coarse)
+        if manifest.noise and record.format < 3
+        else record
     )
 
 
+def _with_coarse_leaves(record: PinRecord, is_any_coarse: bool | UnsetType) -> PinRecord:
+    """Work out which leaves are in half precision. An earlier format says at most whether any is."""
+    assert record.noise is not None
+    half = {"float16", "bfloat16"}
+    dtypes = {entry.path: entry.dtype for entry in record.outputs}
+    has_half = not half.isdisjoint(entry.dtype for entry in (*record.inputs, *record.outputs))
+
+    def is_coarse(path: TreePath, leaf: LeafNoise) -> bool:
+        wide = record.wide and record.wide.noise.leaves.get(path)
+        if is_any_coarse is False or dtypes.get(path) in half:
+            return is_any_coarse is not False
+        if leaf.sigma is None or leaf.reach:  # Half precision may reach it through a decision.
+            return is_any_coarse is True or has_half
+        # A leaf that half precision does not reach has the same noise in the wide run.
+        return leaf.relative > (2 * wide.relative if wide else _COARSE)
+
+    coarse = {path for path, leaf in record.noise.leaves.items() if is_coarse(path, leaf)}
+    leaves = {p: dataclasses.replace(x, is_coarse=p in coarse) for p, x in record.noise.leaves.items()}
+    wide, caveats = record.wide, record.caveats
+    if wide:
+        wide = dataclasses.replace(wide, values={p: x for p, x in wide.values.items() if p in coarse})
+    elif coarse and is_any_coarse is UNSET:
+        caveats = (*caveats, Finding(Kind.PIN_WITHOUT_WIDE_RESULT))
+    return dataclasses.replace(record, noise=Noise(leaves), wide=wide, caveats=caveats)
+
+
 def read_pin(file: Path, remedy: str = "Restore it from version control.") -> PinRecord:
-    """The record in a pin's file, for one use."""
+    """Read the record in a pin's file, for one use."""
     __tracebackhide__ = True
     with reading(file, remedy) as (stream, _):
         return decode(stream.read())
@@ -317,16 +351,16 @@ def _read_manifest(archive: zipfile.ZipFile) -> _StoredManifest:
         raise Damaged("its manifest is nested too deeply") from None
     except ValueError:
         raise Damaged("its manifest is not JSON") from None
-    version = _validated(manifest, _StoredFormat).format
+    version = _convert(manifest, _StoredFormat).format
     if version > FORMAT:
         raise Damaged(
             f"it has pin format {version}, which is newer than the format {FORMAT} that this version reads",
             "Upgrade param-decomp-parity.",
         )
-    return _validated(manifest, _StoredManifest)
+    return _convert(manifest, _StoredManifest)
 
 
-def _validated(manifest: object, kind: type[T]) -> T:
+def _convert(manifest: object, kind: type[T]) -> T:
     try:
         return msgspec.convert(manifest, kind)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:  # JSON can spell a lone surrogate.
@@ -343,7 +377,7 @@ def _stored_entry(entry: PinEntry, store: _Store) -> _StoredEntry:
         else:
             stored.member = store(words(entry.value))
     elif entry.kind not in ("list", "dict"):
-        stored.value = _spelled(entry.value)
+        stored.value = _to_json(entry.value)
     return stored
 
 
@@ -352,7 +386,7 @@ def _entry(stored: _StoredEntry, fetch: _Fetch) -> PinEntry:
     if kind in ("list", "dict"):
         return PinEntry(path, name, kind)
     if kind not in ARRAY_KINDS:
-        return PinEntry(path, name, kind, _unspelled(stored))
+        return PinEntry(path, name, kind, _from_json(stored))
     if stored.dtype is UNSET or stored.shape is UNSET:
         raise Damaged(f"its manifest gives the array {name} no 'dtype' or no 'shape'")
     same_as = None if stored.same_as is UNSET else stored.same_as
@@ -369,7 +403,7 @@ def _entry(stored: _StoredEntry, fetch: _Fetch) -> PinEntry:
     return dataclasses.replace(entry, value=value)
 
 
-def _spelled(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     """JSON has no complex number, bytes, NaN or infinity, so those are spelled out under their type."""
     if isinstance(value, np.dtype):
         return value.name
@@ -380,7 +414,7 @@ def _spelled(value: Any) -> Any:
     return value
 
 
-def _unspelled(stored: _StoredEntry) -> Any:
+def _from_json(stored: _StoredEntry) -> Any:
     match stored.kind, stored.value:
         case "named" | "opaque", str(called):
             return called
@@ -415,13 +449,13 @@ def _stored_noise(noise: Noise, store: _Store) -> _StoredNoise:
             reach=stored_levels(f"reach{number}", leaf.reach),
             decisions=leaf.decisions,
             causes=leaf.causes or UNSET,
+            element_limit=leaf.element_limit,
+            coarse=leaf.is_coarse or UNSET,
+            unchecked=leaf.unchecked or UNSET,
         )
         for number, (path, leaf) in enumerate(sorted(noise.leaves.items(), key=lambda item: repr(item[0])))
     ]
-    coarse = UNSET if noise.is_coarse is None else noise.is_coarse
-    return _StoredNoise(
-        _StoredAbout(1, noise.element_limit, leaves, noise.notes, noise.warnings, coarse), arrays
-    )
+    return _StoredNoise(_StoredAbout(1, leaves, noise.unknown_ops or UNSET), arrays)
 
 
 def _noise(stored: _StoredNoise, fetch: _Fetch) -> Noise:
@@ -434,27 +468,34 @@ def _noise(stored: _StoredNoise, fetch: _Fetch) -> Noise:
             raise Damaged(f"its noise has no array {named.array!r} of uint8 or uint16")
         return Levels(arrays[named.array], named.base)
 
+    def element_limit(leaf: _StoredLeafNoise) -> float:
+        if not (limit := leaf.element_limit or about.element_limit):
+            raise Damaged("its noise gives a leaf no 'element_limit'")
+        return limit
+
     about = stored.about
     leaves = {
         leaf.path: LeafNoise(
             sigma=levels(leaf.sigma),
             noisy=leaf.noisy,
+            element_limit=element_limit(leaf),
             rms_limit=leaf.rms_limit,
             relative=leaf.relative,
             standing=leaf.standing,
             reach=levels(leaf.reach),
             decisions=leaf.decisions,
             causes=leaf.causes or (),
+            is_coarse=leaf.coarse is True,
+            unchecked=leaf.unchecked or 0,
         )
         for leaf in about.leaves
     }
-    is_coarse = None if about.coarse is UNSET else about.coarse
-    return Noise(leaves, about.element_limit, about.notes, about.warnings, is_coarse)
+    return Noise(leaves, about.unknown or ())
 
 
 def _wide(
     stored: _StoredWide, outputs: tuple[PinEntry, ...], coarse: Noise | None, fetch: _Fetch
-) -> Baseline:
+) -> WideResult:
     entries, noise = tuple(_entry(entry, fetch) for entry in stored.outputs), _noise(stored.noise, fetch)
     shapes = {entry.path: entry.shape for entry in outputs if entry.is_array}
     for entry in entries:
@@ -462,7 +503,7 @@ def _wide(
         is_array = isinstance(entry.value, np.ndarray) and shapes.get(entry.path) == entry.shape
         if not is_array or not all(leaf and leaf.fits(entry.value) for leaf in leaves):
             raise Damaged(f"its wide result for {entry.name} does not fit that output or its noise")
-    return Baseline(as_leaves(entries), noise, constants=stored.constants, tables=stored.tables)
+    return WideResult({entry.path: entry.value for entry in entries}, noise, stored.constants, stored.tables)
 
 
 def _require_trees(inputs: tuple[PinEntry, ...], outputs: tuple[PinEntry, ...]) -> None:

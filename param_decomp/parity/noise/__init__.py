@@ -1,1 +1,1 @@
-"""From a program's noisy runs to a tolerance, and judging outputs by it."""
+"""Measures how far rounding alone can move the outputs of a program. Nothing here judges."""

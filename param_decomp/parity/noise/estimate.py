@@ -2,25 +2,26 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ..comparison.host import to_host, widened
+from ..comparison.host import rms, rms_distance, to_host
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..engine.masks import SAMPLE, fills
 from ..engine.rules.rule import Kind
 from ..engine.rules.widths import FLOAT32, TINY, unit_roundoff
-from ..programs.program import Op
+from ..programs.dataflow import downstream
+from ..programs.edits import keep_outputs
+from ..programs.program import Op, Program
 from ..progress import advance, stage
-from ..reports.report import counted
 from . import limits
-from .levels import Cause, LeafNoise, Levels, Noise
+from .levels import Cause, LeafNoise, Levels, Noise, UnknownOp
 from .samples import SAMPLES, Sampler, Spread, place_of
-from .wide import in_float64
+from .wide import Values, run_in_float64
 
 # An element is swamped when its tolerance is this share of the leaf's values. Half precision cannot
 # help a tolerance of several percent, so it is given more room.
@@ -35,73 +36,43 @@ _ZERO = 4.0
 _MOST_LINES = 4
 
 
-def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
-    """The program's noise, and its outputs as the interpreter computes them without any."""
-    program = sampler.program
+def estimate(sampler: Sampler) -> tuple[Noise, Values]:
+    """Measure a program's noise. Also returns its outputs as the interpreter computes them without any."""
+    program, model = sampler.program, sampler.model
     spreads = dict(zip(program.names, sampler.spreads(), strict=True))
     groups: dict[Cause, list[Op]] = {}
     for op, cause in () if sampler.is_rough else sampler.causes.items():
         groups.setdefault(cause, []).append(op)
     with stage("trying decisions the other way"):
         reaches = {cause: sampler.reaches(groups[cause]) for cause in sorted(groups)}
-    leaves, hidden = {}, {}
-    is_coarse = any(not sampler.model.facts.coarse.isdisjoint(op.inputs) for op in sampler.causes)
-    is_coarse |= bool(sampler.model.quirks)  # A device's noise can hide a faint bug too.
+    # Half precision can reach a leaf through a decision too, and a device's noise hides a faint bug as well.
+    coarse_ops = [op for op in sampler.causes if not model.facts.coarse.isdisjoint(op.inputs)]
+    behind_coarse = downstream(program.block, (x for op in (*coarse_ops, *model.quirks) for x in op.outputs))
+    leaves = {}
     for i, ((path, spread), var) in enumerate(zip(spreads.items(), program.block.outputs, strict=True)):
         advance()
         if sampler.is_rough:  # Too few runs to tell how many errors there are, so the tightest limit holds.
             spread.freedom = spread.clean.size
         roundoff = unit_roundoff(var.dtype) if is_inexact(var.dtype) else 0.0
-        # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.
-        is_coarse |= spread.coarse or (
-            path in program.computed and FLOAT32 < roundoff <= sampler.model.coarsest
-        )
         # A run that is not rounded to its dtype is as good as the one that it is held in, and float8's
         # steps are decisions.
-        is_widened = roundoff > sampler.model.coarsest or var.dtype in TINY
+        is_widened = roundoff > model.coarsest or var.dtype in TINY
         moves = {cause: move for cause, found in reaches.items() if (move := found[i]) is not None}
-        leaves[path], hidden[path] = _leaf(
-            spread, spread.clean.dtype if is_widened else var.dtype, moves, len(spreads)
-        )
-    _excuse_vanishing(sampler, leaves, spreads)
+        leaf = _leaf_noise(spread, spread.clean.dtype if is_widened else var.dtype, moves)
+        # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.
+        is_narrow = path in program.computed and FLOAT32 < roundoff <= model.coarsest
+        leaves[path] = dataclasses.replace(leaf, is_coarse=spread.coarse or is_narrow or var in behind_coarse)
+    for path in _vanishing(program, {p: spreads[p] for p in leaves if leaves[p].standing == "swamped"}):
+        leaves[path] = dataclasses.replace(leaves[path], standing="vanishing")
     for cause, decisions in groups.items():
-        _blame(sampler, leaves, decisions, cause)
-
-    notes = list(dict.fromkeys(map(_unknown, sampler.model.of_kind(Kind.UNKNOWN))))
-    warnings = []
-    for path, leaf in leaves.items():
-        name = program.names[path]
-        if leaf.standing == "vanishing":
-            notes.append(f"{name} is unchecked but for gross errors: it only moves by rounding noise")
-        elif leaf.standing == "swamped":
-            warnings.append(f"rounding noise swamps {name}, so every check of it is inconclusive")
-        elif hidden[path]:
-            notes.append(f"{name} has {counted(hidden[path], 'element')} unchecked, under too much noise")
-    fragile = (line for leaf in leaves.values() if "branch" in leaf.causes for line in leaf.decisions)
-    for line in dict.fromkeys(fragile):
-        reached = [program.names[path] for path, leaf in leaves.items() if line in leaf.decisions]
-        others = f" and {counted(len(reached) - 1, 'other leaf', 'other leaves')}" * (len(reached) > 1)
-        warnings.append(
-            f"a fragile decision reaches {reached[0]}{others}: {line}. Another machine may flip it; "
-            "choose inputs further from the tie, or pass the decision in as an argument"
-        )
-    limit = limits.element_limit(sum(spread.clean.size for spread in spreads.values()))
-    noise = Noise(leaves, limit, tuple(notes), (*warnings, *notes), is_coarse)
-    return noise, {path: spread.clean for path, spread in spreads.items()}
+        _add_decision_lines(sampler, leaves, decisions, cause)
+    unknown = (UnknownOp(place_of(op), bool(op.hidden)) for op in model.of_kind(Kind.UNKNOWN))
+    return Noise(leaves, tuple(dict.fromkeys(unknown))), {path: x.clean for path, x in spreads.items()}
 
 
-def rms(values: np.ndarray) -> float:
-    """The root mean square of the finite values, at any scale."""
-    sizes = np.abs(widened(values))
-    sizes = sizes[np.isfinite(sizes)]
-    peak = float(sizes.max(initial=0))
-    return peak and peak * math.sqrt(np.mean(np.square(sizes / peak)))
-
-
-def _leaf(
-    spread: Spread, dtype: Any, moves: Mapping[Cause, np.ndarray], leaves: int
-) -> tuple[LeafNoise, int]:
-    """One leaf's noise, and how many of its elements are swamped. `moves` is the reach of each cause."""
+def _leaf_noise(spread: Spread, dtype: Any, moves: Mapping[Cause, np.ndarray]) -> LeafNoise:
+    """Turn one output's spread into its noise. `moves` is the reach of each kind of decision."""
+    element_limit = limits.element_limit(spread.clean.size)
     shape = spread.clean.shape
     reach = np.max(list(moves.values()), 0) if moves else None
     if not is_inexact(dtype):
@@ -109,16 +80,17 @@ def _leaf(
         return LeafNoise(
             None,
             0,
+            element_limit,
             limits.LEAST_RMS_LIMIT,
             0.0,
             reach=Levels.of(moved) if moved.any() else None,
             causes=tuple(moves),
-        ), 0
+        )
     sigma = spread.sigma.astype(float, copy=False).reshape(-1)
     sizes = np.nan_to_num(np.abs(spread.clean.reshape(-1)), nan=0.0, posinf=0.0)
     noisy = sigma > 0
-    limit = limits.rms_limit(spread.freedom, leaves)
-    usual, peak, typical = _bulk(sizes, sigma)
+    limit = limits.rms_limit(spread.freedom)
+    usual, peak, typical = _typical_sizes(sizes, sigma)
     drowned = limit * math.sqrt(2) * sigma > _SWAMPED[spread.coarse] * np.maximum(sizes, usual)
     hidden = int(np.count_nonzero(drowned & (sigma > _FLOOR[spread.coarse] * peak)))
     count = int(np.count_nonzero(noisy))
@@ -139,16 +111,18 @@ def _leaf(
     return LeafNoise(
         Levels.of(sigma.reshape(shape)),
         count,
+        element_limit,
         limit,
         float(f"{min(rms(sigma) / (rms(sizes) or math.inf), 1e30):.2g}"),
         "swamped" if 2 * hidden > count else "healthy",
         Levels.of(reach.reshape(shape)) if reach is not None and reach.any() else None,
         causes=tuple(cause for cause, move in moves.items() if (move > _KINK * typical).any()),
-    ), hidden
+        unchecked=hidden,
+    )
 
 
-def _bulk(sizes: np.ndarray, sigma: np.ndarray) -> tuple[float, float, float]:
-    """The median and the largest value of the noisy elements, and a low sigma, with masks left out."""
+def _typical_sizes(sizes: np.ndarray, sigma: np.ndarray) -> tuple[float, float, float]:
+    """Find the median and the largest value of the noisy elements, and a low sigma, with masks left out."""
     usable = np.flatnonzero((sigma > 0) & np.isfinite(sigma))
     if not usable.size:
         return 0.0, 0.0, 0.0
@@ -162,32 +136,31 @@ def _bulk(sizes: np.ndarray, sigma: np.ndarray) -> tuple[float, float, float]:
     )
 
 
-def _excuse_vanishing(sampler: Sampler, leaves: dict[Path, LeafNoise], spreads: dict[Path, Spread]) -> None:
-    """Beside healthy leaves, a swamped one is excused if exact arithmetic leaves it zero or unchanged."""
-    swamped = [path for path, leaf in leaves.items() if leaf.standing == "swamped"]
-    if not swamped:
-        return
-    healthy = [
-        rms(spreads[p].clean) for p, leaf in leaves.items() if leaf.standing == "healthy" and leaf.sigma
-    ]
-    if not any(healthy):
-        return
-    exact = in_float64(sampler.program)
-    for path in swamped:
-        noise = rms(spreads[path].sigma)
+def _vanishing(program: Program, swamped: Mapping[Path, Spread]) -> Iterator[Path]:
+    """Yield the swamped leaves that exact arithmetic leaves zero, or the same as an input."""
+    exact = run_in_float64(keep_outputs(program, swamped)) if swamped else None
+    for path, spread in swamped.items():
+        own = keep_outputs(program, [path])
+        read = {var for op in own.block.ops for var in op.reads}
+        inputs = [
+            np.asarray(to_host(value))
+            for var, value in zip(own.block.inputs, own.inputs, strict=True)
+            if var in read and is_inexact(var.dtype)
+        ]
+        noise = rms(spread.sigma)
         if exact is None:
-            # Without a wider dtype to ask, a leaf vanishes if it is lost beside the healthy ones.
-            vanishes = max(noise, rms(spreads[path].clean)) < 1e-6 * max(healthy)
-        else:
-            value = exact[path].value
-            starts = [x for x in sampler.program.inputs if x.shape == value.shape and is_inexact(x.dtype)]
-            changes = [value, *(value - to_host(start).astype(value.dtype) for start in starts)]
-            vanishes = bool(np.isfinite(value).all()) and min(map(rms, changes)) < 0.01 * noise
-        if vanishes:
-            leaves[path] = dataclasses.replace(leaves[path], standing="vanishing")
+            # With no wider dtype to ask, a leaf vanishes if it is lost beside what it is computed from.
+            if max(noise, rms(spread.clean)) < 1e-6 * max(map(rms, inputs), default=0):
+                yield path
+        elif np.isfinite(value := exact[path]).all():
+            changes = [rms(value), *(rms_distance(value, x) for x in inputs if x.shape == value.shape)]
+            if min(changes) < 0.01 * noise:
+                yield path
 
 
-def _blame(sampler: Sampler, leaves: dict[Path, LeafNoise], decisions: Sequence[Op], cause: Cause) -> None:
+def _add_decision_lines(
+    sampler: Sampler, leaves: dict[Path, LeafNoise], decisions: Sequence[Op], cause: Cause
+) -> None:
     """Give each reached leaf the lines whose flips reach it, found by halving the set of lines."""
     reached = {path for path, leaf in leaves.items() if cause in leaf.causes}
     if cause == "solver":  # Its decisions only act together, so the line to show is the loop's.
@@ -225,8 +198,3 @@ def _blame(sampler: Sampler, leaves: dict[Path, LeafNoise], decisions: Sequence[
             leaves[path] = dataclasses.replace(leaves[path], decisions=(*leaves[path].decisions, *names))
 
     search(list(lines))
-
-
-def _unknown(op: Op) -> str:
-    inside = ", and the program inside it was not followed" if op.hidden else ""
-    return f"an operation has no noise rule, so it was given a cautious default{inside}: {place_of(op)}"

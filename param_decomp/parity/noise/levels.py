@@ -14,18 +14,10 @@ from ..comparison.trees import Path
 _STEPS = 4
 
 Standing = Literal["healthy", "swamped", "vanishing"]
-"""Noise hides a swamped leaf's value. A vanishing leaf is zero, or unchanged, in exact arithmetic."""
+"""Noise hides the value of a swamped leaf. It does so too for a vanishing one, which in exact arithmetic is
+zero, or the same as an input."""
 Cause = Literal["branch", "quantiser", "solver"]
 """A kind of decision. Those of a solver lie in a while loop, and any that is no quantiser's is a branch."""
-
-
-class TableSummary(NamedTuple):
-    """The half-precision arrays that a program closes over. Their rounding moves it by `reach` sigmas."""
-
-    digest: int = 0
-    size: int = 0
-    norm: float = 0.0
-    reach: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,39 +51,76 @@ class Levels:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LeafNoise:
-    """`sigma` is the standard deviation of the difference between two correct programs."""
+    """One output's noise. `sigma` is the standard deviation of the difference of two correct programs."""
 
     sigma: Levels | None  # None for an exact dtype.
     noisy: int  # How many elements the noise moved.
-    rms_limit: float
+    element_limit: float  # In sigmas, on the largest error,
+    rms_limit: float  # and on their root mean square.
     relative: float  # The root mean square of sigma over that of the values.
     standing: Standing = "healthy"
     reach: Levels | None = None  # How far flipped decisions can move each element.
     decisions: tuple[str, ...] = ()  # The lines of those decisions.
     causes: tuple[Cause, ...] = ()  # Their kinds.
+    is_coarse: bool = False  # Whether half precision or an accelerator goes into it.
+    unchecked: int = 0  # How many elements the noise swamps.
 
-    def fits(self, value: np.ndarray) -> bool:
-        """Whether this could be the noise of such an array."""
-        shapes = {levels.codes.shape for levels in (self.sigma, self.reach) if levels is not None}
-        return shapes <= {value.shape} and (self.sigma is not None) == is_inexact(value.dtype)
+    def fits(self, value: Any) -> bool:
+        """Whether this could be the noise of such a value."""
+        if not isinstance(value, np.ndarray):
+            return False
+        return self._shapes <= {value.shape} and (self.sigma is not None) == is_inexact(value.dtype)
+
+    def with_sigma(self, sigma: np.ndarray) -> "LeafNoise":
+        """Return this noise with another sigma, which may be flat."""
+        assert self.sigma is not None
+        return dataclasses.replace(self, sigma=Levels.of(sigma.reshape(self.sigma.codes.shape)))
+
+    def at_least(self, other: "LeafNoise") -> "LeafNoise":
+        """Take the larger of two noises for each element. Noise of another shape or dtype is passed over."""
+        if len(self._shapes | other._shapes) > 1 or (self.sigma is None) != (other.sigma is None):
+            return self
+        return dataclasses.replace(
+            other,
+            sigma=_larger(self.sigma, other.sigma),
+            reach=_larger(self.reach, other.reach),
+            standing="vanishing" if self.standing == "vanishing" else other.standing,
+            decisions=tuple(dict.fromkeys((*other.decisions, *self.decisions))),
+            causes=tuple(sorted({*self.causes, *other.causes})),
+            is_coarse=self.is_coarse or other.is_coarse,
+        )
+
+    @property
+    def _shapes(self) -> set[tuple[int, ...]]:
+        return {levels.codes.shape for levels in (self.sigma, self.reach) if levels is not None}
+
+
+class UnknownOp(NamedTuple):
+    """An operation without a rule, and whether it holds a program that was not followed."""
+
+    place: str
+    has_program: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Noise:
-    """Each leaf's noise, and the limit on any one element, in sigmas."""
+    """The noise of each of a program's outputs."""
 
     leaves: Mapping[Path, LeafNoise]
-    element_limit: float
-    notes: tuple[str, ...] = ()  # For every report.
-    warnings: tuple[str, ...] = ()  # For whoever records the noise.
-    # Whether any output has the noise of half precision, or of an accelerator. Early pins do not say.
-    is_coarse: bool | None = None
+    unknown_ops: tuple[UnknownOp, ...] = ()
 
     def describe(self, path: Path) -> str:
-        """One leaf's noise in a few words."""
+        """Put one leaf's noise in a few words."""
         leaf = self.leaves.get(path)
         if leaf is None:
             return "not measured"
-        size = "exact" if leaf.sigma is None else f"{leaf.relative:.1e} of its size"
-        flags = [leaf.standing] * (leaf.standing != "healthy") + ["fragile"] * (leaf.reach is not None)
-        return ", ".join([size, *flags])
+        words = ["exact" if leaf.sigma is None else f"{leaf.relative:.1e} of its size"]
+        if leaf.standing != "healthy":
+            words.append(leaf.standing)
+        return ", ".join([*words, "fragile"] if leaf.reach else words)
+
+
+def _larger(one: Levels | None, other: Levels | None) -> Levels | None:
+    if one is None or other is None or one is other:
+        return one or other
+    return Levels.of(np.maximum(one.flat(), other.flat()).reshape(one.codes.shape))

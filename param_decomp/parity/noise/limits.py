@@ -7,7 +7,8 @@ from scipy import special
 
 from .samples import SAMPLES
 
-# The chance that one check of a correct program fails, if the errors are Gaussian and sigma is unbiased.
+# The chance that one leaf of a correct program fails, if the errors are Gaussian and sigma is unbiased. It
+# is not shared out among the leaves, so that no leaf's limit depends on what else is returned.
 _FALSE_ALARM = 1e-6
 # A rewrite may round more often than the reference does, so its tails are given this much more room.
 _REWRITE = 1.5
@@ -16,7 +17,7 @@ LEAST_RMS_LIMIT = 4.0
 
 
 def element_limit(elements: int) -> float:
-    """The limit on the largest of so many elements: Student's t, since sigma is an estimate."""
+    """The limit on the largest of a leaf's elements: Student's t, since sigma is an estimate."""
     return round(-_REWRITE * float(special.stdtrit(SAMPLES, _FALSE_ALARM / max(elements, 1) / 2)), 1)
 
 
@@ -29,9 +30,9 @@ def share_with(samples: int) -> float:
     return math.sqrt(samples / float(special.chdtri(samples, 0.01)))
 
 
-def rms_limit(freedom: float, leaves: int) -> float:
+def rms_limit(freedom: float) -> float:
     """The limit on a leaf's root mean square. With one degree of freedom it is that of a lone element."""
-    ratio = float(special.fdtri(min(freedom, 1e3), SAMPLES, 1 - _FALSE_ALARM / max(leaves, 1)))
+    ratio = float(special.fdtri(min(freedom, 1e3), SAMPLES, 1 - _FALSE_ALARM))
     return round(max(LEAST_RMS_LIMIT, math.sqrt(ratio)), 1)
 
 

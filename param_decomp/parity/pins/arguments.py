@@ -12,23 +12,31 @@ from ..errors import PinError
 from ..files.entries import PinEntry, identity_of
 from ..files.summaries import InputSummary
 from ..programs.calls import argument_leaves
+from ..reports.findings import Finding, Kind
+from ..reports.report import LeafReport
 
 
-def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> list[str]:
-    """A line for each array that the generator has added, dropped, reshaped or retyped."""
+def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> list[LeafReport]:
+    """List each array that the generator has added, dropped, reshaped or retyped."""
     arrays = {path: leaf for path, leaf in argument_leaves(args).items() if is_array(leaf.value)}
     changes = []
     for entry in stored:
         if entry.is_array and entry.path not in arrays:
-            changes.append(f"{entry.name}: gone; the pin has {entry.signature}")
+            changes.append(
+                LeafReport.broken(entry.path, entry.name, Finding(Kind.INPUT_GONE, stored=entry.signature))
+            )
         elif entry.is_array and (now := _signature(arrays.pop(entry.path).value)) != entry.signature:
-            changes.append(f"{entry.name}: now {now}; the pin has {entry.signature}")
+            finding = Finding(Kind.INPUT_RETYPED, now=now, stored=entry.signature)
+            changes.append(LeafReport.broken(entry.path, entry.name, finding))
     # Release 0.1.0 did not look inside a deque, so its pins leave the arrays there to the generator.
     closed = {
         entry.path for entry in stored if entry.kind == "opaque" and entry.value in ("deque", "UserList")
     }
     arrays = {p: leaf for p, leaf in arrays.items() if closed.isdisjoint(p[:n] for n in range(len(p)))}
-    return changes + [f"{name}: new, {_signature(value)}; not in the pin" for name, value in arrays.values()]
+    return changes + [
+        LeafReport.broken(path, name, Finding(Kind.INPUT_NEW, now=_signature(value)))
+        for path, (name, value) in arrays.items()
+    ]
 
 
 def restored(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:

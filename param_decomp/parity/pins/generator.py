@@ -16,7 +16,7 @@ from ..files.entries import as_dtype
 from ..reports.report import Report
 from ..settings import suggestion
 from .case import Case
-from .pin import Pin, check
+from .pin import Pin, check_pin
 
 _RESERVED = ("rtol", "atol")
 # File systems allow 255 bytes, of which ".npz" takes four.
@@ -49,7 +49,7 @@ class Generator:
         tolerance for this check.
         """
         __tracebackhide__ = True
-        return check(self._chosen(parameters).open(), candidate, rtol, atol)
+        return check_pin(self._chosen(parameters).open(), candidate, rtol, atol)
 
     def __repr__(self) -> str:
         return f"<pin {self._name}>"

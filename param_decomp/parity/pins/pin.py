@@ -4,7 +4,6 @@ An opened pin is kept for later checks, for as long as its file's bytes and its 
 stay the same.
 """
 
-import collections
 import dataclasses
 import inspect
 import math
@@ -14,31 +13,34 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import cachetools
 import jax
 
-from ..checks.accelerated import present_device
-from ..checks.judge import judge
+from ..checks.check import check, one_check
 from ..checks.sides import Side
 from ..comparison import where
 from ..comparison.tolerances import Options
+from ..devices.simulation import present_device
 from ..errors import PinError
 from ..files.disk import reading, regen_command
-from ..files.drift import allowing_for, input_drift, with_whereabouts
+from ..files.drift import allow_for_drift, input_drift, with_whereabouts
 from ..files.entries import input_entries, is_stateless
 from ..files.pin_format import PinRecord, decode
-from ..noise.baseline import Baseline
 from ..processes.machine import describe, differences
 from ..programs.calls import argument_leaves
+from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.paths import shown
-from ..reports.report import LeafReport, Report, listed
+from ..reports.report import LeafReport, Report
+from ..reports.text import indented_list
 from ..settings import project_root
+from ..verdict.standard import Standard
 from .arguments import nested, restored, structure_changes
 from .case import Case, is_wide, is_x64_on, needs_x64, x64_as, x64_error
 
-# What is kept besides the latest pin. Each xdist worker has its own, and already costs about as much.
+# What is kept of opened pins. Each xdist worker has its own, and already costs about as much.
 _BUDGET_BYTES = 256 << 20
-# The key under which a pin is remembered when it was opened without a generator.
+# The key under which a pin is cached when it was opened without a generator.
 _FROZEN = ("frozen",)
 
 
@@ -54,14 +56,10 @@ class OpenPin:
     args: tuple[Any, ...]
     options: Options
     record: PinRecord
-
-    @property
-    def baseline(self) -> Baseline:
-        """The pinned outputs and their noise."""
-        return self.record.baseline
+    standard: Standard
 
 
-def check(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol: float | None) -> Report:
+def check_pin(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol: float | None) -> Report:
     """Raise `Mismatch` or `Inconclusive` unless the candidate gives the pinned outputs."""
     __tracebackhide__ = True
     if not callable(candidate):
@@ -74,24 +72,18 @@ def check(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol:
         options = dataclasses.replace(options, rtol=rtol)
     if atol is not None:
         options = dataclasses.replace(options, atol=atol)
-    with x64_as(pin.record.x64):
+    device = present_device()
+    with x64_as(pin.record.x64), one_check(pin.name):
         # The pin's trail stands in for a PyTorch reference, so that no check imports or loads one.
-        reference = (
-            Side(pin.reference, pin.args, options) if pin.reference and not pin.record.pytorch else None
-        )
-        ours = Side(candidate, pin.args, options)
-        report = judge(ours, pin.baseline, options, reference, device=present_device(), pinned=True)
-        if not report.ok:
-            report = report.with_notes(machine_note(pin.record))
-    return conclude(report, pin.name)
+        fn = None if pin.record.pytorch else pin.reference
+        reference = None if fn is None else Side(fn, pin.args, options, device)
+        report = check(Side(candidate, pin.args, options, device), reference, pin.standard)
+        return conclude(report if report.ok else report.with_caveats(machine_note(pin.record)), pin.name)
 
 
-def machine_note(record: PinRecord) -> str:
-    """How this machine differs from the one that wrote the pin."""
-    changes = differences(record.machine, describe())
-    if not changes:
-        return "the pin was recorded with the same versions, CPU, flags and settings as here"
-    return "\n".join(["the pin was recorded under other conditions, which excuses no difference:", *changes])
+def machine_note(record: PinRecord) -> Finding:
+    """Say how this machine differs from the one that wrote the pin."""
+    return Finding(Kind.MACHINE, changes=differences(record.machine, describe()))
 
 
 @dataclasses.dataclass(eq=False)
@@ -118,23 +110,23 @@ class Pin:
         return case
 
     def open(self, with_reference: bool = False) -> OpenPin:
-        """The reference, the stored inputs in the generator's structure, and the pinned outputs.
+        """Gather the reference, the stored inputs in the generator's structure, and the pinned outputs.
 
         Unless `with_reference`, the generator of a standalone pin is not run, since it would load PyTorch.
         """
         __tracebackhide__ = True
         self._require_unique()
-        remembered = _remember(self._existing_file(), self.damage_remedy)
-        if remembered.record.standalone and not with_reference:
-            return _without_code(remembered, self.file, self.name)
+        cached = _read_file(self._existing_file(), self.damage_remedy)
+        if cached.record.standalone and not with_reference:
+            return _without_code(cached, self.file, self.name)
         key = self, *_surroundings(self.function)
-        if remembered.key is not None and _are_the_same(key, remembered.key):
-            opened: OpenPin = remembered.made
+        if cached.key is not None and _are_the_same(key, cached.key):
+            opened: OpenPin = cached.made
             return opened
-        opened = self._opened(remembered.record)
+        opened = self._open_with_generator(cached.record)
         # An object that a candidate could change, and that `fresh` cannot copy, is made anew each time.
         if all(is_stateless(leaf.value) for leaf in argument_leaves(opened.args).values()):
-            remembered.made, remembered.key = opened, key
+            cached.made, cached.key = opened, key
         return opened
 
     @property
@@ -160,7 +152,7 @@ class Pin:
             pass  # Reading it will name the cause.
         return self.file
 
-    def _opened(self, record: PinRecord) -> OpenPin:
+    def _open_with_generator(self, record: PinRecord) -> OpenPin:
         __tracebackhide__ = True
         if is_x64_on() and not record.x64:
             raise x64_error(self.name, record.x64)
@@ -176,37 +168,35 @@ class Pin:
         if needs_x64(case.args) != record.x64:
             raise x64_error(self.name, record.x64)
         if changes := structure_changes(case.args, record.inputs):
-            self._fail_if_loaded(record, [LeafReport.broken((), *x.split(": ", 1)) for x in changes])
-            raise self._stale("its generator's inputs are not the stored ones", changes)
+            self._fail_if_loaded(record, changes)
+            raise self._stale("its generator's inputs are not the stored ones", [x.summary for x in changes])
         if case.options.grad != record.options.grad:
             raise self._stale("its Case has changed", [f"grad: {record.options.grad} -> {case.options.grad}"])
         if not where.are_the_same(case.options.where, record.options.where):
             raise self._stale("its Case has changed", ["where= gives other masks"])
         with x64_as(record.x64):
+            standard = record.standard
             entries = record.inputs if record.has_inputs else input_entries(case.args)
             if not record.has_inputs and (drift := input_drift(entries, record.inputs)) is not None:
                 if not drift.ok:
                     self._fail_if_loaded(record, with_whereabouts(drift, entries, record.inputs))
-                    changes = [f"{leaf.name}: {leaf.findings[0]}" for leaf in drift.bad_leaves]
-                    raise self._stale("it stores no inputs, and its generator now gives others", changes)
-                record = allowing_for(drift, record)
+                    moved = [leaf.summary for leaf in drift.bad_leaves]
+                    raise self._stale("it stores no inputs, and its generator now gives others", moved)
+                standard = allow_for_drift(drift, record)
             # Copies even of the generator's own values, which another test could donate or change.
             args = restored(case.args, entries)
-        return OpenPin(self.name, case.reference, args, case.options, record)
+        return OpenPin(self.name, case.reference, args, case.options, record, standard)
 
     def _fail_if_loaded(self, record: PinRecord, leaves: list[LeafReport]) -> None:
         """Outputs that were made elsewhere belong to a checkpoint, so other inputs are a loader's fault."""
         __tracebackhide__ = True
         if (record.from_elsewhere or record.pytorch) and not record.has_inputs:
-            note = (
-                "these inputs are not those that gave the pinned outputs, so look at the code that loads "
-                f"them. If their layout has changed on purpose, {regen_command(self.name)} says what to do"
-            )
+            note = Finding(Kind.LOADER_AT_FAULT, command=regen_command(self.name))
             conclude(Report(tuple(leaves), (note,)), self.name)
 
     def _stale(self, cause: str, changes: list[str]) -> PinError:
         return PinError(
-            f"The pin {self.name} is stale: {cause}.{listed(changes)}"
+            f"The pin {self.name} is stale: {cause}.{indented_list(changes)}"
             f"Run {regen_command(self.name)} to see what moved, and add --accept if that is intended."
         )
 
@@ -249,14 +239,14 @@ class Frozen:
     ) -> Report:
         """Run the candidate on the stored inputs, as nested dicts and lists, and raise unless it agrees."""
         __tracebackhide__ = True
-        remembered = _remember(self._file, "Restore it from version control.")
-        opened = _without_code(remembered, self._file, f"{self._file.parent.name}/{self._file.stem}")
-        return check(opened, candidate, rtol, atol)
+        cached = _read_file(self._file, "Restore it from version control.")
+        opened = _without_code(cached, self._file, f"{self._file.parent.name}/{self._file.stem}")
+        return check_pin(opened, candidate, rtol, atol)
 
 
-def _without_code(remembered: "_Remembered", file: Path, name: str) -> OpenPin:
+def _without_code(cached: "_OpenFile", file: Path, name: str) -> OpenPin:
     __tracebackhide__ = True
-    record = remembered.record
+    record = cached.record
     is_x64 = is_x64_on() or (
         record.x64 and any(entry.kind == "jax" and is_wide(entry.dtype) for entry in record.inputs)
     )
@@ -267,11 +257,11 @@ def _without_code(remembered: "_Remembered", file: Path, name: str) -> OpenPin:
             f"{shown(file)} was written with store_inputs=False, so it has no inputs to run on. "
             "Keep a generator that makes them, and give it the old outputs: expected=, from parity.load."
         )
-    if remembered.key is not _FROZEN:
+    if cached.key is not _FROZEN:
         with x64_as(record.x64):
-            remembered.made = OpenPin(name, None, nested(record.inputs), record.options, record)
-        remembered.key = _FROZEN
-    opened: OpenPin = remembered.made
+            cached.made = OpenPin(name, None, nested(record.inputs), record.options, record, record.standard)
+        cached.key = _FROZEN
+    opened: OpenPin = cached.made
     return opened
 
 
@@ -286,7 +276,7 @@ def frozen(path: str | os.PathLike[str]) -> Frozen:
 
 
 @dataclasses.dataclass
-class _Remembered:
+class _OpenFile:
     """A file's content and record. `made` was built from them, and holds as long as `key` does."""
 
     content: bytes
@@ -296,38 +286,26 @@ class _Remembered:
     made: Any = None
 
 
-class _Memory:
-    """The most recently used files, within a budget."""
-
-    def __init__(self) -> None:
-        self.files: collections.OrderedDict[Path, _Remembered] = collections.OrderedDict()
-        self.size = 0
-        self.lock = threading.Lock()
-
-    def keep(self, file: Path, remembered: _Remembered) -> None:
-        with self.lock:
-            old = self.files.pop(file, None)
-            self.size -= old.size if old else 0
-            while self.size > _BUDGET_BYTES:
-                self.size -= self.files.popitem(last=False)[1].size
-            self.files[file] = remembered
-            self.size += remembered.size
+# The most recently used files. One that is over the whole budget counts as just that, so it is kept alone.
+_memory: cachetools.LRUCache[Path, _OpenFile] = cachetools.LRUCache(
+    _BUDGET_BYTES, getsizeof=lambda opened: min(opened.size, _BUDGET_BYTES)
+)
+_memory_lock = threading.Lock()
 
 
-_memory = _Memory()
-
-
-def _remember(file: Path, remedy: str) -> _Remembered:
-    """The file as it is now. Its bytes are read each time, since a size and a timestamp can miss a change."""
+def _read_file(file: Path, remedy: str) -> _OpenFile:
+    """Read the file as it is now. That is done each time, since a size and a timestamp can miss a change."""
     __tracebackhide__ = True
     with reading(file, remedy) as (stream, _):
         content = stream.read()
-        remembered = _memory.files.get(file)
-        if remembered is None or remembered.content != content:
+        with _memory_lock:
+            cached = _memory.get(file)
+        if cached is None or cached.content != content:
             record = decode(content)
-            remembered = _Remembered(content, record, 2 * len(content) + _argument_bytes(record))
-    _memory.keep(file, remembered)
-    return remembered
+            cached = _OpenFile(content, record, 2 * len(content) + _argument_bytes(record))
+    with _memory_lock:
+        _memory[file] = cached
+    return cached
 
 
 def _argument_bytes(record: PinRecord) -> int:

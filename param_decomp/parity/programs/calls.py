@@ -24,10 +24,10 @@ from ..comparison.trees import (
     rebuild,
 )
 from ..comparison.where import masked, require_fit
-from ..reports.report import abridged
+from ..reports.findings import Finding, Kind
 from ..settings import settings
 from .copies import fresh_named, guarding_uncopied
-from .notices import heard_by, notices
+from .notices import collect_notices, notices
 
 Function = Callable[..., Any]
 
@@ -81,7 +81,7 @@ def differentiate(call: Call) -> Leaves:
 
     def forward(*values: Any) -> tuple[list[Any], list[Any]]:
         given = dict(zip(primals, values, strict=True))
-        with heard_by(heard):
+        with collect_notices(heard):
             leaves = observe(dataclasses.replace(call, args=rebuild(copies, given.get), grad=False))
             buffers.update(path for path, x in given.items() if any(x is other for other in heard.buffers))
         paths.extend(path for path, leaf in leaves.items() if _takes_cotangent(path, leaf))
@@ -103,8 +103,7 @@ def differentiate(call: Call) -> Leaves:
         gradients = pullback([_cotangent(path, out) for path, out in zip(paths, outputs, strict=True)])
     values, names = iter(arrays), argument_leaves(call.args)
     if left_out := [names["args", *path].name for path in primals if path in buffers]:
-        listing = ", ".join(abridged(left_out, 3))
-        heard.notes.append(f"PyTorch gives its buffers no gradient, so none is compared for {listing}")
+        heard.caveats.append(Finding(Kind.BUFFERS_WITHOUT_GRADIENT, names=left_out))
     return {path: Leaf(n, next(values) if v is _ARRAY else v) for path, (n, v) in seen.items()} | {
         ("grad", *path): Leaf(f"gradient of {names['args', *path].name}", gradient)
         for path, gradient in zip(primals, gradients, strict=True)

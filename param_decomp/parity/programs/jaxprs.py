@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from . import jax_internals
+from .dataflow import needed_ops
 from .jax_internals import JaxPrimitive, opened
 from .program import Block, Op, Var
 from .repeats import Rolled, rolled
@@ -43,7 +44,8 @@ class _Reader:
         inputs = [_var(var.aval) for var in opened(jaxpr)[0].invars[len(given) :]]
         ops: list[Op] = []
         outputs = self.inline(jaxpr, [*given, *inputs], callers, ops)
-        return Block(inputs, ops if self.keep_dead else _needed(ops, outputs), outputs)
+        # Prints and logging callbacks change no value, so they go too, and are not repeated.
+        return Block(inputs, ops if self.keep_dead else needed_ops(ops, outputs), outputs)
 
     def inline(self, closed: Any, given: Sequence[Var], callers: tuple[Any, ...], ops: list[Op]) -> list[Var]:
         """Append a jaxpr's operations to `ops`, and return its outputs."""
@@ -120,16 +122,6 @@ def _defining_jaxpr(op: Op, function: Callable[..., Any]) -> Any:
     if found != wanted:
         raise TypeError(f"The rule for {op.name} returns {found}, but the operation returns {wanted}.")
     return jax_internals.without_refs(jaxpr)[0]
-
-
-def _needed(ops: list[Op], outputs: list[Var]) -> list[Op]:
-    """Prints and logging callbacks change no value, so they go too, and are not repeated."""
-    live, kept = set(outputs), []
-    for op in reversed(ops):
-        if not live.isdisjoint(op.outputs):
-            live.update(op.reads)
-            kept.append(op)
-    return kept[::-1]
 
 
 def _stack(eqns: Sequence[Any]) -> list[Source]:

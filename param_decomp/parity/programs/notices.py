@@ -6,14 +6,15 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from ..reports.findings import Finding
+
 
 @dataclasses.dataclass
 class Notices:
-    """`notes` and `weakened` are for the report. `buffers` are inputs that PyTorch gives no gradient."""
+    """`caveats` are for the report. `buffers` are inputs that PyTorch gives no gradient."""
 
     is_pytorch: bool = False
-    notes: list[str] = dataclasses.field(default_factory=list)
-    weakened: list[str] = dataclasses.field(default_factory=list)
+    caveats: list[Finding] = dataclasses.field(default_factory=list)
     buffers: list[Any] = dataclasses.field(default_factory=list)
 
 
@@ -21,15 +22,16 @@ _open: contextvars.ContextVar[Notices | None] = contextvars.ContextVar("notices"
 
 
 def notices() -> Notices:
-    """Those of the present check. Outside any, new ones that nobody reads."""
+    """Return the notices of the present check. Outside any check, they are new ones that nobody reads."""
     return _open.get() or Notices()
 
 
 @contextlib.contextmanager
-def heard_by(listener: Notices) -> Iterator[None]:
-    token = _open.set(listener)
+def collect_notices(collected: Notices) -> Iterator[None]:
+    """A context whose PyTorch calls add their notices to `collected`."""
+    token = _open.set(collected)
     try:
         yield
     finally:
-        listener.buffers.clear()
+        collected.buffers.clear()
         _open.reset(token)

@@ -187,6 +187,8 @@ class Program:
     unroll: Callable[[], "Program"] | None = None
     masks: tuple[np.ndarray, ...] = ()  # Those of `where=`, which the block applies to its outputs.
     weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Of its PyTorch models.
+    # The half-precision kernels whose place a function of `register_rule` has taken.
+    replaced_kernels: tuple[str, ...] = ()
 
     @functools.cached_property
     def computed(self) -> set[Path]:

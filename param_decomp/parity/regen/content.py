@@ -7,33 +7,34 @@ import dataclasses
 import textwrap
 from typing import Any, Literal
 
+from ..checks.check import judge_candidate, one_check, require_masks
 from ..checks.explanation import trail_to_pin
-from ..checks.judge import establish, judge
-from ..checks.measure import in_time
 from ..checks.sides import Side
+from ..checks.standards import standard_of, standard_of_values
 from ..comparison import where
+from ..comparison.tolerances import Options
 from ..comparison.trees import open_node
 from ..engine.host import real_device
-from ..errors import Inconclusive
-from ..files.drift import allowing_for, input_drift
+from ..errors import PreconditionFailed
+from ..files.drift import allow_for_drift, input_drift
 from ..files.entries import PinEntry, input_entries, output_entries
 from ..files.pin_format import PinRecord, decode, encode
-from ..noise.baseline import Baseline
-from ..noise.constants import with_constants
 from ..noise.levels import Noise
 from ..pins.arguments import are_plain, restored, structure_changes
 from ..pins.case import Case, is_x64_on, x64_as
 from ..pins.pin import machine_note
 from ..processes.machine import describe
-from ..reports.report import Report, abridged
+from ..programs.edits import keep_outputs
+from ..reports import wording
+from ..reports.findings import Finding, Kind
+from ..reports.report import Report
+from ..reports.text import first_few
+from ..verdict.readings import with_open_sites
+from ..verdict.standard import Standard
 
 # Listed for each pin. A new seed changes every leaf of every pin.
 _MOST_CHANGES = 10
 DISAGREES = "the reference does not give the expected outputs"
-_NO_NOISE = (
-    "the reference did not give these outputs when they were pinned, so its noise was not stored; "
-    "once it does, `parity regen NAME --force` stores it"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,54 +54,66 @@ def expected_values(case: Case) -> Any:
     return values if is_function else case.expected
 
 
-@in_time()
+@one_check()
 def record_case(case: Case, expected: Any) -> NewPin:
-    """Run and measure the reference. Raises `Inconclusive` for a pin that no candidate could pass."""
+    """Run and measure the reference. Raises `Inconclusive` or `Mismatch` if nothing could pass the pin."""
     inputs = input_entries(case.args, store=case.store_inputs)
-    reference = Side(case.reference, case.args, case.options)
-    baseline = establish(reference, case.options, expected, real_device())
-    leaves, from_elsewhere = baseline.expected, expected is not None
+    reference, from_elsewhere = (
+        Side(case.reference, case.args, case.options, real_device()),
+        expected is not None,
+    )
+    require_masks(reference)
+    standard = standard_of_values(expected, reference) if from_elsewhere else standard_of(reference)
+    leaves, wide = standard.expected, standard.wide
     if from_elsewhere:  # Nothing made elsewhere says what a call does to its arguments.
-        leaves = leaves | {p: leaf for p, leaf in reference.run().items() if p[0] == "args"}
-    outputs = output_entries(leaves)
-    wide = baseline.wide and with_constants(baseline.wide, reference.program(baseline.expected))
-    standard = baseline.noise, baseline.notes, case.options
+        leaves = leaves | {p: leaf for p, leaf in reference.outputs().items() if p[0] == "args"}
+    if wide:
+        wide = with_open_sites(wide, keep_outputs(reference.program(standard.expected), wide.values))
     made = PinRecord(
-        inputs, outputs, *standard, from_elsewhere, is_x64_on(), describe(), baseline.weakened, wide
+        inputs,
+        output_entries(leaves),
+        standard.noise,
+        standard.caveats,
+        case.options,
+        from_elsewhere,
+        is_x64_on(),
+        describe(),
+        wide,
     )
     if reference.notices.is_pytorch and not from_elsewhere:
         made = dataclasses.replace(made, pytorch=True, standalone=are_plain(case.args, inputs))
     # Judging by the decoded file proves the very bytes that tests will read.
     record = decode(encode(made))
-    rerun = judge(reference, record.baseline, case.options, device=real_device(), diagnose=False)
-    own = _expected_agrees(expected, case, record) if from_elsewhere else rerun
+    rerun = judge_candidate(reference, None, record.standard).report
+    own = _judge_expected(expected, case.options, record.standard) if from_elsewhere else rerun
     if not own.ok:
-        raise Inconclusive(own.with_notes("these are the pin's own outputs, so no candidate could pass it"))
-    if baseline.noise is not None:
-        warnings = [*baseline.noise.warnings, *own.warnings]
-    elif case.options.is_fixed:
-        warnings = list(own.warnings)
-    else:
-        warnings = [
-            f"{note}, so each check will measure the noise on its candidate" for note in baseline.weakened
-        ]
+        raise PreconditionFailed(own.with_caveats(Finding(Kind.OWN_OUTPUTS)))
     if not rerun.ok and record.noise is not None:
         # A wrong program's noise would go on setting the tolerance after the program is mended.
         return NewPin(
-            encode(dataclasses.replace(made, noise=None, notes=(_NO_NOISE,), weakened=())), (), rerun
+            encode(dataclasses.replace(made, noise=None, caveats=(Finding(Kind.NOISE_NOT_STORED),))),
+            (),
+            rerun,
         )
-    trail, problems = trail_to_pin(baseline, reference)
-    content = encode(dataclasses.replace(made, trail=trail))
-    return NewPin(content, tuple(dict.fromkeys([*warnings, *problems])), rerun)
+    trail, problems = trail_to_pin(standard, reference)
+    said = Report((), (*standard.noise_warnings(), *standard.noise_notes(), *problems))
+    warnings = [*said.warnings, *said.notes]
+    if standard.noise is not None or case.options.is_fixed:
+        warnings += own.warnings
+    else:
+        untraceable = wording.sentences(standard.caveats, wording.WEAKENINGS)
+        warnings += [f"{why}, so each check will measure the noise on its candidate" for why in untraceable]
+    return NewPin(encode(dataclasses.replace(made, trail=trail)), tuple(dict.fromkeys(warnings)), rerun)
 
 
-def _expected_agrees(expected: Any, case: Case, record: PinRecord) -> Report:
-    """Outputs made elsewhere against the pinned ones, under the pin's tolerance."""
-    outputs = {path: leaf for path, leaf in record.baseline.expected.items() if path[0] == "output"}
+def _judge_expected(expected: Any, options: Options, pinned: Standard) -> Report:
+    """Hold outputs that were made elsewhere to the pinned ones, under the pin's tolerance."""
+    outputs = {path: leaf for path, leaf in pinned.expected.items() if path[0] == "output"}
     # With no noise at all, it would be measured on this constant function, which has none.
-    baseline = Baseline(outputs, record.noise or Noise({}, 0.0))
-    options = dataclasses.replace(case.options, grad=False)
-    return judge(Side(lambda: expected, (), options), baseline, options, diagnose=False)
+    standard = Standard(outputs, pinned.noise or Noise({}))
+    return judge_candidate(
+        Side(lambda: expected, (), dataclasses.replace(options, grad=False)), None, standard
+    ).report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,36 +125,41 @@ class Staleness:
     findings: tuple[str, ...] = ()
 
 
+@one_check()
 def staleness(case: Case, expected: Any, record: PinRecord) -> Staleness:
     """Compare what a generator gives now with what its pin holds."""
     inputs = input_entries(case.args)
     changes = {"settings": _setting_changes(case, expected, record)}
-    changes["inputs"] = abridged(structure_changes(case.args, record.inputs), _MOST_CHANGES)
+    changes["inputs"] = first_few(
+        [x.summary for x in structure_changes(case.args, record.inputs)], _MOST_CHANGES
+    )
     drift = input_drift(inputs, record.inputs)
     if drift is not None and not drift.ok:
-        leaves = [f"{leaf.name}: {leaf.used:.3g} tolerances; {leaf.findings[0]}" for leaf in drift.bad_leaves]
-        worst = "\n".join(abridged(leaves, _MOST_CHANGES))
-        changes["inputs"].append(_headed("inputs changed by more than rounding", worst))
+        leaves = [f"{leaf.name}: {leaf.used:.3g} tolerances; {leaf.lines[0]}" for leaf in drift.bad_leaves]
+        worst = "\n".join(first_few(leaves, _MOST_CHANGES))
+        changes["inputs"].append(_with_heading("inputs changed by more than rounding", worst))
     # What is computed from the generator's inputs, and not from stored ones, carries their drift.
-    tolerant = allowing_for(drift, record) if drift is not None and drift.ok else record
-    record = record if record.has_inputs else tolerant
-    if expected is not None and not (elsewhere := _expected_agrees(expected, case, tolerant)).ok:
-        changes["expected outputs"] = [_headed("the expected= values against the pinned ones", elsewhere)]
+    tolerant = allow_for_drift(drift, record) if drift is not None and drift.ok else record.standard
+    standard = record.standard if record.has_inputs else tolerant
+    if expected is not None and not (elsewhere := _judge_expected(expected, case.options, tolerant)).ok:
+        changes["expected outputs"] = [
+            _with_heading("the expected= values against the pinned ones", elsewhere)
+        ]
     moved = [part for part, lines in changes.items() if lines]
     findings = [line for lines in changes.values() for line in lines]
 
     rerun = _on_old_inputs(
-        case, record, inputs, inputs_moved=bool(changes["inputs"]), anything_moved=bool(moved)
+        case, record, standard, inputs, inputs_moved=bool(changes["inputs"]), anything_moved=bool(moved)
     )
     if isinstance(rerun, str):
         findings.append(
             f"the new code cannot be tried on the old inputs, so a bug in it would go unseen: {rerun}"
         )
     elif moved or not rerun.ok:
-        findings.append(_headed("the new code on the old inputs", rerun))
+        findings.append(_with_heading("the new code on the old inputs", rerun))
     else:
         return Staleness("current")
-    findings.append(machine_note(record))
+    findings.append(wording.sentence(machine_note(record)))
     if not moved and expected is not None and not _only_mutations_differ(rerun):
         return Staleness("disagrees", DISAGREES, tuple(findings))
     if isinstance(rerun, Report) and rerun.verdict == "fail":
@@ -172,9 +190,15 @@ def _setting_changes(case: Case, expected: Any, record: PinRecord) -> list[str]:
 
 
 def _on_old_inputs(
-    case: Case, record: PinRecord, inputs: tuple[PinEntry, ...], *, inputs_moved: bool, anything_moved: bool
+    case: Case,
+    record: PinRecord,
+    standard: Standard,
+    inputs: tuple[PinEntry, ...],
+    *,
+    inputs_moved: bool,
+    anything_moved: bool,
 ) -> Report | str:
-    """The reference on the stored inputs, under the stored tolerance, or why it cannot be run so."""
+    """Judge the reference on the stored inputs by the stored tolerance, or say why it cannot be run so."""
     if inputs_moved and not record.has_inputs:
         return "the pin does not store them"
     # An array that is new keeps the generator's value, so that adding a parameter does not hide a bug.
@@ -184,18 +208,14 @@ def _on_old_inputs(
     try:
         with x64_as(record.x64):
             args = restored(case.args, record.inputs) if record.has_inputs else case.args
-            return judge(
-                Side(case.reference, args, record.options),
-                record.baseline,
-                record.options,
-                device=real_device(),
-                diagnose=False,
-            )
+            return judge_candidate(
+                Side(case.reference, args, record.options, real_device()), None, standard
+            ).report
     except Exception as error:  # The reference is the user's code, which need not accept its old inputs.
         if not anything_moved:
             raise
         return f"{type(error).__name__}: {error}"
 
 
-def _headed(heading: str, report: Report | str) -> str:
+def _with_heading(heading: str, report: Report | str) -> str:
     return f"{heading}:\n{textwrap.indent(str(report), '  ')}"

@@ -13,7 +13,7 @@ import jax
 from ..checks.audit import audit
 from ..checks.sides import Side
 from ..diagnosis.audit import LineAudit
-from ..errors import Inconclusive, PinError, UnusableError
+from ..errors import Inconclusive, Mismatch, PinError, UnusableError
 from ..files.disk import write_atomically
 from ..files.pin_format import read_pin
 from ..pins.case import Case, needs_x64, x64_as
@@ -122,7 +122,7 @@ def regenerate(pin: Pin, mode: RegenOptions, root: Path) -> PinOutcome:
             case = pin.case()
             with x64_as(needs_x64(case.args)):
                 return _regenerate(pin, case, expected_values(case), mode)
-    except Inconclusive as error:
+    except (Inconclusive, Mismatch) as error:
         return PinOutcome(
             pin.name, "refused", "the reference cannot be trusted; nothing was written", (str(error),)
         )
@@ -178,7 +178,7 @@ def _audit(pin: Pin, announce: Announce) -> Iterator[LineAudit]:
     opened = pin.open(with_reference=True)
     assert opened.reference is not None  # Only a frozen pin has none.
     with x64_as(opened.record.x64):
-        planted = audit(Side(opened.reference, opened.args, opened.options), opened.baseline, opened.options)
+        planted = audit(Side(opened.reference, opened.args, opened.options), opened.standard)
         for number, line in enumerate(planted, start=1):
             announce(f"Auditing {pin.name}: line {number} of {len(planted.lines)}")
             yield line

@@ -2,10 +2,9 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
-from .codec import plain
 from .paths import shown
+from .text import printable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Place:
         lines += [f"      {self.text}"] if self.text else []
         return lines + [f"      called from {caller}" for caller in self.callers]
 
-    def abridged(self) -> "Place":
+    def for_record(self) -> "Place":
         return dataclasses.replace(self, file=self.short_file)
 
 
@@ -94,19 +93,15 @@ class Divergence:
         numbers = (place.iteration for place in alike)
         return next((number for number in numbers if number is not None), None)
 
-    def abridged(self) -> "Divergence":
-        """What a record keeps: files that mean something on another machine, and the hints in the summary."""
+    def for_record(self) -> "Divergence":
+        """Return it with relative paths, which hold on another machine, and the hints in the summary."""
         return dataclasses.replace(
             self,
             summary=" ".join([f"{self.summary}.", *(f"Hint: {hint}." for hint in self.hints)]),
-            candidate=self.candidate and self.candidate.abridged(),
-            reference=self.reference and self.reference.abridged(),
+            candidate=self.candidate and self.candidate.for_record(),
+            reference=self.reference and self.reference.for_record(),
             hints=(),
         )
-
-    def to_json(self) -> dict[str, Any]:
-        """The abridged divergence as plain JSON values."""
-        return dict(plain(self.abridged()))
 
     def __repr__(self) -> str:
         return f"<Divergence: {self}>"
@@ -120,4 +115,4 @@ class Divergence:
             lines.append(
                 "  error over noise, roughly: " + ", ".join(f"{ratio:.3g} at {at}" for at, ratio in points)
             )
-        return "\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)])
+        return printable("\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)]))

@@ -11,7 +11,8 @@ import inspect
 from collections.abc import Iterable, Iterator
 
 from ..errors import Inconclusive, Mismatch
-from .record import Check
+from .findings import Finding, Kind
+from .record import Check, RecordedReport
 from .report import LeafReport, Report, Verdict
 
 
@@ -26,7 +27,7 @@ class Ledger:
         """Enter a check under the line that is running now."""
         check = dataclasses.replace(check, line=self._line())
         key = (check.name, check.line, check.verdict)
-        self._checks[key] = _folded(self._checks[key], check) if key in self._checks else check
+        self._checks[key] = _fold(self._checks[key], check) if key in self._checks else check
 
     def drain(self) -> list[Check]:
         """The checks that were entered since the last call."""
@@ -68,26 +69,29 @@ def record(report: Report) -> Report:
 
 
 @contextlib.contextmanager
-def checking(name: str, failure: type[AssertionError]) -> Iterator[list[str]]:
+def checking(name: str, failure: type[AssertionError]) -> Iterator[list[Finding]]:
     """A context that is one check without a tolerance, which passes unless `failure` is raised in it.
 
-    It yields a list to which the check adds a sentence for each part that it had to leave out.
+    It yields a list to which the check adds a caveat for each part that it had to leave out.
     """
     __tracebackhide__ = True
-    weakened: list[str] = []
+    caveats: list[Finding] = []
     try:
-        yield weakened
+        yield caveats
     except failure as error:
-        leaf = LeafReport.broken((), name, str(error))
-        _enter(Report((leaf,), name=name, text=str(error)), has_tolerance=False)
+        leaf = LeafReport.broken((), name, Finding(Kind.BROKEN_RULE, message=str(error)))
+        _enter(Report((leaf,), name=name), has_tolerance=False, text=str(error))
         raise
-    leaf = LeafReport((), name, "pass", 0.0, size=1)
-    _enter(Report((leaf,), name=name, weakened=tuple(weakened)), has_tolerance=False)
+    _enter(Report((LeafReport((), name, "pass", 0.0, size=1),), tuple(caveats), name), has_tolerance=False)
 
 
-def _enter(report: Report, has_tolerance: bool) -> None:
+def _enter(report: Report, has_tolerance: bool, text: str = "") -> None:
+    """Enter a report in the open ledger. `text` takes the place of its own, if given."""
     if _open and not _muted.get():
-        verdict = report.verdict
+        verdict, recorded = report.verdict, None
+        if not report.ok:
+            recorded = RecordedReport.of(report)
+            recorded = dataclasses.replace(recorded, text=text or recorded.text)
         check = Check(
             test="",
             name=report.name,
@@ -95,7 +99,7 @@ def _enter(report: Report, has_tolerance: bool) -> None:
             verdict=verdict,
             used=report.used,
             dtypes=report.dtypes,
-            report=None if verdict == "pass" else report.abridged(),
+            report=recorded,
             weakened=report.weakened,
             has_tolerance=has_tolerance,
             simulated=report.simulated,
@@ -133,12 +137,11 @@ def muted() -> Iterator[None]:
         _muted.reset(token)
 
 
-def _folded(earlier: Check, later: Check) -> Check:
+def _fold(earlier: Check, later: Check) -> Check:
     # Of failures the last is kept, which is the one that Hypothesis has shrunk.
     kept = earlier if later.verdict == "pass" and earlier.used >= later.used else later
     return dataclasses.replace(
-        kept.with_marks_of(earlier).with_marks_of(later),
+        kept.with_caveats_of(earlier).with_caveats_of(later),
         count=earlier.count + later.count,
         dtypes=tuple(sorted({*earlier.dtypes, *later.dtypes})),
-        weakened=tuple(dict.fromkeys((*earlier.weakened, *later.weakened))),
     )

@@ -11,7 +11,8 @@ import msgspec
 
 from ..errors import UnusableError
 from .codec import plain, typed
-from .report import Report, Verdict
+from .divergence import Divergence
+from .report import ErrorMap, Report, Verdict
 
 FORMAT = 1
 # A property test may repeat one warning hundreds of times, each with other figures.
@@ -20,6 +21,57 @@ _MOST_WARNINGS = 4
 Status = Literal["passed", "failed", "crashed", "timed out", "unusable", "not run"]
 
 _EXIT_STATUS = {"passed": 0, "not run": 0, "failed": 1, "crashed": 1, "timed out": 1, "unusable": 2}
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordedLeaf:
+    """A leaf that did not pass, with its findings in words."""
+
+    path: tuple[str | int, ...]
+    name: str
+    verdict: Verdict
+    used: float
+    size: int = 0
+    dtype: str = ""
+    findings: tuple[str, ...] = ()
+    error_map: ErrorMap | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordedReport:
+    """What a record keeps of a report: its text and sentences, and the leaves that did not pass."""
+
+    leaves: tuple[RecordedLeaf, ...]
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    name: str | None = None
+    divergence: Divergence | None = None
+    weakened: tuple[str, ...] = ()
+    text: str = ""
+    simulated: str = ""
+    unsimulated: str = ""
+    looser: float = 1.0
+
+    @classmethod
+    def of(cls, report: Report) -> "RecordedReport":
+        leaves = tuple(
+            RecordedLeaf(
+                x.path, x.name or "value", x.verdict, x.used, x.size, x.dtype, (*x.lines,), x.error_map
+            )
+            for x in report.bad_leaves
+        )
+        return cls(
+            leaves,
+            report.notes,
+            report.warnings,
+            report.name,
+            report.divergence and report.divergence.for_record(),
+            report.weakened,
+            str(report),
+            report.simulated,
+            report.unsimulated,
+            report.looser,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +87,8 @@ class Check:
     dtypes: tuple[str, ...] = ()
     # It did not pass, in a test that did (`pytest.raises`, `xfail`), so it says nothing about the margin.
     expected: bool = False
-    # The abridged report, unless it is a pass.
-    report: Report | None = None
+    # The report, unless it is a pass.
+    report: RecordedReport | None = None
     # The reasons of all `count` checks, and not only the worst one's.
     weakened: tuple[str, ...] = ()
     # False for a check that simply holds or not, as of donation. Its `used` is 0 or infinite.
@@ -48,8 +100,8 @@ class Check:
     looser: float = 1.0
     warnings: tuple[str, ...] = ()
 
-    def with_marks_of(self, other: "Check") -> "Check":
-        """This check, standing for another too. It counts as simulated only if both were."""
+    def with_caveats_of(self, other: "Check") -> "Check":
+        """Return this check with another's caveats too. It counts as simulated only if both were."""
         return dataclasses.replace(
             self,
             weakened=tuple(dict.fromkeys((*self.weakened, *other.weakened))),
@@ -128,8 +180,8 @@ def read(file: Path) -> list[ProfileRun]:
         ) from None
 
 
-def merged(files: Sequence[Path]) -> list[ProfileRun]:
-    """The runs of several files, each named after its file and its profile."""
+def read_all(files: Sequence[Path]) -> list[ProfileRun]:
+    """Read the runs of several files, each named after its file and its profile."""
     runs = [
         dataclasses.replace(run, profile=f"{label}/{run.profile}" if label else run.profile)
         for file, label in zip(files, _labels(files), strict=True)

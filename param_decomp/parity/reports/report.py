@@ -1,20 +1,19 @@
-"""The `Report` in which every check ends. The terminal, pytest, JSON and HTML are views of it."""
+"""The `Report` in which every check ends. Its text, a run's record and the HTML page are views of it."""
 
 import dataclasses
 import math
 import textwrap
-from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
-from .codec import plain
+from . import wording
 from .divergence import Divergence
+from .findings import Finding, Kind
+from .text import count_of, first_few, printable
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 _SEVERITY = {"fail": 2, "inconclusive": 1, "pass": 0}
-# As many lines as leave the rest of a message on the screen.
-_MOST_LISTED = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +27,7 @@ class ErrorMap:
 
 # A Struct, because a tree may have thousands of leaves and a frozen dataclass is slow to build.
 class LeafReport(msgspec.Struct, frozen=True):
-    """One leaf's verdict. Change one with `msgspec.structs.replace`.
+    """One leaf's verdict. Unless it is a pass, its first finding is the reason.
 
     `path` identifies the leaf and `name` spells it for people. `used` is the share of its tolerance that it
     used, and `size` counts the elements that were really compared.
@@ -40,13 +39,23 @@ class LeafReport(msgspec.Struct, frozen=True):
     used: float
     size: int = 0
     dtype: str = ""
-    findings: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
     error_map: ErrorMap | None = None
 
     @classmethod
-    def broken(cls, path: tuple[str | int, ...], name: str, *findings: str) -> "LeafReport":
-        """A leaf that fails before any value is compared."""
+    def broken(cls, path: tuple[str | int, ...], name: str, *findings: Finding) -> "LeafReport":
+        """Make the report of a leaf that fails before any value is compared."""
         return cls(path, name, "fail", math.inf, findings=findings)
+
+    @property
+    def lines(self) -> list[str]:
+        """The findings in words."""
+        return first_few([line for x in self.findings for line in wording.sentence(x).splitlines()])
+
+    @property
+    def summary(self) -> str:
+        """Its name and its first finding, in one line."""
+        return f"{self.name or 'value'}: {next(iter(self.lines), self.verdict)}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -54,27 +63,20 @@ class Report:
     """The result of a check: `verdict`, `ok`, `used`, and a readable `str`."""
 
     leaves: tuple[LeafReport, ...]
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    caveats: tuple[Finding, ...] = ()
     name: str | None = None
     divergence: Divergence | None = None
-    # Sentences that say that a weaker rule than the measured one was used, and why.
-    weakened: tuple[str, ...] = ()
-    # Set only by `abridged`, whose result has too few leaves to be put into words again.
-    text: str = ""
-    # Under a simulated device: its name if the candidate ran in its arithmetic, and else why it did not.
+    # The simulated device in whose arithmetic the candidate ran, if any.
     simulated: str = ""
-    unsimulated: str = ""
     # By what factor a device's noise has loosened the limit that was recorded or measured on a CPU.
     looser: float = 1.0
 
     @property
     def verdict(self) -> Verdict:
-        """One of "pass", "fail" and "inconclusive". A check that compared nothing fails."""
-        verdicts = {leaf.verdict for leaf in self.leaves}
-        if "fail" in verdicts or self._is_vacuous:
+        """The gravest verdict of any leaf. A check that compared nothing fails."""
+        if self._is_empty:
             return "fail"
-        return "inconclusive" if "inconclusive" in verdicts else "pass"
+        return max((leaf.verdict for leaf in self.leaves), key=_SEVERITY.__getitem__)
 
     @property
     def ok(self) -> bool:
@@ -84,7 +86,7 @@ class Report:
     @property
     def used(self) -> float:
         """The largest share of its tolerance that any leaf used; infinite where no tolerance could do."""
-        return math.inf if self._is_vacuous else max(leaf.used for leaf in self.leaves)
+        return math.inf if self._is_empty else max(leaf.used for leaf in self.leaves)
 
     @property
     def bad_leaves(self) -> list[LeafReport]:
@@ -93,33 +95,47 @@ class Report:
         return sorted(bad, key=lambda leaf: (-_SEVERITY[leaf.verdict], -leaf.used))
 
     @property
+    def failed_leaves(self) -> list[LeafReport]:
+        """The leaves that failed outright, worst first."""
+        return [leaf for leaf in self.bad_leaves if leaf.verdict == "fail"]
+
+    @property
     def dtypes(self) -> tuple[str, ...]:
         """The dtypes of the leaves that were compared."""
         return tuple(sorted({leaf.dtype for leaf in self.leaves} - {""}))
 
     @property
-    def _is_vacuous(self) -> bool:
+    def kinds(self) -> set[Kind]:
+        """The kinds of all its findings, of leaves and caveats alike."""
+        return {x.kind for x in (*self.caveats, *(x for leaf in self.leaves for x in leaf.findings))}
+
+    @property
+    def weakened(self) -> tuple[str, ...]:
+        """A sentence for each weaker rule than the usual one that was used."""
+        return wording.sentences(self.caveats, wording.WEAKENINGS)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The sentences that the check also raises as Python warnings."""
+        return wording.sentences(self.caveats, wording.WARNINGS)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The sentences that only inform."""
+        return wording.sentences(self.caveats, wording.NOTES)
+
+    @property
+    def unsimulated(self) -> str:
+        """Under a simulated device, why the candidate did not run in its arithmetic."""
+        return next(iter(wording.sentences(self.caveats, wording.NOT_SIMULATED)), "")
+
+    @property
+    def _is_empty(self) -> bool:
         return not any(leaf.size or leaf.verdict != "pass" for leaf in self.leaves)
 
-    def with_notes(self, *notes: str) -> "Report":
-        """This report with more notes at its end."""
-        return dataclasses.replace(self, notes=(*self.notes, *notes))
-
-    def abridged(self) -> "Report":
-        """What a record keeps: the text, and of the leaves only those that did not pass."""
-        return dataclasses.replace(
-            self,
-            leaves=tuple(
-                msgspec.structs.replace(leaf, name=leaf.name or "value") for leaf in self.bad_leaves
-            ),
-            divergence=self.divergence and self.divergence.abridged(),
-            text=str(self),
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        """The abridged report and its verdict as plain JSON values, in which an unbounded share is None."""
-        verdict = {"verdict": self.verdict, "used": self.used, "dtypes": self.dtypes}
-        return {**plain(self.abridged()), **plain(verdict)}
+    def with_caveats(self, *caveats: Finding) -> "Report":
+        """Return this report with more caveats at its end."""
+        return dataclasses.replace(self, caveats=(*self.caveats, *caveats))
 
     def __bool__(self) -> bool:
         # Otherwise `assert compare(a, b)` would always pass.
@@ -129,22 +145,22 @@ class Report:
         return f"<Report {self}>"
 
     def __str__(self) -> str:
-        if self.text:
-            return self.text
         lines = [f"{self.name}: {self._headline()}" if self.name else self._headline()]
-        lines += [f"simulated: in the arithmetic of {self.simulated}, on the CPU"] * bool(self.simulated)
-        lines += [f"not simulated: {self.unsimulated}"] * bool(self.unsimulated)
-        lines += _labelled("weakened", self.weakened)
+        if self.simulated:
+            lines.append(f"simulated: in the arithmetic of {self.simulated}, on the CPU")
+        if self.unsimulated:
+            lines.append(f"not simulated: {self.unsimulated}")
+        lines += _with_label("weakened", self.weakened)
         for leaf in self.bad_leaves:
-            first, *rest = leaf.findings or (leaf.verdict,)
-            lines += [f"  {leaf.name or 'value'}: {first}", *(f"      {finding}" for finding in rest)]
+            lines += [f"  {leaf.summary}", *(f"      {line}" for line in leaf.lines[1:])]
         if self.divergence is not None:
             lines += ["", str(self.divergence)]
-        return "\n".join([*lines, *_labelled("warning", self.warnings), *_labelled("note", self.notes)])
+        lines += [*_with_label("warning", self.warnings), *_with_label("note", self.notes)]
+        return printable("\n".join(lines))
 
     def _headline(self) -> str:
-        total, verdict = counted(len(self.leaves), "leaf", "leaves"), self.verdict
-        if self._is_vacuous:
+        total, verdict = count_of(len(self.leaves), "leaf", "leaves"), self.verdict
+        if self._is_empty:
             return "fail: nothing was compared, since neither side holds an element that could be checked"
         if verdict == "pass":
             return f"pass: {total} within tolerance, using {self.used:.3g} of it"
@@ -152,24 +168,8 @@ class Report:
         if verdict == "inconclusive":
             return f"inconclusive: {count} of {total} cannot be judged"
         worst = f", at up to {self.used:.3g} times the tolerance" if math.isfinite(self.used) else ""
-        return f"fail: {count} of {total} differ{'s' * (count == 1)}{worst}"
+        return f"fail: {count} of {total} {'differs' if count == 1 else 'differ'}{worst}"
 
 
-def counted(number: int, one: str, many: str = "") -> str:
-    """A number with its noun: "1 leaf", "2,048 elements"."""
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
-
-
-def abridged(lines: list[str], most: int = _MOST_LISTED) -> list[str]:
-    """The first few lines. A model has thousands of leaves, and one mistake can touch them all."""
-    rest = len(lines) - most
-    return lines if rest <= 1 else [*lines[:most], f"and {rest} more"]
-
-
-def listed(lines: Iterable[str]) -> str:
-    """The first few lines, indented, to stand between two sentences of an error."""
-    return "".join(f"\n  {line}" for line in abridged(list(lines))) + "\n"
-
-
-def _labelled(label: str, texts: tuple[str, ...]) -> list[str]:
+def _with_label(label: str, texts: tuple[str, ...]) -> list[str]:
     return [f"{label}: {textwrap.indent(text, '  ').lstrip()}" for text in texts]

@@ -12,7 +12,7 @@ import jax
 
 from ..errors import DispatchError
 from ..reports.ledger import checking
-from ..reports.report import counted, listed
+from ..reports.text import count_of, indented_list
 from .user_code import stack_of, users_frames
 
 _STAGES = "/jax/core/compile/"
@@ -59,8 +59,8 @@ def max_compiles(n: int) -> Iterator[None]:
         if (count := len(record.programs)) > n:
             programs = collections.Counter(record.programs).most_common()
             raise DispatchError(
-                f"{counted(count, 'compilation')}, where at most {n} {'is' if n == 1 else 'are'} allowed:"
-                f"{listed(f'{times} x {program}' for program, times in programs)}"
+                f"{count_of(count, 'compilation')}, where at most {n} {'is' if n == 1 else 'are'} allowed:"
+                f"{indented_list(f'{times} x {program}' for program, times in programs)}"
                 "Warm up before counting. A function compiles again when a shape, dtype, weak type, sharding "
                 "or static argument changes, or when it is defined anew; jax_explain_cache_misses says which."
             )

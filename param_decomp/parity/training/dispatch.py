@@ -18,7 +18,7 @@ from ..programs.copies import fresh_named
 from ..programs.jax_internals import WAITS
 from ..programs.source import is_users
 from ..reports.ledger import checking
-from ..reports.report import listed
+from ..reports.text import indented_list
 from .buffers import wait_for
 from .busy_device import Hold, hold, queue_is_full
 from .compiles import recording
@@ -155,7 +155,7 @@ def _explain(fn: Callable[..., Any], stall: _Stall) -> str:
     name = getattr(fn, "__name__", "The function")
     frames = users_frames(stall.stack)
     lines = [f"{'called from' if depth else 'at'} {frame}" for depth, frame in enumerate(frames)]
-    where = f"{':' if lines else '.'}{listed(lines)}"
+    where = f"{':' if lines else '.'}{indented_list(lines)}"
     return f"{name} waits for the device before it returns{where}{_remedy(stall)}"
 
 

@@ -18,8 +18,9 @@ from ..comparison.trees import Leaves, flatten, is_array, rebuild, signature
 from ..errors import DonationError
 from ..programs.copies import fresh_named, guarding_uncopied, is_copied
 from ..programs.donations import unmarked_reasons
+from ..reports.findings import Finding, Kind
 from ..reports.ledger import checking
-from ..reports.report import listed
+from ..reports.text import indented_list
 from .buffers import ArraySlot, addresses, is_deleted, is_on_device, sharing, slots
 from .user_code import require_function
 
@@ -41,7 +42,7 @@ def assert_donates(step: Callable[..., Any], *args: Any, donated: int | Iterable
 
 
 def _require_reuse(
-    step: Callable[..., Any], args: tuple[Any, ...], positions: set[str | int], weakened: list[str]
+    step: Callable[..., Any], args: tuple[Any, ...], positions: set[str | int], weakened: list[Finding]
 ) -> None:
     __tracebackhide__ = True
     copies = fresh_named(args, "args")
@@ -52,7 +53,7 @@ def _require_reuse(
     memory = {slot.path: addresses(slot.array) for slot in given}
     unseen = {path for path, places in memory.items() if min(places, default=0) < 0}
     if unseen:
-        weakened.append("the device does not say where its buffers lie, so a deleted one counts as reused")
+        weakened.append(Finding(Kind.BUFFERS_UNKNOWN))
     types = {slot.path: signature(slot.array) for slot in given}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")  # Our error says more.
@@ -63,7 +64,7 @@ def _require_reuse(
     results = slots(result, "output")
     if deleted := [slot.name for slot in results if is_deleted(slot.array)]:
         raise DonationError(
-            f"The step returns arrays that it has donated, and so deleted:{listed(deleted)}"
+            f"The step returns arrays that it has donated, and so deleted:{indented_list(deleted)}"
             "Return the new value, or a jnp.copy of the old."
         )
     results += updated
@@ -106,7 +107,7 @@ def _refuse_shared(arguments: list[ArraySlot], positions: set[str | int]) -> Non
         if gone:
             lines.append(f"donated as {gone}, but kept as {kept}" if kept else f"donated twice, as {gone}")
     if lines:
-        raise DonationError(f"One buffer stands at several leaves:{listed(lines)}{_ONE_OWNER}")
+        raise DonationError(f"One buffer stands at several leaves:{indented_list(lines)}{_ONE_OWNER}")
 
 
 def _reason(slot: ArraySlot, kind: str, spare: list[ArraySlot]) -> str:
@@ -141,7 +142,7 @@ def _explain(reasons: list[tuple[ArraySlot, str]], total: int) -> str:
     names = collections.defaultdict(list)
     for slot, reason in reasons:
         names[reason].append(slot.name)
-    parts = (f"{reason[0].upper()}{reason[1:]}:{listed(leaves)}" for reason, leaves in names.items())
+    parts = (f"{reason[0].upper()}{reason[1:]}:{indented_list(leaves)}" for reason, leaves in names.items())
     return f"The step does not reuse {len(reasons)} of {total} donated buffers.\n{''.join(parts)}".rstrip()
 
 
@@ -223,7 +224,7 @@ def _built(build: Callable[[], Any]) -> Any:
     ]
     if shared:
         raise DonationError(
-            f"The state's builder hands out the same buffers on every call:{listed(shared)}"
+            f"The state's builder hands out the same buffers on every call:{indented_list(shared)}"
             "A step that donates them would delete them for every later test. Nothing was run, and they are "
             "still alive. Create the arrays inside the builder, or have it return parity.fresh(state)."
         )
@@ -258,7 +259,7 @@ def _advance(
             "A step that updates its state in place returns it all the same; out may be None."
         )
     if donated := [group for group in groups if any(is_deleted(apart.get(slot.path)) for slot in group)]:
-        leaves = listed(" and ".join(slot.name for slot in group) for group in donated)
+        leaves = indented_list(" and ".join(slot.name for slot in group) for group in donated)
         raise DonationError(
             f"Step {index} donates a buffer that stands at several leaves:{leaves}{_ONE_OWNER}"
         )
@@ -269,6 +270,6 @@ def _refuse_deleted(returned: list[ArraySlot], index: int) -> None:
     __tracebackhide__ = True
     if deleted := [slot.name for slot in returned if is_deleted(slot.array)]:
         raise DonationError(
-            f"Already deleted after step {index}:{listed(deleted)}"
+            f"Already deleted after step {index}:{indented_list(deleted)}"
             "The step returns an array that it also donates. Return the new value, or a jnp.copy of the old."
         )

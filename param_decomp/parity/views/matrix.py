@@ -5,8 +5,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from ..reports.record import Check, ProfileRun
-from ..reports.report import Report, counted
+from ..reports.record import Check, ProfileRun, RecordedReport
+from ..reports.text import count_of
 
 ABSENT = "-"
 WEAK = "weak"
@@ -31,7 +31,7 @@ class Row:
         return self.test.partition("::")[2]
 
     @property
-    def reports(self) -> dict[str, Report]:
+    def reports(self) -> dict[str, RecordedReport]:
         """The report under each profile where the check did not pass, and was not expected to fail."""
         return {name: c.report for name, c in self.cells.items() if c.report is not None and not c.expected}
 
@@ -131,8 +131,8 @@ def outcome(run: ProfileRun) -> str:
     made = sum(check.count for check in run.checks if not (check.expected or is_left_out(check)))
     left_out = sum(check.count for check in run.checks if is_left_out(check))
     expected = sum(check.count for check in run.checks if check.expected)
-    counts = [counted(made, "check")] + [f"{left_out:,} {UNSIMULATED}"] * bool(left_out)
-    counts += [counted(expected, "expected failure")] * bool(expected)
+    counts = [count_of(made, "check")] + [f"{left_out:,} {UNSIMULATED}"] * bool(left_out)
+    counts += [count_of(expected, "expected failure")] * bool(expected)
     tests = ", ".join(f"{count} {word}" for word, count in sorted(run.tests.items()))
     parts = [run.status, *([", ".join(counts), f"tests: {tests}"] if tests else [])]
     return "; ".join(parts)
@@ -165,13 +165,15 @@ def conclusion(runs: Sequence[ProfileRun]) -> list[str]:
         used = f"{percent(check.used)} of the tolerance" if check.verdict == "pass" else _result(check)
         lines.append(f"Worst margin: {used}, under {labels[name]}, in {row.test} ({row.label}).")
     if gaps := sum(len(row.cells) < len(shown) for row in table):
-        lines.append(f"{counted(gaps, 'check')} did not run under every profile, shown as {ABSENT!r}.")
+        lines.append(f"{count_of(gaps, 'check')} did not run under every profile, shown as {ABSENT!r}.")
     if weak := sum(any(c.weakened and not c.expected for c in row.cells.values()) for row in table):
-        lines.append(f"{counted(weak, 'check')} used a weaker rule than the measured one, shown as {WEAK!r}.")
+        lines.append(
+            f"{count_of(weak, 'check')} used a weaker rule than the measured one, shown as {WEAK!r}."
+        )
     if is_looser:
         lines.append("'of 300x' means that the device's own errors make the limit 300 times the CPU's.")
     if left_out := sum(any(map(is_left_out, row.cells.values())) for row in table):
-        lines.append(f"{counted(left_out, 'check')} could not be simulated, which is not a pass.")
+        lines.append(f"{count_of(left_out, 'check')} could not be simulated, which is not a pass.")
     bad = [
         f"{run.profile} ({'simulated, ' * bool(run.simulated)}{run.status})"
         for run in runs
@@ -186,7 +188,7 @@ def conclusion(runs: Sequence[ProfileRun]) -> list[str]:
 
 def _worse(one: Check, other: Check) -> Check:
     """The graver of two checks that share a cell, with the marks of both."""
-    return max(one, other, key=_gravity).with_marks_of(one).with_marks_of(other)
+    return max(one, other, key=_gravity).with_caveats_of(one).with_caveats_of(other)
 
 
 def _gravity(check: Check) -> tuple[bool, bool, bool, float]:

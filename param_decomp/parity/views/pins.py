@@ -14,7 +14,7 @@ from ..files.description import describe_arrays, describe_pin
 from ..regen.discovery import Discovery
 from ..regen.outcomes import EXIT_STATUS, PinOutcome, no_generators, seen_lines
 from ..reports.paths import shown
-from .terminal import printable
+from ..reports.text import printable
 
 _ADVICE = {
     "missing": "Run `parity regen` to write the missing pins.",

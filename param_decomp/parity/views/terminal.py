@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import click
 
 from ..reports.record import Check, ProfileRun
-from ..reports.report import counted
+from ..reports.text import count_of, printable
 from . import matrix
 
 # A check that uses more of its tolerance than this is shown in yellow, since another machine may double it.
@@ -20,11 +20,6 @@ _COMFORTABLE = 0.5
 
 # Enough to show where the margin is thin without burying pytest's own summary.
 _CLOSEST_SHOWN = 5
-
-
-def printable(text: str) -> str:
-    """The text with control characters spelled out, so that a name cannot send commands to the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 @contextlib.contextmanager
@@ -163,7 +158,7 @@ def _styled(check: Check | None, width: int) -> str:
 
 
 def summary_title(checks: Sequence[Check]) -> str:
-    made = counted(sum(check.count for check in checks if not matrix.is_left_out(check)), "check")
+    made = count_of(sum(check.count for check in checks if not matrix.is_left_out(check)), "check")
     # A suite may choose a device for some of its tests only.
     names = {check.simulated for check in checks if not check.unsimulated}
     devices = ", ".join(sorted(names)) if all(names) else ""

@@ -15,7 +15,8 @@ from torch import nn
 
 from ...comparison.host import to_host
 from ...comparison.trees import Path, flatten, is_array, rebuild
-from ...reports.report import abridged
+from ...reports.findings import Finding, Kind
+from ...reports.text import first_few
 from ..notices import Notices, notices
 from ..program import Origin
 from .modules import ModuleWatch, weights_of
@@ -83,7 +84,7 @@ class Run:
         used = [(y, seed) for y, seed in zip(self._outputs, seeds, strict=True) if seed is not None]
         if not used or not wanted:
             if wanted:
-                notices().notes.append("no output of PyTorch's has a gradient; is it under torch.no_grad()?")
+                notices().caveats.append(Finding(Kind.PYTORCH_WITHOUT_GRADIENT))
             if self._tape:
                 self._tape.backward = Stretch([None] * len(seeds), [], [None] * len(self._inputs))
             return [None] * len(self._inputs)
@@ -137,9 +138,8 @@ class Run:
         if self._tape and recorder:
             self._tape.forward.outputs = [recorder.slot_of(output) for output in self._outputs]
             self._tape.assemble, self._tape.weights = self.assemble, before | self._modules.weights
-            heard.notes += [
-                f"PyTorch hands a number to Python at {_line(origin)}, so what is computed from it there "
-                "counts as exact; keep it as a tensor if the outputs depend on it"
+            heard.caveats += [
+                Finding(Kind.NUMBER_LEAVES_PYTORCH, place=_line(origin))
                 for origin in recorder.lost_numbers.values()
             ]
         return outputs
@@ -157,7 +157,9 @@ class Run:
             elif is_array(leaf) or isinstance(leaf, float):
                 found[path] = to_tensor(leaf)
             elif not isinstance(leaf, int | str | bytes):
-                heard.notes.append(f"PyTorch's {name}, a {type(leaf).__name__}, is not compared")
+                heard.caveats.append(
+                    Finding(Kind.PYTORCH_OBJECT_IGNORED, name=name, type=type(leaf).__name__)
+                )
         paths, self._outputs = list(found), list(found.values())
         # The template holds no tensor, so that a tape does not keep PyTorch's graph alive.
         template = rebuild(
@@ -205,14 +207,11 @@ def _note_unreturned(
     ]
     returned = {np.asarray(output).tobytes() for output in outputs} if changed else set()
     if lost := [name for name in changed if buffers[name].tobytes() not in returned]:
-        heard.weakened.append(
-            f"the PyTorch call updates {_some(lost)} and does not return them, so they are not compared; "
-            "have `call` return them, or use model.eval()"
-        )
+        heard.caveats.append(Finding(Kind.STATISTICS_NOT_RETURNED, names=lost))
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(abridged(names, _MOST_NAMED))
+    return ", ".join(first_few(names, _MOST_NAMED))
 
 
 def _line(origin: Origin) -> str:

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from ...comparison.host import to_host
 from ...comparison.trees import flatten, is_array
-from ...reports.report import abridged
+from ...reports.text import first_few
 from ..notices import notices
 from .deck import present_deck
 from .tape import Replay
@@ -140,8 +140,8 @@ def _require_weights(weights: object, shapes: Mapping[str, tuple[int, ...]]) -> 
     if missing := [name for name in shapes if name not in weights]:
         unknown = [str(name) for name in weights if name not in shapes]
         raise ValueError(
-            f"The weights lack {', '.join(abridged(missing, 3))}."
-            + f" They have {', '.join(abridged(unknown, 3))}, which the model has not." * bool(unknown)
+            f"The weights lack {', '.join(first_few(missing, 3))}."
+            + f" They have {', '.join(first_few(unknown, 3))}, which the model has not." * bool(unknown)
         )
     for name, shape in shapes.items():
         if (found := tuple(np.shape(weights[name]))) != shape:

@@ -15,29 +15,32 @@ import msgspec
 import numpy as np
 
 from ..accelerators import Accelerator, accelerators
-from ..comparison.host import to_host, widened
+from ..comparison.host import rms, rms_distance, to_host
 from ..comparison.tolerances import Options, is_inexact
-from ..comparison.trees import Leaf, Leaves
+from ..comparison.trees import Leaf
+from ..diagnosis.precision import place
 from ..engine.arithmetic import Arithmetic
 from ..engine.compiled import CompiledRun
 from ..engine.products import Product, product_of, terms_of
 from ..engine.quirks import Quirk, Simulation
-from ..engine.rules.rule import Kind
+from ..engine.rules import rule
 from ..engine.rules.table import kind_of, rule_of
 from ..engine.rules.widths import FLOAT32, HALF, TINY, names_algorithm
-from ..noise.baseline import Baseline, verdict
-from ..noise.estimate import rms
-from ..noise.wide import NoWideRun, wide_outputs
+from ..noise.wide import NoWideRun, run_wide
 from ..programs.program import Block, Op, Program, Var
-from ..programs.pytorch.wrapper import TorchProgram
+from ..programs.trace import Untraceable
+from ..reports import wording
 from ..reports.divergence import Divergence
-from ..reports.report import Report, abridged
+from ..reports.findings import Finding, Kind
+from ..reports.report import LeafReport, Report
+from ..reports.text import first_few
 from ..settings import settings
-from .accelerated import place
-from .sides import Side
+from ..verdict.formula import Programs
+from ..verdict.judge import Judgement, judge
+from ..verdict.standard import Standard
 
-# The baselines whose reference asks for no precision, so that a pin's is traced once and not for each check.
-_asks_nothing: weakref.WeakSet[Baseline] = weakref.WeakSet()
+# The standards whose reference asks for no precision, so that a pin's is traced once and not for each check.
+_asks_nothing: weakref.WeakSet[Standard] = weakref.WeakSet()
 
 
 class _Ancestry(NamedTuple):
@@ -62,59 +65,54 @@ class _Loss(NamedTuple):
 
     pairs: dict[Op, Op]
     product: Product
+    leaves: list[LeafReport]  # Those that it fails, worst first.
     error: float  # Relative to the worst leaf's root mean square.
-    report: Report
 
 
 def with_lost_precision(
-    report: Report, candidate: Side, reference: Side, baseline: Baseline, options: Options,
-    device: Accelerator | None, pinned: bool,
-) -> Report:  # fmt: skip
-    """A passing report, as a failure if its device loses precision, and with a warning if another would."""
-    # Under fixed tolerances nothing else is traced on a CPU.
-    if (options.is_fixed and not device) or not (theirs := _asking(reference, baseline, pinned)):
-        return report
-    ours = candidate.as_written().program_or_none(baseline.expected)
-    if not (ours and any(_is_wide_product(op) and _asked(op) != '"highest"' for op in ours.block.walk())):
-        return report
+    judgement: Judgement,
+    programs: Programs,
+    as_written: Programs,
+    standard: Standard,
+    options: Options,
+    device: Accelerator | None,
+) -> Judgement:
+    """Add the leaves that fail if the present device loses precision, or a warning if another one would."""
+    if not (theirs := _reference_that_asks(programs, as_written, standard)):
+        return judgement
     devices = accelerators(settings()) | ({device.name: device} if device else {})
     try:
-        losses = _losses(ours, theirs, list(devices.values()), baseline, options)
+        ours = as_written.candidate()
+        if not any(_is_wide_product(op) and _precision_of(op) != '"highest"' for op in ours.block.walk()):
+            return judgement
+        losses = _losses(ours, theirs, list(devices.values()), standard, options)
+    except Untraceable:
+        return judgement
     except NoWideRun as error:
-        return report.with_notes(f"the search for a lost precision= could not run the candidate ({error})")
-    if not losses:
-        return report
+        return judgement.with_caveats(Finding(Kind.PRECISION_NOT_SEARCHED, reason=str(error)))
     if device and (loss := losses.get(device.name)):
-        return _failure(report, loss, device)
-    names = collections.defaultdict(list)
-    for name, loss in losses.items():
-        names[f"{loss.report.bad_leaves[0].name} {_size(loss)}, in {loss.product}"].append(name)
+        return judgement.with_report(_with_failing_leaves(judgement.report, loss, device))
+    if not losses:
+        return judgement
     pairs = {op: other for loss in losses.values() for op, other in loss.pairs.items()}
-    lines = [
-        "the candidate asks for less precision than the reference, which shows only on another device",
-        *abridged(list(dict.fromkeys(f"{_line(op)}\n    {_remedy(other)}" for op, other in pairs.items()))),
-        *(f"simulated {', '.join(some)}: {size}" for size, some in names.items()),
+    products = list(dict.fromkeys((_line(op), _remedy(other)) for op, other in pairs.items()))
+    effects = [
+        (name, x.leaves[0].name, x.error, x.leaves[0].used, str(x.product)) for name, x in losses.items()
     ]
-    return dataclasses.replace(report, warnings=(*report.warnings, "\n".join(lines)))
+    return judgement.with_caveats(Finding(Kind.LOWER_PRECISION_REQUESTED, products=products, effects=effects))
 
 
-def _asking(reference: Side, baseline: Baseline, pinned: bool) -> Program | None:
-    """The reference as it is written, if any of its products asks for a precision."""
-    if (
-        baseline in _asks_nothing
-        or reference.notices.is_pytorch
-        or isinstance(reference.call.fn, TorchProgram)
-    ):
+def _reference_that_asks(programs: Programs, as_written: Programs, standard: Standard) -> Program | None:
+    """Give the reference as it is written, if any of its products asks for a precision."""
+    if standard in _asks_nothing:
         return None
-    try:
-        # A reference that has just been measured shows without a new trace whether it has any such product.
-        may_ask = pinned or any(map(_is_wide_product, reference.program(baseline.expected).block.walk()))
-        program = reference.as_written().program(baseline.expected) if may_ask else None
-    except Exception:  # It is the user's code. JAX may not trace it, and a pin's may no longer run at all.
-        program = None
-    if program and any(_is_wide_product(op) and _asked(op) for op in program.block.walk()):
+    # A reference that has just been measured shows without a new trace whether it has any such product.
+    measured = None if standard.is_pinned else programs.reference()
+    may_ask = standard.is_pinned or (measured and any(map(_is_wide_product, measured.block.walk())))
+    program = as_written.reference() if may_ask else None
+    if program and any(_is_wide_product(op) and _precision_of(op) for op in program.block.walk()):
         return program
-    _asks_nothing.add(baseline)
+    _asks_nothing.add(standard)
     return None
 
 
@@ -125,8 +123,8 @@ def _is_wide_product(op: Op) -> bool:
     )
 
 
-def _asked(op: Op) -> str | None:
-    """A product's `precision` as the user would write it; None for the default."""
+def _precision_of(op: Op) -> str | None:
+    """Spell a product's `precision` as the user would. Returns None for the default."""
     precision = op.params["precision"]
     if names_algorithm(op):
         return repr(precision) if isinstance(precision, tuple) else f'"{precision}"'
@@ -144,14 +142,14 @@ def _uses(program: Program) -> list[_ProductUse]:
             name = frozenset([(var.size, float(np.nan_to_num(np.abs(to_host(value)).max())))])
             ancestries[var] = _Ancestry(name, every=name)
 
-    def joined(sources: Sequence[Var]) -> _Ancestry:
+    def join(sources: Sequence[Var]) -> _Ancestry:
         return _Ancestry(
             *(frozenset().union(*sets) for sets in zip(*(ancestries[v] for v in sources), strict=True))
         )
 
     def flow(sources: Sequence[Var], targets: Sequence[Var]) -> bool:
         """Whether any target has gained an ancestor."""
-        new = {target: joined([source, target]) for source, target in zip(sources, targets, strict=False)}
+        new = {target: join([source, target]) for source, target in zip(sources, targets, strict=False)}
         has_gained = any(ancestries[target] != ancestry for target, ancestry in new.items())
         ancestries.update(new)
         return has_gained
@@ -167,12 +165,12 @@ def _uses(program: Program) -> list[_ProductUse]:
                 flow(body.outputs, op.outputs)
             if op.bodies:
                 continue
-            ancestry, floats = joined(op.inputs), [var for var in op.inputs if is_inexact(var.dtype)]
+            ancestry, floats = join(op.inputs), [var for var in op.inputs if is_inexact(var.dtype)]
             is_narrow = bool(floats) and all(var in narrow or var.dtype in (*HALF, *TINY) for var in floats)
             if rule_of(op).on_matrix_unit:
                 uses[op] = _ProductUse(op, ancestry, trips * op.outputs[0].size * terms_of(op), is_narrow)
                 ancestry = _Ancestry(fed=ancestry.direct, every=ancestry.every)
-            elif is_narrow and kind_of(op) is Kind.EXACT:
+            elif is_narrow and kind_of(op) is rule.Kind.EXACT:
                 narrow.update(op.outputs)
             ancestries.update(dict.fromkeys(op.outputs, ancestry))
 
@@ -200,7 +198,7 @@ def _likeness(one: _ProductUse, other: _ProductUse) -> tuple[float, ...]:
 def _groups(
     ours: list[_ProductUse], theirs: list[_ProductUse]
 ) -> list[tuple[list[_ProductUse], list[_ProductUse]]]:
-    """The candidate's products beside the reference's that are most like them. Ties share a group."""
+    """Set the candidate's products beside the reference's that are most like them. Ties share a group."""
     groups: dict[tuple[int, ...], list[_ProductUse]] = collections.defaultdict(list)
     for use in ours:
         scores = [_likeness(use, other) for other in theirs]
@@ -209,13 +207,13 @@ def _groups(
     return [(some, [theirs[i] for i in numbers]) for numbers, some in groups.items()]
 
 
-def _lost(
+def _less_precise_products(
     groups: list[tuple[list[_ProductUse], list[_ProductUse]]],
     ours: list[_ProductUse],
     theirs: list[_ProductUse],
     device: Accelerator,
 ) -> dict[Op, Op]:
-    """The candidate's products that the device rounds more than their counterparts."""
+    """Find the candidate's products that the device rounds more than their counterparts."""
 
     def unit(use: _ProductUse) -> float:
         product = None if use.is_narrow else product_of(use.op, device)
@@ -226,7 +224,9 @@ def _lost(
 
     pairs = {}
     for own, others in groups:
-        if not (asking := [other for other in others if _is_wide_product(other.op) and _asked(other.op)]):
+        if not (
+            asking := [other for other in others if _is_wide_product(other.op) and _precision_of(other.op)]
+        ):
             continue
         level = max(map(unit, asking))
         # A rewrite may do less work or more. Precision is lost only if both its amount and its share fall.
@@ -248,39 +248,30 @@ def _lost(
 
 
 def _losses(
-    candidate: Program, reference: Program, devices: list[Accelerator], baseline: Baseline, options: Options
+    candidate: Program, reference: Program, devices: list[Accelerator], standard: Standard, options: Options
 ) -> dict[str, _Loss]:
-    """By device, where rounding those products alone moves the outputs by more than float32's tolerance."""
+    """Find the devices on which those products alone move the outputs beyond float32's tolerance."""
     ours, theirs = _uses(candidate), _uses(reference)
-    groups, truth, losses = _groups(ours, theirs), baseline.wide or baseline, {}
+    groups, losses = _groups(ours, theirs), {}
     for device in devices:
-        if not (pairs := _lost(groups, ours, theirs, device)):
+        if not (pairs := _less_precise_products(groups, ours, theirs, device)):
             continue
         # The operands' rounding outweighs any truncation, and without that most devices share a compilation.
         products = {op: product_of(op, dataclasses.replace(device, blocks=())) for op in pairs}
         simulation = Simulation(candidate.block, {op: Quirk(product) for op, product in products.items()})
-        exact = {p: leaf for p, leaf in wide_outputs(candidate, 32).items() if p in truth.expected}
+        exact = {path: x for path, x in run_wide(candidate, 32).items() if path in standard.expected}
+        truth = Standard(
+            {p: Leaf(candidate.names[p], x) for p, x in exact.items()}, standard.for_wide_runs().noise
+        )
         outputs = zip(
             candidate.names, CompiledRun(candidate, Arithmetic(32, simulation=simulation))(), strict=True
         )
-        rounded = {path: Leaf(exact[path].name, to_host(x)) for path, x in outputs if path in exact}
-        report = verdict(rounded, Baseline(exact, truth.noise), dataclasses.replace(options, allow_nan=True))
-        if report.bad_leaves and report.used > 1:
-            product = next(product for product in products.values() if product)
-            losses[device.name] = _Loss(pairs, product, _error(rounded, exact, report), report)
+        rounded = {path: Leaf(candidate.names[path], to_host(x)) for path, x in outputs if path in exact}
+        if failed := judge(rounded, truth, dataclasses.replace(options, allow_nan=True)).report.failed_leaves:
+            product, worst = next(product for product in products.values() if product), failed[0].path
+            error = rms_distance(rounded[worst].value, exact[worst]) / (rms(exact[worst]) or 1.0)
+            losses[device.name] = _Loss(pairs, product, failed, error)
     return losses
-
-
-def _error(rounded: Leaves, exact: Leaves, report: Report) -> float:
-    ours, theirs = (widened(leaves[report.bad_leaves[0].path].value) for leaves in (rounded, exact))
-    with np.errstate(all="ignore"):
-        return rms(ours - theirs) / (rms(theirs) or 1.0)
-
-
-def _size(loss: _Loss) -> str:
-    used = loss.report.bad_leaves[0].used
-    times = f", {used:,.0f} times the tolerance" if math.isfinite(used) else ""
-    return f"is off by {loss.error:.1e} of its size{times}"
 
 
 def _line(op: Op) -> str:
@@ -289,27 +280,26 @@ def _line(op: Op) -> str:
 
 def _remedy(theirs: Op) -> str:
     where = f" at {theirs.source.position}" if theirs.source else ""
-    return f"give this product precision={_asked(theirs)}, as the reference does{where}"
+    return f"give this product precision={_precision_of(theirs)}, as the reference does{where}"
 
 
-def _failure(report: Report, loss: _Loss, device: Accelerator) -> Report:
+def _with_failing_leaves(report: Report, loss: _Loss, device: Accelerator) -> Report:
     (op, theirs), *rest = loss.pairs.items()
-    finding = f"outside checks, where no matmul_precision is set, it {_size(loss)}"
-    changed = {
-        leaf.path: msgspec.structs.replace(leaf, verdict="fail", findings=leaf.findings[:1])
-        for leaf in loss.report.bad_leaves
-    }
-    worst = changed[loss.report.bad_leaves[0].path]
-    changed[worst.path] = msgspec.structs.replace(worst, findings=(finding,))
+    failed = {leaf.path: msgspec.structs.replace(leaf, findings=leaf.findings[:1]) for leaf in loss.leaves}
+    worst = loss.leaves[0]
+    finding = Finding(Kind.LOSES_PRECISION_ON_DEVICE, error=loss.error, used=worst.used)
+    failed[worst.path] = msgspec.structs.replace(worst, findings=(finding,))
     others = dict.fromkeys(f"it is lost too at {_line(each)}" for each, _ in rest if each.source != op.source)
     divergence = Divergence(
         f"The candidate asks for less precision than the reference, so {device} multiplies in {loss.product}",
         place(op),
         place(theirs),
-        hints=(_remedy(theirs), *abridged(list(others))),
+        hints=(_remedy(theirs), *first_few(list(others))),
     )
-    leaves = tuple(changed.get(leaf.path, leaf) for leaf in report.leaves)
-    simulated = device.name * device.is_simulated
     return dataclasses.replace(
-        report, leaves=leaves, divergence=divergence, simulated=simulated, unsimulated=""
+        report,
+        leaves=tuple(failed.get(leaf.path, leaf) for leaf in report.leaves),
+        caveats=tuple(caveat for caveat in report.caveats if caveat.kind not in wording.NOT_SIMULATED),
+        divergence=divergence,
+        simulated=device.name if device.is_simulated else "",
     )

@@ -13,24 +13,31 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path as File
 
+import jax
 import numpy as np
 
+from ..accelerators import Accelerator
 from ..comparison.host import Keys, to_host
-from ..comparison.tolerances import Options
-from ..comparison.trees import Leaf, Path
+from ..comparison.trees import Leaf
+from ..engine.quirks import noisy_quirks
 from ..engine.rules.rule import Kind
 from ..engine.rules.table import RULES, kind_of
 from ..errors import Damaged, PinError
-from ..files.disk import write_atomically
-from ..files.entries import as_leaves, input_entries, output_entries
-from ..files.pin_format import PinRecord, decode, encode
+from ..noise.estimate import estimate
 from ..noise.levels import Noise
-from ..noise.samples import place_of
+from ..noise.samples import Sampler, place_of
+from ..noise.wide import Values
 from ..processes.machine import describe
 from ..programs.program import Block, Program, Var
+from ..programs.trace import Untraceable, first_line
+from ..progress import stage
 from ..settings import cache_entries, cache_folder, settings
+from .disk import write_atomically
+from .entries import as_leaves, input_entries, output_entries
+from .pin_format import PinRecord, decode, encode
 
-Measurement = tuple[Noise, dict[Path, np.ndarray]]
+Measurement = tuple[Noise, Values]
+"""A program's noise, and its outputs as the interpreter computes them without any."""
 
 # The text of an object that says nothing of its content, and of an array that is cut short.
 _OPAQUE = re.compile(r" at 0x|, \.\.\.,|\n *\.\.\.,")
@@ -38,8 +45,26 @@ _OPAQUE = re.compile(r" at 0x|, \.\.\.,|\n *\.\.\.,")
 _SWEEP_EVERY = 64
 
 
-def remembered(program: Program, settings_used: object, measure: Callable[[], Measurement]) -> Measurement:
-    """What `measure` gives, which must depend on nothing but the program and the text of `settings_used`."""
+def measure_noise(
+    program: Program, coarsest: float, device: Accelerator | None = None, samples: int | None = None
+) -> Measurement:
+    """Measure a program, or find that done. With a number of `samples` it is rough. Raises `Untraceable`."""
+    # Devices that add the same noise to a program share its measurement.
+    quirks = list(map(noisy_quirks(program.block, device, coarsest).get, program.block.walk()))
+    used = coarsest, samples, quirks, settings().measure_megabytes
+    try:
+        with stage("sampling the noise"):
+            return _load_or_measure(
+                program, used, lambda: estimate(Sampler(program, coarsest, device, samples))
+            )
+    except jax.errors.JaxRuntimeError as error:  # A callback or a custom call has refused the noisy values.
+        raise Untraceable(f"{first_line(error)}, when run with noise") from error
+
+
+def _load_or_measure(
+    program: Program, settings_used: object, measure: Callable[[], Measurement]
+) -> Measurement:
+    """`measure` must depend on nothing but the program and the text of `settings_used`."""
     folder, cap = cache_folder(), int(settings().cache_megabytes * 1e6)
     # An entry takes five bytes or more for each element, and none may push out most of the others.
     fits = 5 * sum(var.size for var in program.block.outputs) <= cap / 4
@@ -58,9 +83,7 @@ def remembered(program: Program, settings_used: object, measure: Callable[[], Me
     noise, clean = measure()
     with contextlib.suppress(OSError, PinError):  # A cache that cannot be written only costs time.
         outputs = output_entries({path: Leaf("", value) for path, value in clean.items()})
-        content = encode(
-            PinRecord(input_entries(()), outputs, noise, (), Options(), False, False, {"key": key})
-        )
+        content = encode(PinRecord(input_entries(()), outputs, noise, machine={"key": key}))
         write_atomically(file, content)
         if int(key, 16) % _SWEEP_EVERY == 0 or len(content) > cap / _SWEEP_EVERY:
             _sweep(folder, cap)
@@ -78,7 +101,7 @@ def _sweep(folder: File, cap: int) -> None:
 
 @functools.cache
 def _source_digest() -> str:
-    """Of this package, so that a changed rule counts as another version even in a checkout."""
+    """Hash this package, so that a changed rule counts as another version even in a checkout."""
     files = sorted(File(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
@@ -87,7 +110,7 @@ _digests: weakref.WeakKeyDictionary[Program, str | None] = weakref.WeakKeyDictio
 
 
 def _digest(program: Program) -> str | None:
-    """Of a program and its inputs. None if it runs code that we cannot see, which may change unseen."""
+    """Hash a program and its inputs. Returns None if it runs outside code, which may change unseen."""
     if program not in _digests:
         is_known = all(
             op.bodies or (op.name in RULES and kind_of(op) is not Kind.UNKNOWN) for op in program.block.walk()
@@ -104,7 +127,7 @@ def _digest(program: Program) -> str | None:
 
 
 def _lines(block: Block, numbers: dict[Var, int]) -> Iterator[str]:
-    def spelled(variables: list[Var]) -> list[object]:
+    def describe(variables: list[Var]) -> list[object]:
         return [
             (
                 numbers.setdefault(var, len(numbers)),
@@ -114,13 +137,13 @@ def _lines(block: Block, numbers: dict[Var, int]) -> Iterator[str]:
             for var in variables
         ]
 
-    yield f"({spelled(block.inputs)}"
+    yield f"({describe(block.inputs)}"
     for op in block.ops:
         # Notes and warnings quote the lines of decisions and loops.
         is_quoted = op.bodies or kind_of(op) in (Kind.DECISION, Kind.QUANTISER)
         line = place_of(op).encode().hex() if is_quoted else ""
         yield f"{op.name} {op.params} {op.primitive!r} {op.carried} {line}"
-        yield f"{spelled(op.inputs)} {spelled(op.outputs)}"
+        yield f"{describe(op.inputs)} {describe(op.outputs)}"
         for body in op.bodies:
             yield from _lines(body, numbers)
-    yield f"{spelled(block.outputs)})"
+    yield f"{describe(block.outputs)})"

@@ -1,45 +1,39 @@
-"""Is a leaf as precise as the reference's? Its error is judged by row and as a whole, not by element.
+"""Is a leaf as precise as the reference's? Its error is scored by row and as a whole, not by element.
 
 That is sound only once the formula is known to be the same. A correct kernel may then spread its error
 evenly over a row, where the reference's follows the size of each element.
 """
 
-import math
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..comparison.close import shares_of
-from ..comparison.findings import map_elements
 from ..comparison.host import widened
-from ..comparison.pairs import Pair, dtype_name
+from ..comparison.pairs import Pair
 from ..engine.masks import fills
-from ..reports.report import LeafReport
-from . import limits
-from .boundaries import FLIPPED_SHARE
-from .levels import LeafNoise
-from .verdicts import GROSS, REACH_MARGIN
+from ..noise import limits
+from ..noise.levels import LeafNoise
+from .decide import ELEMENT_ROOM, FLOAT32_PRECISION_ROOM, REACH_MARGIN
+from .evidence import Score
+from .scores import room_for
+from .standard import LeafStandard
 
-SAME_FORMULA = "same formula"
-"""How each failure of this question starts."""
 # Rows are read in groups of about this many elements, so that memory does not grow with the leaf.
 _GROUP = 1 << 16
-# In float32 the error is taken between the two programs, so it holds the reference's too. And nothing there
-# is rounded coarsely at the end, so a sound method shows its true cost: a convolution by FFT makes about 7
-# roundoffs, where a short filter makes 1.4.
-_FLOAT32_ROOM = 2.0
-# A long row dilutes one wrong element, so none may be off by over this many limits of its row. The largest
-# of a million Gaussian errors is five times their root mean square.
-_ELEMENT_ROOM = 5.0
 
 
-class Precision(NamedTuple):
-    """A leaf's verdict, and whether it holds only because flipped decisions were excused."""
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class PrecisionScore(Score):
+    """A score, with how many times the reference's error the candidate's is once flips are left out."""
 
-    report: LeafReport
-    has_flips: bool = False
-    is_mostly_excused: bool = False  # So much of it that little is known of its precision.
+    times: float
+    limit: float
+    row_times: np.ndarray
+    row_limits: np.ndarray
+    flipped_share: float  # Of the elements that have noise, the share that only a flip explains.
 
 
 class _Rows(NamedTuple):
@@ -55,48 +49,44 @@ class _Rows(NamedTuple):
     counts: np.ndarray  # How many elements have noise.
 
 
-def judge_precision(pair: Pair, truths: Sequence[np.ndarray], noise: LeafNoise, allow_nan: bool) -> Precision:
-    """Each error is taken against the nearest of the `truths`, which are wide results, and the reference."""
-    rows = _rows(pair, truths, noise, allow_nan)
-    room = 1.0 if noise.standing == "healthy" else GROSS
-    room *= 1.0 if truths else _FLOAT32_ROOM
-    row_limits, leaf_limit = limits.row_limits(rows.freedom, noise.rms_limit) * room, noise.rms_limit * room
+def score_precision(
+    pair: Pair, leaf: LeafStandard, other_truths: Sequence[np.ndarray], allow_nan: bool
+) -> PrecisionScore | None:
+    """Score each error against the nearest of the reference's output, its wide result and `other_truths`.
 
-    def times(errors: np.ndarray, peaks: np.ndarray) -> tuple[float, np.ndarray]:
+    Returns None for an exact dtype, and if the candidate lacks an infinity or NaN of the reference's, from
+    which no wide result excuses it.
+    """
+    if (noise := leaf.noise).sigma is None:
+        return None
+    special = ~np.isfinite(pair.expected)
+    if shares_of(widened(pair.actual[special]), widened(pair.expected[special]), np.ones(1), allow_nan).any():
+        return None
+    rows = _sum_rows(pair, [*other_truths, *([] if leaf.wide is None else [leaf.wide])], noise, allow_nan)
+    room = room_for(noise) * (FLOAT32_PRECISION_ROOM if leaf.wide is None else 1.0)
+    row_limits, limit = limits.row_limits(rows.freedom, noise.rms_limit) * room, noise.rms_limit * room
+
+    def ratios(errors: np.ndarray, peaks: np.ndarray) -> tuple[float, np.ndarray]:
         with np.errstate(all="ignore"):
-            by_row = np.fmax(np.where(errors > 0, np.sqrt(errors / rows.variances), 0), peaks / _ELEMENT_ROOM)
+            by_row = np.fmax(np.where(errors > 0, np.sqrt(errors / rows.variances), 0), peaks / ELEMENT_ROOM)
             return float(np.sqrt(errors.sum() / rows.variances.sum())) if errors.any() else 0.0, by_row
 
-    def used(errors: np.ndarray, peaks: np.ndarray) -> float:
-        whole, by_row = times(errors, peaks)
-        return max(whole / leaf_limit, float((by_row / row_limits).max()))
+    def share(times: float, row_times: np.ndarray) -> float:
+        return max(times / limit, float((row_times / row_limits).max()))
 
-    size = 0 if noise.standing == "vanishing" else pair.expected.size
-    start, dtype = (pair.path, pair.name), dtype_name(pair.expected.dtype)
-    if (share := used(rows.errors, rows.peaks)) <= 1:
-        return Precision(LeafReport(*start, "pass", share, size, dtype))
-    if (share := used(rows.unflipped, rows.unflipped_peaks)) <= 1:
-        is_most = bool(rows.excused.sum() > FLIPPED_SHARE * rows.counts.sum())
-        return Precision(LeafReport(*start, "pass", share, size, dtype), True, is_most)
-    whole, by_row = times(rows.unflipped, rows.unflipped_peaks)
-    worst, leading = int((by_row / row_limits).argmax()), pair.expected.shape[:-1]
-    row = f"row {tuple(map(int, np.unravel_index(worst, leading)))}"
-    if not math.isfinite(share):
-        findings = [f"{SAME_FORMULA}, but it overflows or gives NaN where the reference does not"]
-    elif whole > leaf_limit:
-        findings = [
-            f"{SAME_FORMULA}, {whole:.3g} times less precise than the reference (limit {leaf_limit:.2g})"
-        ]
-        findings += [f"{row} is the worst, at {by_row[worst]:.3g} times"] if len(by_row) > 1 else []
-    else:
-        findings = [
-            f"{SAME_FORMULA}, {by_row[worst]:.3g} times less precise in {row} (limit {row_limits[worst]:.2g})"
-        ]
-    picture = map_elements((by_row / row_limits).reshape(*leading, 1)) if leading else None
-    return Precision(LeafReport(*start, "fail", share, size, dtype, tuple(findings), picture))
+    times, row_times = ratios(rows.unflipped, rows.unflipped_peaks)
+    return PrecisionScore(
+        share(*ratios(rows.errors, rows.peaks)),
+        share(times, row_times),
+        times=times,
+        limit=limit,
+        row_times=row_times,
+        row_limits=row_limits,
+        flipped_share=float(rows.excused.sum() / max(rows.counts.sum(), 1)),
+    )
 
 
-def _rows(pair: Pair, truths: Sequence[np.ndarray], noise: LeafNoise, allow_nan: bool) -> _Rows:
+def _sum_rows(pair: Pair, truths: Sequence[np.ndarray], noise: LeafNoise, allow_nan: bool) -> _Rows:
     assert noise.sigma is not None
     length = pair.expected.shape[-1] if pair.expected.ndim else 1
     codes = noise.sigma.codes.reshape(-1)

@@ -1,0 +1,1 @@
+"""What an accelerator, real or simulated, gives to a verdict: a wider standard, or other outputs."""
