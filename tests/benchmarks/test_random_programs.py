@@ -19,7 +19,7 @@ from benchmarks.random_programs.scoring import Trial, run_trial, totals, without
 from benchmarks.random_programs.stages import KINDS
 
 QUICK = 4
-SEEDS = [pytest.param(seed, marks=[pytest.mark.sweep] * (seed >= QUICK)) for seed in range(60)]
+SEEDS = [pytest.param(seed, marks=[pytest.mark.sweep] * (seed >= QUICK)) for seed in range(100)]
 
 CONSTANTS = (Stage("multiply", 0.1), Stage("tanh"), Stage("divide", 10))
 EXTRA_LEAVES = {
