@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 import sys
 import types
@@ -77,33 +78,52 @@ def is_copied(leaf: object) -> bool:
 
 @contextlib.contextmanager
 def guarding_uncopied(leaves: Leaves, containers: Leaves) -> Iterator[None]:
-    """A context that fails if an array is replaced or changed where `fresh` could not copy it.
+    """Raise `TypeError` on leaving the context if an array has changed where no comparison would see it.
 
-    That is inside an object that is no container, and in a dataclass's attributes that are not fields.
+    That is inside an object that is not a container, or in an attribute of a dataclass that is not among its
+    children. `leaves` and `containers` come from one call of `flatten`.
     """
     __tracebackhide__ = True
+    nodes = containers | leaves
     hidden = [(name, owner, owner) for name, owner in leaves.values() if not is_copied(owner)]
     for path, (name, owner) in containers.items():
         if dataclasses.is_dataclass(owner):
             attributes = getattr(owner, "__dict__", {})
-            extra = {
-                k: v
-                for k, v in attributes.items()
-                if (*path, k) not in leaves and (*path, k) not in containers
-            }
-            hidden += [(name, owner, types.SimpleNamespace(**extra))] if extra else []
+            extra = {k: v for k, v in attributes.items() if not _is_child(path, k, nodes)}
+            if extra:
+                hidden.append((name, owner, types.SimpleNamespace(**extra)))
     seen: dict[int, bool] = {}
     watched = [(owner, holding) for name, owner, node in hidden for holding in _holdings(node, name, seen)]
     yield
+    nodes_after = functools.cache(lambda: _current_nodes(containers))
     for owner, holding in watched:
         now = _members(holding.node)
         for key, (value, stamp) in holding.members.items():
-            if now.get(key) is not value or _stamp(value) != stamp:
+            if now.get(key) is value and _stamp(value) == stamp:
+                continue
+            # A pytree may give its children keys that are unlike the attributes that hold them. The change
+            # is compared if the new value stands at a path where the old one stood.
+            paths = [path for path, node in nodes.items() if node.value is value]
+            if not any(nodes_after().get(path) is now.get(key) for path in paths):
                 raise TypeError(
                     f"The function changed {holding.name}{_spelled(holding.node, key)}, inside a "
                     f"{type(owner).__name__} that can be neither copied nor compared. Make it a field of a "
                     "dataclass or register it as a pytree, or return the new value."
                 )
+
+
+def _is_child(path: Path, attribute: str, nodes: Leaves) -> bool:
+    """Whether the container at `path` has a child of this name. `nnx.List` keeps its child 0 as "0"."""
+    return (*path, attribute) in nodes or (attribute.isdecimal() and (*path, int(attribute)) in nodes)
+
+
+def _current_nodes(containers: Leaves) -> dict[Path, Any]:
+    """Flatten the outermost of `containers` again, and return every container and leaf by its path."""
+    nodes: Leaves = {}
+    if containers:
+        root = min(containers, key=len)
+        nodes |= flatten(containers[root].value, root, containers=nodes)
+    return {path: node.value for path, node in nodes.items()}
 
 
 class _Holding(NamedTuple):
