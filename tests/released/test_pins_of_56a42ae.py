@@ -90,3 +90,11 @@ def test_every_pin_is_current_and_regen_leaves_its_bytes_alone(old, command):
     pytest.importorskip("torch")
     assert f"{len(NAMES)} current" in command("regen", status=0)
     assert all(Path(file_of(name)).read_bytes() == (KEPT / f"{name}.npz").read_bytes() for name in NAMES)
+
+
+def test_a_frozen_nnx_list_reaches_a_jitted_candidate_with_only_the_keys_of_its_arrays(old):
+    def candidate(layers, x):
+        assert {key: list(layer) for key, layer in layers.items()} == {0: ["w"], 1: ["w"]}
+        return old.listed(layers, x)
+
+    assert frozen(old, "nnx_list", jax.jit(candidate)).ok

@@ -1,5 +1,6 @@
 """Stored inputs as arguments again: in the generator's own containers, or from the file alone."""
 
+import collections
 from typing import Any, NoReturn
 
 import jax
@@ -12,6 +13,10 @@ from ..errors import PinError
 from ..files.entries import PinEntry, identity_of
 from ..files.summaries import InputSummary
 from ..programs.calls import argument_leaves
+
+# Flax NNX gives each of its objects a child that holds no array and only tracks the current trace. The
+# second name is that of earlier releases of Flax.
+_FLAX_TRACE_KEYS = ("_pytree__state", "_object__state")
 
 
 def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> list[str]:
@@ -51,9 +56,20 @@ def restored(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> tuple[Any, 
 def nested(stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
     """The arguments as nested dicts and lists, with an `Unstored` wherever the file has no value."""
     __tracebackhide__ = True
+    parents = {entry.path[:-1] for entry in stored}
+    entries = [
+        entry
+        for entry in stored
+        if entry.path[-1] not in _FLAX_TRACE_KEYS or entry.kind != "dict" or entry.path in parents
+    ]
+    numbered = {entry.path[:-1] for entry in entries if isinstance(entry.path[-1], int)}
+    named = {entry.path[:-1] for entry in entries if isinstance(entry.path[-1], str)}
     nodes: dict[Path, Any] = {}
-    for entry in stored:
-        node = nodes[entry.path] = nodes[entry.same_as] if entry.same_as else _from_file(entry)
+    for entry in entries:
+        node = nodes[entry.same_as] if entry.same_as else _from_file(entry)
+        if entry.kind == "dict" and entry.path in numbered and entry.path in named:
+            node = collections.OrderedDict()  # JAX sorts a plain dict's keys, and these have no order.
+        nodes[entry.path] = node
         parent = nodes.get(entry.path[:-1])
         if isinstance(parent, list):
             parent.append(node)
