@@ -65,9 +65,16 @@ def settings(start: Path | None = None) -> Settings:
 
 def cache_folder() -> Path | None:
     """Where measurements are kept; None if `PARITY_CACHE` is "off"."""
-    if chosen := os.environ.get("PARITY_CACHE"):
+    chosen = os.environ.get("PARITY_CACHE")
+    if not chosen:
+        return platformdirs.user_cache_path("param-decomp-parity") / "measurements"
+    try:
         return None if chosen == "off" else Path(chosen).expanduser()
-    return platformdirs.user_cache_path("param-decomp-parity") / "measurements"
+    except RuntimeError:
+        raise UnusableError(
+            f"PARITY_CACHE is {chosen!r}, but this machine has no home folder for {Path(chosen).parts[0]!r}. "
+            'Set it to the full path of a folder, or to "off".'
+        ) from None
 
 
 def cache_entries(folder: Path) -> list[Path]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .comparison.trees import is_array, rebuild
+from .comparison.trees import flatten, is_array, rebuild
 
 try:
     from hypothesis import strategies as st
@@ -66,6 +66,7 @@ def layer_stacks(layer: Any = None, *, depths: Sequence[int] = (1, 2, 3)) -> st.
         raise ValueError(f"depths must list numbers of layers, each 1 or more, not {depths!r}.")
     if layer is None:
         layer = {"w": np.empty((_WIDTH, _WIDTH), np.float32), "b": np.empty(_WIDTH, np.float32)}
+    flatten(layer)  # This refuses a tree that is too deep now, and not at the first draw.
 
     def draw(leaf: Any, rng: np.random.Generator) -> Any:
         if not is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.inexact):

@@ -4,6 +4,7 @@ Each subcommand imports what it needs once it runs. So `parity --help` is quick,
 `audit` import JAX only after the project's conftest.py has had its chance to set it up.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -202,12 +203,20 @@ def cache(clear: bool) -> None:
     if (folder := cache_folder()) is None:
         click.echo("The cache is off, since PARITY_CACHE=off.")
         return
-    files = cache_entries(folder)
-    size = sum(file.stat().st_size for file in files) / 1e6
-    for file in files if clear else ():
-        file.unlink(missing_ok=True)
+    sizes = []
+    try:
+        for file in cache_entries(folder):
+            with contextlib.suppress(FileNotFoundError):  # A check that is running may have just removed it.
+                sizes.append(file.stat().st_size)
+                if clear:
+                    file.unlink()
+    except OSError as error:
+        raise UnusableError(
+            f"Cannot {'clear' if clear else 'read'} the cache in {folder}: {error.strerror}. "
+            "Check that folder's permissions, or set PARITY_CACHE to another."
+        ) from None
     limit = "removed" if clear else f"of at most {settings().cache_megabytes:g} MB"
-    click.echo(f"{folder}: {counted(len(files), 'measurement')}, {size:.1f} MB {limit}")
+    click.echo(f"{folder}: {counted(len(sizes), 'measurement')}, {sum(sizes) / 1e6:.1f} MB {limit}")
 
 
 @main.command()

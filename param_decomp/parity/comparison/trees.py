@@ -35,6 +35,14 @@ class Opened(NamedTuple):
     close: Callable[[list[Any]], Any]
 
 
+# Each level costs `rebuild` two of Python's 1,000 frames, and the test runner and JAX's tracing need the
+# rest. An optimiser's state around a deep model has about 12 levels.
+MAX_DEPTH = 256
+_TOO_DEEP = (
+    f"The tree contains itself, or is nested too deeply to walk (the limit is {MAX_DEPTH} levels). "
+    "Hold a long chain of values in a list."
+)
+
 _ATOMS = (np.ndarray, np.generic, jax.Array, float, int, complex, str, bytes)
 SEQUENCES = (list, tuple, collections.deque, collections.UserList)
 MUTABLE_LEAVES = (set, bytearray, array.array)
@@ -68,11 +76,12 @@ def signature(value: Any) -> str:
 
 def flatten(tree: Any, path: Path = (), name: str = "", containers: Leaves | None = None) -> Leaves:
     """Every leaf under `tree`, whose own path is `path`. Containers go into `containers`, if given."""
+    __tracebackhide__ = True
     leaves: Leaves = {}
     try:
         _gather(tree, path, name, leaves, containers)
     except RecursionError:
-        raise ValueError("The tree contains itself, or is nested too deeply to walk.") from None
+        raise ValueError(_TOO_DEEP) from None
     return leaves
 
 
@@ -83,6 +92,8 @@ def _gather(node: Any, path: Path, name: str, leaves: Leaves, containers: Leaves
     if opened is None:
         leaves[path] = Leaf(name, node)
         return
+    if len(path) > MAX_DEPTH:
+        raise RecursionError
     if containers is not None:
         containers[path] = Leaf(name, node)
     for key, spelling, child in opened.children:
@@ -95,7 +106,11 @@ def rebuild(tree: Any, replace: Callable[[Path, Any], Any]) -> Any:
     A Flax NNX variable or module that stands at several paths is rebuilt once, at the first, and so stays
     tied. Other containers have value semantics, as in JAX.
     """
-    return _rebuilt(tree, (), replace, {})
+    __tracebackhide__ = True
+    try:
+        return _rebuilt(tree, (), replace, {})
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
 
 
 def _rebuilt(node: Any, path: Path, replace: Callable[[Path, Any], Any], tied: dict[int, Any]) -> Any:
@@ -104,6 +119,8 @@ def _rebuilt(node: Any, path: Path, replace: Callable[[Path, Any], Any], tied: d
     opened = open_node(node)
     if opened is None:
         return replace(path, node)
+    if len(path) > MAX_DEPTH:
+        raise RecursionError
     built = opened.close([_rebuilt(child, (*path, key), replace, tied) for key, _, child in opened.children])
     if _is_nnx(node) or isinstance(node, jax.Ref):
         tied[id(node)] = node, built  # Holding the node keeps its id from being reused.

@@ -132,6 +132,7 @@ class Run:
                 inputs = {p: x.clone() if x.requires_grad else x for p, x in tensors.items() if p[0] != 0}
                 _, args, keywords = rebuild((None, *request.given[1:]), inputs.get)
                 returned = self._called(model, args, keywords)
+            flatten(returned)  # This refuses a tree that is too deep for the walks below.
             outputs = self._gathered(plain_containers(returned), heard)
         _note_unreturned(weights_of(model), before, outputs, heard)
         if self._tape and recorder:
