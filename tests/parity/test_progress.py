@@ -5,6 +5,7 @@ import contextlib
 import io
 import os
 import pty
+import signal
 import threading
 
 import jax.numpy as jnp
@@ -40,8 +41,10 @@ def test_work_with_a_limit_of_its_own_does_not_count(no_time):
 @contextlib.contextmanager
 def endless_work():
     has_ended = threading.Event()
-    yield has_ended.wait
-    has_ended.set()
+    try:
+        yield has_ended.wait
+    finally:
+        has_ended.set()
 
 
 def test_a_call_that_cannot_be_interrupted_is_left_at_the_limit(no_time):
@@ -50,7 +53,15 @@ def test_a_call_that_cannot_be_interrupted_is_left_at_the_limit(no_time):
         progress.waited_for(work)
 
 
-def test_and_at_ctrl_c():
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A shell starts background jobs with SIGINT ignored, and this suite may be one."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+def test_and_at_ctrl_c(ctrl_c_interrupts):
     with endless_work() as work, pytest.raises(KeyboardInterrupt), progress.clocked():
         progress.waited_for(lambda: (_thread.interrupt_main(), work()))
 
