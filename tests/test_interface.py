@@ -1,7 +1,7 @@
 import ast
-import inspect
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,8 +9,10 @@ from param_decomp import parity
 
 
 def test_type_checkers_and_the_interpreter_see_the_same_names():
-    imports = [n for n in ast.walk(ast.parse(inspect.getsource(parity))) if isinstance(n, ast.ImportFrom)]
-    declared = {node.names[0].name: f"{parity.__name__}.{node.module}" for node in imports if node.level}
+    imports = ast.parse(Path(parity.__file__).with_suffix(".pyi").read_bytes()).body
+    # A stub exports an imported name only in the form `import x as x`.
+    assert all(alias.asname == alias.name for node in imports for alias in node.names)
+    declared = {node.names[0].name: f"{parity.__name__}.{node.module}" for node in imports}
     assert sorted(declared) == sorted(parity.__all__)
     for name, module in declared.items():
         assert getattr(parity, name) is getattr(sys.modules[module], name)
