@@ -3,12 +3,14 @@
 import json
 import os
 import sys
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 import pytest_parity
 
+from ..errors import PinError
 from ..processes import environment, stacks
 from ..processes.child import Link
 from ..reports.codec import plain
@@ -58,6 +60,17 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     session.config.pluginmanager.register(_Losses(environment.lost(_wanted(), found)))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    call: pytest.CallInfo[None],
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Note a `PinError` on the report, since the exception itself does not leave a worker or a child."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(PinError):
+        vars(report)["parity_pin_error"] = True
+    return report
+
+
 class _Losses:
     """Writes on each test's report which of the profile's variables this process has lost.
 
@@ -98,8 +111,11 @@ class _Reporter:
             lost=getattr(report, "parity_lost", []),
         )
         if report.failed:
-            crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
-            self._fail(report, unusable=crash.startswith("param_decomp.parity.errors.PinError"))
+            self._fail(report, unusable=getattr(report, "parity_pin_error", False))
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_handlecrashitem(self, crashitem: str) -> None:
+        self.link.send("crashed", test=crashitem)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:

@@ -171,7 +171,10 @@ def _test(profile: Profile, probed: ProfileRun, plan: Plan, stop: threading.Even
         problem=problem.strip(),
         tests=dict(collections.Counter(events.outcomes.values())),
         checks=events.checks,
-        failures=[_with_stack(failure, output) for failure in dict.fromkeys(events.failures)],
+        failures=[
+            _with_stack(failure, output) if failure.test in events.crashed else failure
+            for failure in dict.fromkeys(events.failures)
+        ],
     )
 
 
@@ -200,6 +203,7 @@ class _Events:
     checks: list[Check] = dataclasses.field(default_factory=list)
     failures: list[FailedTest] = dataclasses.field(default_factory=list)
     lost: set[str] = dataclasses.field(default_factory=set)
+    crashed: set[str] = dataclasses.field(default_factory=set)  # Tests during which an xdist worker died.
     finished: bool = False
 
     def note(self, event: Event) -> None:
@@ -215,6 +219,8 @@ class _Events:
                 self.outcomes[test] = event["outcome"]
         elif kind == "failure":
             self.failures.append(typed(FailedTest, event))
+        elif kind == "crashed":
+            self.crashed.add(test)
         elif kind == "finished":
             self.finished = True
 
@@ -248,8 +254,6 @@ def _judge(events: _Events, child: Child, seconds: float) -> tuple[Status, str]:
 
 def _with_stack(failure: FailedTest, output: str) -> FailedTest:
     """xdist replaces a worker that crashes, and reports the test without the stack."""
-    if "crashed while running" not in failure.text:
-        return failure
     function = failure.test.rpartition("::")[2].partition("[")[0]
     found = [stacks.found_in(part) for part in output.split("Fatal Python error")[1:]]
     stack = next((stack for stack in found if f" in {function}\n" in f"{stack}\n"), "")

@@ -36,6 +36,10 @@ class Untraceable(Exception):
         self.advice = advice
 
 
+class _HasCompilerOptions(Untraceable):
+    """The function calls a `jit` that has `compiler_options`, which JAX allows only outside any trace."""
+
+
 def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program:
     """Trace a call without touching its arguments. Raises `Untraceable`."""
     x64, deck = x64 or bool(jax.config.read("jax_enable_x64")), Deck()
@@ -79,7 +83,10 @@ def _running_users_code() -> Iterator[None]:
     except NotRecorded:
         raise
     except Exception as error:  # The function has run on real arrays, so it is being watched that it refuses.
-        raise Untraceable(first_line(error), _advice(error)) from None
+        # JAX raises a plain ValueError for this, so only its text tells.
+        has_options = isinstance(error, ValueError) and "compiler_options" in str(error)
+        kind = _HasCompilerOptions if has_options else Untraceable
+        raise kind(first_line(error), _advice(error)) from None
 
 
 def _advice(error: Exception) -> str:
@@ -94,7 +101,7 @@ def _any_jaxpr(call: Call, deck: Deck) -> _Traced:
     try:
         return _jaxpr(call, deck, integers=True)
     except Untraceable as error:
-        if "compiler_options" in str(error) and hasattr(call.fn, "__wrapped__"):
+        if isinstance(error, _HasCompilerOptions) and hasattr(call.fn, "__wrapped__"):
             # JAX cannot nest a jit that has options, but it can trace the function inside.
             return _any_jaxpr(dataclasses.replace(call, fn=call.fn.__wrapped__), deck)
         try:
