@@ -67,7 +67,7 @@ def choose(names: Sequence[str], settings: Settings) -> list[ChosenProfile]:
             declared = {profile.jax for profile in rows}
             for profile in rows + [other for other in builds.cached_versions() if other.jax not in declared]:
                 chosen.setdefault(profile.name, ChosenProfile(profile, named=profile.name == NATIVE))
-        elif name == SIMULATED and name not in settings.profiles:
+        elif name == SIMULATED:
             chosen |= {
                 each: ChosenProfile(row, named=True) for each, row in table.of_devices(settings).items()
             }

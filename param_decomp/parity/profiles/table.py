@@ -137,27 +137,28 @@ def table(settings: Settings) -> dict[str, Profile]:
     """The built-in profiles and the project's own, by name."""
     rows = {profile.name: profile for profile in built_in()}
     file = settings.root / "pyproject.toml"
+    reserved, devices = {*rows, ALL, SIMULATED, "arm64", "x86-64"}, accelerators(settings)
+    if taken := sorted(reserved.intersection(devices)):
+        raise UnusableError(f"{file}: {taken[0]!r} cannot name a device, since --profile already uses it.")
     for name, row in settings.profiles.items():
-        if name in {*rows, ALL, "arm64", "x86-64"} or not re.fullmatch(r"\w[\w.+-]*", name):
+        if name in {*reserved, *devices} or not re.fullmatch(r"\w[\w.+-]*", name):
             raise UnusableError(
                 f"{file}: {name!r} cannot name a profile. Use letters, digits and hyphens, "
-                "and a name that no built-in profile has."
+                "and a name that no built-in profile and no device has."
             )
         rows[name] = _parse(name, row, f"{file}: [tool.parity.profiles.{name}]")
-        if (device := rows[name].device) and device not in accelerators(settings):
+        if (device := rows[name].device) and device not in devices:
             raise UnusableError(
                 f"{file}: [tool.parity.profiles.{name}]: no device is named {device!r}. "
-                f"{suggestion(device, [*accelerators(settings)])}"
+                f"{suggestion(device, [*devices])}"
             )
     return rows
 
 
 def of_devices(settings: Settings) -> dict[str, Profile]:
-    """A profile for each simulated device. One of the project's that has the same name keeps it."""
-    taken = {*table(settings), ALL, SIMULATED}
-    names = {name: f"{name}-{SIMULATED}" if name in taken else name for name in accelerators(settings)}
+    """A profile for each simulated device, under the device's name."""
     return {
-        names[name]: Profile(names[name], device.description, {SIMULATED_DEVICE: name}, "cpu")
+        name: Profile(name, device.description, {SIMULATED_DEVICE: name}, "cpu")
         for name, device in accelerators(settings).items()
     }
 

@@ -36,10 +36,12 @@ def test_simulated_names_every_device_and_all_names_none(project):
     assert not any(profile.device for profile in chosen("all").values())
 
 
-def test_a_projects_own_profile_keeps_a_devices_name(project):
-    project.settings("profiles.h100.platform = 'cuda'")
-    profiles = chosen("h100", "simulated")
-    assert (profiles["h100"].device, profiles["h100-simulated"].device) == ("", "h100")
+@pytest.mark.parametrize("name", ["h100", "simulated", "all", "native"])
+@pytest.mark.parametrize("kind", ["profile", "device"])
+def test_a_name_means_one_profile_or_one_device(project, kind, name):
+    project.settings(f"{kind}s.{name}.platform = 'cuda'")
+    with pytest.raises(UnusableError, match=f"'{name}' cannot name a {kind}"):
+        chosen("native")
 
 
 def test_a_profile_may_choose_a_device_and_a_precision(project, monkeypatch):
