@@ -27,7 +27,10 @@ _LEDGER: "pytest.StashKey[Ledger]" = pytest.StashKey()
 
 
 def checks_of(report: pytest.TestReport) -> list["Check"]:
-    """The checks of one phase of a test. Unless the test failed, it expected any that did not pass."""
+    """Return the checks of one phase of a test.
+
+    If the test did not fail, any check that did not pass counts as an expected failure.
+    """
     if not (written := getattr(report, "parity_checks", None)):
         return []
     from param_decomp.parity.accelerators import SIMULATED_DEVICE
@@ -55,7 +58,7 @@ def pytest_load_initial_conftests() -> None:
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
-    """The same for a project whose only sign of the framework is an import in a test file."""
+    """Make the project importable if its only sign of the framework is an import in a test file."""
     if isinstance(collector, pytest.Module):
         with contextlib.suppress(OSError):
             if _IMPORT.search(collector.path.read_bytes()):
@@ -120,12 +123,15 @@ class _ClosingSummary:
 
 
 def _is_in_use() -> bool:
-    """Whether the project, or `_prepare` on its behalf, has imported the framework."""
+    """Return whether the project, or `_prepare` on its behalf, has imported the framework."""
     return "param_decomp.parity" in sys.modules
 
 
 def _prepare() -> None:
-    """What must come before the project's imports, any of which may start JAX."""
+    """Set up `sys.path` and the environment.
+
+    This must come before the project's imports, any of which may start JAX.
+    """
     from param_decomp.parity.settings import import_from, project_root
 
     import_from(project_root(Path.cwd()))
@@ -140,7 +146,7 @@ def _give_a_worker_its_defaults() -> None:
 
 
 def _project_uses_parity(start: Path) -> bool:
-    """Whether the project around `start` has our settings, generators in fixtures/, or pins."""
+    """Return whether the project around `start` has our settings, generators in fixtures/, or pins."""
     with contextlib.suppress(OSError):
         for folder in (start, *start.parents):
             settings = folder / "pyproject.toml"
@@ -156,5 +162,5 @@ def _project_uses_parity(start: Path) -> bool:
 
 
 def _has_generator(pin: Path) -> bool:
-    """Whether a file under pins/<module>/ lies beside that module, as ours do."""
+    """Return whether a file under pins/<module>/ lies beside that module, as ours do."""
     return (pin.parents[2] / f"{pin.parent.name}.py").is_file()

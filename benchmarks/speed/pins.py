@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from param_decomp.parity.pins.generator import registered
+from param_decomp.parity.pins.generator import registered_pins
 from param_decomp.parity.regen.outcomes import RegenOptions, regenerate
 
 from .ratios import Row, at_most, ratio
@@ -42,7 +42,7 @@ def rows() -> Iterator[Row]:
         folder = Path(name)
         (folder / "generators.py").write_text(_GENERATORS)
         module = runpy.run_path(str(folder / "generators.py"))
-        for pin in registered(module):
+        for pin in registered_pins(module):
             regenerate(pin, RegenOptions(), folder)
         forward, (leaves, structure) = module["forward"], jax.tree.flatten(module["args"])
         np.savez(folder / "golden.npz", *leaves, logits=forward(*module["args"]))

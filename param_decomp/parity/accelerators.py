@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from .errors import UnusableError
-from .settings import Settings, checked, suggestion
+from .settings import Settings, parse_table, suggestion
 
 SIMULATED_DEVICE = "PARITY_DEVICE"
 """The environment variable that names the device to simulate."""
@@ -69,7 +69,7 @@ class Accelerator:
     is_simulated: bool = False
 
     def at_least(self, precision: str) -> "Accelerator":
-        """This device, if no product could ask it for less than a `matmul_precision`."""
+        """Return this device as it is when no product may be less precise than a `matmul_precision`."""
         if precision in ("highest", "float32"):
             return dataclasses.replace(self, default=self.highest, high=self.highest)
         return (
@@ -133,7 +133,7 @@ class _DeviceRow(msgspec.Struct):
 
 
 def accelerators(settings: Settings) -> dict[str, Accelerator]:
-    """The built-in devices and the project's own, by name."""
+    """Return the built-in devices and the project's own, by name."""
     rows = {device.name: device for device in _BUILT_IN}
     for name, table in settings.devices.items():
         where = f"{settings.root / 'pyproject.toml'}: [tool.parity.devices.{name}]"
@@ -142,7 +142,7 @@ def accelerators(settings: Settings) -> dict[str, Accelerator]:
                 f"{where}: {name!r} cannot name a device. Use letters, digits and hyphens, "
                 "and a name that no built-in device has."
             )
-        row = checked(table, _DeviceRow, where)
+        row = parse_table(table, _DeviceRow, where)
         if row.like is not None and row.like not in rows:
             raise UnusableError(
                 f"{where}: no earlier device is named {row.like!r}. {suggestion(row.like, [*rows])}"
@@ -154,16 +154,18 @@ def accelerators(settings: Settings) -> dict[str, Accelerator]:
     return rows
 
 
-def simulated(name: str, settings: Settings) -> Accelerator:
-    """The device of that name, to be simulated."""
+def simulated_device(name: str, settings: Settings) -> Accelerator:
+    """Return the device of that name, set up to be simulated."""
     rows = accelerators(settings)
     if name not in rows:
         raise UnusableError(f"No device is named {name!r}. {suggestion(name, [*rows])}")
     return dataclasses.replace(rows[name], is_simulated=True)
 
 
-def recognised(platform: str, kind: str, settings: Settings) -> Accelerator:
-    """The row for a real device: that with the longest of the words in its `device_kind`.
+def recognise_device(platform: str, kind: str, settings: Settings) -> Accelerator:
+    """Find the row for a real device.
+
+    Of the rows whose `kinds` occur in its `device_kind`, the longest match wins.
 
     One that no row names gets the least exact arithmetic that is known for its platform.
     """

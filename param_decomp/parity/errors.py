@@ -3,7 +3,7 @@
 from typing import Any
 
 
-class _Judged(AssertionError):
+class _VerdictError(AssertionError):
     """A verdict other than a pass. `report` is the `Report` behind it."""
 
     def __init__(self, report: Any) -> None:
@@ -11,11 +11,11 @@ class _Judged(AssertionError):
         self.report = report
 
 
-class Mismatch(_Judged):
+class Mismatch(_VerdictError):
     """The two sides differ by more than the tolerance."""
 
 
-class Inconclusive(_Judged):
+class Inconclusive(_VerdictError):
     """The check cannot tell: a decision flipped, or rounding noise swamps the result."""
 
 

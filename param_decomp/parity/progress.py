@@ -64,26 +64,29 @@ _clock: contextvars.ContextVar[_Clock | None] = contextvars.ContextVar("clock", 
 
 
 @contextlib.contextmanager
-def clocked() -> Iterator[None]:
-    """A context for one check. One that is inside another shares its clock."""
+def time_check() -> Iterator[None]:
+    """Time one check, and show its progress. A check that is inside another shares its clock."""
     if _clock.get():
         yield
         return
     clock, has_ended = _Clock(settings().measure_seconds), threading.Event()
-    painter = threading.Thread(target=_paint, args=(clock, has_ended), daemon=True)
+    drawer = threading.Thread(target=_draw_progress, args=(clock, has_ended), daemon=True)
     token = _clock.set(clock)
-    painter.start()
+    drawer.start()
     try:
         yield
     finally:
         has_ended.set()
-        painter.join()
+        drawer.join()
         _clock.reset(token)
 
 
 @contextlib.contextmanager
 def stage(name: str, is_limited: bool = True) -> Iterator[None]:
-    """A context for some work. `name` completes "it spent 3 s ...". Locating has a limit of its own."""
+    """Count the time in this context under a name, which completes "it spent 3 s ...".
+
+    Locating has a limit of its own, so it passes `is_limited=False`.
+    """
     if (clock := _clock.get()) is None:
         yield
         return
@@ -104,8 +107,11 @@ def advance(done: float = 0.0, total: float = 0.0) -> None:
         clock.tick()
 
 
-def waited_for(work: Callable[[], T]) -> T:
-    """The result of a call into XLA, which heeds neither Ctrl-C nor our limit. Its thread is then left."""
+def run_interruptibly(work: Callable[[], T]) -> T:
+    """Run a call into XLA in another thread, and return its result.
+
+    XLA ignores Ctrl-C and our time limit, so on either we stop waiting and abandon the thread.
+    """
     if _clock.get() is None:
         return work()
     future: Future[T] = Future()
@@ -122,8 +128,11 @@ def waited_for(work: Callable[[], T]) -> T:
     return future.result()
 
 
-def _paint(clock: _Clock, has_ended: threading.Event) -> None:
-    """Write after the cursor and put that back, so that pytest's line of dots goes on where it was."""
+def _draw_progress(clock: _Clock, has_ended: threading.Event) -> None:
+    """Redraw the progress line until the check ends.
+
+    Write after the cursor and put that back, so that pytest's line of dots goes on where it was.
+    """
     if has_ended.wait(_QUIET_SECONDS):
         return
     with contextlib.suppress(OSError), _terminal() as terminal:
@@ -134,7 +143,9 @@ def _paint(clock: _Clock, has_ended: threading.Event) -> None:
 
 
 def _terminal() -> contextlib.AbstractContextManager[IO[str] | None]:
-    """pytest captures the standard streams, and its workers have none, so there it is opened by name."""
+    """Open the terminal for the progress line, or give None if there is none. pytest captures the standard
+    streams, and its workers have none, so under pytest it is opened by name.
+    """
     if os.environ.get("TERM") == "dumb":
         return contextlib.nullcontext()
     if "PYTEST_CURRENT_TEST" in os.environ and os.name == "posix":

@@ -17,7 +17,7 @@ from msgspec import Meta
 
 from .errors import UnusableError
 
-_ROOT_MARKERS = ("pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg", "setup.py", ".git")
+_ROOT_FILES = ("pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg", "setup.py", ".git")
 MATMUL_PRECISION = "PARITY_MATMUL_PRECISION"
 """The environment variable that outranks the `matmul_precision` setting."""
 MatmulPrecision = Annotated[
@@ -58,13 +58,13 @@ class Settings:
 
 
 def settings(start: Path | None = None) -> Settings:
-    """The settings of the project that holds the folder `start`, by default the working folder."""
+    """Return the settings of the project that holds the folder `start`, by default the working folder."""
     root = project_root(start or Path.cwd())
-    return _settings(root, _text(root / "pyproject.toml"), os.environ.get(MATMUL_PRECISION))
+    return _settings(root, _read_text(root / "pyproject.toml"), os.environ.get(MATMUL_PRECISION))
 
 
 def cache_folder() -> Path | None:
-    """Where measurements are kept; None if `PARITY_CACHE` is "off"."""
+    """Return where measurements are kept; None if `PARITY_CACHE` is "off"."""
     chosen = os.environ.get("PARITY_CACHE")
     if not chosen:
         return platformdirs.user_cache_path("param-decomp-parity") / "measurements"
@@ -78,18 +78,24 @@ def cache_folder() -> Path | None:
 
 
 def cache_entries(folder: Path) -> list[Path]:
-    """The folder may be the user's own, so only files that are named by a digest count."""
+    """List the measurements in a cache folder.
+
+    It may hold the user's files too, so only names that are digests count.
+    """
     return list(folder.glob(f"{'[0-9a-f]' * 64}.npz"))
 
 
 def pyproject(root: Path) -> dict[str, Any]:
-    """All the tables of a project's `pyproject.toml`; none if there is no such file."""
+    """Return all the tables of a project's `pyproject.toml`; none if there is no such file."""
     file = root / "pyproject.toml"
-    return _tables(file, _text(file))
+    return _parse_toml(file, _read_text(file))
 
 
 def byte_order_advice(root: Path) -> str:
-    """What to add when pytest would not start. Its own message for this cause is "Invalid statement"."""
+    """Return advice if `pyproject.toml` starts with a byte order mark, and "" if not.
+
+    pytest then refuses to start, and says only "Invalid statement".
+    """
     file = root / "pyproject.toml"
     if not (file.is_file() and file.read_bytes().startswith(codecs.BOM_UTF8)):
         return ""
@@ -97,10 +103,10 @@ def byte_order_advice(root: Path) -> str:
 
 
 def project_root(start: Path) -> Path:
-    """The nearest folder at or above `start` that marks a project; `start` itself if none does."""
+    """Return the nearest folder at or above `start` that is a project's root, or else `start` itself."""
     start = start.absolute()
     for folder in (start, *start.parents):
-        if any((folder / marker).exists() for marker in _ROOT_MARKERS):
+        if any((folder / marker).exists() for marker in _ROOT_FILES):
             return folder
     return start
 
@@ -113,8 +119,10 @@ def import_from(root: Path) -> None:
         sys.path.append(str(root / "src"))
 
 
-def checked(table: object, kind: type[T], where: str, **given: Any) -> T:
-    """A TOML table as a `kind`, which is a dataclass or a `msgspec.Struct`. `where` starts each message.
+def parse_table(table: object, kind: type[T], where: str, **given: Any) -> T:
+    """Validate a TOML table and return it as a `kind`, which is a dataclass or a `msgspec.Struct`.
+
+    `where` starts each error message.
 
     The table may set the fields that are written `Annotated[type, Meta(description=...)]`, and the
     description completes "KEY must be ...". Other fields come from `given`, or keep their defaults.
@@ -136,12 +144,12 @@ def checked(table: object, kind: type[T], where: str, **given: Any) -> T:
 
 
 def suggestion(word: str, known: list[str]) -> str:
-    """A sentence that names the nearest known word, or else all of them."""
+    """Return a sentence that names the nearest known word, or else all of them."""
     nearest = difflib.get_close_matches(word, known, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
 
 
-def _text(file: Path) -> str:
+def _read_text(file: Path) -> str:
     try:
         return file.read_text(encoding="utf-8-sig") if file.is_file() else ""
     except OSError as error:
@@ -152,7 +160,7 @@ def _text(file: Path) -> str:
         ) from None
 
 
-def _tables(file: Path, text: str) -> dict[str, Any]:
+def _parse_toml(file: Path, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -163,10 +171,10 @@ def _tables(file: Path, text: str) -> dict[str, Any]:
 @functools.lru_cache(maxsize=8)
 def _settings(root: Path, text: str, precision: str | None) -> Settings:
     file = root / "pyproject.toml"
-    tools = _tables(file, text).get("tool", {})
+    tools = _parse_toml(file, text).get("tool", {})
     table = tools.get("parity", {}) if isinstance(tools, dict) else {}
-    found = checked(table, Settings, f"{file}: [tool.parity]", root=root)
+    found = parse_table(table, Settings, f"{file}: [tool.parity]", root=root)
     if precision:
-        chosen = checked({"matmul_precision": precision}, Settings, MATMUL_PRECISION, root=root)
+        chosen = parse_table({"matmul_precision": precision}, Settings, MATMUL_PRECISION, root=root)
         return dataclasses.replace(found, matmul_precision=chosen.matmul_precision)
     return found

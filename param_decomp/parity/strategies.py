@@ -30,7 +30,9 @@ _GENERATORS = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
 def arrays(*shapes: tuple[int, ...], dtype: DTypeLike = "float32") -> st.SearchStrategy[jax.Array]:
-    """Arrays of one of `shapes`, by default (1, 8) or (3, 8), with either sign and magnitudes in [1/4, 2]."""
+    """Draw arrays of one of `shapes`, by default (1, 8) or (3, 8), with either sign and magnitudes in [1/4,
+    2].
+    """
     _require_inexact(dtype)
     if any(np.ndim(shape) != 1 for shape in shapes):
         raise ValueError("arrays takes each shape as a tuple: write arrays((3, 4)), and not arrays(3, 4).")
@@ -45,7 +47,7 @@ def arrays(*shapes: tuple[int, ...], dtype: DTypeLike = "float32") -> st.SearchS
 def matrices(
     *shapes: tuple[int, int], dtype: DTypeLike = "float32", condition: float = 4.0
 ) -> st.SearchStrategy[jax.Array]:
-    """Matrices of one of `shapes`, by default (8, 8), with singular values in [1 / condition, 1]."""
+    """Draw matrices of one of `shapes`, by default (8, 8), with singular values in [1 / condition, 1]."""
     _require_inexact(dtype)
     if not 1 <= condition < math.inf or any(np.shape(shape) != (2,) for shape in shapes):
         raise ValueError("matrices takes shapes with two axes, and a finite condition number of 1 or more.")
@@ -57,7 +59,7 @@ def matrices(
 
 
 def layer_stacks(layer: Any = None, *, depths: Sequence[int] = (1, 2, 3)) -> st.SearchStrategy[list[Any]]:
-    """Lists of layers like `layer`, by default {"w": float32[8,8], "b": float32[8]}, for `parity.stack`.
+    """Draw lists of layers like `layer`, by default {"w": float32[8,8], "b": float32[8]}, for `parity.stack`.
 
     Each floating-point array is drawn anew. One with two axes or more is as from `matrices`, over its last
     two. One with fewer lies in [1/4, 1], which suits a gain or a variance as well as a bias.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from param_decomp.parity.accelerators import BlockSum, accelerators, recognised, simulated
+from param_decomp.parity.accelerators import BlockSum, accelerators, recognise_device, simulated_device
 from param_decomp.parity.errors import UnusableError
 from param_decomp.parity.settings import settings
 
@@ -18,7 +18,7 @@ def test_a_device_keeps_what_it_does_not_change_of_the_one_it_is_like(tmp_path):
     mine, h100 = rows["mine"], rows["h100"]
     assert dict(mine.blocks) == dict(h100.blocks) | {"tf32": BlockSum(2, 23)}
     assert (mine.default, mine.ulps) == (h100.default, (("tanh", 50),))
-    assert {mine: "hashable"}[recognised("gpu", "NVIDIA L40S", settings(tmp_path))]
+    assert {mine: "hashable"}[recognise_device("gpu", "NVIDIA L40S", settings(tmp_path))]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_a_bad_row_is_refused(tmp_path, row, message):
 
 def test_an_unknown_device_is_refused():
     with pytest.raises(UnusableError, match="Did you mean 'tpu-v5e'"):
-        simulated("tpuv5e", settings())
+        simulated_device("tpuv5e", settings())
 
 
 @pytest.mark.parametrize(
@@ -56,5 +56,5 @@ def test_an_unknown_device_is_refused():
     ],
 )
 def test_a_real_device_is_known_by_its_kind(platform, kind, name):
-    device = recognised(platform, kind, settings())
+    device = recognise_device(platform, kind, settings())
     assert device.name == name and not device.is_simulated

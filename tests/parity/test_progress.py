@@ -34,7 +34,7 @@ def test_fixed_tolerances_need_no_time(no_time):
 
 
 def test_work_with_a_limit_of_its_own_does_not_count(no_time):
-    with progress.clocked(), progress.stage("locating", is_limited=False), progress.stage("tracing"):
+    with progress.time_check(), progress.stage("locating", is_limited=False), progress.stage("tracing"):
         progress.advance()
 
 
@@ -49,8 +49,8 @@ def endless_work():
 
 def test_a_call_that_cannot_be_interrupted_is_left_at_the_limit(no_time):
     stopped = pytest.raises(progress.OutOfTime, match="s compiling")
-    with endless_work() as work, stopped, progress.clocked(), progress.stage("compiling"):
-        progress.waited_for(work)
+    with endless_work() as work, stopped, progress.time_check(), progress.stage("compiling"):
+        progress.run_interruptibly(work)
 
 
 @pytest.fixture
@@ -62,13 +62,13 @@ def ctrl_c_interrupts():
 
 
 def test_and_at_ctrl_c(ctrl_c_interrupts):
-    with endless_work() as work, pytest.raises(KeyboardInterrupt), progress.clocked():
-        progress.waited_for(lambda: (_thread.interrupt_main(), work()))
+    with endless_work() as work, pytest.raises(KeyboardInterrupt), progress.time_check():
+        progress.run_interruptibly(lambda: (_thread.interrupt_main(), work()))
 
 
 def test_its_error_reaches_the_caller():
-    with progress.clocked(), pytest.raises(ZeroDivisionError):
-        progress.waited_for(lambda: 1 / 0)
+    with progress.time_check(), pytest.raises(ZeroDivisionError):
+        progress.run_interruptibly(lambda: 1 / 0)
 
 
 def test_under_pytest_a_long_stage_is_shown_on_the_terminal_and_then_erased(monkeypatch):
@@ -78,7 +78,7 @@ def test_under_pytest_a_long_stage_is_shown_on_the_terminal_and_then_erased(monk
     monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0.01)
     monkeypatch.setenv("TERM", "xterm")
     shown = b""
-    with progress.clocked(), progress.stage("sampling the noise"):
+    with progress.time_check(), progress.stage("sampling the noise"):
         progress.advance(8, 32)
         while b"parity: sampling the noise 25% (" not in shown:
             shown += os.read(screen, 4096)

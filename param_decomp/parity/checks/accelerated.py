@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator
 import jax
 import numpy as np
 
-from ..accelerators import SIMULATED_DEVICE, Accelerator, simulated
+from ..accelerators import SIMULATED_DEVICE, Accelerator, simulated_device
 from ..comparison.host import to_host
 from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Leaves
@@ -62,7 +62,7 @@ def present_device() -> Accelerator | None:
             f"{SIMULATED_DEVICE}={name} simulates a device on the CPU, but JAX is using a real {real}. "
             "Set JAX_PLATFORMS=cpu too."
         )
-    return simulated(name, settings()) if name else real
+    return simulated_device(name, settings()) if name else real
 
 
 def leaves_of(side: Side, device: Accelerator | None, is_reference: bool = False) -> Leaves:

@@ -29,7 +29,7 @@ from ..noise.wide import NoWideRun, require_widenable
 from ..programs.calls import Function, argument_leaves
 from ..programs.program import Program
 from ..programs.trace import Untraceable, first_line
-from ..progress import OutOfTime, clocked, stage
+from ..progress import OutOfTime, stage, time_check
 from ..reports.ledger import conclude
 from ..reports.report import LeafReport, Report
 from ..settings import settings
@@ -74,7 +74,7 @@ def in_time() -> Iterator[None]:
     """A context that shows a check's progress, and makes it inconclusive if measuring takes too long."""
     __tracebackhide__ = True
     try:
-        with clocked():
+        with time_check():
             yield
         return
     except OutOfTime as error:

@@ -56,10 +56,10 @@ def assert_variants(
         doubts.append(refusal.report)
     reference = None if doubts else given
     variants = {
-        "jitted": _transformed(fn, jax.jit),
+        "jitted": _under_transform(fn, jax.jit),
         "eager": _eager(fn),
-        "vmapped": _transformed(fn, _vmapped),
-        "rematerialised": _transformed(fn, jax.checkpoint),
+        "vmapped": _under_transform(fn, _vmap_middle_row),
+        "rematerialised": _under_transform(fn, jax.checkpoint),
     }
     for name, variant in variants.items():
         try:
@@ -86,8 +86,8 @@ def _eager(fn: Function) -> Function:
     return variant
 
 
-def _transformed(fn: Function, transform: Callable[[OnArrays], OnArrays]) -> Function:
-    """`fn` under a transformation that sees only the arrays among its arguments and results."""
+def _under_transform(fn: Function, transform: Callable[[OnArrays], OnArrays]) -> Function:
+    """Wrap `fn` in a transformation that sees only the arrays among its arguments and results."""
 
     def variant(*args: Any) -> Any:
         inputs = _arrays(args)
@@ -95,17 +95,22 @@ def _transformed(fn: Function, transform: Callable[[OnArrays], OnArrays]) -> Fun
 
         def on_arrays(values: Arrays) -> Arrays:
             given = dict(zip(inputs, values, strict=True))
-            inner = _filled(args, given)
+            inner = _fill_arrays(args, given)
             result = fn(*inner)
             changed = {path: x for path, x in _arrays(inner).items() if x is not given.get(path)}
-            traced[:] = _hollow(result), _hollow(inner), list(changed), _returned(inner, result)
+            traced[:] = (
+                _without_tracers(result),
+                _without_tracers(inner),
+                list(changed),
+                _returned_paths(inner, result),
+            )
             return [*_arrays(result).values(), *changed.values()]
 
         outputs = iter(transform(on_arrays)(list(inputs.values())))
         result, inner, changed, returned = traced
-        result = _filled(result, {path: next(outputs) for path in _arrays(result)})
+        result = _fill_arrays(result, {path: next(outputs) for path in _arrays(result)})
         after = inputs | dict(zip(changed, outputs, strict=True))
-        _write_back(args, _filled(inner, after), returned)
+        _write_back(args, _fill_arrays(inner, after), returned)
         for path, ref in _containers(args).items():
             if isinstance(ref, jax.Ref) and (*path, "value") in after:
                 ref[...] = after[*path, "value"]
@@ -120,7 +125,7 @@ def _arrays(tree: Any) -> dict[Path, Any]:
     return arrays
 
 
-def _filled(tree: Any, arrays: dict[Path, Any]) -> Any:
+def _fill_arrays(tree: Any, arrays: dict[Path, Any]) -> Any:
     return rebuild(tree, lambda path, leaf: arrays.get(path, leaf))
 
 
@@ -130,15 +135,15 @@ def _containers(tree: Any) -> dict[Path, Any]:
     return {path: leaf.value for path, leaf in containers.items()}
 
 
-def _hollow(tree: Any) -> Any:
-    """The tree with zeros for its arrays and None for its refs, so that no tracer leaks with it."""
+def _without_tracers(tree: Any) -> Any:
+    """Return the tree with zeros for its arrays and None for its refs, so that no tracer leaks with it."""
     if any(isinstance(node, jax.Ref) for node in _containers(tree).values()):
         tree = jax.tree.map(lambda leaf: None if isinstance(leaf, jax.Ref) else leaf, tree)
     return rebuild(tree, lambda _, leaf: np.zeros(leaf.shape, np.float32) if is_array(leaf) else leaf)
 
 
-def _returned(args: Any, result: Any) -> set[Path]:
-    """The paths of the containers among `args` that are also a part of `result`."""
+def _returned_paths(args: Any, result: Any) -> set[Path]:
+    """Return the paths of the containers among `args` that are also a part of `result`."""
     ids = set(map(id, _containers(result).values()))
     return {path for path, node in _containers(args).items() if id(node) in ids}
 
@@ -165,8 +170,11 @@ def _write_back(old: Any, new: Any, returned: set[Path], path: Path = ()) -> Non
                 _write_back(child, children[key], returned, (*path, key))
 
 
-def _vmapped(on_arrays: OnArrays) -> OnArrays:
-    """The middle row of a batch of three. The other rows differ from it, so that mixing rows shows."""
+def _vmap_middle_row(on_arrays: OnArrays) -> OnArrays:
+    """Run the function on a batch of three and keep the middle row.
+
+    The other rows differ from it, so that mixing rows shows.
+    """
 
     def batch(x: Any) -> jax.Array:
         if not jnp.issubdtype(x.dtype, jnp.inexact):

@@ -31,7 +31,7 @@ class _Unusable(click.ClickException):
 
 class _Parity(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """In the order of this file, which puts the commonest first."""
+        """List the commands in the order of this file, which puts the commonest first."""
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -57,13 +57,13 @@ def _file_options(command: Callable[..., None]) -> Callable[..., None]:
             f"--{name}",
             f"{name}_file",
             type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
-            callback=_writable,
+            callback=_require_writable,
             help=f"Write {purpose} to this file.",
         )(command)
     return command
 
 
-def _writable(_context: click.Context, _option: Any, file: Path | None) -> Path | None:
+def _require_writable(_context: click.Context, _option: Any, file: Path | None) -> Path | None:
     """Refuse a file that cannot be written now, rather than after the tests have run."""
     if file is not None and not file.exists():
         try:
@@ -75,14 +75,17 @@ def _writable(_context: click.Context, _option: Any, file: Path | None) -> Path 
     return file
 
 
-def _tolerance(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+def _require_tolerance(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
     if value is not None and not 0 <= value < math.inf:
         raise click.BadParameter("must be a finite number, zero or more.")
     return value
 
 
 def _refuse_simulation(command: str) -> None:
-    """A command that would run on the CPU as usual must not seem to have run on a device."""
+    """Raise if a simulated device is chosen.
+
+    This command would run on the CPU as usual, and must not seem to have run on that device.
+    """
     if device := os.environ.get(SIMULATED_DEVICE):
         raise UnusableError(
             f"`parity {command}` cannot run under a simulated {device}: only checks are simulated. "
@@ -143,7 +146,7 @@ def check(
     project = settings()
     choices = survey.choose(names or [table.NATIVE], project)
     output = terminal.output_printer(verbose, len(choices) > 1)
-    with terminal.working() as show:
+    with terminal.profile_status_line() as show:
         plan = survey.Plan(project, arguments, timeout, jobs, terminal.print_step, show, output)
         runs = survey.check(choices, plan)
     if any(run.status == "unusable" for run in runs) and (advice := byte_order_advice(project.root)):
@@ -165,9 +168,9 @@ def regen(names: tuple[str, ...], accept: bool, force: bool, check: bool, prune:
     if check and (accept or force or prune):
         raise click.UsageError("--check writes nothing, so it cannot go with --accept, --force or --prune.")
     _refuse_simulation("regen")
-    from ..regen.discovery import discovered
+    from ..regen.discovery import discover_generators
 
-    with terminal.activity("Finding generators") as announce, discovered() as found:
+    with terminal.status_line("Finding generators") as announce, discover_generators() as found:
         from ..regen.outcomes import RegenOptions, regen_status, regenerate_all
         from ..views.pins import print_regeneration
 
@@ -185,9 +188,9 @@ def show(target: str) -> None:
     """
     files = [Path(target)]
     if not (os.path.isfile(target) or os.path.isabs(target) or target.endswith(_ARRAY_SUFFIXES)):
-        from ..regen.discovery import discovered
+        from ..regen.discovery import discover_generators
 
-        with discovered() as found:
+        with discover_generators() as found:
             from ..regen.selection import files_named
 
             files = files_named(found, target)
@@ -223,8 +226,12 @@ def cache(clear: bool) -> None:
 @click.argument("actual", metavar="A", type=click.Path(path_type=Path, readable=False))
 @click.argument("expected", metavar="B", type=click.Path(path_type=Path, readable=False))
 @click.option("--key", "keys", multiple=True, metavar="GLOB", help="Compare only these keys. Repeatable.")
-@click.option("--rtol", type=float, callback=_tolerance, help="Relative tolerance, in place of the default.")
-@click.option("--atol", type=float, callback=_tolerance, help="Absolute tolerance, in place of the default.")
+@click.option(
+    "--rtol", type=float, callback=_require_tolerance, help="Relative tolerance, in place of the default."
+)
+@click.option(
+    "--atol", type=float, callback=_require_tolerance, help="Absolute tolerance, in place of the default."
+)
 @click.option("--allow-nan", is_flag=True, help="Let NaN agree with NaN.")
 @click.option("--any-dtype", is_flag=True, help="Allow different dtypes, under the coarser one's tolerance.")
 @click.option(
@@ -256,9 +263,9 @@ def audit(names: tuple[str, ...]) -> None:
     that runs it.
     """
     _refuse_simulation("audit")
-    from ..regen.discovery import discovered
+    from ..regen.discovery import discover_generators
 
-    with terminal.activity("Finding generators") as announce, discovered() as found:
+    with terminal.status_line("Finding generators") as announce, discover_generators() as found:
         from ..regen.outcomes import audit_all, audit_status
         from ..views.pins import print_audit
 
@@ -295,7 +302,7 @@ def profiles(built: tuple[str, ...], names: tuple[str, ...], words: tuple[str, .
     from ..profiles.setup import builds
 
     project = settings()
-    with terminal.working() as show:
+    with terminal.profile_status_line() as show:
         for profile in [table.resolve(name, project) for name in built]:
             if profile.is_built:
                 builds.set_up(profile, functools.partial(terminal.print_step, profile.name))
@@ -311,7 +318,7 @@ def profiles(built: tuple[str, ...], names: tuple[str, ...], words: tuple[str, .
                 status = max(status, 2 if ended == 2 else 1)
         elif run.status == "unusable" and (names or built):
             status = 2
-    for device in () if names or built else table.of_devices(project).values():
+    for device in () if names or built else table.device_profiles(project).values():
         terminal.print_device(device.name, device.description)
     if words and not any(run.status == "passed" for run in runs):
         status = 2

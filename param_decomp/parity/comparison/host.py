@@ -30,7 +30,10 @@ class Unreadable(ValueError):
 
 
 def to_host(value: Any) -> Any:
-    """An array as NumPy (a view where possible), typed keys as `Keys`, and anything else as it is."""
+    """Convert an array to NumPy (a view where possible) and typed keys to `Keys`.
+
+    Anything else is returned as it is.
+    """
     if type(value) is np.ndarray:
         return value
     if isinstance(value, jax.Array):
@@ -88,7 +91,10 @@ def _from_jax(array: jax.Array) -> np.ndarray | Keys:
 
 
 def _require_equal_replicas(array: jax.Array) -> None:
-    """JAX reads one replica of each shard and trusts the rest, so a missing all-reduce would go unseen."""
+    """Raise `Unreadable` if the replicas of a shard differ.
+
+    JAX reads one replica of each shard and trusts the rest, so a missing all-reduce would go unseen.
+    """
     first: dict[str, jax.Shard] = {}
     pairs = []
     for shard in array.addressable_shards:
@@ -105,7 +111,9 @@ def _require_equal_replicas(array: jax.Array) -> None:
 
 
 def blocks(shape: tuple[int, ...], size: int = BLOCK) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """(flat offset, index) of consecutive pieces in C order, none above `size` elements."""
+    """Yield the flat offset and the index of consecutive pieces of an array in C order, none above `size`
+    elements.
+    """
     axis = 0
     while math.prod(shape[axis:]) > size:
         axis += 1
@@ -120,7 +128,7 @@ def blocks(shape: tuple[int, ...], size: int = BLOCK) -> Iterator[tuple[int, tup
 
 
 def widened(piece: np.ndarray) -> np.ndarray:
-    """A flat copy in float64 or complex128, which hold every narrower float exactly."""
+    """Return a flat copy in float64 or complex128, which hold every narrower float exactly."""
     if is_long(piece.dtype):
         return piece.reshape(-1).copy()
     with np.errstate(invalid="ignore"):  # Casting a signalling NaN raises the flag.

@@ -15,7 +15,7 @@ Tree = TypeVar("Tree")
 
 
 def stack(layers: Iterable[Tree], axis: int = 0) -> Tree:
-    """One tree whose arrays hold all layers' arrays, along a new `axis`. NumPy arrays stay NumPy arrays.
+    """Stack the arrays of several layers into one tree, along a new `axis`. NumPy arrays stay NumPy arrays.
 
     Leaves that are not arrays pass through, and must be equal in all layers, as must static fields.
     """
@@ -29,27 +29,30 @@ def stack(layers: Iterable[Tree], axis: int = 0) -> Tree:
     containers: list[Leaves] = [{} for _ in trees]
     leaves = [flatten(tree, containers=found) for tree, found in zip(trees, containers, strict=True)]
     for index in range(1, len(trees)):
-        misfit = _leaf_misfit(leaves[0], leaves[index], index)
-        if misfit := misfit or _container_misfit(containers[0], containers[index], index):
-            raise ValueError(f"Cannot stack: {misfit}. Stack only layers that are built alike.")
+        mismatch = _leaf_mismatch(leaves[0], leaves[index], index)
+        if mismatch := mismatch or _container_mismatch(containers[0], containers[index], index):
+            raise ValueError(f"Cannot stack: {mismatch}. Stack only layers that are built alike.")
 
-    def stacked(path: Path, first: Any) -> Any:
+    def stack_leaf(path: Path, first: Any) -> Any:
         __tracebackhide__ = True
         if not is_array(first):
             return first
         if not -first.ndim - 1 <= axis <= first.ndim:
-            name = _called(leaves[0][path].name)
+            name = _display_name(leaves[0][path].name)
             raise ValueError(
-                f"Cannot stack on axis {axis}: {name} is only {_described(first)} in each layer."
+                f"Cannot stack on axis {axis}: {name} is only {_describe_leaf(first)} in each layer."
             )
         arrays = [layer[path].value for layer in leaves]
         return (jnp if any(isinstance(x, jax.Array) for x in arrays) else np).stack(arrays, axis)
 
-    return rebuild(trees[0], stacked)  # type: ignore[no-any-return]
+    return rebuild(trees[0], stack_leaf)  # type: ignore[no-any-return]
 
 
 def unstack(tree: Tree, axis: int = 0) -> list[Tree]:
-    """One tree for each index along `axis` of every array. Leaves that are not arrays go to all of them."""
+    """Split a tree into one tree for each index along `axis` of its arrays.
+
+    Leaves that are not arrays go to all of them.
+    """
     __tracebackhide__ = True
     _require_axis(axis)
     arrays = {path: leaf for path, leaf in flatten(tree).items() if is_array(leaf.value)}
@@ -58,7 +61,7 @@ def unstack(tree: Tree, axis: int = 0) -> list[Tree]:
     for name, value in arrays.values():
         if not -value.ndim <= axis < value.ndim:
             raise ValueError(
-                f"Cannot unstack: {_called(name)} is {_described(value)}, and has no axis {axis}. "
+                f"Cannot unstack: {_display_name(name)} is {_describe_leaf(value)}, and has no axis {axis}. "
                 "Unstack only the part of the tree that has a layer axis."
             )
     count = collections.Counter(leaf.value.shape[axis] for leaf in arrays.values()).most_common(1)[0][0]
@@ -92,29 +95,35 @@ def _slices(array: Any, axis: int) -> list[Any]:
     return [np.array(layer, array.dtype) for layer in np.moveaxis(array, axis, 0)]
 
 
-def _leaf_misfit(first: Leaves, other: Leaves, index: int) -> str | None:
-    """How the leaves of layer `index` differ from those of layer 0, if they cannot be stacked."""
+def _leaf_mismatch(first: Leaves, other: Leaves, index: int) -> str | None:
+    """Describe how the leaves of layer `index` differ from those of layer 0, or return None if they can be
+    stacked.
+    """
     for path, (name, _) in (first | other).items():
         if path not in first or path not in other:
             has, lacks = (0, index) if path in first else (index, 0)
-            return f"{_called(name)} is in layer {has}, but not in layer {lacks}"
+            return f"{_display_name(name)} is in layer {has}, but not in layer {lacks}"
         a, b = first[path].value, other[path].value
         if is_array(a) or is_array(b):
             fits = is_array(a) and is_array(b) and (a.shape, a.dtype) == (b.shape, b.dtype)
         else:
             fits = type(a) is type(b) and are_same(a, b)
         if not fits:
-            return f"{_called(name)} is {_described(b)} in layer {index}, but {_described(a)} in layer 0"
+            here, there = _describe_leaf(b), _describe_leaf(a)
+            return f"{_display_name(name)} is {here} in layer {index}, but {there} in layer 0"
     return None
 
 
-def _container_misfit(first: Leaves, other: Leaves, index: int) -> str | None:
-    """The result takes its containers from layer 0, so a difference in them would be lost in silence."""
+def _container_mismatch(first: Leaves, other: Leaves, index: int) -> str | None:
+    """Describe how the containers of layer `index` differ from those of layer 0, or return None.
+
+    The result takes its containers from layer 0, so a difference would otherwise be lost without a word.
+    """
     for path, (name, a) in first.items():
         b = other[path].value if path in other else None
         if type(a) is not type(b):
             kind, usual = type(b).__name__, type(a).__name__
-            return f"{_called(name)} is a {kind} in layer {index}, but a {usual} in layer 0"
+            return f"{_display_name(name)} is a {kind} in layer {index}, but a {usual} in layer 0"
         if not are_same(_static(a), _static(b)):
             here, there = getattr(b, "__dict__", {}), getattr(a, "__dict__", {})
             fields = [
@@ -123,19 +132,19 @@ def _container_misfit(first: Leaves, other: Leaves, index: int) -> str | None:
                 if (*path, key) not in first and not is_array(value) and not are_same(here.get(key), value)
                 if not key.startswith("_")
             ]
-            unnamed = f"{_called(name)} has other static fields in layer {index} than in layer 0"
+            unnamed = f"{_display_name(name)} has other static fields in layer {index} than in layer 0"
             return fields[0] if fields else unnamed
     return None
 
 
 def _static(node: Any) -> Any:
-    """A dict's keys, which JAX may be unable to sort, or else what JAX holds static."""
+    """Return a dict's keys, which JAX may be unable to sort, or else what JAX holds static."""
     return set(node) if isinstance(node, dict) else static_data(node)
 
 
-def _called(name: str) -> str:
+def _display_name(name: str) -> str:
     return name or "the tree"
 
 
-def _described(value: Any) -> str:
+def _describe_leaf(value: Any) -> str:
     return signature(value) if is_array(value) else repr(value)

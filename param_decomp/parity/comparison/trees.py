@@ -28,7 +28,7 @@ Masks = Mapping[Path, np.ndarray]
 """The masks of `where=`. Each holds for the leaves at or under its path."""
 
 
-class Opened(NamedTuple):
+class OpenNode(NamedTuple):
     """One level of a container: (key, its spelling, child) for each child, and how to rebuild it."""
 
     children: list[tuple[str | int, str, Any]]
@@ -59,23 +59,23 @@ _REFILLABLE = (
 
 
 def is_array(value: object) -> bool:
-    """Whether this is a NumPy or JAX array, a tracer, or typed keys. Python scalars are not."""
+    """Return whether this is a NumPy or JAX array, a tracer, or typed keys. Python scalars are not."""
     return isinstance(value, np.ndarray | np.generic | jax.Array)
 
 
 def is_tensor(value: object) -> bool:
-    """Whether this is a PyTorch tensor. There can be none unless the user has imported PyTorch."""
+    """Return whether this is a PyTorch tensor. There can be none unless the user has imported PyTorch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def signature(value: Any) -> str:
-    """An array's dtype and shape as messages write them, such as "float32[2, 3]"."""
+    """Format an array's dtype and shape for a message, such as "float32[2, 3]"."""
     return f"{value.dtype}{list(value.shape)}"
 
 
 def flatten(tree: Any, path: Path = (), name: str = "", containers: Leaves | None = None) -> Leaves:
-    """Every leaf under `tree`, whose own path is `path`. Containers go into `containers`, if given."""
+    """Return every leaf under `tree`, whose own path is `path`. Containers go into `containers`, if given."""
     __tracebackhide__ = True
     leaves: Leaves = {}
     try:
@@ -101,19 +101,19 @@ def _gather(node: Any, path: Path, name: str, leaves: Leaves, containers: Leaves
 
 
 def rebuild(tree: Any, replace: Callable[[Path, Any], Any]) -> Any:
-    """New containers around `replace(path, leaf)`.
+    """Copy the containers of a tree, with `replace(path, leaf)` in place of each leaf.
 
     A Flax NNX variable or module that stands at several paths is rebuilt once, at the first, and so stays
     tied. Other containers have value semantics, as in JAX.
     """
     __tracebackhide__ = True
     try:
-        return _rebuilt(tree, (), replace, {})
+        return _rebuild_node(tree, (), replace, {})
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
 
 
-def _rebuilt(node: Any, path: Path, replace: Callable[[Path, Any], Any], tied: dict[int, Any]) -> Any:
+def _rebuild_node(node: Any, path: Path, replace: Callable[[Path, Any], Any], tied: dict[int, Any]) -> Any:
     if id(node) in tied:
         return tied[id(node)][1]
     opened = open_node(node)
@@ -121,23 +121,25 @@ def _rebuilt(node: Any, path: Path, replace: Callable[[Path, Any], Any], tied: d
         return replace(path, node)
     if len(path) > MAX_DEPTH:
         raise RecursionError
-    built = opened.close([_rebuilt(child, (*path, key), replace, tied) for key, _, child in opened.children])
+    built = opened.close(
+        [_rebuild_node(child, (*path, key), replace, tied) for key, _, child in opened.children]
+    )
     if _is_nnx(node) or isinstance(node, jax.Ref):
         tied[id(node)] = node, built  # Holding the node keeps its id from being reused.
     return built
 
 
-def open_node(node: Any) -> Opened | None:
-    """The children of a container; None for a leaf."""
+def open_node(node: Any) -> OpenNode | None:
+    """Return the children of a container; None for a leaf."""
     kind = type(node)
     if kind is dict:
-        return Opened(_entries(node), lambda new: dict(zip(node, new, strict=True)))
+        return OpenNode(_entries(node), lambda new: dict(zip(node, new, strict=True)))
     if kind is list or kind is tuple:
-        return Opened(_items(enumerate(node)), kind)
+        return OpenNode(_items(enumerate(node)), kind)
     if kind is collections.defaultdict:  # JAX would sort its keys, which need not have an order.
         return _open_unregistered(node)
     if isinstance(node, jax.Ref):
-        return Opened([("value", "[...]", node[...])], lambda new: jax.new_ref(*new))
+        return OpenNode([("value", "[...]", node[...])], lambda new: jax.new_ref(*new))
     if isinstance(node, _ATOMS):
         return None
     treedef: Any
@@ -146,33 +148,33 @@ def open_node(node: Any) -> Opened | None:
         children = [(*_jax_key(key), child) for (key,), child in keyed]
         if len({key for key, _, _ in children}) < len(children):  # Children with one path would be one leaf.
             children = _items(enumerate(child for _, child in keyed))
-        return Opened(children, treedef.unflatten)
+        return OpenNode(children, treedef.unflatten)
     return _open_unregistered(node)
 
 
 def static_data(node: Any) -> tuple[type, Any] | None:
-    """The type and auxiliary data of a container that JAX knows; None for anything else."""
+    """Return the type and auxiliary data of a container that JAX knows; None for anything else."""
     treedef: Any = jax.tree.structure(node, is_leaf=lambda other: other is not node)
     return treedef.node_data()  # type: ignore[no-any-return]
 
 
-def _open_unregistered(node: Any) -> Opened | None:
+def _open_unregistered(node: Any) -> OpenNode | None:
     if _is_nnx(node):
         nnx = sys.modules["flax.nnx"]
         graph, state = nnx.split(node)
-        return Opened([("state", "", state)], lambda new: nnx.merge(graph, *new))
+        return OpenNode([("state", "", state)], lambda new: nnx.merge(graph, *new))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return _attributes(node, [f.name for f in dataclasses.fields(node) if hasattr(node, f.name)])
     if isinstance(node, types.SimpleNamespace):
         return _attributes(node, list(vars(node)))
     if isinstance(node, Mapping):
-        return Opened(_entries(node), lambda new: _refill(node, list(node), new))
+        return OpenNode(_entries(node), lambda new: _refill(node, list(node), new))
     if isinstance(node, SEQUENCES):
-        return Opened(_items(enumerate(node)), lambda new: _refill(node, range(len(node)), new))
+        return OpenNode(_items(enumerate(node)), lambda new: _refill(node, range(len(node)), new))
     return None
 
 
-def _attributes(node: Any, names: list[str]) -> Opened:
+def _attributes(node: Any, names: list[str]) -> OpenNode:
     def close(new: list[Any]) -> Any:
         frozen = getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
         if frozen and all(value is getattr(node, name) for name, value in zip(names, new, strict=True)):
@@ -182,7 +184,7 @@ def _attributes(node: Any, names: list[str]) -> Opened:
             object.__setattr__(built, name, value)
         return built
 
-    return Opened([(name, f".{name}", getattr(node, name)) for name in names], close)
+    return OpenNode([(name, f".{name}", getattr(node, name)) for name in names], close)
 
 
 def _refill(node: Any, keys: Iterable[Any], new: list[Any]) -> Any:
@@ -202,7 +204,10 @@ def _items(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[str | int, str, Any]]
 
 
 def _entries(mapping: Mapping[Any, Any]) -> list[tuple[str | int, str, Any]]:
-    """A mapping's children. Keys that are written alike are numbered, or their values would be one leaf."""
+    """Return a mapping's children.
+
+    Keys that have the same `repr` are numbered, or their values would share one path.
+    """
     children = _items(mapping.items())
     taken = {key for key, _, _ in children}
     if len(taken) == len(children):

@@ -23,7 +23,7 @@ from typing import TypeVar
 import cloudpickle
 
 from ..processes import environment, machine
-from ..processes.child import POLL_SECONDS, Child, Event, Link, like_this_python
+from ..processes.child import POLL_SECONDS, Child, Event, Link, module_command
 from ..reports import ledger
 from ..reports.codec import plain, typed
 from ..reports.record import Check
@@ -50,16 +50,16 @@ def run_processes(fn: Callable[[], T], n: int, *, timeout: float) -> list[T]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="parity-")))
         job = _Job(
-            function=_pickled(fn),
+            function=_pickle_function(fn),
             count=n,
             port=stack.enter_context(_free_port()),
             settings=machine.jax_settings() if "jax" in sys.modules else {},
             modules=_loaded_modules(),
         )
         (folder / _JOB).write_bytes(pickle.dumps(job))
-        variables = environment.build({"JAX_PLATFORMS": "cpu"}).whole()
+        variables = environment.build({"JAX_PLATFORMS": "cpu"}).all_variables()
         ranks = [
-            stack.enter_context(Child(like_this_python(__name__, str(folder), str(i)), variables))
+            stack.enter_context(Child(module_command(__name__, str(folder), str(i)), variables))
             for i in range(n)
         ]
         endings: dict[int, Event] = {}
@@ -71,7 +71,9 @@ def run_processes(fn: Callable[[], T], n: int, *, timeout: float) -> list[T]:
                 ledger.absorb(typed(list[Check], endings[index]["checks"]))
         for index, ending in endings.items():
             if ending["kind"] == "raised":
-                raise _exception(folder / str(index), f"Rank {index} of {n} raised:\n{ending['traceback']}")
+                raise _load_exception(
+                    folder / str(index), f"Rank {index} of {n} raised:\n{ending['traceback']}"
+                )
         return [pickle.loads((folder / str(index)).read_bytes()) for index in range(n)]
 
 
@@ -93,7 +95,7 @@ def _validate(fn: Callable[[], object], n: int, timeout: float) -> None:
         return
 
 
-def _pickled(fn: Callable[[], object]) -> bytes:
+def _pickle_function(fn: Callable[[], object]) -> bytes:
     __tracebackhide__ = True
     try:
         return bytes(cloudpickle.dumps(fn))
@@ -125,15 +127,15 @@ def _supervise(ranks: Sequence[Child], endings: dict[int, Event], timeout: float
         raised = any(ending["kind"] == "raised" for ending in endings.values())
         time.sleep(_GRACE_SECONDS if raised else POLL_SECONDS)
         if dead := [index for index, rank in enumerate(ranks) if rank.status is not None]:
-            deaths = (f"Rank {index} of {len(ranks)} {ranks[index].death()}" for index in dead)
+            deaths = (f"Rank {index} of {len(ranks)} {ranks[index].describe_exit()}" for index in dead)
             raise ChildProcessError("\n".join(deaths))
         if raised or len(endings) == len(ranks):
             return
         if time.monotonic() > deadline:
-            raise TimeoutError(_hang(ranks, endings, timeout))
+            raise TimeoutError(_describe_hang(ranks, endings, timeout))
 
 
-def _hang(ranks: Sequence[Child], endings: dict[int, Event], timeout: float) -> str:
+def _describe_hang(ranks: Sequence[Child], endings: dict[int, Event], timeout: float) -> str:
     lines = [f"{len(ranks) - len(endings)} of {len(ranks)} ranks were still running after {timeout:g} s."]
     for index, rank in enumerate(ranks):
         if index in endings:
@@ -151,8 +153,8 @@ def _print_output(ranks: Sequence[Child]) -> None:
                 print(f"[rank {index}] {line}")
 
 
-def _exception(file: Path, note: str) -> BaseException:
-    """A rank's own exception where it survives pickling, so that callers can catch it by its type."""
+def _load_exception(file: Path, note: str) -> BaseException:
+    """Load a rank's own exception if it survives pickling, so that callers can catch it by its type."""
     try:
         error: BaseException = pickle.loads(file.read_bytes())
     except Exception:  # Unpickling runs the constructor of the user's own exception.
@@ -175,7 +177,7 @@ class _Job:
 
 
 def _loaded_modules() -> dict[str, str | None]:
-    """The file of each loaded Python module, and None for each package that has no file."""
+    """Return the file of each loaded Python module, and None for each package that has no file."""
     namespaces = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
     return {
         name: namespace.get("__file__")
@@ -256,7 +258,7 @@ def _main(folder: Path, index: int) -> None:
 
 
 def _users_traceback(error: BaseException) -> str:
-    """The traceback from the first frame that is the user's."""
+    """Return the traceback from the first frame that is the user's."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next

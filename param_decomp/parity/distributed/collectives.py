@@ -59,7 +59,10 @@ def _check_backward(functions: Sequence[Function], args: tuple[Any, ...]) -> lis
 
 
 def _backward(functions: Sequence[Function], args: tuple[Any, ...], wrt: Sequence[int]) -> dict[int, Traced]:
-    """The programs that have a backward pass for the arguments at the positions `wrt`, by rank."""
+    """Trace the backward pass for the arguments at the positions `wrt`.
+
+    Returns the programs that have one, by rank.
+    """
     ranks = {}
     for number, fn in enumerate(functions):
         # It has just been traced, so a failure means no reverse mode: a while loop, pmax, a callback.
@@ -129,7 +132,7 @@ def _check(ranks: dict[int, Traced], count: int, when: str) -> list[str]:
 
 
 def _compile(traced: Traced, analysis: Analysis) -> str | None:
-    """The compiled module; None for a program on an `AbstractMesh`, with no devices to compile for."""
+    """Return the compiled module; None for a program on an `AbstractMesh`, with no devices to compile for."""
     __tracebackhide__ = True
     try:
         module = traced.lower().compile().as_text()

@@ -21,7 +21,7 @@ import pytest
 
 from ..errors import UnusableError
 from ..processes import environment, stacks
-from ..processes.child import Child, Event, Link, like_this_python
+from ..processes.child import Child, Event, Link, module_command
 from ..settings import settings
 
 _Phase = Literal["setup", "call", "teardown"]
@@ -29,7 +29,7 @@ _Phase = Literal["setup", "call", "teardown"]
 _HOST_PLUGIN = "parity-device-host"
 
 # Options by which the child would start workers, wait for a terminal, or write over the parent's files.
-_WITHDRAWN = {
+_DISABLED_OPTIONS = {
     "numprocesses": 0,
     "distload": False,
     "looponfail": False,
@@ -57,7 +57,7 @@ class _HostProcess:
 
     def relay_stacks(self) -> None:
         """Copy the child's stack dumps to our stderr, where `parity check` looks for them at its limit."""
-        news = stacks.requested_in(self.child.output())[self.relayed :]
+        news = stacks.requested_dumps(self.child.output())[self.relayed :]
         self.relayed += len(news)
         print(news, end="", file=sys.stderr, flush=True)
 
@@ -89,7 +89,10 @@ _HOSTS = pytest.StashKey[_Hosts]()
 
 
 def run_elsewhere(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    """pytest's protocol for a marked test: the reports come from the child. None if this is the child."""
+    """Run pytest's protocol for a marked test, with the reports from the child.
+
+    Returns None if this is the child.
+    """
     if item.config.pluginmanager.has_plugin(_HOST_PLUGIN):
         return None
     if _HOSTS not in item.config.stash:
@@ -132,7 +135,7 @@ def _run(item: pytest.Item, count: int) -> list[pytest.TestReport]:
         cause = f"was interrupted: {error}"
     with contextlib.closing(hosts.pop(key)):
         child = host.child
-        ending = f"{cause}\n{child.stack()}" if child.status is None else child.death()
+        ending = f"{cause}\n{child.stack()}" if child.status is None else child.describe_exit()
         raise UnusableError(f"The process that ran this test on {count} devices {ending}")
 
 
@@ -142,7 +145,7 @@ def _reports(item: pytest.Item, host: _HostProcess, limit: float) -> list[pytest
     host.child.send({"test": _identity(item)})
     for event in host.child.follow(limit, meanwhile=host.relay_stacks):
         if event["kind"] == "report":
-            reports.append(_received(item, event))
+            reports.append(_deserialise_report(item, event))
         elif event["kind"] == "warning":
             _warn(item, event)
         elif event["kind"] == "refused":
@@ -157,16 +160,16 @@ def _reports(item: pytest.Item, host: _HostProcess, limit: float) -> list[pytest
 
 
 def _start(item: pytest.Item, count: int) -> _HostProcess:
-    """The same pytest command once more, so that the project's own options hold in the child too."""
+    """Start the same pytest command once more, so that the project's own options hold in the child too."""
     invocation = item.config.invocation_params
-    command = like_this_python("pytest", "-p", __name__, *map(str, invocation.args))
-    child = Child(command, environment.with_devices(count).whole(), invocation.dir)
+    command = module_command("pytest", "-p", __name__, *map(str, invocation.args))
+    child = Child(command, environment.with_devices(count).all_variables(), invocation.dir)
     scratch = tempfile.mkdtemp(prefix="parity-")
     child.send({"file": str(item.path), "devices": count, "scratch": scratch})
     return _HostProcess(child, scratch)
 
 
-def _received(item: pytest.Item, event: Event) -> pytest.TestReport:
+def _deserialise_report(item: pytest.Item, event: Event) -> pytest.TestReport:
     # JSON has no tuples, and pytest insists on one for a skip's reason.
     data = {**event["data"], "nodeid": item.nodeid, "location": item.location}
     if isinstance(data["longrepr"], list):
@@ -196,7 +199,7 @@ def _report(item: pytest.Item, when: _Phase, problem: str | None = None) -> pyte
 
 
 def _identity(item: pytest.Item) -> list[str]:
-    """A test's place within its file. Unlike a node id, no plugin rewrites it."""
+    """Return a test's place within its file. Unlike a node id, no plugin rewrites it."""
     return [node.name for node in item.listchain() if node.path == item.path]
 
 
@@ -208,14 +211,14 @@ def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
 class _HostPlugin:
     def __init__(self) -> None:
         self.link = Link()
-        self.orders = self.link.receive()
+        self.job = self.link.receive()
         self.items: list[pytest.Item] = []
         self.problems: list[str] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        vars(config.option).update(_WITHDRAWN, basetemp=self.orders["scratch"])
-        config.args = [self.orders["file"]]
+        vars(config.option).update(_DISABLED_OPTIONS, basetemp=self.job["scratch"])
+        config.args = [self.job["file"]]
         return (yield)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -234,10 +237,10 @@ class _HostPlugin:
             if item is None:
                 cause = "\n".join(self.problems) or "Its name must not depend on chance or on the devices."
                 self.link.send("refused", reason=f"A second pytest did not collect this test.\n{cause}")
-            elif (found := _devices(self.orders["devices"])) != self.orders["devices"]:
+            elif (found := _devices(self.job["devices"])) != self.job["devices"]:
                 self.link.send(
                     "refused",
-                    reason=f"This test asks for {self.orders['devices']} devices, but an import had "
+                    reason=f"This test asks for {self.job['devices']} devices, but an import had "
                     f"already started JAX with {found}. Remove the project's jax_num_cpu_devices setting.",
                 )
             else:
@@ -266,7 +269,7 @@ class _HostPlugin:
 
 
 def _devices(wanted: int) -> int:
-    """How many devices JAX has, after overruling whatever a conftest.py asked for, if there is still time."""
+    """Count JAX's devices, after overruling whatever a conftest.py asked for if JAX has not started yet."""
     import jax
 
     with contextlib.suppress(RuntimeError):

@@ -43,7 +43,7 @@ class Collective:
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """`body`, so many `times`; None where the data decides."""
+    """A schedule that is repeated. `times` is None where the data decides how often."""
 
     body: "Schedule"
     times: int | None
@@ -60,31 +60,34 @@ Schedule = tuple[Collective | Loop | Branches, ...]
 
 
 def loop(body: Schedule, times: int | None) -> Schedule:
-    """The schedule of a loop, which is empty if the loop issues nothing."""
+    """Return the schedule of a loop, which is empty if the loop issues nothing."""
     return (Loop(body, times),) if body and times != 0 else ()
 
 
 def choice(branches: Sequence[Schedule]) -> Schedule:
-    """The schedule of a conditional. If its branches agree, it does not matter which one runs."""
+    """Return the schedule of a conditional. If its branches agree, it does not matter which one runs."""
     alike = all(agree(branches[0], other) for other in branches)
     return branches[0] if alike else (Branches(tuple(branches)),)
 
 
-def over(schedule: Schedule, axes: frozenset[str]) -> Schedule:
-    """The part of a schedule that communicates along any of `axes`."""
+def along_axes(schedule: Schedule, axes: frozenset[str]) -> Schedule:
+    """Return the part of a schedule that communicates along any of `axes`."""
     kept: list[Collective | Loop | Branches] = []
     for item in schedule:
         if isinstance(item, Loop):
-            kept += loop(over(item.body, axes), item.times)
+            kept += loop(along_axes(item.body, axes), item.times)
         elif isinstance(item, Branches):
-            kept += choice([over(branch, axes) for branch in item.branches])
+            kept += choice([along_axes(branch, axes) for branch in item.branches])
         elif item.axes & axes:
             kept.append(item)
     return tuple(kept)
 
 
 def rows(schedule: Schedule, indent: str = "") -> Iterator[Collective]:
-    """The schedule in full. A counted loop is written out, so that it equals its unrolled form."""
+    """Yield the schedule's collectives one by one.
+
+    A counted loop is written out, so that it equals its unrolled form.
+    """
     for item in schedule:
         if isinstance(item, Collective):
             yield dataclasses.replace(item, text=indent + item.text) if indent else item
@@ -101,27 +104,32 @@ def rows(schedule: Schedule, indent: str = "") -> Iterator[Collective]:
 
 
 def agree(left: Schedule, right: Schedule) -> bool:
-    """Whether two schedules issue the same collectives, however their loops are rolled."""
+    """Return whether two schedules issue the same collectives, however their loops are rolled."""
     return left == right or all(a == b for a, b in itertools.zip_longest(rows(left), rows(right)))
 
 
 def side_by_side(titles: tuple[str, str], left: Schedule, right: Schedule) -> str:
-    """Two schedules that differ, around their first difference, and the source lines there."""
+    """Format two schedules side by side around their first difference, with the source lines there."""
     pairs = enumerate(itertools.zip_longest(rows(left), rows(right)), 1)
     before = collections.deque[tuple[int, tuple[Collective | None, Collective | None]]](maxlen=_CONTEXT + 1)
     for number, pair in pairs:
         before.append((number, pair))
         if pair[0] != pair[1]:
             break
-    table = [("", *titles)] + [("...", "", "")] * (before[0][0] > 1)
+    table = [("", *titles)]
+    if before[0][0] > 1:
+        table.append(("...", "", ""))
     for index, both in [*before, *itertools.islice(pairs, _CONTEXT)]:
         first, second = (row.text if row else "(nothing)" for row in both)
-        table.append((f"{'>' * (index == number)} {index}", first, second))
-    table += [("...", "", "")] * (next(pairs, None) is not None)
+        table.append((f"> {index}" if index == number else f" {index}", first, second))
+    if next(pairs, None) is not None:
+        table.append(("...", "", ""))
     margin, width = (max(len(line[column]) for line in table) for column in (0, 1))
-    lines = [f"  {mark:>{margin}}  {a:<{width}}   {b}".rstrip() for mark, a, b in table]
+    lines = [f"  {label:>{margin}}  {a:<{width}}   {b}".rstrip() for label, a, b in table]
     places = [f"  {t}: {row.place}" for t, row in zip(titles, pair, strict=True) if row and row.place]
-    return "\n".join(lines + ["At the first difference:"] * bool(places) + places)
+    if places:
+        lines += ["At the first difference:", *places]
+    return "\n".join(lines)
 
 
 def _first_place(schedule: Schedule) -> str | None:
@@ -129,7 +137,8 @@ def _first_place(schedule: Schedule) -> str | None:
 
 
 def compiled_schedule(module: str) -> Schedule:
-    """The collectives in a compiled module's text, which lists instructions in the order in which they run.
+    """Return the collectives in a compiled module's text, which lists instructions in the order in which they
+    run.
 
     A jaxpr would not do: the compiler adds the collectives of automatic sharding, and settles their order.
     """
@@ -137,9 +146,11 @@ def compiled_schedule(module: str) -> Schedule:
     computations = {name: _INSTRUCTION.findall(body) for _, name, body in found}
 
     def schedule(name: str) -> Schedule:
-        return tuple(item for instruction in computations[name] for item in issued(*instruction))
+        return tuple(
+            item for instruction in computations[name] for item in instruction_schedule(*instruction)
+        )
 
-    def issued(result: str, operation: str, rest: str) -> Schedule:
+    def instruction_schedule(result: str, operation: str, rest: str) -> Schedule:
         attributes = rest.partition(", metadata=")[0]
         called, kind = _CALLED.findall(attributes), operation.removesuffix("-start")
         if kind in _KINDS and "is_host_transfer=true" not in attributes:
@@ -166,7 +177,7 @@ def compiled_schedule(module: str) -> Schedule:
 
 
 def _place(attributes: str, module: str) -> str | None:
-    """An instruction's source line: written out, or else an entry in the tables that head the module."""
+    """Return an instruction's source line, from its metadata or from the tables that head the module."""
     if inline := re.search(r'source_file="(.*?)" source_line=(\d+)', attributes):
         file, line = inline.groups()
     elif frame := re.search(r"stack_frame_id=(\d+)", attributes):
@@ -176,7 +187,7 @@ def _place(attributes: str, module: str) -> str | None:
         file = _entry(module, "FileNames", name, r'"(.*)"')
     else:
         return None
-    file = _unescaped(file)
+    file = _unescape(file)
     # A line of this package, which wraps the user's function, would tell them nothing.
     if not file or not line or Path(file).parent == Path(__file__).parent:
         return None
@@ -189,6 +200,6 @@ def _entry(module: str, table: str, key: str, pattern: str) -> str:
     return match[1] if match and key else ""
 
 
-def _unescaped(text: str) -> str:
-    """XLA writes the bytes of a path with C escapes."""
+def _unescape(text: str) -> str:
+    """Undo the C escapes with which XLA writes the bytes of a path."""
     return text.encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")

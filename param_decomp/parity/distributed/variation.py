@@ -13,11 +13,11 @@ from typing import Any
 import jax
 
 from ..programs.program import Block, Op, Var
-from .schedules import Collective, Schedule, agree, choice, loop, over, rows, side_by_side
+from .schedules import Collective, Schedule, agree, along_axes, choice, loop, rows, side_by_side
 
 # These name an axis but send nothing, as do the casts whose names end in "_cast".
 _LOCAL = ("axis_index", "pcast", "pvary")
-_LEVELLING = ("all_gather", "pbroadcast", "pmax", "pmin", "psum")
+_REPLICATING = ("all_gather", "pbroadcast", "pmax", "pmin", "psum")
 _OPTIONS = (
     "all_gather_dimension",
     "axis_index_groups",
@@ -108,11 +108,11 @@ def _other(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
         )
         return [mixed] * count, tuple(item for _, schedule in results for item in schedule)
     if _is_collective(op):
-        if not _is_levelling(op):
+        if not _is_replicating(op):
             mixed = mixed.along(axes)
         elif op.params.get("axis_index_groups") is None:
             mixed = Variation(mixed.axes.difference(axes))
-        return [mixed] * count, _issued_by(op)
+        return [mixed] * count, _collectives_of(op)
     are_constants = (s.filler or var.literal is not None for s, var in zip(inputs, op.inputs, strict=True))
     if op.name in _FILLING and all(are_constants):
         return [Variation(mixed.axes, filler=True)], ()
@@ -144,7 +144,7 @@ def _shard_map(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
 
 
 def _pmap(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
-    """`pmap` where it is not built on `shard_map`."""
+    """Analyse a `pmap`, in versions of JAX that do not build it on `shard_map`."""
     axis = _label(op.params["axis_name"])
     shards = [
         s if at is None else s.along([axis]) for s, at in zip(inputs, op.params["in_axes"], strict=True)
@@ -157,14 +157,14 @@ def _cond(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
     axes = inputs[0].axes
     outputs, schedules = zip(*(_walk(branch, [], scope) for branch in op.bodies), strict=True)
     # Devices that meet in a collective along other axes alone have taken the same branch.
-    first, *others = (over(schedule, axes) for schedule in schedules)
+    first, *others = (along_axes(schedule, axes) for schedule in schedules)
     for index, other in enumerate(others, 1):
         if not agree(first, other):
             titles = (
                 ("branch 0", f"branch {index}") if others[1:] else ("branch 0 (false)", "branch 1 (true)")
             )
             scope.faults[op] = (
-                f"The branches differ, and the predicate can differ along {_listed(axes)}:\n"
+                f"The branches differ, and the predicate can differ along {_format_axes(axes)}:\n"
                 f"  {_place(op) or 'a cond'}\n{side_by_side(titles, first, other)}\n"
                 "Move the collectives out of the branches, or have the devices agree on the predicate "
                 "first, with jax.lax.pmax or psum."
@@ -182,10 +182,10 @@ def _while(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
         before, carry = carry, [old | new for old, new in zip(carry, outputs, strict=True)]
         if carry == before:
             break
-    if exposed := over(in_test + in_body, predicate.axes):
+    if exposed := along_axes(in_test + in_body, predicate.axes):
         first = next(row for row in rows(exposed) if row.axes)
         scope.faults[op] = (
-            f"A loop holds a collective, and its predicate can differ along {_listed(predicate.axes)}:\n"
+            f"A loop holds a collective, and its predicate can differ along {_format_axes(predicate.axes)}:\n"
             f"  {_place(op) or 'a while_loop'}\nA device that goes round once more waits alone in "
             f"{first.text}\n  {first.place or 'in the loop'}\n"
             "Have the devices agree on the predicate, with jax.lax.pmax or psum."
@@ -204,7 +204,7 @@ def _scan(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
 
 
 def _named_axes(op: Op) -> tuple[str, ...]:
-    """The mesh axes that an operation names. Axes given by number belong to the array."""
+    """Return the mesh axes that an operation names. Axes given by number belong to the array."""
     axes = op.params.get("axis_name", op.params.get("axes"))
     axes = axes if isinstance(axes, tuple | list | frozenset) else (axes,)
     return tuple(_label(axis) for axis in axes if axis is not None and not isinstance(axis, numbers.Integral))
@@ -215,18 +215,23 @@ def _label(axis: object) -> str:
 
 
 def _is_collective(op: Op) -> bool:
-    """An unknown primitive that names an axis counts, so that a new collective is never passed over."""
+    """Return whether an operation communicates.
+
+    An unknown primitive that names an axis counts, so that a new collective is never missed.
+    """
     name = op.name
     return bool(_named_axes(op)) and name not in _LOCAL and not name.endswith("_cast")
 
 
-def _is_levelling(op: Op) -> bool:
-    """Whether all devices in a group hold the same value after this collective."""
-    return bool(op.name.removeprefix("unreduced_").startswith(_LEVELLING))
+def _is_replicating(op: Op) -> bool:
+    """Return whether all devices in a group hold the same value after this collective."""
+    return bool(op.name.removeprefix("unreduced_").startswith(_REPLICATING))
 
 
-def _issued_by(op: Op) -> Schedule:
-    """One collective for each operand, since JAX versions differ on whether a tree takes one operation."""
+def _collectives_of(op: Op) -> Schedule:
+    """Return one collective for each operand, since JAX versions differ on whether a tree takes one
+    operation.
+    """
     kind, axes = op.name.removesuffix("_invariant"), _named_axes(op)
     options = "".join(f" {key}={op.params[key]}" for key in _OPTIONS if op.params.get(key) is not None)
     # A reduction is the same whatever the order of its axes; a gather or an exchange is not.
@@ -239,7 +244,7 @@ def _place(op: Op) -> str | None:
     return str(op.source) if op.source else None
 
 
-def _listed(axes: frozenset[str]) -> str:
+def _format_axes(axes: frozenset[str]) -> str:
     return f"mesh {'axes' if len(axes) > 1 else 'axis'} {', '.join(map(repr, sorted(axes)))}"
 
 

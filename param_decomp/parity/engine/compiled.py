@@ -14,7 +14,7 @@ from jax import lax
 from ..comparison.tolerances import is_inexact
 from ..programs.jax_internals import known_options
 from ..programs.program import Block, Op, Program, Var
-from ..progress import advance, stage, waited_for
+from ..progress import advance, run_interruptibly, stage
 from .arithmetic import Arithmetic
 from .host import default_device, host_for
 from .interpreter import Interpreter, branch_for_platform, own_settings
@@ -62,9 +62,9 @@ class CompiledRun:
             known = _executables.setdefault(self._function, {})
             if key not in known:
                 with stage("compiling"):
-                    known[key] = waited_for(self._function.lower(*given).compile)  # type: ignore[attr-defined]
+                    known[key] = run_interruptibly(self._function.lower(*given).compile)  # type: ignore[attr-defined]
             outputs = known[key](*given)
-            return list(waited_for(lambda: jax.block_until_ready(outputs)))
+            return list(run_interruptibly(lambda: jax.block_until_ready(outputs)))
 
 
 def _placed_type(value: Any) -> Hashable:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ..accelerators import Accelerator, recognised
+from ..accelerators import Accelerator, recognise_device
 from ..programs.program import Op, Program
 from ..settings import settings
 from .rules.rule import Kind
@@ -25,7 +25,11 @@ def default_device() -> Any:
 def real_device() -> Accelerator | None:
     """The arithmetic of that device; None for a CPU."""
     device = default_device()
-    return None if device.platform == "cpu" else recognised(device.platform, device.device_kind, settings())
+    return (
+        None
+        if device.platform == "cpu"
+        else recognise_device(device.platform, device.device_kind, settings())
+    )
 
 
 def host_for(program: Program) -> Any:

@@ -13,9 +13,9 @@ import safetensors
 
 from ..errors import Damaged, PinError
 from ..reports.paths import shown
-from .disk import reading
-from .entries import PinEntry, as_dtype, numeric_dtype, words
-from .npz import NPY_MAGIC, ZIP_MAGICS, member_array_or_bytes, read_npy, unpacking
+from .disk import open_file
+from .entries import PinEntry, as_dtype, numeric_dtype, raw_array
+from .npz import NPY_MAGIC, ZIP_MAGICS, member_array_or_bytes, open_archive, read_npy
 from .pin_format import MANIFEST, MANIFEST_BYTES, PinRecord, decode
 from .summaries import InputSummary
 
@@ -50,7 +50,8 @@ class ArrayFile:
 
 
 def load(path: str | os.PathLike[str], *, void_dtype: Any = None) -> dict[str, np.ndarray]:
-    """A `.npy`, `.npz` or `.safetensors` file, or a pin, as a dict of NumPy arrays in their saved dtypes.
+    """Read a `.npy`, `.npz` or `.safetensors` file, or a pin, as a dict of NumPy arrays in their saved
+    dtypes.
 
     NumPy saves bfloat16, float8 and int4 as raw bytes, and forgets which they were. `void_dtype` says:
     one dtype, or a list with one for each width. A `.npy` file's key is "arr_0". Pickles are never loaded.
@@ -64,9 +65,9 @@ def load(path: str | os.PathLike[str], *, void_dtype: Any = None) -> dict[str, n
 
 
 def read_arrays(file: Path) -> ArrayFile:
-    """The arrays as they were saved, void ones included."""
+    """Read a file's arrays as they were saved, void ones included."""
     __tracebackhide__ = True
-    with reading(file, "Restore it from version control, or save it again.") as (stream, size):
+    with open_file(file, "Restore it from version control, or save it again.") as (stream, size):
         start = stream.read(9)
         stream.seek(0)
         if start.startswith(NPY_MAGIC):
@@ -76,16 +77,19 @@ def read_arrays(file: Path) -> ArrayFile:
         if _SAFETENSORS_START.match(start):
             return ArrayFile(_read_safetensors(stream, size))
         if start[0] == 0x80 and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-            raise _pickled("it is a pickle")
+            raise _pickle_error("it is a pickle")
         raise Damaged("it is not a .npy, .npz or .safetensors file, or a pin", "Check the path.")
 
 
 def with_dtypes(
     arrays: Mapping[str, np.ndarray], void_dtypes: Iterable[Any], file: Path, option: str
 ) -> dict[str, np.ndarray]:
-    """Void arrays viewed as the dtype of their width. `option` spells how the user gives one."""
+    """View each void array as the given dtype of its width.
+
+    `option` shows in an error how the user gives a dtype.
+    """
     __tracebackhide__ = True
-    dtypes = [_named_dtype(given) for given in void_dtypes]
+    dtypes = [_parse_dtype(given) for given in void_dtypes]
     by_width = {dtype.itemsize: dtype for dtype in dtypes}
     if len(by_width) < len(set(dtypes)):
         raise PinError("Two of the void dtypes have one width, so an array could be either.")
@@ -102,8 +106,8 @@ def with_dtypes(
     return typed
 
 
-def _keyed(record: PinRecord) -> dict[str, PinEntry]:
-    """A pin's entries that hold numbers, by the keys that `load` gives them."""
+def _entries_by_key(record: PinRecord) -> dict[str, PinEntry]:
+    """Return a pin's entries that hold numbers, by the keys that `load` gives them."""
     entries = {entry.name: entry for entry in record.inputs if entry.is_array or _is_number(entry.value)}
     for entry in record.outputs:
         if entry.is_array or _is_number(entry.value):
@@ -116,11 +120,11 @@ def _is_number(value: object) -> bool:
 
 
 def _read_zip(stream: IO[bytes], size: int) -> ArrayFile:
-    with unpacking(stream, size) as archive:
+    with open_archive(stream, size) as archive:
         # macOS adds its own folder when it zips, and any zip tool may list folders.
         names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX/" not in name]
         if any(name.rpartition("/")[2] == "data.pkl" for name in names):
-            raise _pickled("it is a PyTorch checkpoint, which is a pickle")
+            raise _pickle_error("it is a PyTorch checkpoint, which is a pickle")
         if MANIFEST not in names and not archive.comment.startswith(b"sha256:"):
             arrays = {name.removesuffix(".npy"): member_array_or_bytes(archive, name) for name in names}
             if len(arrays) < len(names):
@@ -128,13 +132,13 @@ def _read_zip(stream: IO[bytes], size: int) -> ArrayFile:
             return ArrayFile(arrays)
     stream.seek(0)
     record = decode(stream.read())
-    entries = _keyed(record)
+    entries = _entries_by_key(record)
     stored = {key: entry.value for key, entry in entries.items() if not isinstance(entry.value, InputSummary)}
-    return ArrayFile({key: np.asarray(words(value)) for key, value in stored.items()}, record, entries)
+    return ArrayFile({key: np.asarray(raw_array(value)) for key, value in stored.items()}, record, entries)
 
 
 def _read_safetensors(stream: IO[bytes], size: int) -> dict[str, np.ndarray]:
-    """The arrays in a stream of `size` bytes, sorted by key."""
+    """Read the arrays in a stream of `size` bytes, sorted by key."""
     length = int.from_bytes(stream.read(8), "little")
     if length > size - 8:
         raise Damaged(
@@ -159,14 +163,14 @@ def _read_safetensors(stream: IO[bytes], size: int) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _pickled(cause: str) -> Damaged:
+def _pickle_error(cause: str) -> Damaged:
     return Damaged(
         f"{cause}, and pickles are never loaded because they can run code",
         "Where you trust the file, load it yourself and save its arrays as .npz or .safetensors.",
     )
 
 
-def _named_dtype(given: Any) -> np.dtype:
+def _parse_dtype(given: Any) -> np.dtype:
     __tracebackhide__ = True
     dtype = numeric_dtype(given) if isinstance(given, str) else as_dtype(given)
     if dtype is None:

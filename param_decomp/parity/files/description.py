@@ -8,7 +8,7 @@ import numpy as np
 from ..comparison import where
 from ..comparison.host import blocks, widened
 from ..comparison.tolerances import is_inexact
-from .entries import PinEntry, identity_of, words
+from .entries import PinEntry, dtype_and_shape, raw_array
 from .pin_format import PinRecord
 from .summaries import InputSummary, digest
 
@@ -53,7 +53,7 @@ def describe_arrays(arrays: Mapping[str, np.ndarray]) -> str:
     """The arrays of a file that is not a pin."""
     lines = []
     for key, array in arrays.items():
-        dtype, shape = identity_of(array)
+        dtype, shape = dtype_and_shape(array)
         lines.append(f"{key}  {dtype}{list(shape)}  {_values(array)}")
     return "\n".join(lines) or "no arrays"
 
@@ -69,7 +69,7 @@ def _described(entry: PinEntry) -> str:
         return repr(entry.value)
     if isinstance(entry.value, InputSummary):
         return f"{entry.signature}  #{entry.value.digest[:8]}"
-    return f"{entry.signature}  {_values(words(entry.value))}"
+    return f"{entry.signature}  {_values(raw_array(entry.value))}"
 
 
 def _values(array: np.ndarray) -> str:

@@ -21,8 +21,8 @@ _ABANDONED_SECONDS = 3600
 
 
 @contextlib.contextmanager
-def reading(file: Path, remedy: str) -> Iterator[tuple[IO[bytes], int]]:
-    """A file's stream and size. Whatever goes wrong with the file becomes a `PinError`."""
+def open_file(file: Path, remedy: str) -> Iterator[tuple[IO[bytes], int]]:
+    """Open a file, and yield its stream and size. Whatever goes wrong with the file becomes a `PinError`."""
     __tracebackhide__ = True
     try:
         status = file.stat()
@@ -51,7 +51,7 @@ def write_atomically(file: Path, content: bytes) -> None:
     draft = file.with_name(f".{secrets.token_hex(8)}{_DRAFT}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        _sweep(file.parent)
+        _remove_abandoned_drafts(file.parent)
         with draft.open("xb") as stream:
             stream.write(content)
             stream.flush()
@@ -68,13 +68,13 @@ def write_atomically(file: Path, content: bytes) -> None:
 
 
 def regen_command(name: str, *flags: str) -> str:
-    """The command that regenerates a pin, safe to paste into a shell."""
+    """Return the command that regenerates a pin, safe to paste into a shell."""
     return f"`{shlex.join(['parity', 'regen', name, *flags])}`"
 
 
 # Once for each folder, since listing it for each pin would be quadratic.
 @functools.cache
-def _sweep(folder: Path) -> None:
+def _remove_abandoned_drafts(folder: Path) -> None:
     for draft in folder.glob(f".*{_DRAFT}"):
         with contextlib.suppress(OSError):
             if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:

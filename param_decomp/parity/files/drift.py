@@ -13,7 +13,7 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaf
 from ..noise.levels import LeafNoise, Levels, Noise
 from ..reports.report import LeafReport, Report
-from .entries import PinEntry, numeric_dtype, words
+from .entries import PinEntry, numeric_dtype, raw_array
 from .pin_format import PinRecord
 from .summaries import PROJECTIONS, InputSummary, digest, summarise
 
@@ -41,7 +41,7 @@ def input_drift(new: tuple[PinEntry, ...], stored: tuple[PinEntry, ...]) -> Repo
         if isinstance(entry.value, InputSummary) or isinstance(now.value, InputSummary):
             leaves.append(_against_summary(now, entry))
         else:
-            leaves.append(_against_values(entry, words(now.value), words(entry.value)))
+            leaves.append(_against_values(entry, raw_array(now.value), raw_array(entry.value)))
     return Report(tuple(leaves)) if leaves else None
 
 
@@ -54,7 +54,7 @@ def with_whereabouts(
     owners = {_digest(entry): entry.name for entry in before.values()}
     leaves = []
     for leaf in drift.bad_leaves:
-        now, then = summarise(words(values[leaf.path].value)), before[leaf.path].value
+        now, then = summarise(raw_array(values[leaf.path].value)), before[leaf.path].value
         findings = list(leaf.findings)
         if now.digest in owners:
             findings.append(f"it holds what {owners[now.digest]} held")
@@ -94,7 +94,7 @@ def allowing_for(drift: Report, record: PinRecord) -> PinRecord:
 
 
 def _digest(entry: PinEntry) -> str:
-    return entry.value.digest if isinstance(entry.value, InputSummary) else digest(words(entry.value))
+    return entry.value.digest if isinstance(entry.value, InputSummary) else digest(raw_array(entry.value))
 
 
 def _limits(dtype: np.dtype) -> tuple[float, float]:
@@ -124,7 +124,7 @@ def _against_values(entry: PinEntry, new: np.ndarray, stored: np.ndarray) -> Lea
 
 def _against_summary(new: PinEntry, stored: PinEntry) -> LeafReport:
     now, then = (
-        e.value if isinstance(e.value, InputSummary) else summarise(words(e.value)) for e in (new, stored)
+        e.value if isinstance(e.value, InputSummary) else summarise(raw_array(e.value)) for e in (new, stored)
     )
     dtype = numeric_dtype(stored.dtype)
     if dtype is None or not (is_inexact(dtype) and now.projections and then.projections):

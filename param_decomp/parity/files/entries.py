@@ -48,12 +48,12 @@ class PinEntry:
 
     @property
     def is_array(self) -> bool:
-        """Whether this is an array of any kind."""
+        """Return whether this is an array of any kind."""
         return self.kind in ARRAY_KINDS
 
     @property
     def signature(self) -> str:
-        """An array's dtype and shape, which with its path are its identity."""
+        """Return an array's dtype and shape, which with its path are its identity."""
         return f"{self.dtype}{list(self.shape)}"
 
 
@@ -71,7 +71,10 @@ class Named:
 
 
 def input_entries(args: tuple[Any, ...], *, store: bool = True) -> tuple[PinEntry, ...]:
-    """Every container and leaf of the arguments, parents first. Unless `store`, arrays are summarised."""
+    """Return an entry for every container and leaf of the arguments, parents first.
+
+    Unless `store`, arrays are summarised.
+    """
     __tracebackhide__ = True
     entries: list[PinEntry] = []
     seen: dict[int, tuple[Any, PinEntry]] = {}
@@ -97,7 +100,7 @@ def input_entries(args: tuple[Any, ...], *, store: bool = True) -> tuple[PinEntr
         else:
             entry = _array_entry(path, name, node)
             entries.append(
-                entry if store else dataclasses.replace(entry, value=summarise(words(entry.value)))
+                entry if store else dataclasses.replace(entry, value=summarise(raw_array(entry.value)))
             )
             if not isinstance(node, np.generic):
                 seen[id(node)] = node, entries[-1]  # Holding the node keeps its id from being reused.
@@ -107,7 +110,7 @@ def input_entries(args: tuple[Any, ...], *, store: bool = True) -> tuple[PinEntr
 
 
 def output_entries(leaves: Leaves) -> tuple[PinEntry, ...]:
-    """The leaves that a reference returned, mutated or differentiated to."""
+    """Return an entry for each leaf that a reference returned, mutated or differentiated to."""
     __tracebackhide__ = True
     entries = []
     for path, (name, value) in leaves.items():
@@ -126,7 +129,7 @@ def output_entries(leaves: Leaves) -> tuple[PinEntry, ...]:
 
 
 def as_leaves(entries: tuple[PinEntry, ...]) -> Leaves:
-    """The entries that are not containers, as the comparison takes them."""
+    """Return the entries that are not containers, as the comparison takes them."""
     leaves: Leaves = {}
     for entry in entries:
         if entry.kind not in ("list", "dict"):
@@ -135,8 +138,8 @@ def as_leaves(entries: tuple[PinEntry, ...]) -> Leaves:
     return leaves
 
 
-def identity_of(array: Any) -> tuple[str, tuple[int, ...]]:
-    """The dtype's name and the shape, read without touching the values."""
+def dtype_and_shape(array: Any) -> tuple[str, tuple[int, ...]]:
+    """Return the dtype's name and the shape, read without touching the values."""
     if isinstance(array, Keys):
         return f"key<{array.impl}>", array.data.shape[:-1]
     if not isinstance(array.dtype, np.dtype):
@@ -144,13 +147,13 @@ def identity_of(array: Any) -> tuple[str, tuple[int, ...]]:
     return dtype_name(array.dtype), array.shape
 
 
-def words(value: np.ndarray | Keys) -> np.ndarray:
-    """A host array itself, or the raw words of keys."""
+def raw_array(value: np.ndarray | Keys) -> np.ndarray:
+    """Return a host array as it is, and typed keys as their raw integers."""
     return value.data if isinstance(value, Keys) else value
 
 
 def name_of(value: object) -> str | None:
-    """What a function, class or enum member is called, wherever it is defined; None for anything else."""
+    """Return the name of a function, class or enum member, without its module; None for anything else."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if isinstance(value, functools.partial):
@@ -160,37 +163,37 @@ def name_of(value: object) -> str | None:
 
 
 def is_stateless(value: object) -> bool:
-    """Whether a leaf is an array, which gets copied, or a value that no call can change."""
+    """Return whether a leaf is an array, which gets copied, or a value that no call can change."""
     return is_array(value) or _plain_entry((), "", value).kind != "opaque" or isinstance(value, _IMMUTABLE)
 
 
-def extended(name: str) -> np.dtype | None:
-    """The dtype of this name among those of ml_dtypes, which `.npy` cannot name."""
+def extended_dtype(name: str) -> np.dtype | None:
+    """Return the dtype of this name among those of ml_dtypes, which `.npy` cannot name."""
     kind = getattr(ml_dtypes, name, None)
     return np.dtype(kind) if isinstance(kind, type) and issubclass(kind, np.generic) else None
 
 
 def numeric_dtype(name: str) -> np.dtype | None:
-    """The boolean, integer, float or complex dtype of this name."""
-    dtype = extended(name)
+    """Return the boolean, integer, float or complex dtype of this name."""
+    dtype = extended_dtype(name)
     return as_dtype(np.sctypeDict.get(name)) if dtype is None else dtype
 
 
 def as_dtype(value: object) -> np.dtype | None:
-    """The numeric dtype that `np.float32`, `jnp.bfloat16` or a dtype itself means; else None."""
+    """Return the numeric dtype that `np.float32`, `jnp.bfloat16` or a dtype itself means; else None."""
     if isinstance(value, type) and (issubclass(value, np.generic) or type(value) is _JNP_TYPE):
         try:
             value = np.dtype(value)
         except TypeError:  # An abstract type, such as np.floating.
             return None
-    if isinstance(value, np.dtype) and (value.kind in "biufc" or extended(value.name) is not None):
+    if isinstance(value, np.dtype) and (value.kind in "biufc" or extended_dtype(value.name) is not None):
         return value
     return None
 
 
 def _is_storable(dtype: np.dtype) -> bool:
-    """Whether an array of this dtype comes back from a pin as it went in."""
-    if dtype.hasobject or extended(dtype.name) is not None:
+    """Return whether an array of this dtype comes back from a pin as it went in."""
+    if dtype.hasobject or extended_dtype(dtype.name) is not None:
         return not dtype.hasobject
     try:
         return bool(npy_format.descr_to_dtype(npy_format.dtype_to_descr(dtype)) == dtype)
@@ -201,12 +204,14 @@ def _is_storable(dtype: np.dtype) -> bool:
 def _array_entry(path: Path, name: str, array: Any) -> PinEntry:
     __tracebackhide__ = True
     host = _on_host(name, array)
-    dtype = words(host).dtype
+    dtype = raw_array(host).dtype
     if not _is_storable(dtype):
         raise PinError(f"{name} has the dtype {dtype}, which a pin cannot store. Use arrays of plain dtypes.")
     is_jax = isinstance(array, jax.Array)
     kind: EntryKind = "jax" if is_jax else "numpy scalar" if isinstance(array, np.generic) else "numpy"
-    return PinEntry(path, name, kind, host, *identity_of(host), weak=is_jax and jax.typeof(array).weak_type)
+    return PinEntry(
+        path, name, kind, host, *dtype_and_shape(host), weak=is_jax and jax.typeof(array).weak_type
+    )
 
 
 def _plain_entry(path: Path, name: str, value: Any) -> PinEntry:

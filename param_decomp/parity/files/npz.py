@@ -44,8 +44,8 @@ _NPY_ERRORS = (
 UNPACKED_BYTES = 8 << 30
 ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 # A member's CRC leaves the zip's own tables uncovered, so a pin's comment is a digest of all before it.
-_SEAL = b"sha256:"
-_SEAL_LENGTH = len(_SEAL) + 64
+_CHECKSUM_PREFIX = b"sha256:"
+_CHECKSUM_LENGTH = len(_CHECKSUM_PREFIX) + 64
 _EMPTY_LENGTH = 22  # A zip without members is only its end record.
 # Deflate cannot compress by more than this, which is a run of 258 bytes in two bits.
 _BEST_RATIO = 1032
@@ -54,14 +54,14 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueErro
 
 
 def encode_npy(array: np.ndarray) -> bytes:
-    """The array in C order, so that equal values give equal bytes."""
+    """Encode an array as `.npy` in C order, so that equal values give equal bytes."""
     stream = io.BytesIO()
     npy_format.write_array(stream, np.asarray(array, order="C"), allow_pickle=False)
     return stream.getvalue()
 
 
 def read_npy(stream: IO[bytes], size: int) -> np.ndarray:
-    """The array in a stream of `size` bytes, with the dtype, byte order and layout that it was saved in."""
+    """Read the array in a stream of `size` bytes, in its saved dtype, byte order and layout."""
     start = stream.read(_PREAMBLE_BYTES + _HEADER_BYTES)
     if e5m2 := _E5M2.match(start):
         as_integers = start[: e5m2.start(1)] + b"|u1" + start[e5m2.end(1) :] + stream.read()
@@ -106,7 +106,10 @@ def _require_loadable(start: IO[bytes], size: int) -> None:
 
 
 def _is_unicode(array: np.ndarray) -> bool:
-    """Python fails with a SystemError on reading a string that is not."""
+    """Return whether an array's strings are valid Unicode.
+
+    Python fails with a SystemError on reading one that is not.
+    """
     if array.dtype.names:
         return all(_is_unicode(array[name]) for name in array.dtype.names)
     if array.dtype.kind != "U" or not array.nbytes:
@@ -116,30 +119,33 @@ def _is_unicode(array: np.ndarray) -> bool:
 
 
 def pack(members: Mapping[str, bytes]) -> bytes:
-    """A sealed zip that depends on `members` alone: no clock, no owner, no version of zlib."""
+    """Build a zip that ends in its own checksum.
+
+    Its bytes depend on `members` alone, and not on the clock, the owner or the version of zlib.
+    """
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:
-        archive.comment = bytes(_SEAL_LENGTH)
+        archive.comment = bytes(_CHECKSUM_LENGTH)
         for name, content in members.items():
             member = zipfile.ZipInfo(name)
             member.create_system = 3  # Unix, on Windows too.
             member.external_attr = 0o644 << 16
             archive.writestr(member, content)
-    body = stream.getvalue()[:-_SEAL_LENGTH]
-    return body + _seal(body)
+    body = stream.getvalue()[:-_CHECKSUM_LENGTH]
+    return body + _checksum(body)
 
 
-def verify_seal(content: bytes, archive: zipfile.ZipFile) -> None:
+def verify_checksum(content: bytes, archive: zipfile.ZipFile) -> None:
     """Refuse a pin in which any bit has changed. One that a zip tool repacked has only its CRCs."""
-    body, seal = memoryview(content)[:-_SEAL_LENGTH], content[-_SEAL_LENGTH:]
+    body, checksum = memoryview(content)[:-_CHECKSUM_LENGTH], content[-_CHECKSUM_LENGTH:]
     is_repacked = not archive.comment and content.endswith(b"\0\0")  # The length of its comment.
-    if not is_repacked and seal != _seal(body):
+    if not is_repacked and checksum != _checksum(body):
         raise Damaged("its checksum does not match, so it has changed since it was written")
 
 
 @contextlib.contextmanager
-def unpacking(stream: IO[bytes], size: int) -> Iterator[zipfile.ZipFile]:
-    """The archive in a stream of `size` bytes, once its table of contents has proved plausible."""
+def open_archive(stream: IO[bytes], size: int) -> Iterator[zipfile.ZipFile]:
+    """Open the archive in a stream of `size` bytes, provided that its table of contents is plausible."""
     try:
         archive = zipfile.ZipFile(stream)
     except _ZIP_ERRORS:
@@ -153,7 +159,10 @@ def unpacking(stream: IO[bytes], size: int) -> Iterator[zipfile.ZipFile]:
 
 @contextlib.contextmanager
 def member(archive: zipfile.ZipFile, name: str) -> Iterator[tuple[IO[bytes], int]]:
-    """A member's stream and size. Damage met while reading it is reported under its name."""
+    """Open a member, and yield its stream and size.
+
+    Damage that is met while reading it is reported under its name.
+    """
     try:
         entry = archive.getinfo(name)
     except KeyError:
@@ -168,21 +177,24 @@ def member(archive: zipfile.ZipFile, name: str) -> Iterator[tuple[IO[bytes], int
 
 
 def member_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    """The array in a member."""
+    """Read the array in a member."""
     with member(archive, name) as (stream, size):
         return read_npy(stream, size)
 
 
 def member_array_or_bytes(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    """As in `np.load`, a member that is not a `.npy` file gives its bytes, here as an array without axes."""
+    """Read the array in a member.
+
+    As in `np.load`, a member that is not a `.npy` file gives its bytes, here as an array without axes.
+    """
     with member(archive, name) as (stream, size):
         is_array = stream.read(len(NPY_MAGIC)) == NPY_MAGIC
         stream.seek(0)
         return read_npy(stream, size) if is_array else np.array(stream.read())
 
 
-def _seal(body: bytes | memoryview) -> bytes:
-    return _SEAL + hashlib.sha256(body).hexdigest().encode()
+def _checksum(body: bytes | memoryview) -> bytes:
+    return _CHECKSUM_PREFIX + hashlib.sha256(body).hexdigest().encode()
 
 
 def _require_plausible(members: list[zipfile.ZipInfo], size: int) -> None:
@@ -201,7 +213,8 @@ def _require_plausible(members: list[zipfile.ZipInfo], size: int) -> None:
         # A comment's length is not checked by zipfile, and a wrong one swallows the members after it.
         if b"PK\x01\x02" in entry.comment + entry.extra:
             raise Damaged("the zip's table of contents is broken")
-        unpacked += entry.file_size * is_deflated
+        if is_deflated:
+            unpacked += entry.file_size
     if sum(entry.compress_size for entry in members) > size:
         raise Damaged("its members claim more bytes than the file holds")
     if unpacked > UNPACKED_BYTES:

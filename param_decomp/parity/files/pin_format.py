@@ -27,20 +27,20 @@ from ..comparison.trees import Leaf, Leaves
 from ..errors import Damaged, PinError
 from ..noise.baseline import Baseline, only_coarsely
 from ..noise.levels import Cause, LeafNoise, Levels, Noise, Standing, TableSummary
-from .disk import reading
+from .disk import open_file
 from .entries import (
     ARRAY_KINDS,
     NESTING,
     EntryKind,
     PinEntry,
     as_leaves,
-    extended,
-    identity_of,
+    dtype_and_shape,
+    extended_dtype,
     numeric_dtype,
     output_entries,
-    words,
+    raw_array,
 )
-from .npz import ZIP_MAGICS, encode_npy, member, member_array, pack, unpacking, verify_seal
+from .npz import ZIP_MAGICS, encode_npy, member, member_array, open_archive, pack, verify_checksum
 from .summaries import InputSummary
 
 FORMAT = 2
@@ -202,7 +202,7 @@ def encode(record: PinRecord) -> bytes:
     names: dict[bytes, str] = {}
 
     def store(array: np.ndarray) -> str:
-        is_extended = extended(array.dtype.name) is not None
+        is_extended = extended_dtype(array.dtype.name) is not None
         content = encode_npy(array.view(f"u{array.itemsize}") if is_extended else array)
         # A frozen weight is both an input and a part of the final state, and is stored once.
         name = names.setdefault(hashlib.sha256(content).digest(), f"{len(names)}.npy")
@@ -248,13 +248,13 @@ def decode(content: bytes) -> PinRecord:
     """The record in a file's content, with read-only arrays. Raises `Damaged`."""
     if not content.startswith(ZIP_MAGICS):
         raise Damaged("it is not a pin, which is a zip archive")
-    with unpacking(io.BytesIO(content), len(content)) as archive:
+    with open_archive(io.BytesIO(content), len(content)) as archive:
         manifest = _read_manifest(archive)
-        verify_seal(content, archive)
+        verify_checksum(content, archive)
 
         @functools.cache
         def fetch(name: str, dtype_name: str) -> np.ndarray:
-            array, dtype = read(name), extended(dtype_name)
+            array, dtype = read(name), extended_dtype(dtype_name)
             return array.view(dtype) if dtype is not None and array.dtype == f"u{dtype.itemsize}" else array
 
         @functools.cache
@@ -293,7 +293,7 @@ def decode(content: bytes) -> PinRecord:
 def read_pin(file: Path, remedy: str = "Restore it from version control.") -> PinRecord:
     """The record in a pin's file, for one use."""
     __tracebackhide__ = True
-    with reading(file, remedy) as (stream, _):
+    with open_file(file, remedy) as (stream, _):
         return decode(stream.read())
 
 
@@ -341,7 +341,7 @@ def _stored_entry(entry: PinEntry, store: _Store) -> _StoredEntry:
         if isinstance(entry.value, InputSummary):
             stored.summary = entry.value
         else:
-            stored.member = store(words(entry.value))
+            stored.member = store(raw_array(entry.value))
     elif entry.kind not in ("list", "dict"):
         stored.value = _spelled(entry.value)
     return stored
@@ -364,7 +364,7 @@ def _entry(stored: _StoredEntry, fetch: _Fetch) -> PinEntry:
     array = fetch(stored.member, entry.dtype)
     is_keys = entry.dtype.startswith("key<") and array.dtype == np.uint32 and array.ndim > 0
     value = Keys(array, entry.dtype[4:-1]) if is_keys else array
-    if identity_of(value) != (entry.dtype, entry.shape):
+    if dtype_and_shape(value) != (entry.dtype, entry.shape):
         raise Damaged(f"{name} is not the {entry.signature} that its manifest promises")
     return dataclasses.replace(entry, value=value)
 

@@ -22,7 +22,9 @@ _Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_inf
 
 
 class InputSummary(msgspec.Struct, frozen=True):
-    """`digest` covers every bit and `special` the places of NaN and infinities.
+    """A few numbers that stand for an input array.
+
+    `digest` covers every bit, and `special` the places of NaN and infinities.
 
     The finite values, divided by `peak`, have the norm `norm` and the projections `projections`.
     An array of an exact dtype needs only its digest.
@@ -40,12 +42,12 @@ class InputSummary(msgspec.Struct, frozen=True):
 
 
 def digest(array: np.ndarray) -> str:
-    """SHA-256 of the values' bytes in C order."""
+    """Return the SHA-256 of an array's bytes in C order."""
     return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
 
 
 def summarise(array: np.ndarray) -> InputSummary:
-    """The summary of an array, made in pieces so that a large one needs little memory."""
+    """Summarise an array. It is read in pieces, so that a large one needs little memory."""
     if not is_inexact(array.dtype):
         return InputSummary(digest(array), "", 0.0, 0.0, ())
     peak = max((float(np.abs(p[np.isfinite(p)]).max(initial=0)) for p in _pieces(array)), default=0.0)
@@ -68,7 +70,7 @@ def summarise(array: np.ndarray) -> InputSummary:
 
 
 def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
-    """The values as real float64, in pieces that are whole rows but for the last."""
+    """Yield the values as real float64, in pieces that are whole rows but for the last."""
     flat, step = array.reshape(-1), _ROW * _ROWS_AT_ONCE
     for start in range(0, flat.size, step):
         piece = widened(flat[start : start + step])
@@ -77,6 +79,9 @@ def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _weights(start: int, count: int) -> np.ndarray:
-    """(count, PROJECTIONS) signs. Pins depend on them, so they come from a standard and not a library."""
+    """Return signs of shape (count, PROJECTIONS).
+
+    Pins depend on them, so they come from SHA-256 and not from a library's generator.
+    """
     words = b"".join(hashlib.sha256(b"%d" % index).digest()[:2] for index in range(start, start + count))
     return np.unpackbits(np.frombuffer(words, np.uint8)).reshape(count, PROJECTIONS) * 2.0 - 1.0

@@ -113,7 +113,8 @@ def _rows(pair: Pair, truths: Sequence[np.ndarray], noise: LeafNoise, allow_nan:
         part = slice(start, start + step)
         # An element that equals the reference's is right even far from the truth, as where both overflow.
         errors = np.min(
-            [shares_of(widened(actual[part]), widened(x[part]), unit, allow_nan) for x in targets], 0
+            [shares_of(widened(actual[part]), widened(x[part]), unit, allow_nan) for x in targets],
+            0,
         )
         # Sigma is that of a difference between two programs, so half its square is the reference's own.
         variances = np.square(noise.sigma.table[codes[part]] / unit) / 2

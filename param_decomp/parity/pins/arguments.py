@@ -10,7 +10,7 @@ import numpy as np
 from ..comparison.host import Keys
 from ..comparison.trees import Leaves, Path, is_array, rebuild
 from ..errors import PinError
-from ..files.entries import PinEntry, identity_of
+from ..files.entries import PinEntry, dtype_and_shape
 from ..files.summaries import InputSummary
 from ..programs.calls import argument_leaves
 
@@ -20,7 +20,7 @@ _FLAX_TRACE_KEYS = ("_pytree__state", "_object__state")
 
 
 def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> list[str]:
-    """A line for each array that the generator has added, dropped, reshaped or retyped."""
+    """Return a line for each array that the generator has added, dropped, reshaped or retyped."""
     arrays = {path: leaf for path, leaf in argument_leaves(args).items() if is_array(leaf.value)}
     changes = []
     for entry in stored:
@@ -36,8 +36,11 @@ def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> li
     return changes + [f"{name}: new, {_signature(value)}; not in the pin" for name, value in arrays.values()]
 
 
-def restored(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
-    """`args` with the stored values in its arrays, each of the kind, sharding and weak type that it had."""
+def restore_arguments(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
+    """Return `args` with the stored values in its arrays.
+
+    Each array keeps its kind, sharding and weak type.
+    """
     entries = {entry.path: entry for entry in stored if entry.is_array}
     made: dict[tuple[int, Path], tuple[Any, Any]] = {}
 
@@ -47,14 +50,20 @@ def restored(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> tuple[Any, 
             return like
         tie = id(like), entry.same_as or entry.path
         if tie not in made:
-            made[tie] = like, _like(like, entry.value)  # Holding `like` keeps its id from being reused.
+            made[tie] = (
+                like,
+                _convert_like(like, entry.value),
+            )  # Holding `like` keeps its id from being reused.
         return made[tie][1]
 
     return tuple(rebuild(args, replace))
 
 
-def nested(stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
-    """The arguments as nested dicts and lists, with an `Unstored` wherever the file has no value."""
+def arguments_from_file(stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
+    """Build the arguments from a pin alone, as nested dicts and lists.
+
+    An `Unstored` stands wherever the file has no value.
+    """
     __tracebackhide__ = True
     parents = {entry.path[:-1] for entry in stored}
     entries = [
@@ -79,7 +88,7 @@ def nested(stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
 
 
 def are_plain(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> bool:
-    """Whether `nested` gives these arguments back as they are, so that no generator is needed."""
+    """Return whether `arguments_from_file` gives these arguments back, so that no generator is needed."""
     containers: Leaves = {}
     argument_leaves(args, containers)
     are_simple = all(
@@ -123,11 +132,11 @@ class Unstored:
 
 
 def _signature(array: Any) -> str:
-    dtype, shape = identity_of(array)
+    dtype, shape = dtype_and_shape(array)
     return f"{dtype}{list(shape)}"
 
 
-def _like(like: Any, value: np.ndarray | Keys) -> Any:
+def _convert_like(like: Any, value: np.ndarray | Keys) -> Any:
     if isinstance(like, jax.Array):
         array = _to_jax(value, jax.typeof(like).weak_type)
         return jax.device_put(array, like.sharding) if like.committed else array

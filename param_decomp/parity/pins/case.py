@@ -55,28 +55,28 @@ class Case:
 
 
 def needs_x64(args: tuple[Any, ...]) -> bool:
-    """Whether x64 is on, or the arguments were made where it was: JAX would narrow them otherwise."""
+    """Return whether x64 is on, or the arguments were made where it was: JAX would narrow them otherwise."""
     leaves = (leaf.value for leaf in argument_leaves(args).values())
     return is_x64_on() or any(isinstance(leaf, jax.Array) and is_wide(leaf.dtype.name) for leaf in leaves)
 
 
 def is_wide(dtype_name: str) -> bool:
-    """Whether a JAX array has this dtype only under x64."""
+    """Return whether a JAX array has this dtype only under x64."""
     return dtype_name in _WIDE
 
 
 def is_x64_on() -> bool:
-    """The setting, with any context manager in force."""
+    """Return whether `jax_enable_x64` is on, counting any context manager that is in force."""
     return bool(jax.enable_x64.value)
 
 
 def x64_as(recorded: bool) -> contextlib.AbstractContextManager[Any]:
-    """A context in which x64 is as it was when the pin was written."""
+    """Return a context in which x64 is as it was when the pin was written."""
     return contextlib.nullcontext() if recorded == is_x64_on() else jax.enable_x64(recorded)
 
 
 def x64_error(name: str, recorded: bool) -> PinError:
-    """For a pin that is used under the other value of `jax_enable_x64`."""
+    """Return the error for a pin that is used under the other value of `jax_enable_x64`."""
     then, now = ("on", "off") if recorded else ("off", "on")
     remedy = (
         "Turn it on in conftest.py, which `parity regen` loads too."

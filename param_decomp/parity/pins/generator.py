@@ -49,12 +49,12 @@ class Generator:
         tolerance for this check.
         """
         __tracebackhide__ = True
-        return check(self._chosen(parameters).open(), candidate, rtol, atol)
+        return check(self._choose_pin(parameters).open(), candidate, rtol, atol)
 
     def __repr__(self) -> str:
         return f"<pin {self._name}>"
 
-    def _chosen(self, parameters: Mapping[str, Any]) -> Pin:
+    def _choose_pin(self, parameters: Mapping[str, Any]) -> Pin:
         __tracebackhide__ = True
         for key in parameters:
             if key in ("grad", "allow_nan") and key not in self._labels:
@@ -86,18 +86,18 @@ def pin(function: Any = None, /, **parameters: Iterable[Any]) -> Any:
     `parity regen` writes the files, and `.check(candidate)` holds a candidate to one.
     """
     __tracebackhide__ = True
-    values = {key: _values(key, given) for key, given in parameters.items()}
+    values = {key: _values_by_label(key, given) for key, given in parameters.items()}
     if function is not None:
-        return _generator(function, values)
+        return _make_generator(function, values)
 
     def decorate(function: Callable[..., Case]) -> Generator:
         __tracebackhide__ = True
-        return _generator(function, values)
+        return _make_generator(function, values)
 
     return decorate
 
 
-def _values(key: str, given: Any) -> dict[str, Any]:
+def _values_by_label(key: str, given: Any) -> dict[str, Any]:
     __tracebackhide__ = True
     if key in _RESERVED:
         raise PinError(
@@ -115,7 +115,7 @@ def _values(key: str, given: Any) -> dict[str, Any]:
     return values
 
 
-def _generator(function: Any, values: Mapping[str, Mapping[str, Any]]) -> Generator:
+def _make_generator(function: Any, values: Mapping[str, Mapping[str, Any]]) -> Generator:
     __tracebackhide__ = True
     inner = inspect.unwrap(function) if callable(function) else function
     if not inspect.isfunction(inner):
@@ -152,7 +152,7 @@ def _generator(function: Any, values: Mapping[str, Mapping[str, Any]]) -> Genera
 
 
 def label(value: object) -> str:
-    """How a parameter's value is written in a name. `"float32"` and `jnp.float32` are written alike."""
+    """Format a parameter's value for a pin's name. `"float32"` and `jnp.float32` are written alike."""
     __tracebackhide__ = True
     if isinstance(value, enum.Enum):
         return value.name
@@ -169,22 +169,25 @@ def label(value: object) -> str:
 
 
 def file_stem(generator: str, labels: Iterable[str]) -> str:
-    """One file's name on any system. Separators are escaped, so it cannot lead out of its folder."""
+    """Return a file name that is valid on any system.
+
+    Separators are escaped, so it cannot lead out of its folder.
+    """
     __tracebackhide__ = True
     if not generator.isidentifier():
         raise PinError(f"{generator!r} cannot name a pin. Put @pin on a function made with `def`.")
-    stem = "-".join([generator, *(re.sub(r"[^A-Za-z0-9_.+-]", _escaped, text) for text in labels)])
+    stem = "-".join([generator, *(re.sub(r"[^A-Za-z0-9_.+-]", _escape, text) for text in labels)])
     if len(stem.encode()) > _LONGEST:
         raise PinError(f"The pin {stem[:60]}... has too long a name for a file. Shorten its parameters.")
     return stem
 
 
-def _escaped(character: re.Match[str]) -> str:
+def _escape(character: re.Match[str]) -> str:
     return "".join(f"%{byte:02X}" for byte in character[0].encode(errors="surrogatepass"))
 
 
 def _register(namespace: dict[str, Any], pins: Iterable[Pin]) -> None:
-    """Add pins to a module's list, and mark those that would share a file."""
+    """Add pins to a module's list. Two that would share a file each get the other's line as their `rival`."""
     spec = namespace.get("__spec__")
     if _REGISTRY not in namespace or namespace[_REGISTRY][0] is not spec:  # Reloading keeps all but the spec.
         namespace[_REGISTRY] = spec, {}
@@ -195,6 +198,6 @@ def _register(namespace: dict[str, Any], pins: Iterable[Pin]) -> None:
             first.rival, pin.rival = pin.line, first.line
 
 
-def registered(namespace: Mapping[str, Any]) -> list[Pin]:
-    """A module's pins, in the order of their definition."""
+def registered_pins(namespace: Mapping[str, Any]) -> list[Pin]:
+    """Return a module's pins, in the order of their definition."""
     return list(namespace[_REGISTRY][1].values()) if _REGISTRY in namespace else []

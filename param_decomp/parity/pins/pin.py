@@ -22,7 +22,7 @@ from ..checks.sides import Side
 from ..comparison import where
 from ..comparison.tolerances import Options
 from ..errors import PinError
-from ..files.disk import reading, regen_command
+from ..files.disk import open_file, regen_command
 from ..files.drift import allowing_for, input_drift, with_whereabouts
 from ..files.entries import input_entries, is_stateless
 from ..files.pin_format import PinRecord, decode
@@ -33,7 +33,7 @@ from ..reports.ledger import conclude
 from ..reports.paths import shown
 from ..reports.report import LeafReport, Report, listed
 from ..settings import project_root
-from .arguments import nested, restored, structure_changes
+from .arguments import arguments_from_file, restore_arguments, structure_changes
 from .case import Case, is_wide, is_x64_on, needs_x64, x64_as, x64_error
 
 # What is kept besides the latest pin. Each xdist worker has its own, and already costs about as much.
@@ -191,7 +191,7 @@ class Pin:
                     raise self._stale("it stores no inputs, and its generator now gives others", changes)
                 record = allowing_for(drift, record)
             # Copies even of the generator's own values, which another test could donate or change.
-            args = restored(case.args, entries)
+            args = restore_arguments(case.args, entries)
         return OpenPin(self.name, case.reference, args, case.options, record)
 
     def _fail_if_loaded(self, record: PinRecord, leaves: list[LeafReport]) -> None:
@@ -269,7 +269,7 @@ def _without_code(remembered: "_Remembered", file: Path, name: str) -> OpenPin:
         )
     if remembered.key is not _FROZEN:
         with x64_as(record.x64):
-            remembered.made = OpenPin(name, None, nested(record.inputs), record.options, record)
+            remembered.made = OpenPin(name, None, arguments_from_file(record.inputs), record.options, record)
         remembered.key = _FROZEN
     opened: OpenPin = remembered.made
     return opened
@@ -320,7 +320,7 @@ _memory = _Memory()
 def _remember(file: Path, remedy: str) -> _Remembered:
     """The file as it is now. Its bytes are read each time, since a size and a timestamp can miss a change."""
     __tracebackhide__ = True
-    with reading(file, remedy) as (stream, _):
+    with open_file(file, remedy) as (stream, _):
         content = stream.read()
         remembered = _memory.files.get(file)
         if remembered is None or remembered.content != content:

@@ -1,7 +1,7 @@
 """A supervised child process. The parent holds a `Child`, and the child opens a `Link` to talk to it.
 
-Events go up as marked lines of JSON on stdout, and requests come down stdin, since those two streams are all
-that ssh or a container passes on. When stdin closes the parent has gone, and the child ends itself.
+Events go up as prefixed lines of JSON on stdout, and requests come down stdin, since those two streams are
+all that ssh or a container passes on. When stdin closes the parent has gone, and the child ends itself.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from . import machine, stacks
 Event = dict[str, Any]
 
 # Sets an event apart from a login banner or whatever else a command prefix prints.
-_MARK = b"@parity "
+_EVENT_PREFIX = b"@parity "
 # The parent's two requests that `Link` answers itself: its first words, and a demand for stacks.
 _HELLO, _DUMP = "hello", "dump"
 
@@ -36,7 +36,7 @@ POLL_SECONDS = 0.02
 # How long a stack may take to arrive: from an emulator on a busy machine, or over ssh.
 _STACK_SECONDS = 3.0
 # Listing descendants reads the whole process table, so it is done seldom.
-_CENSUS_SECONDS = 1.0
+_LIST_DESCENDANTS_SECONDS = 1.0
 # For a program that `run` waits for: enough to fetch a gigabyte over a slow line.
 _RUN_SECONDS = 3600.0
 # Enough for a traceback, and still one screen.
@@ -59,7 +59,7 @@ class Child:
     """
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> None:
-        self._stdout, self._stderr = _Spool(), _Spool()
+        self._stdout, self._stderr = _OutputFile(), _OutputFile()
         self._partial, self._stray = b"", b""
         self._descendants: set[psutil.Process] = set()
         try:
@@ -86,12 +86,12 @@ class Child:
 
     @property
     def status(self) -> int | None:
-        """The exit status, or None while it runs."""
+        """Return the exit status, or None while it runs."""
         return self._process.poll()
 
     @property
     def signal(self) -> str | None:
-        """The name of the signal that killed it, if one did."""
+        """Return the name of the signal that killed it, if one did."""
         status = self.status or 0
         # Shells and containers report a signal as 128 plus its number.
         return _SIGNALS.get(-status if status < 0 else status - 128)
@@ -104,12 +104,14 @@ class Child:
             self._process.stdin.flush()
 
     def events(self) -> list[Event]:
-        """The events that arrived since the last call."""
-        *lines, self._partial = (self._partial + self._stdout.news()).split(b"\n")
+        """Return the events that arrived since the last call."""
+        *lines, self._partial = (self._partial + self._stdout.read_new()).split(b"\n")
         events = []
         for line in filter(None, lines):
             try:
-                events.append(json.loads(line[len(_MARK) :] if line.startswith(_MARK) else b""))
+                events.append(
+                    json.loads(line[len(_EVENT_PREFIX) :] if line.startswith(_EVENT_PREFIX) else b"")
+                )
             except ValueError:
                 self._stray += line + b"\n"
         return events
@@ -121,11 +123,11 @@ class Child:
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Iterator[Event]:
         """Yield events until the child exits, the time is up, or `stop` is set."""
-        deadline, census = time.monotonic() + seconds, 0.0
+        deadline, next_listing = time.monotonic() + seconds, 0.0
         while True:
-            if time.monotonic() > census:
+            if time.monotonic() > next_listing:
                 self._note_descendants()
-                census = time.monotonic() + _CENSUS_SECONDS
+                next_listing = time.monotonic() + _LIST_DESCENDANTS_SECONDS
             over = self.status is not None or time.monotonic() > deadline or (stop and stop.is_set())
             yield from self.events()
             if over:
@@ -134,26 +136,29 @@ class Child:
             time.sleep(POLL_SECONDS)
 
     def output(self) -> str:
-        """All that it has printed, other than events."""
-        return (self._stray + self._partial + self._stderr.everything()).decode(errors="replace")
+        """Return all that it has printed, other than events."""
+        return (self._stray + self._partial + self._stderr.read_all()).decode(errors="replace")
 
     def stack(self) -> str:
-        """Where the living child and its descendants are now; "" if none of them says."""
-        start = len(self._stderr.everything())
+        """Return the stacks of the living child and its descendants, or "" if none of them answers."""
+        start = len(self._stderr.read_all())
         with contextlib.suppress(psutil.Error):
-            stacks.request(psutil.Process(self._process.pid), pause=0.1)
-        if found := self._awaited(start):
+            stacks.request_dumps(psutil.Process(self._process.pid), pause=0.1)
+        if found := self._wait_for_stacks(start):
             return found
         # A signal does not cross ssh or enter a container.
         self.send(_DUMP)
-        return self._awaited(start)
+        return self._wait_for_stacks(start)
 
-    def death(self) -> str:
-        """How the dead child ended, with its stack or else its last output. It follows the child's name."""
+    def describe_exit(self) -> str:
+        """Describe how the dead child ended, with its stack or else its last output.
+
+        The text is written to follow the child's name.
+        """
         output = self.output()
         how = f"was killed by {self.signal}" if self.signal else f"exited with status {self.status}"
         before, _, fatal = output.rpartition("Fatal Python error")
-        stack = stacks.found_in(fatal) if self.signal else ""
+        stack = stacks.user_stacks(fatal) if self.signal else ""
         return "\n".join(filter(None, (f"{how}.", tail(before, 5) if stack else tail(output), stack)))
 
     def end(self) -> None:
@@ -175,18 +180,21 @@ class Child:
         self._stderr.close()
 
     def _note_descendants(self) -> None:
-        """After a crash, nothing else leads to a descendant that has left the process group."""
+        """Remember the child's descendants.
+
+        After a crash, nothing else leads to one that has left the process group.
+        """
         if self.status is None:
             with contextlib.suppress(psutil.Error):
                 living = {member for member in self._descendants if member.is_running()}
                 self._descendants = living | set(psutil.Process(self._process.pid).children(recursive=True))
 
-    def _awaited(self, start: int) -> str:
-        """The stacks that stderr has after `start`, once no more arrive; "" if none ever does."""
+    def _wait_for_stacks(self, start: int) -> str:
+        """Wait until no more stacks arrive on stderr, and return any that came after `start`."""
         deadline, found = time.monotonic() + _STACK_SECONDS, ""
         while True:
-            printed = self._stderr.everything()[start:].decode(errors="replace")
-            earlier, found = found, stacks.found_in(printed)
+            printed = self._stderr.read_all()[start:].decode(errors="replace")
+            earlier, found = found, stacks.user_stacks(printed)
             if (found and found == earlier) or time.monotonic() > deadline:
                 return found
             time.sleep(0.3)
@@ -202,14 +210,14 @@ class Link:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
         faulthandler.enable()
-        stacks.offer()
+        stacks.enable_dumps()
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, kind: str, **fields: Any) -> None:
         """Send an event to the parent."""
         line = json.dumps({"kind": kind, **fields}, default=str).encode()
-        self._outgoing.write(b"\n" + _MARK + line + b"\n")
+        self._outgoing.write(b"\n" + _EVENT_PREFIX + line + b"\n")
         self._outgoing.flush()
 
     def receive(self) -> Any:
@@ -223,7 +231,7 @@ class Link:
             if message == _HELLO:
                 greeted = True
             elif message == _DUMP:
-                stacks.request(psutil.Process(), pause=0.2)
+                stacks.request_dumps(psutil.Process(), pause=0.2)
             else:
                 self._requests.put(message)
         # Without a greeting, stdin never led to the parent (`docker run` without -i), so its end is no sign.
@@ -249,21 +257,21 @@ def run(*command: str | Path, env: Mapping[str, str] | None = None) -> str:
         if child.status is None:
             raise UnusableError(f"{name} did not finish in {_RUN_SECONDS:g} s.")
         if child.status:
-            raise UnusableError(f"{name} {child.death()}")
+            raise UnusableError(f"{name} {child.describe_exit()}")
         return child.output()
 
 
-def like_this_python(module: str, *arguments: str) -> list[str]:
-    """A command that runs a module with this process's interpreter and its present `sys.path`."""
+def module_command(module: str, *arguments: str) -> list[str]:
+    """Return a command that runs a module with this process's interpreter and its current `sys.path`."""
     return [sys.executable, "-P", "-c", _LAUNCH, json.dumps(list(map(str, sys.path))), module, *arguments]
 
 
 def tail(output: str, lines: int = _TAIL_LINES) -> str:
-    """The last lines of some output."""
+    """Return the last lines of some output."""
     return "\n".join(output.strip().splitlines()[-lines:])
 
 
-class _Spool:
+class _OutputFile:
     """A temporary file that a child appends to while we read it."""
 
     def __init__(self) -> None:
@@ -274,17 +282,17 @@ class _Spool:
         # Unlinked at once where the system allows it, so that nothing is left if we are killed.
         self._unlink()
 
-    def news(self) -> bytes:
+    def read_new(self) -> bytes:
         data = b"" if self._reader.closed else self._reader.read()
         self._seen += data
         return data
 
-    def everything(self) -> bytes:
-        self.news()
+    def read_all(self) -> bytes:
+        self.read_new()
         return bytes(self._seen)
 
     def close(self) -> None:
-        self.news()
+        self.read_new()
         self._reader.close()
         self.writer.close()
         self._unlink()

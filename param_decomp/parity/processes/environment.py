@@ -23,7 +23,7 @@ class Environment:
     variables: dict[str, str]
     notes: tuple[str, ...]
 
-    def whole(self) -> dict[str, str]:
+    def all_variables(self) -> dict[str, str]:
         return {**os.environ, **self.variables}
 
 
@@ -52,7 +52,7 @@ def build(
 
 
 def with_devices(count: int) -> Environment:
-    """An environment in which JAX has `count` CPU devices and no others."""
+    """Return an environment in which JAX has `count` CPU devices and no others."""
     return build(
         {
             "JAX_PLATFORMS": "cpu",
@@ -63,8 +63,8 @@ def with_devices(count: int) -> Environment:
     )
 
 
-def lost(wanted: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
-    """The settings of `wanted` that the environment `found` lacks."""
+def missing_settings(wanted: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
+    """Return the settings of `wanted` that the environment `found` lacks."""
     flags = parse_flags(found.get("XLA_FLAGS", ""))
     return [
         *(flag for name, flag in parse_flags(wanted.get("XLA_FLAGS", "")).items() if flags.get(name) != flag),
@@ -73,7 +73,7 @@ def lost(wanted: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
 
 
 def parse_flags(text: str) -> dict[str, str]:
-    """Each flag of an `XLA_FLAGS` value by its name. As in XLA, the last mention of a flag counts."""
+    """Return each flag of an `XLA_FLAGS` value by its name. As in XLA, the last mention of a flag counts."""
     # XLA reads a value that does not start with "-" as the name of a file of flags.
     if text.strip() and not text.lstrip().startswith("-") and os.path.isfile(text):
         with open(text, encoding="utf-8-sig", errors="replace") as file:

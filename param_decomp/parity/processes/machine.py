@@ -31,7 +31,7 @@ _ARCHITECTURES = {"x86_64": "x86-64", "amd64": "x86-64", "aarch64": "arm64"}
 
 
 def describe() -> dict[str, str]:
-    """This process as it is now. What is not set is left out."""
+    """Describe this process as it is now. What is not set is left out."""
     import jax
     import jaxlib.version
     import ml_dtypes
@@ -59,7 +59,7 @@ def describe() -> dict[str, str]:
 
 
 def differences(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
-    """One line for each fact that differs, such as "jax: 0.8.0 -> 0.10.2"."""
+    """Return one line for each fact that differs, such as "jax: 0.8.0 -> 0.10.2"."""
     return [
         f"{name}: {recorded.get(name, 'not set')} -> {current.get(name, 'not set')}"
         for name in {**current, **recorded}
@@ -68,7 +68,7 @@ def differences(recorded: Mapping[str, str], current: Mapping[str, str]) -> list
 
 
 def jax_settings() -> dict[str, object]:
-    """The value of each of `JAX_SETTINGS` that this JAX has, with any context manager in force."""
+    """Return the value of each of `JAX_SETTINGS` that this JAX has, with any context manager in force."""
     import jax
 
     values = jax.config.values
@@ -76,19 +76,22 @@ def jax_settings() -> dict[str, object]:
 
 
 def architecture() -> str:
-    """The CPU's family under the name that profiles use: "x86-64" or "arm64"."""
+    """Return the CPU's family under the name that profiles use: "x86-64" or "arm64"."""
     name = platform.machine().lower()
     return _ARCHITECTURES.get(name, name)
 
 
 def _is_shareable(flag: str) -> bool:
-    """Paths may name the user, and dump flags change no value."""
+    """Return whether a flag belongs in a description.
+
+    Paths may name the user, and dump flags change no value.
+    """
     return not flag.startswith("--xla_dump") and "/" not in flag and "\\" not in flag
 
 
 @functools.cache
 def _processor() -> tuple[str, str]:
-    """The CPU's model and features."""
+    """Return the CPU's model and features."""
     if emulated := os.environ.get(EMULATED_CPU):
         return f"{emulated}, emulated by qemu", ""
     try:

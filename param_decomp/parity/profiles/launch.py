@@ -37,11 +37,14 @@ class Launch:
         return str(self.root / os.path.expanduser(python))
 
     def module(self, name: str, *arguments: str) -> list[str]:
-        """The words that run a module with the profile's interpreter."""
+        """Return the words that run a module with the profile's interpreter."""
         return [self.python, "-P", "-m", name, *arguments]
 
-    def wrapped(self, words: Sequence[str], extra: Mapping[str, str] | None = None) -> list[str]:
-        """A command behind the profile's prefix. Variables go as words, since ssh and docker drop them."""
+    def with_prefix(self, words: Sequence[str], extra: Mapping[str, str] | None = None) -> list[str]:
+        """Put the profile's prefix before a command.
+
+        Variables go as words of the command, since ssh and docker drop them.
+        """
         if not self.profile.prefix:
             return list(words)
         variables = {**self.environment.variables, **(extra or {})}
@@ -54,7 +57,7 @@ class Launch:
 
     def start(self, words: Sequence[str], extra: Mapping[str, str] | None = None) -> Child:
         """Start a command under the profile, with `extra` variables for this command alone."""
-        return Child(self.wrapped(words, extra), {**self.environment.whole(), **(extra or {})})
+        return Child(self.with_prefix(words, extra), {**self.environment.all_variables(), **(extra or {})})
 
     def run(self, words: Sequence[str]) -> int:
         """Run a user's command in the foreground, and return its exit status."""
@@ -69,7 +72,7 @@ class Launch:
                 "Start with parity, pytest or python."
             )
         try:
-            return subprocess.run(self.wrapped(words), env=self.environment.whole()).returncode
+            return subprocess.run(self.with_prefix(words), env=self.environment.all_variables()).returncode
         except OSError as error:
             raise UnusableError(f"Cannot start {program}: {error.strerror}.") from None
 

@@ -19,7 +19,7 @@ _BAD_FLAG = re.compile(r"Unknown flags? in XLA_FLAGS: (.*)|Couldn't interpret (v
 
 
 class UnavailableError(UnusableError):
-    """A profile cannot run on this machine as it stands. Unlike a crash, `--profile all` passes over it."""
+    """A profile cannot run on this machine as it stands. Unlike a crash, `--profile all` skips it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +49,14 @@ def inspect(launch: Launch, seconds: float, stop: threading.Event | None = None)
         if child.status is None:
             stack = "" if stop and stop.is_set() else child.stack()
             raise UnusableError(f"It did not start within {seconds:g} s.\n{stack}".strip())
-        raise _refusal(profile, child)
+        raise _startup_error(profile, child)
 
 
 def _confirm(profile: Profile, found: dict[str, str]) -> None:
-    """Something in the environment, such as PYTHONPATH, can make a profile native in all but name."""
+    """Raise unless the probe found the machine that the profile asks for.
+
+    Something in the environment, such as PYTHONPATH, can make a profile native in all but name.
+    """
     if profile.emulates and found["architecture"] != profile.emulates:
         raise UnusableError(f"It runs on {found['architecture']}, not on {profile.emulates}.")
     if profile.jax and Version(found["jax"]) != Version(profile.jax):
@@ -66,7 +69,7 @@ def _no_device(profile: Profile) -> str:
     return f"JAX finds no {profile.platform} device. It needs the hardware, and JAX's plugin for it."
 
 
-def _refusal(profile: Profile, child: Child) -> UnusableError:
+def _startup_error(profile: Profile, child: Child) -> UnusableError:
     output = child.output()
     if bad := _BAD_FLAG.search(output):
         what = f"know {bad[1].strip()}" if bad[1] else f"accept the {bad[2]}"
@@ -74,8 +77,8 @@ def _refusal(profile: Profile, child: Child) -> UnusableError:
     if profile.platform and "Unable to initialize backend" in output:
         return UnavailableError(f"{_no_device(profile)}\n{output.strip().splitlines()[-1]}")
     if child.signal:
-        return UnusableError(f"It did not start: the probe {child.death()}")
-    advice = "\nIts `python` setting must name an interpreter that has this project installed."
-    return UnavailableError(
-        f"It did not start: the probe {child.death()}{advice * bool(profile.prefix or profile.python)}"
-    )
+        return UnusableError(f"It did not start: the probe {child.describe_exit()}")
+    message = f"It did not start: the probe {child.describe_exit()}"
+    if profile.prefix or profile.python:
+        message += "\nIts `python` setting must name an interpreter that has this project installed."
+    return UnavailableError(message)

@@ -11,7 +11,10 @@ from ..settings import settings
 
 
 def canary() -> dict[str, str]:
-    """A hash of the result of each of a few small programs, chosen so that every profile moves some."""
+    """Run a few small programs and return a hash of each result.
+
+    They are chosen so that every profile changes some.
+    """
     import jax
     import jax.numpy as jnp
 
@@ -34,7 +37,10 @@ def canary() -> dict[str, str]:
 
 
 def _values(*shape: int) -> Any:
-    """Scattered float32 values in [-2, 2). They are made from integers, so every machine has the same."""
+    """Return scattered float32 values in [-2, 2).
+
+    They are made from integers, so every machine has the same.
+    """
     import numpy as np
 
     index = np.arange(1, math.prod(shape) + 1, dtype=np.uint64)

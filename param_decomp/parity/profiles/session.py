@@ -26,7 +26,7 @@ def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
     # The one hook that runs before pytest captures stdin, stdout and stderr.
     if profile := os.environ.pop(REPORTING, None):
         pluginmanager.register(_Reporter(Link(), profile))
-    stacks.offer()
+    stacks.enable_dumps()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -44,8 +44,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(specs: list[Any]) -> None:
-    """A worker on another host inherits nothing, and would run natively under the profile's name."""
-    names = [WANTED, *environment.DEFAULTS, *_wanted()]
+    """Pass the profile's variables to each worker.
+
+    One on another host inherits nothing, and would run natively under the profile's name.
+    """
+    names = [WANTED, *environment.DEFAULTS, *_profile_variables()]
     for spec in specs:
         spec.env.update({name: os.environ[name] for name in names if name in os.environ})
 
@@ -57,7 +60,9 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         config = sys.modules["jax"].config.values
         on_cpu = config.get("jax_platform_name") == "cpu"
         found["JAX_PLATFORMS"] = "cpu" if on_cpu else config["jax_platforms"] or ""
-    session.config.pluginmanager.register(_Losses(environment.lost(_wanted(), found)))
+    session.config.pluginmanager.register(
+        _MissingVariables(environment.missing_settings(_profile_variables(), found))
+    )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -71,7 +76,7 @@ def pytest_runtest_makereport(
     return report
 
 
-class _Losses:
+class _MissingVariables:
     """Writes on each test's report which of the profile's variables this process has lost.
 
     That overwrites what a `parity_devices` child wrote, whose environment differs on purpose.
@@ -91,7 +96,10 @@ class _Reporter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
-        """Profiles run side by side, and each pytest would empty the others' `--basetemp`."""
+        """Give each profile its own folder under `--basetemp`.
+
+        Profiles run side by side, and each pytest would empty the others'.
+        """
         if shared := config.getoption("basetemp", None):
             os.makedirs(shared, exist_ok=True)
             config.option.basetemp = os.path.join(shared, self.profile)
@@ -129,12 +137,12 @@ class _Reporter:
         self.link.send("failure", test=report.nodeid, text=text.rstrip(), unusable=unusable)
 
 
-def _wanted() -> dict[str, str]:
+def _profile_variables() -> dict[str, str]:
     return dict(json.loads(os.environ.get(WANTED, "{}")))
 
 
 def _outcome(report: pytest.TestReport) -> str | None:
-    """How the test ended, if this phase says."""
+    """Return how the test ended, if this phase says."""
     if report.skipped:
         return "xfailed" if hasattr(report, "wasxfail") else "skipped"
     return report.outcome if report.failed or report.when == "call" else None

@@ -37,7 +37,7 @@ _tpu = threading.Lock()
 
 @dataclasses.dataclass(frozen=True)
 class ChosenProfile:
-    """A profile to run. One that was `named`, as `native` always is, must run; others may be passed over."""
+    """A profile to run. One that was `named`, as `native` always is, must run; others may be skipped."""
 
     profile: Profile
     named: bool
@@ -51,7 +51,7 @@ class Plan:
     arguments: Sequence[str] | None = None
     timeout: float | None = None
     jobs: int | None = None
-    # Each takes a profile's name: with a step of its set-up, with its present state, and with pytest's
+    # Each takes a profile's name: with a step of its set-up, with its current state, and with pytest's
     # output once that has ended.
     step: Callable[[str, str], None] = lambda name, step: None
     progress: Callable[[str, str], None] = lambda name, state: None
@@ -59,7 +59,7 @@ class Plan:
 
 
 def choose(names: Sequence[str], settings: Settings) -> list[ChosenProfile]:
-    """The profiles that some names stand for, each once."""
+    """Return the profiles that some names stand for, each once."""
     chosen: dict[str, ChosenProfile] = {}
     for name in names:
         if name == ALL:
@@ -69,7 +69,7 @@ def choose(names: Sequence[str], settings: Settings) -> list[ChosenProfile]:
                 chosen.setdefault(profile.name, ChosenProfile(profile, named=profile.name == NATIVE))
         elif name == SIMULATED:
             chosen |= {
-                each: ChosenProfile(row, named=True) for each, row in table.of_devices(settings).items()
+                each: ChosenProfile(row, named=True) for each, row in table.device_profiles(settings).items()
             }
         else:
             chosen[name] = ChosenProfile(table.resolve(name, settings), named=True)
@@ -77,7 +77,7 @@ def choose(names: Sequence[str], settings: Settings) -> list[ChosenProfile]:
 
 
 def check(choices: Sequence[ChosenProfile], plan: Plan) -> list[ProfileRun]:
-    """`run_all`, after building the environment of each jax version that was asked for by name."""
+    """Build the environment of each jax version that was asked for by name, and then call `run_all`."""
     runs = {}
     for profile in (choice.profile for choice in choices if choice.named and choice.profile.jax):
         try:
@@ -110,32 +110,36 @@ def run_all(choices: Sequence[ChosenProfile], plan: Plan) -> list[ProfileRun]:
             stop.set()
             pool.shutdown(cancel_futures=True)
     made = [runs[choice.profile.name] for choice in choices]
-    return [_compared(run, (on_cpu if _is_on_cpu(run) else runs[NATIVE]).canary) for run in made]
+    return [_compare_canary(run, (on_cpu if _is_on_cpu(run) else runs[NATIVE]).canary) for run in made]
 
 
 def _is_on_cpu(run: ProfileRun) -> bool:
     return bool(run.machine) and run.machine.get("device", "cpu") == "cpu"
 
 
-def _turn(takes_tpu: bool) -> contextlib.AbstractContextManager[object]:
+def _lock_tpu_if(takes_tpu: bool) -> contextlib.AbstractContextManager[object]:
     return _tpu if takes_tpu else contextlib.nullcontext()
 
 
 def _may_take_tpu(profile: Profile) -> bool:
-    """Before the probe, the only sign of a TPU is the library that JAX reaches it through."""
+    """Return whether a profile could use a TPU.
+
+    Before the probe, the only sign of one is the library that JAX reaches it through.
+    """
     return profile.platform == "tpu" or (not profile.platform and bool(importlib.util.find_spec("libtpu")))
 
 
 def _probe(choice: ChosenProfile, plan: Plan, stop: threading.Event) -> ProfileRun:
     profile = choice.profile
     how = launch(profile, plan.settings.root)
-    notes = [*how.environment.notes, *(builds.departures(profile) if profile.is_built else ())]
-    notes += [_IGNORED_PRECISION] * ("JAX_DEFAULT_MATMUL_PRECISION" in profile.env)
+    notes = [*how.environment.notes, *(builds.differences_from_user(profile) if profile.is_built else ())]
+    if "JAX_DEFAULT_MATMUL_PRECISION" in profile.env:
+        notes.append(_IGNORED_PRECISION)
     variables, prefix = how.environment.variables, list(profile.prefix)
     run = ProfileRun(profile.name, "passed", "", variables, prefix, notes, simulated=profile.device)
     plan.progress(profile.name, "preflight")
     try:
-        with _turn(_may_take_tpu(profile)):
+        with _lock_tpu_if(_may_take_tpu(profile)):
             findings = preflight.inspect(how, _limit(profile, plan), stop)
     except UnusableError as error:
         excused = isinstance(error, preflight.UnavailableError) and not choice.named
@@ -150,7 +154,7 @@ def _test(profile: Profile, probed: ProfileRun, plan: Plan, stop: threading.Even
     how, seconds, events = launch(profile, plan.settings.root), _limit(profile, plan), _Events()
     words = how.module("pytest", "-p", session.__name__, "--tb=short", *plan.arguments or ())
     extra = {session.REPORTING: profile.name, session.WANTED: json.dumps(profile.variables())}
-    with _turn(probed.machine.get("device", "").startswith("tpu")), how.start(words, extra) as child:
+    with _lock_tpu_if(probed.machine.get("device", "").startswith("tpu")), how.start(words, extra) as child:
         plan.progress(profile.name, "collecting")
         for event in child.follow(seconds, stop):
             events.note(event)
@@ -178,7 +182,7 @@ def _test(profile: Profile, probed: ProfileRun, plan: Plan, stop: threading.Even
     )
 
 
-def _compared(run: ProfileRun, native: dict[str, str]) -> ProfileRun:
+def _compare_canary(run: ProfileRun, native: dict[str, str]) -> ProfileRun:
     # A simulation lies in the checks, where the canary cannot see it.
     if run.profile == NATIVE or run.simulated or not run.canary or not native:
         return run
@@ -231,7 +235,7 @@ def _judge(events: _Events, child: Child, seconds: float) -> tuple[Status, str]:
         limit = f"the time limit of {seconds:g} s (--timeout, or the `timeout` setting)"
         return "timed out", f"{during} pytest passed {limit}.\n{child.stack()}"
     if child.signal or (events.running and not events.finished):
-        return "crashed", f"{during} pytest {child.death()}"
+        return "crashed", f"{during} pytest {child.describe_exit()}"
     if events.lost:
         return "unusable", (
             f"The project's own code undid {', '.join(sorted(events.lost))}, so the tests did not run under "
@@ -241,7 +245,7 @@ def _judge(events: _Events, child: Child, seconds: float) -> tuple[Status, str]:
         unusable = all(failure.unusable for failure in events.failures)
         return ("unusable", "Tests or their pins could not be loaded.") if unusable else ("failed", "")
     if events.running or not events.finished or child.status not in _ORDINARY_ENDINGS:
-        return "unusable", f"pytest {child.death()}"
+        return "unusable", f"pytest {child.describe_exit()}"
     if child.status == 1:
         return "failed", f"No test failed, but pytest exited with status 1.\n{tail(child.output(), 10)}"
     if all(check.expected for check in events.checks):
@@ -253,8 +257,10 @@ def _judge(events: _Events, child: Child, seconds: float) -> tuple[Status, str]:
 
 
 def _with_stack(failure: FailedTest, output: str) -> FailedTest:
-    """xdist replaces a worker that crashes, and reports the test without the stack."""
+    """Add the stack of a crashed worker to its failure. xdist replaces such a worker, and reports the test
+    without the stack.
+    """
     function = failure.test.rpartition("::")[2].partition("[")[0]
-    found = [stacks.found_in(part) for part in output.split("Fatal Python error")[1:]]
+    found = [stacks.user_stacks(part) for part in output.split("Fatal Python error")[1:]]
     stack = next((stack for stack in found if f" in {function}\n" in f"{stack}\n"), "")
     return dataclasses.replace(failure, text=f"{failure.text}\n{stack}".strip())

@@ -13,7 +13,7 @@ from msgspec import Meta
 from ..accelerators import SIMULATED_DEVICE, accelerators
 from ..errors import UnusableError
 from ..processes import environment, machine
-from ..settings import MATMUL_PRECISION, MatmulPrecision, Settings, checked, suggestion
+from ..settings import MATMUL_PRECISION, MatmulPrecision, Settings, parse_table, suggestion
 
 NATIVE = "native"
 ALL = "all"
@@ -75,16 +75,16 @@ class Profile:
 
     @property
     def is_built(self) -> bool:
-        """Whether it runs in a Python environment of its own."""
+        """Return whether it runs in a Python environment of its own."""
         return bool(self.jax or self.emulates)
 
     @property
     def device(self) -> str:
-        """The device that it simulates, if any."""
+        """Return the device that it simulates, if any."""
         return self.env.get(SIMULATED_DEVICE, "")
 
     def variables(self) -> dict[str, str]:
-        """The environment variables that make this profile what it is."""
+        """Return the environment variables that make this profile what it is."""
         # Callbacks and `jax.devices("cpu")` need the CPU beside any accelerator.
         platforms = (
             {"JAX_PLATFORMS": ",".join(dict.fromkeys((self.platform, "cpu")))} if self.platform else {}
@@ -92,8 +92,11 @@ class Profile:
         return {**platforms, **self.env}
 
 
-def built_in() -> list[Profile]:
-    """The rows that every project has. The emulated one is whichever architecture this machine is not."""
+def built_in_profiles() -> list[Profile]:
+    """Return the rows that every project has.
+
+    The emulated one is whichever architecture this machine is not.
+    """
     other = "x86-64" if machine.architecture() == "arm64" else "arm64"
     return [
         Profile(NATIVE, "this machine as it is"),
@@ -134,8 +137,8 @@ def built_in() -> list[Profile]:
 
 
 def table(settings: Settings) -> dict[str, Profile]:
-    """The built-in profiles and the project's own, by name."""
-    rows = {profile.name: profile for profile in built_in()}
+    """Return the built-in profiles and the project's own, by name."""
+    rows = {profile.name: profile for profile in built_in_profiles()}
     file = settings.root / "pyproject.toml"
     reserved, devices = {*rows, ALL, SIMULATED, "arm64", "x86-64"}, accelerators(settings)
     if taken := sorted(reserved.intersection(devices)):
@@ -155,8 +158,8 @@ def table(settings: Settings) -> dict[str, Profile]:
     return rows
 
 
-def of_devices(settings: Settings) -> dict[str, Profile]:
-    """A profile for each simulated device, under the device's name."""
+def device_profiles(settings: Settings) -> dict[str, Profile]:
+    """Return a profile for each simulated device, under the device's name."""
     return {
         name: Profile(name, device.description, {SIMULATED_DEVICE: name}, "cpu")
         for name, device in accelerators(settings).items()
@@ -164,12 +167,12 @@ def of_devices(settings: Settings) -> dict[str, Profile]:
 
 
 def resolve(name: str, settings: Settings) -> Profile:
-    """The profile of that name."""
-    rows = table(settings) | of_devices(settings)
+    """Return the profile of that name."""
+    rows = table(settings) | device_profiles(settings)
     if name in rows:
         return rows[name]
     if re.fullmatch(f"jax=={_VERSION}", name):
-        return of_jax(name.removeprefix("jax=="))
+        return jax_profile(name.removeprefix("jax=="))
     if name == machine.architecture():
         raise UnusableError(f"This machine is {name}, so there is nothing to emulate. Use {NATIVE!r}.")
     hint = "Write an exact version, as in jax==0.8.0." if name.startswith("jax") else None
@@ -178,13 +181,13 @@ def resolve(name: str, settings: Settings) -> Profile:
     )
 
 
-def of_jax(version: str) -> Profile:
-    """The profile `jax==VERSION`."""
+def jax_profile(version: str) -> Profile:
+    """Return the profile `jax==VERSION`."""
     return Profile(f"jax=={version}", f"jax and jaxlib {version}", platform="cpu", jax=version)
 
 
 def _parse(name: str, table: object, where: str) -> Profile:
-    row = checked(table, _ProfileRow, where)
+    row = parse_table(table, _ProfileRow, where)
     if row.jax and row.python:
         raise UnusableError(f"{where} sets both jax and python, each of which chooses the interpreter.")
     try:

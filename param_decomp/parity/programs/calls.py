@@ -26,7 +26,7 @@ from ..comparison.trees import (
 from ..comparison.where import masked, require_fit
 from ..reports.report import abridged
 from ..settings import settings
-from .copies import fresh_named, guarding_uncopied
+from .copies import fresh_named, guard_uncopied
 from .notices import heard_by, notices
 
 Function = Callable[..., Any]
@@ -54,7 +54,7 @@ def observe(call: Call) -> Leaves:
     copies = fresh_named(call.args, "args")
     containers: Leaves = {}
     original, before = argument_leaves(call.args), argument_leaves(copies, containers)
-    with guarding_uncopied(before, containers), _precision(call):
+    with guard_uncopied(before, containers), _precision(call):
         outputs = call.fn(*copies)
     mutations = _mutations(original, before, argument_leaves(copies))
     if mutations:
@@ -70,7 +70,10 @@ def observe(call: Call) -> Leaves:
 
 
 def differentiate(call: Call) -> Leaves:
-    """As `observe`, from one `jax.vjp` over every inexact argument, with fixed cotangents."""
+    """Gather outputs, mutations and gradients from one `jax.vjp`, with fixed cotangents.
+
+    Every inexact argument is differentiated. The paths are those that `observe` gives.
+    """
     __tracebackhide__ = True
     primals: dict[Path, Any] = {}
     copies = fresh_named(call.args, "args")
@@ -113,12 +116,12 @@ def differentiate(call: Call) -> Leaves:
 
 
 def argument_leaves(args: Sequence[Any], containers: Leaves | None = None) -> Leaves:
-    """The arguments' leaves, under the paths that `observe` gives to mutated ones."""
+    """Return the arguments' leaves, under the paths that `observe` gives to mutated ones."""
     return flatten(tuple(args), ("args",), "args", containers)
 
 
 def output_leaves(outputs: Any) -> Leaves:
-    """A return value's leaves, under the paths that `observe` gives them."""
+    """Return a return value's leaves, under the paths that `observe` gives them."""
     return flatten(outputs, ("output",), "output")
 
 
@@ -137,7 +140,10 @@ def _mutations(original: Leaves, before: Leaves, after: Leaves) -> Leaves:
 
 
 def _refuse_shared(mutations: Leaves, containers: Leaves, args: Sequence[Any]) -> None:
-    """`fresh` passes on a mapping of an unknown class that holds no array, and with it any change to it."""
+    """Raise `TypeError` if the call changed a mapping that the caller holds too.
+
+    `fresh` does not copy a mapping of an unknown class that holds no array.
+    """
     __tracebackhide__ = True
     callers: Leaves = {}
     argument_leaves(args, callers)
@@ -152,7 +158,7 @@ def _refuse_shared(mutations: Leaves, containers: Leaves, args: Sequence[Any]) -
 
 def _has_changed(original: Any, before: Any, after: Any) -> bool:
     if after is before and is_tensor(after):
-        original, after = _stored(original), _stored(after)
+        original, after = _tensor_contents(original), _tensor_contents(after)
     elif after is before and not isinstance(after, (np.ndarray, *MUTABLE_LEAVES)):
         return False
     if isinstance(original, jax.core.Tracer) or isinstance(after, jax.core.Tracer):
@@ -161,8 +167,11 @@ def _has_changed(original: Any, before: Any, after: Any) -> bool:
     return bool(compare_leaves(flatten(after), flatten(original), rtol=0, atol=0, allow_nan=True).bad_leaves)
 
 
-def _stored(tensor: Any) -> Any:
-    """What a tensor holds. A sparse one may be far too large to compare as a dense array."""
+def _tensor_contents(tensor: Any) -> Any:
+    """Return a tensor's contents in a form that can be compared.
+
+    A sparse one may be far too large to compare as a dense array.
+    """
     if tensor.is_meta:
         return tuple(tensor.shape)
     if tensor.is_nested:
@@ -182,7 +191,9 @@ def _takes_cotangent(path: Path, leaf: Leaf) -> bool:
 
 
 def _cotangent(path: Path, output: Any) -> Any:
-    """Uneven weights of both signs: ones would hide any error in an output that sums to a constant.
+    """Return the cotangent of an output: uneven weights of both signs.
+
+    Ones would hide any error in an output that sums to a constant.
 
     Pins depend on these values, so they come from SplitMix64 and not from a library's generator.
     They have 7 significant bits, which bfloat16 holds exactly.

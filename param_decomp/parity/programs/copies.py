@@ -32,7 +32,9 @@ _MOST_SUMMED = 1 << 26
 
 
 def fresh(tree: Tree) -> Tree:
-    """A copy on new buffers, safe to donate or mutate, with each array's kind, sharding and weak type.
+    """Copy a tree to new buffers, which are safe to donate or mutate.
+
+    Each array keeps its kind, sharding and weak type.
 
     Leaves that shared a buffer share one in the copy, so that a step which cannot take them still fails.
     Tied Flax NNX weights stay tied. A PyTorch tensor keeps its strides, `requires_grad` and `.grad`.
@@ -43,7 +45,7 @@ def fresh(tree: Tree) -> Tree:
 
 
 def fresh_named(tree: Any, name: str) -> Any:
-    """`fresh`, for a tree that an error should call `name`."""
+    """Copy a tree as `fresh` does, and call it `name` in any error."""
     __tracebackhide__ = True
     originals: dict[Hashable, Any] = {}
     buffers: dict[Path, Hashable] = {}
@@ -63,8 +65,8 @@ def fresh_named(tree: Any, name: str) -> Any:
             "An earlier step donated the buffer. Build the state anew for each test, "
             "or give the step parity.fresh(state)."
         )
-    copies = dict(zip(originals, _copied(list(originals.values())), strict=True))
-    others = _copied_tensors({id(leaf): leaf for _, leaf in leaves.values() if is_tensor(leaf)})
+    copies = dict(zip(originals, _copy_arrays(list(originals.values())), strict=True))
+    others = _copy_tensors({id(leaf): leaf for _, leaf in leaves.values() if is_tensor(leaf)})
     others |= {id(leaf): copy.copy(leaf) for _, leaf in leaves.values() if isinstance(leaf, MUTABLE_LEAVES)}
     return rebuild(
         tree, lambda path, leaf: copies[buffers[path]] if path in buffers else others.get(id(leaf), leaf)
@@ -72,12 +74,12 @@ def fresh_named(tree: Any, name: str) -> Any:
 
 
 def is_copied(leaf: object) -> bool:
-    """Whether `fresh` gives a new one of this leaf."""
+    """Return whether `fresh` gives a new one of this leaf."""
     return is_array(leaf) or is_tensor(leaf) or isinstance(leaf, MUTABLE_LEAVES)
 
 
 @contextlib.contextmanager
-def guarding_uncopied(leaves: Leaves, containers: Leaves) -> Iterator[None]:
+def guard_uncopied(leaves: Leaves, containers: Leaves) -> Iterator[None]:
     """Raise `TypeError` on leaving the context if an array has changed where no comparison would see it.
 
     That is inside an object that is not a container, or in an attribute of a dataclass that is not among its
@@ -93,27 +95,32 @@ def guarding_uncopied(leaves: Leaves, containers: Leaves) -> Iterator[None]:
             if extra:
                 hidden.append((name, owner, types.SimpleNamespace(**extra)))
     seen: dict[int, bool] = {}
-    watched = [(owner, holding) for name, owner, node in hidden for holding in _holdings(node, name, seen)]
+    watched = [
+        (owner, holder) for name, owner, node in hidden for holder in _find_array_holders(node, name, seen)
+    ]
     yield
     nodes_after = functools.cache(lambda: _current_nodes(containers))
-    for owner, holding in watched:
-        now = _members(holding.node)
-        for key, (value, stamp) in holding.members.items():
-            if now.get(key) is value and _stamp(value) == stamp:
+    for owner, holder in watched:
+        now = _members(holder.node)
+        for key, (value, stamp) in holder.members.items():
+            if now.get(key) is value and _write_stamp(value) == stamp:
                 continue
             # A pytree may give its children keys that are unlike the attributes that hold them. The change
             # is compared if the new value stands at a path where the old one stood.
             paths = [path for path, node in nodes.items() if node.value is value]
             if not any(nodes_after().get(path) is now.get(key) for path in paths):
                 raise TypeError(
-                    f"The function changed {holding.name}{_spelled(holding.node, key)}, inside a "
+                    f"The function changed {holder.name}{_format_key(holder.node, key)}, inside a "
                     f"{type(owner).__name__} that can be neither copied nor compared. Make it a field of a "
                     "dataclass or register it as a pytree, or return the new value."
                 )
 
 
 def _is_child(path: Path, attribute: str, nodes: Leaves) -> bool:
-    """Whether the container at `path` has a child of this name. `nnx.List` keeps its child 0 as "0"."""
+    """Return whether the container at `path` has a child of this name.
+
+    `nnx.List` keeps its child 0 as "0".
+    """
     return (*path, attribute) in nodes or (attribute.isdecimal() and (*path, int(attribute)) in nodes)
 
 
@@ -126,16 +133,19 @@ def _current_nodes(containers: Leaves) -> dict[Path, Any]:
     return {path: node.value for path, node in nodes.items()}
 
 
-class _Holding(NamedTuple):
-    """An object, and those of its members that are or lead to arrays, each with its `_stamp`."""
+class _ArrayHolder(NamedTuple):
+    """An object, and those of its members that are or lead to arrays, each with its `_write_stamp`."""
 
     name: str
     node: Any
     members: dict[Any, tuple[Any, int | None]]
 
 
-def _holdings(node: Any, name: str, seen: dict[int, bool], depth: int = 0) -> list[_Holding]:
-    """Whatever leads to an array from `node`. `seen` tells by id whether an object that was searched does."""
+def _find_array_holders(node: Any, name: str, seen: dict[int, bool], depth: int = 0) -> list[_ArrayHolder]:
+    """Find the objects under `node` that hold an array, directly or not.
+
+    `seen` tells by id whether an object that was already searched does.
+    """
     if id(node) in seen or depth > _DEEPEST or len(seen) > _MOST_SEARCHED:
         return []
     seen[id(node)] = False
@@ -144,16 +154,16 @@ def _holdings(node: Any, name: str, seen: dict[int, bool], depth: int = 0) -> li
         if value is None or isinstance(value, str | int | float):
             continue
         if not (is_array(value) or is_tensor(value)):
-            below += _holdings(value, name + _spelled(node, key), seen, depth + 1)
+            below += _find_array_holders(value, name + _format_key(node, key), seen, depth + 1)
             if not seen.get(id(value)):
                 continue
-        held[key] = value, _stamp(value)
+        held[key] = value, _write_stamp(value)
     seen[id(node)] = bool(held)
-    return [_Holding(name, node, held), *below] if held else []
+    return [_ArrayHolder(name, node, held), *below] if held else []
 
 
 def _members(node: Any) -> dict[Any, Any]:
-    """A container's items, or an object's attributes, those in slots too."""
+    """Return a container's items, or an object's attributes, those in slots too."""
     if isinstance(node, dict):
         return node
     if isinstance(node, SEQUENCES):
@@ -165,12 +175,12 @@ def _members(node: Any) -> dict[Any, Any]:
     return {**(attributes or {}), **(slots or {})}
 
 
-def _spelled(node: Any, key: Any) -> str:
+def _format_key(node: Any, key: Any) -> str:
     return f"[{key!r}]" if isinstance(node, (dict, *SEQUENCES)) else f".{key}"
 
 
-def _stamp(value: Any) -> int | None:
-    """A number that changes when an array is written to."""
+def _write_stamp(value: Any) -> int | None:
+    """Return a number that changes when an array is written to."""
     if is_tensor(value):
         return None if value.is_inference() else int(value._version)
     if isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MOST_SUMMED:
@@ -179,7 +189,7 @@ def _stamp(value: Any) -> int | None:
 
 
 def _buffer(array: np.ndarray | jax.Array) -> Hashable:
-    """Equal for arrays that are one and the same view of one buffer."""
+    """Return a key that is equal for arrays that are the same view of the same buffer."""
     if not array.size:
         return id(array)
     if isinstance(array, np.ndarray):
@@ -189,7 +199,7 @@ def _buffer(array: np.ndarray | jax.Array) -> Hashable:
 
 
 def pointers(array: jax.Array) -> tuple[int, ...]:
-    """Where each of an array's shards lies; nothing if its device does not say."""
+    """Return the address of each of an array's shards, or nothing if its device does not say."""
     # Asking a pending array for its pointer waits with the GIL held, which a host callback may need.
     array.block_until_ready()
     is_whole = len(array.sharding.device_set) == 1
@@ -200,7 +210,7 @@ def pointers(array: jax.Array) -> tuple[int, ...]:
         return ()
 
 
-def _copied(arrays: list[Any]) -> list[Any]:
+def _copy_arrays(arrays: list[Any]) -> list[Any]:
     simple = [
         isinstance(x, jax.Array) and len(x.sharding.device_set) == 1 and isinstance(x.dtype, np.dtype)
         for x in arrays
@@ -213,8 +223,11 @@ def _copied(arrays: list[Any]) -> list[Any]:
     ]
 
 
-def _copied_tensors(tensors: dict[int, Any]) -> dict[int, Any]:
-    """Copies outside the caller's autograd graph, by the same keys. Views of one storage still share one."""
+def _copy_tensors(tensors: dict[int, Any]) -> dict[int, Any]:
+    """Copy tensors out of the caller's autograd graph, under the same keys.
+
+    Views of one storage still share one.
+    """
     if not tensors:
         return {}
     torch = sys.modules["torch"]

@@ -51,7 +51,7 @@ class JaxPrimitive:
 
     primitive: Any
     settings: Any = dataclasses.field(compare=False)
-    described: str  # The settings as text, since in some versions they cannot be compared.
+    settings_text: str  # The settings as text, since in some versions they cannot be compared.
 
     @classmethod
     def of(cls, eqn: Any) -> "JaxPrimitive":
@@ -67,8 +67,8 @@ class JaxPrimitive:
         return self.settings.manager  # type: ignore[no-any-return]
 
 
-def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr and the values of its constants, whether it came open or closed."""
+def jaxpr_and_consts(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """Return a jaxpr and the values of its constants, whether it came open or closed."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
@@ -77,7 +77,7 @@ def is_literal(atom: Any) -> bool:
 
 
 def is_unreduced(aval: Any) -> bool:
-    """Whether each device holds only its part of a sum, under explicit sharding or inside `shard_map`."""
+    """Return whether each device holds only part of a sum, under explicit sharding or in `shard_map`."""
     spec = getattr(getattr(aval, "sharding", None), "spec", None)
     return any(
         getattr(holder, "unreduced", None) for holder in (spec, getattr(aval, "manual_axis_type", None))
@@ -85,12 +85,12 @@ def is_unreduced(aval: Any) -> bool:
 
 
 def is_reduced(aval: Any) -> bool:
-    """Whether a value inside `shard_map` has the type whose gradient is unreduced."""
+    """Return whether a value inside `shard_map` has the type whose gradient is unreduced."""
     return bool(getattr(getattr(aval, "manual_axis_type", None), "reduced", None))
 
 
 def sub_programs(eqn: Any) -> list[Any]:
-    """Every jaxpr among an equation's parameters."""
+    """Return every jaxpr among an equation's parameters."""
 
     def within(value: Any) -> Iterator[Any]:
         if hasattr(value, "eqns"):
@@ -109,8 +109,11 @@ def has_custom_vjp(jaxpr: Any) -> bool:
     )
 
 
-def called(eqn: Any) -> tuple[Any, Sequence[int]] | None:
-    """For an equation that only calls a jaxpr: that jaxpr, and which of the operands it takes."""
+def called_jaxpr(eqn: Any) -> tuple[Any, Sequence[int]] | None:
+    """Return the jaxpr that an equation calls, and which operands it passes.
+
+    Returns None if the equation does more than call one.
+    """
     name, params, count = eqn.primitive.name, eqn.params, len(eqn.invars)
     if name in CALLS and hasattr(params.get(CALLS[name]), "eqns"):
         return params[CALLS[name]], range(count)
@@ -130,7 +133,7 @@ def _raises_for_equinox(branch: Any) -> bool:
 
 
 def scan_counts(eqn: Any) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are the carry."""
+    """Count a scan's constant operands, and those of its carry."""
     if "num_consts" in eqn.params:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()
@@ -138,7 +141,7 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
 
 
 def shard_map_options(eqn: Any) -> dict[str, Any]:
-    """The keywords with which `jax.shard_map` makes this equation."""
+    """Return the keywords with which `jax.shard_map` makes this equation."""
     params = eqn.params
     manual = params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
     specs = {key: tuple(params[key]) for key in ("in_specs", "out_specs")}
@@ -151,14 +154,15 @@ def shard_map_options(eqn: Any) -> dict[str, Any]:
 
 
 def frames(eqn: Any) -> Iterator[tuple[CodeType, int, int]]:
-    """The code, line and instruction of each Python frame that made an equation, innermost first."""
+    """Yield the code, line and instruction of each Python frame that made an equation, innermost first."""
     if traceback := eqn.source_info.traceback:
         for code, instruction in zip(*traceback.raw_frames(), strict=True):
             yield code, traceback.code_addr2line(code, instruction), instruction
 
 
 def without_refs(jaxpr: Any) -> tuple[Any, list[Any]]:
-    """The jaxpr with its `jax.Ref`s turned into values, and the present values of those it closes over.
+    """Return the jaxpr with its `jax.Ref`s turned into values, and the current values of those it closes
+    over.
 
     Each of those adds an input and an output at the end.
     """
@@ -177,7 +181,7 @@ def _has_refs(jaxpr: Any) -> bool:
 
 
 def target_of(name: str, params: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
-    """What an operation calls, and with which keywords: an FFI call's target, or else its primitive."""
+    """Return what an operation calls, and with which keywords: an FFI target, or else its primitive."""
     if name != "ffi_call":
         return name, params
     # JAX wraps an array or a dict among the attributes, to make it hashable.
@@ -185,25 +189,25 @@ def target_of(name: str, params: Mapping[str, Any]) -> tuple[str, Mapping[str, A
 
 
 def own_implementation(primitive: Any, params: Mapping[str, Any]) -> Callable[..., Any]:
-    """The JAX function that a library gave its primitive, for when it is called outside `jit`."""
+    """Return the JAX function that a library gave its primitive, for when it is called outside `jit`."""
     return functools.partial(primitive.primitive.impl, **params)
 
 
 def sparse_implementation(name: str, params: Mapping[str, Any]) -> Callable[..., Any]:
-    """The dense operations that `jax.experimental.sparse` lowers one of its primitives to."""
+    """Return the dense operations that `jax.experimental.sparse` lowers one of its primitives to."""
     module = importlib.import_module(f"jax.experimental.sparse.{name.partition('_')[0]}")
     return functools.partial(getattr(module, f"_{name}_impl"), **params)
 
 
 def gamma_sampler(key: Any, shape: Any, *, log_space: bool, **others: Any) -> Any:
-    """The rejection sampler that `random_gamma` is lowered to."""
+    """Return the rejection sampler that `random_gamma` is lowered to."""
     module = sys.modules[jax.random.gamma.__module__]
     sampler = getattr(module, "_gamma_impl_local", None) or module._gamma_impl
     return sampler(key, shape, log_space=log_space, use_vmap=True)
 
 
 def expansion(primitive: Any, params: Mapping[str, Any]) -> Callable[..., Any]:
-    """The ordinary operations that one of `jax.experimental.hijax` stands for."""
+    """Return a function of the ordinary operations that a `jax.experimental.hijax` primitive stands for."""
     return functools.partial(primitive.primitive.to_lojax, **params)
 
 
@@ -221,24 +225,24 @@ def as_high_level(function: Callable[..., Any], *operands: Any) -> Any:
     return type("HighLevel", (base,), members)(*given)(*operands)
 
 
-def gathered_invariant(value: Any, axis: str) -> Any:
-    """An `all_gather` whose result is known to be the same on every device."""
+def all_gather_invariant(value: Any, axis: str) -> Any:
+    """Do an `all_gather` whose result is known to be the same on every device."""
     gather = getattr(private("lax.parallel"), "all_gather_invariant", None)
     return (gather or functools.partial(private("lax.parallel.all_gather"), to="invarying"))(value, axis)
 
 
 def private(path: str) -> Any:
-    """Something that JAX does not export from the same place in every version, as `pjit.reshard`."""
+    """Import something that JAX does not export from one place in every version, such as `pjit.reshard`."""
     return pkgutil.resolve_name(f"jax._src.{path}")
 
 
 def primitives() -> dict[str, Any]:
-    """Every primitive that this process has made so far, by name. JAX keeps no list of them."""
+    """Return every primitive that this process has made so far, by name. JAX keeps no list of them."""
     return {each.name: each for each in gc.get_objects() if issubclass(type(each), Primitive)}
 
 
 def interpreted_kernel(params: Mapping[str, Any]) -> Callable[..., Any]:
-    """The loop over its grid that a `pallas_call` becomes in interpret mode."""
+    """Return the loop over its grid that a `pallas_call` becomes in interpret mode."""
     from jax._src.pallas.hlo_interpreter import pallas_call_hlo_interpret
 
     return functools.partial(
@@ -247,7 +251,10 @@ def interpreted_kernel(params: Mapping[str, Any]) -> Callable[..., Any]:
 
 
 def bind_gloo_to(address: str) -> None:
-    """gloo listens at whatever address the host's name has, and JAX has no setting for that."""
+    """Make gloo listen at `address`.
+
+    It would use whatever address the host's name has, and JAX has no setting for that.
+    """
     bindings: Any = importlib.import_module("jaxlib._jax")
     bindings.make_gloo_tcp_collectives = functools.partial(
         bindings.make_gloo_tcp_collectives, hostname=address
@@ -256,7 +263,7 @@ def bind_gloo_to(address: str) -> None:
 
 @functools.cache
 def known_options(*wanted: tuple[str, Any]) -> dict[str, Any]:
-    """Those of the wanted compiler options that this jaxlib accepts."""
+    """Return those of the wanted compiler options that this jaxlib accepts."""
     lowered = jax.jit(lambda: ()).lower()
     try:
         lowered.compile(compiler_options=dict(wanted))

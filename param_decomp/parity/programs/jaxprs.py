@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from . import jax_internals
-from .jax_internals import JaxPrimitive, opened
+from .jax_internals import JaxPrimitive, jaxpr_and_consts
 from .program import Block, Op, Var
-from .repeats import Rolled, rolled
+from .repeats import ScanEquation, roll_repeated_calls
 from .source import Source, is_users
 
 Definitions = Callable[[Op], Callable[..., Any] | None]
@@ -20,7 +20,9 @@ Definitions = Callable[[Op], Callable[..., Any] | None]
 def from_jaxpr(
     jaxpr: Any, definitions: Definitions | None = None, *, roll: bool = False, keep_dead: bool = False
 ) -> tuple[Block, list[Any]]:
-    """The block for a traced function, and its constants, which are inputs after the function's own.
+    """Convert a jaxpr to a block, and return that with its constants.
+
+    These are inputs after the function's own.
 
     With `roll`, a chain of calls of one jitted function becomes a scan.
     """
@@ -32,22 +34,25 @@ def from_jaxpr(
 
 
 class _Reader:
-    """`callers` are the equations around the one that is being read, outermost first."""
+    """Converts jaxprs to blocks.
+
+    In each method, `callers` are the equations around the current one, outermost first.
+    """
 
     def __init__(self, definitions: Definitions | None, roll: bool, keep_dead: bool) -> None:
         self.definitions, self.roll, self.keep_dead = definitions, roll, keep_dead
         self.constants: dict[int, tuple[Var, Any]] = {}
 
     def block(self, jaxpr: Any, given: Sequence[Var], callers: tuple[Any, ...]) -> Block:
-        """The first inputs of the jaxpr are the `given` variables of the blocks around it."""
-        inputs = [_var(var.aval) for var in opened(jaxpr)[0].invars[len(given) :]]
+        """Convert a jaxpr whose first inputs are the `given` variables of the blocks around it."""
+        inputs = [_var(var.aval) for var in jaxpr_and_consts(jaxpr)[0].invars[len(given) :]]
         ops: list[Op] = []
         outputs = self.inline(jaxpr, [*given, *inputs], callers, ops)
-        return Block(inputs, ops if self.keep_dead else _needed(ops, outputs), outputs)
+        return Block(inputs, ops if self.keep_dead else _drop_dead_ops(ops, outputs), outputs)
 
     def inline(self, closed: Any, given: Sequence[Var], callers: tuple[Any, ...], ops: list[Op]) -> list[Var]:
         """Append a jaxpr's operations to `ops`, and return its outputs."""
-        jaxpr, values = opened(closed)
+        jaxpr, values = jaxpr_and_consts(closed)
         names = dict(zip(jaxpr.invars, given, strict=True))
         for var, value in zip(jaxpr.constvars, values, strict=True):
             names[var] = self.constants.setdefault(id(value), (_var(var.aval), value))[0]
@@ -55,15 +60,15 @@ class _Reader:
         def read(atom: Any) -> Var:
             return _var(atom.aval, atom.val) if jax_internals.is_literal(atom) else names[atom]
 
-        for eqn in rolled(jaxpr) if self.roll and not callers else jaxpr.eqns:
+        for eqn in roll_repeated_calls(jaxpr) if self.roll and not callers else jaxpr.eqns:
             operands = [read(atom) for atom in eqn.invars]
             names.update(zip(eqn.outvars, self.results(eqn, operands, callers, ops), strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def results(self, eqn: Any, operands: list[Var], callers: tuple[Any, ...], ops: list[Op]) -> list[Var]:
-        if isinstance(eqn, Rolled):
+        if isinstance(eqn, ScanEquation):
             return self.inline(eqn.jaxpr, operands, callers, ops)
-        if call := jax_internals.called(eqn):
+        if call := jax_internals.called_jaxpr(eqn):
             return self.inline(call[0], [operands[i] for i in call[1]], (*callers, eqn), ops)
         op = self.operation(eqn, operands, callers)
         if self.definitions and (function := self.definitions(op)):
@@ -122,8 +127,11 @@ def _defining_jaxpr(op: Op, function: Callable[..., Any]) -> Any:
     return jax_internals.without_refs(jaxpr)[0]
 
 
-def _needed(ops: list[Op], outputs: list[Var]) -> list[Op]:
-    """Prints and logging callbacks change no value, so they go too, and are not repeated."""
+def _drop_dead_ops(ops: list[Op], outputs: list[Var]) -> list[Op]:
+    """Drop the operations that no output depends on.
+
+    That includes prints and logging callbacks, which are then not repeated.
+    """
     live, kept = set(outputs), []
     for op in reversed(ops):
         if not live.isdisjoint(op.outputs):
@@ -133,13 +141,17 @@ def _needed(ops: list[Op], outputs: list[Var]) -> list[Op]:
 
 
 def _stack(eqns: Sequence[Any]) -> list[Source]:
-    """The user's lines behind the last of some nested equations, innermost first."""
+    """Return the user's lines behind the last of some nested equations, innermost first."""
     lines = [line for eqn in reversed(eqns) for line in _user_lines(eqn, bounded=True)]
     return lines or _user_lines(eqns[0], bounded=False)
 
 
 def _user_lines(eqn: Any, bounded: bool) -> list[Source]:
-    """JAX caches a jitted function's trace, so the frames beyond it may be those of an unrelated caller."""
+    """Return the user's lines behind an equation.
+
+    With `bounded`, stop where its trace began: JAX caches a jitted function's trace, so the frames beyond may
+    be those of an unrelated caller.
+    """
     lines = []
     for code, line, instruction in jax_internals.frames(eqn):
         if is_users(code.co_filename):

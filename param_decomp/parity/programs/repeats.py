@@ -21,7 +21,7 @@ _LEAST_EQUATIONS = 32
 _MOST_STACKED = 1 << 24
 
 
-class Rolled(NamedTuple):
+class ScanEquation(NamedTuple):
     """A jaxpr that stands in for several equations."""
 
     jaxpr: Any
@@ -37,46 +37,46 @@ class _Chain:
     results: set[Any]  # Of the calls, and of whatever waits for them.
     waiting: list[Any] = dataclasses.field(default_factory=list)
 
-    def feeds(self, eqn: Any) -> list[int]:
+    def dependent_operands(self, eqn: Any) -> list[int]:
         return [
             i
             for i, atom in enumerate(eqn.invars)
             if not jax_internals.is_literal(atom) and atom in self.results
         ]
 
-    def goes_on_with(self, eqn: Any) -> bool:
+    def is_continued_by(self, eqn: Any) -> bool:
         if _callee(eqn) is not _callee(self.calls[0]):
             return False
         wiring = _wiring(self.calls[-1], eqn)
         is_regular = len(self.calls) == 1 or wiring == _wiring(*self.calls[:2])
-        return bool(wiring) and is_regular and list(wiring) == self.feeds(eqn)
+        return bool(wiring) and is_regular and list(wiring) == self.dependent_operands(eqn)
 
 
-def rolled(jaxpr: Any) -> Iterator[Any]:
-    """An open jaxpr's equations in an order that can run, with a `Rolled` for each chain of calls."""
+def roll_repeated_calls(jaxpr: Any) -> Iterator[Any]:
+    """Yield an open jaxpr's equations in a valid order, with one `ScanEquation` for each chain of calls."""
     atoms = (*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars))
-    return _scheduled(jaxpr.eqns, collections.Counter(a for a in atoms if not jax_internals.is_literal(a)))
+    return _schedule(jaxpr.eqns, collections.Counter(a for a in atoms if not jax_internals.is_literal(a)))
 
 
-def _scheduled(eqns: Sequence[Any], reads: collections.Counter[Any]) -> Iterator[Any]:
+def _schedule(eqns: Sequence[Any], reads: collections.Counter[Any]) -> Iterator[Any]:
     counts = collections.Counter(id(callee) for callee in map(_callee, eqns) if callee is not None)
     chain: _Chain | None = None
     for eqn in eqns:
-        if chain and chain.goes_on_with(eqn):
+        if chain and chain.is_continued_by(eqn):
             chain.calls.append(eqn)
         elif counts[id(_callee(eqn))] > 1:
-            yield from _ended(chain, reads)
+            yield from _chain_equations(chain, reads)
             chain = _Chain([eqn], set())
-        elif chain and chain.feeds(eqn):
+        elif chain and chain.dependent_operands(eqn):
             chain.waiting.append(eqn)
         else:
             yield eqn
             continue
         chain.results.update(eqn.outvars)
-    yield from _ended(chain, reads)
+    yield from _chain_equations(chain, reads)
 
 
-def _ended(chain: _Chain | None, reads: collections.Counter[Any]) -> list[Any]:
+def _chain_equations(chain: _Chain | None, reads: collections.Counter[Any]) -> list[Any]:
     if chain is None:
         return []
     scan = _as_scan(chain.calls, reads) if len(chain.calls) > 1 else None
@@ -84,7 +84,7 @@ def _ended(chain: _Chain | None, reads: collections.Counter[Any]) -> list[Any]:
 
 
 def _callee(eqn: Any) -> Any:
-    call = jax_internals.called(eqn) if eqn.primitive.name == "jit" else None
+    call = jax_internals.called_jaxpr(eqn) if eqn.primitive.name == "jit" else None
     return call[0] if call and _length(call[0]) >= _LEAST_EQUATIONS else None
 
 
@@ -93,13 +93,16 @@ def _length(jaxpr: Any) -> int:
 
 
 def _wiring(earlier: Any, later: Any) -> dict[int, int]:
-    """For each operand of the later call that is a result of the earlier, which result."""
+    """Map each operand of the later call that is a result of the earlier one to the index of that result."""
     results = {id(var): i for i, var in enumerate(earlier.outvars)}
     return {i: results[id(atom)] for i, atom in enumerate(later.invars) if id(atom) in results}
 
 
-def _as_scan(calls: Sequence[Any], reads: collections.Counter[Any]) -> Rolled | None:
-    """The calls as one scan, which carries what each passes to the next; None if that would copy too much."""
+def _as_scan(calls: Sequence[Any], reads: collections.Counter[Any]) -> ScanEquation | None:
+    """Turn the calls into one scan, which carries what each passes to the next.
+
+    Returns None if that would copy too much.
+    """
     first, wiring = calls[0], _wiring(*calls[:2])
     primitive = jax_internals.JaxPrimitive.of(first)
     operands = list(zip(*(call.invars for call in calls), strict=True))
@@ -127,7 +130,7 @@ def _as_scan(calls: Sequence[Any], reads: collections.Counter[Any]) -> Rolled | 
     start, *columns = ([atom.aval for atom in atoms] for atoms in given)
     with primitive.context():
         jaxpr = jax.make_jaxpr(scan)(start, columns)
-    return Rolled(
+    return ScanEquation(
         jaxpr,
         [atom for atoms in given for atom in atoms],
         [*(results[k][-1] for k in last), *(var for k in kept for var in results[k])],

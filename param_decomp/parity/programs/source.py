@@ -26,7 +26,7 @@ class Source:
 
     @property
     def position(self) -> str:
-        """`file:line`, relative to the working folder where the file lies under it."""
+        """Return `file:line`, relative to the working folder if the file lies under it."""
         return f"{shown(Path(self.file))}:{self.line}"
 
     def __str__(self) -> str:
@@ -35,7 +35,7 @@ class Source:
 
 @functools.cache
 def is_users(file: str) -> bool:
-    """Whether a file is none of ours, the standard library's, or a framework's."""
+    """Return whether a file is the user's, and not ours, the standard library's or a known library's."""
     path = Path(file)
     for marker in ("site-packages", "dist-packages"):
         if marker in path.parts[:-1]:

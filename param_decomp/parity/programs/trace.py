@@ -17,14 +17,14 @@ from .calls import Call, differentiate, observe
 from .jax_internals import has_custom_vjp, is_unreduced, without_refs
 from .jaxprs import Definitions, from_jaxpr
 from .program import Program
-from .pytorch.deck import Deck, NotRecorded
+from .pytorch.recordings import NotRecorded, Recordings
 from .source import Source, is_users
 
 NARROWED = "narrowed argument"
-"""The name that marks a 64-bit argument as rounded to 32 bits on entry."""
+"""The `checkpoint_name` of a 64-bit argument that is rounded to 32 bits on entry."""
 
 
-_Traced = tuple[Any, dict[Path, Any], dict[Path, str]]
+_TraceResult = tuple[Any, dict[Path, Any], dict[Path, str]]
 """A jaxpr, the arrays that it takes, and the names of its outputs."""
 
 
@@ -42,14 +42,14 @@ class _HasCompilerOptions(Untraceable):
 
 def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program:
     """Trace a call without touching its arguments. Raises `Untraceable`."""
-    x64, deck = x64 or bool(jax.config.read("jax_enable_x64")), Deck()
+    x64, recordings = x64 or bool(jax.config.read("jax_enable_x64")), Recordings()
     with jax.enable_x64(x64), jax.transfer_guard("allow"), jax.check_tracer_leaks(False), muted():
         try:
-            jaxpr, arrays, names = _any_jaxpr(call, deck)
+            jaxpr, arrays, names = _make_jaxpr_with_fallbacks(call, recordings)
         except NotRecorded:
-            with _running_users_code(), deck.recording():
+            with _convert_user_errors(), recordings.record():
                 differentiate(call) if call.grad else observe(call)
-            jaxpr, arrays, names = _any_jaxpr(call, deck)
+            jaxpr, arrays, names = _make_jaxpr_with_fallbacks(call, recordings)
         jaxpr, held = without_refs(jaxpr)
 
     def program(roll: bool) -> Program:
@@ -57,7 +57,7 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
             block, constants = from_jaxpr(jaxpr, definitions, roll=roll)
         if any(is_unreduced(var.type) for op in block.walk() for var in op.outputs):
             raise Untraceable("JAX allows only linear operations on an unreduced value, and noise is not one")
-        deck.label(block)
+        recordings.label(block)
         # nnx.jit puts a new tracer in every variable, and most of them are only the argument itself.
         given = {("args", *path): var for path, var in zip(arrays, block.inputs, strict=False)}
         kept = {path: i for i, path in enumerate(names) if block.outputs[i] is not given.get(path)}
@@ -65,24 +65,24 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
         unroll = (lambda: program(roll=False)) if roll else None
         inputs, masks = [*arrays.values(), *held, *constants], tuple(call.where.values())
         return Program(
-            block, inputs, len(arrays), {p: names[p] for p in kept}, x64, unroll, masks, deck.weights
+            block, inputs, len(arrays), {p: names[p] for p in kept}, x64, unroll, masks, recordings.weights
         )
 
     return program(roll=True)
 
 
 def first_line(error: BaseException) -> str:
-    """An exception in one line."""
+    """Format an exception as one line."""
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}".rstrip(".: ")
 
 
 @contextlib.contextmanager
-def _running_users_code() -> Iterator[None]:
+def _convert_user_errors() -> Iterator[None]:
     try:
         yield
     except NotRecorded:
         raise
-    except Exception as error:  # The function has run on real arrays, so it is being watched that it refuses.
+    except Exception as error:  # The function has run on real arrays, so what it refuses is tracing.
         # JAX raises a plain ValueError for this, so only its text tells.
         has_options = isinstance(error, ValueError) and "compiler_options" in str(error)
         kind = _HasCompilerOptions if has_options else Untraceable
@@ -90,38 +90,41 @@ def _running_users_code() -> Iterator[None]:
 
 
 def _advice(error: Exception) -> str:
-    """The user's line that refused, and the usual remedy for it."""
+    """Return the user's line that refused, and the usual remedy for it."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     place = "".join(f" at {Source(x.filename, x.lineno or 0, '').position}" for x in frames[-1:])
-    remedy = "; if a NumPy array is indexed there, make it a JAX array with jnp.asarray"
-    return place + remedy * isinstance(error, jax.errors.TracerArrayConversionError)
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        return f"{place}; if a NumPy array is indexed there, make it a JAX array with jnp.asarray"
+    return place
 
 
-def _any_jaxpr(call: Call, deck: Deck) -> _Traced:
+def _make_jaxpr_with_fallbacks(call: Call, recordings: Recordings) -> _TraceResult:
     try:
-        return _jaxpr(call, deck, integers=True)
+        return _make_jaxpr(call, recordings, integers=True)
     except Untraceable as error:
         if isinstance(error, _HasCompilerOptions) and hasattr(call.fn, "__wrapped__"):
             # JAX cannot nest a jit that has options, but it can trace the function inside.
-            return _any_jaxpr(dataclasses.replace(call, fn=call.fn.__wrapped__), deck)
+            return _make_jaxpr_with_fallbacks(dataclasses.replace(call, fn=call.fn.__wrapped__), recordings)
         try:
             # Integers that index a NumPy table or steer Python can stay concrete, as they have no noise.
-            return _jaxpr(call, deck, integers=False)
+            return _make_jaxpr(call, recordings, integers=False)
         except Untraceable:
             raise error from None
 
 
-def _jaxpr(call: Call, deck: Deck, integers: bool, forward_only: bool = False) -> _Traced:
+def _make_jaxpr(
+    call: Call, recordings: Recordings, integers: bool, forward_only: bool = False
+) -> _TraceResult:
     arrays: dict[Path, Any] = {}
     names: dict[Path, str] = {}
 
     def collect(path: Path, leaf: Any) -> Any:
         if _is_numeric(leaf) and (integers or is_inexact(leaf.dtype)):
-            arrays[path] = _accepted(leaf)
+            arrays[path] = _require_jax_type(leaf)
         return leaf
 
-    def guarded(*args: Any) -> Any:
-        with _running_users_code(), deck.playing(forward_only):
+    def call_user_function(*args: Any) -> Any:
+        with _convert_user_errors(), recordings.replay(forward_only):
             return call.fn(*args)
 
     def program(*values: Any) -> list[Any]:
@@ -129,15 +132,17 @@ def _jaxpr(call: Call, deck: Deck, integers: bool, forward_only: bool = False) -
             path: checkpoint_name(value, NARROWED) if _is_rounded(array, value.dtype) else value
             for (path, array), value in zip(arrays.items(), values, strict=True)
         }
-        traced = dataclasses.replace(call, fn=guarded, args=rebuild(call.args, given.get))
+        traced = dataclasses.replace(call, fn=call_user_function, args=rebuild(call.args, given.get))
         leaves = differentiate(traced) if is_one_pass else observe(traced)
         names.update((path, leaf.name) for path, leaf in leaves.items() if _is_numeric(leaf.value))
-        return [_accepted(leaves[path].value) for path in names]
+        return [_require_jax_type(leaves[path].value) for path in names]
 
     rebuild(call.args, collect)
     # One forward pass serves outputs and gradients, but a custom_vjp's forward rule need not be its function.
     plain = dataclasses.replace(call, grad=False)
-    is_one_pass = call.grad and not has_custom_vjp(_jaxpr(plain, deck, integers, forward_only=True)[0])
+    is_one_pass = call.grad and not has_custom_vjp(
+        _make_jaxpr(plain, recordings, integers, forward_only=True)[0]
+    )
     try:
         return jax.make_jaxpr(program)(*arrays.values()), arrays, names
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -145,7 +150,7 @@ def _jaxpr(call: Call, deck: Deck, integers: bool, forward_only: bool = False) -
         raise Untraceable(first_line(error)) from None
 
 
-def _accepted(array: Any) -> Any:
+def _require_jax_type(array: Any) -> Any:
     try:
         jax.typeof(array)
     except (TypeError, ValueError):

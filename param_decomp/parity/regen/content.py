@@ -21,7 +21,7 @@ from ..files.pin_format import PinRecord, decode, encode
 from ..noise.baseline import Baseline
 from ..noise.constants import with_constants
 from ..noise.levels import Noise
-from ..pins.arguments import are_plain, restored, structure_changes
+from ..pins.arguments import are_plain, restore_arguments, structure_changes
 from ..pins.case import Case, is_x64_on, x64_as
 from ..pins.pin import machine_note
 from ..processes.machine import describe
@@ -183,7 +183,7 @@ def _on_old_inputs(
         return "they do not fit its arguments"
     try:
         with x64_as(record.x64):
-            args = restored(case.args, record.inputs) if record.has_inputs else case.args
+            args = restore_arguments(case.args, record.inputs) if record.has_inputs else case.args
             return judge(
                 Side(case.reference, args, record.options),
                 record.baseline,

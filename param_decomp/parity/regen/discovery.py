@@ -60,7 +60,7 @@ class Discovery:
 
 
 @contextlib.contextmanager
-def discovered() -> Iterator[Discovery]:
+def discover_generators() -> Iterator[Discovery]:
     """Import the project's generator modules, each once. Enter this before importing JAX.
 
     The context works in the project's root, so that a generator which opens a relative path gives one pin
@@ -85,16 +85,16 @@ def _discover(project: Settings, start: Path) -> Discovery:
     for folder, files in _generator_files(project):
         folders.add(folder)
         for file in files:
-            if file not in errors and file not in modules.refreshed():
+            if file not in errors and file not in modules.by_file():
                 try:
                     _import(file, root)
                 except USER_ERRORS as error:  # Importing a generator's module runs the user's code.
                     errors[file] = error
     # This imports JAX, so it waits until the project's conftest.py has had its chance to set JAX up.
-    from ..pins.generator import registered
+    from ..pins.generator import registered_pins
 
-    ours = {file: module for file, module in modules.refreshed().items() if _is_within(file, folders)}
-    pins = [pin for module in ours.values() for pin in registered(module)]
+    ours = {file: module for file, module in modules.by_file().items() if _is_within(file, folders)}
+    pins = [pin for module in ours.values() for pin in registered_pins(module)]
     folders |= {pin.file.parents[2] for pin in pins}
     pins.sort(key=lambda pin: (pin.name, pin.file))
     errors = dict(sorted(errors.items()))
@@ -132,14 +132,14 @@ class _Collector:
             try:
                 _ = collector.obj
             except USER_ERRORS as error:  # Importing a test file runs the user's code.
-                self.errors[collector.path] = _unwrapped(error)
+                self.errors[collector.path] = _unwrap_error(error)
         return pytest.CollectReport(collector.nodeid, "passed", None, [])
 
     def pytest_exception_interact(self, node: pytest.Collector, call: pytest.CallInfo[Any]) -> None:
-        """A folder fails to collect when its conftest.py does."""
+        """Record the error of a folder that fails to collect, as it does when its conftest.py fails."""
         if call.excinfo is not None:
             error = call.excinfo.value
-            self.errors[getattr(error, "path", None) or node.path] = _unwrapped(error)
+            self.errors[getattr(error, "path", None) or node.path] = _unwrap_error(error)
 
     def pytest_collection_finish(self) -> None:
         self.import_path, self.environment = list(sys.path), dict(os.environ)
@@ -169,8 +169,8 @@ def _collect(root: Path, extra_paths: Sequence[Path]) -> _Collector:
     return collection
 
 
-def _unwrapped(error: BaseException) -> BaseException:
-    """The user's own error, from inside the one that pytest raises about it."""
+def _unwrap_error(error: BaseException) -> BaseException:
+    """Return the user's own error, from inside the one that pytest raises about it."""
     is_wrapper = type(error).__module__.startswith("_pytest") and isinstance(error, Exception)
     return (getattr(error, "cause", None) or error.__cause__ or error) if is_wrapper else error
 
@@ -182,7 +182,7 @@ class _Modules:
         self._names: set[str] = set()
         self._files: dict[Path, dict[str, object]] = {}
 
-    def refreshed(self) -> dict[Path, dict[str, object]]:
+    def by_file(self) -> dict[Path, dict[str, object]]:
         for name, module in list(sys.modules.items()):
             if name not in self._names:
                 self._names.add(name)
@@ -214,12 +214,12 @@ def _is_relevant(file: Path, signs: re.Pattern[bytes] = _RELEVANT) -> bool:
 
 
 def _hides_generator(file: Path, error: BaseException) -> bool:
-    """Whether the file that failed defines one, or a module does that it was importing at the time."""
+    """Return whether the file that failed defines one, or a module does that it was importing at the time."""
     return any(_is_relevant(path, _DEFINES) for path in {file, *files_in(error)})
 
 
 def files_in(error: BaseException) -> set[Path]:
-    """The user's modules that the error passed through, or that could not be parsed."""
+    """Return the user's modules that the error passed through, or that could not be parsed."""
     names = [
         frame.filename for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"
     ]
@@ -228,7 +228,7 @@ def files_in(error: BaseException) -> set[Path]:
 
 
 def _generator_files(project: Settings) -> Iterator[tuple[Path, list[Path]]]:
-    """Each folder at or under those of the `generators` setting, with its files that may define one."""
+    """Yield each folder at or under those of the `generators` setting, with its files that may define one."""
     for name in project.generators:
         top = (project.root / name).resolve()
         if not top.is_dir() and project.generators != Settings.generators:
@@ -263,7 +263,7 @@ def _import(file: Path, root: Path) -> None:
 
 
 def _leads_to(name: str, file: Path) -> bool:
-    """Whether importing `name` would run `file`. Nothing is imported to find out."""
+    """Return whether importing `name` would run `file`. Nothing is imported to find out."""
     spec, places = None, None
     parts = name.split(".")
     for depth, part in enumerate(parts, start=1):
@@ -275,8 +275,9 @@ def _leads_to(name: str, file: Path) -> bool:
     return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == file
 
 
-def excuse(error: BaseException, root: Path) -> str | None:
-    """The reason, if the generator skipped itself or needs an extra that is not installed.
+def skip_reason(error: BaseException, root: Path) -> str | None:
+    """Return the reason if the generator skipped itself or needs an extra that is not installed, and else
+    None.
 
     Only what pyproject.toml declares optional counts. Any other module that is missing may be the
     project's own, renamed or deleted, and that is how generators rot.
@@ -288,12 +289,12 @@ def excuse(error: BaseException, root: Path) -> str | None:
     return f"it needs {package}, from the extra {' or '.join(map(repr, extras))}" if extras else None
 
 
-def explanation(error: BaseException) -> str:
-    """The error with the user's own frames, and none of ours, pytest's or the import system's."""
+def format_user_error(error: BaseException) -> str:
+    """Format an error with the user's own frames, and none of ours, pytest's or the import system's."""
     if isinstance(error, UnusableError | pytest.Collector.CollectError):
         return str(error)
     described = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in described.stack if not _is_machinery(frame.filename)]
+    frames = [frame for frame in described.stack if not _is_internal(frame.filename)]
     # A library's frames below the last of the user's say little, and there can be dozens.
     while len(frames) > 1 and "site-packages" in frames[-1].filename:
         frames.pop()
@@ -307,12 +308,12 @@ def explanation(error: BaseException) -> str:
     return "".join(lines).rstrip()
 
 
-def _is_machinery(file: str) -> bool:
+def _is_internal(file: str) -> bool:
     return file.startswith((_FRAMEWORK, "<frozen")) or bool(re.search(r"[/\\](_pytest|importlib)[/\\]", file))
 
 
 def _absent_package(error: BaseException) -> str | None:
-    """The top-level package that an import did not find at all."""
+    """Return the top-level package that an import did not find at all."""
     if not isinstance(error, ModuleNotFoundError) or not error.name:
         return None
     package = error.name.partition(".")[0]
@@ -323,7 +324,7 @@ def _absent_package(error: BaseException) -> str | None:
 
 
 def _extras(root: Path, package: str) -> list[str]:
-    """The extras and dependency groups that ask for a package which the project does not always need."""
+    """Return the extras and dependency groups that ask for a package, unless the project requires it."""
     tables = pyproject(root)
     try:
         project = tables.get("project", {})
@@ -338,6 +339,6 @@ def _extras(root: Path, package: str) -> list[str]:
 
 
 def _distribution(requirement: object) -> str:
-    """The normalised name at the start of a requirement."""
+    """Return the normalised name at the start of a requirement."""
     name = re.split(r"[^\w.-]", requirement.strip())[0] if isinstance(requirement, str) else ""
     return canonicalize_name(name)

@@ -21,8 +21,8 @@ from ..pins.pin import Pin
 from ..reports.ledger import muted
 from ..reports.paths import shown
 from .content import DISAGREES, expected_values, record_case, staleness
-from .discovery import USER_ERRORS, Discovery, excuse, explanation
-from .selection import Unclaimed, is_named, module_of, resolved, select
+from .discovery import USER_ERRORS, Discovery, format_user_error, skip_reason
+from .selection import UnclaimedPin, is_named, module_of, resolve_paths, select
 
 PinStatus = Literal[
     "current",
@@ -81,7 +81,7 @@ def regenerate_all(
     found: Discovery, names: Sequence[str], mode: RegenOptions, announce: Announce
 ) -> Iterator[PinOutcome]:
     """Each outcome as it is reached."""
-    patterns, root = resolved(names, found.start), found.project.root
+    patterns, root = resolve_paths(names, found.start), found.project.root
     selection = select(found, patterns)
     if mode.accept:
         _require_unambiguous([pin for pin in selection.pins if is_named(pin.name, patterns)])
@@ -210,12 +210,12 @@ def _require_unambiguous(pins: list[Pin]) -> None:
 
 
 def _not_finished(name: str, error: BaseException, root: Path, headline: str = "") -> PinOutcome:
-    if (reason := excuse(error, root)) is not None:
+    if (reason := skip_reason(error, root)) is not None:
         return PinOutcome(name, "not run", reason)
-    return PinOutcome(name, "failed", headline, (explanation(error),))
+    return PinOutcome(name, "failed", headline, (format_user_error(error),))
 
 
-def _settle(stray: Unclaimed, mode: RegenOptions, is_blocked: bool) -> PinOutcome:
+def _settle(stray: UnclaimedPin, mode: RegenOptions, is_blocked: bool) -> PinOutcome:
     place = shown(stray.file)
     if not stray.is_orphan:
         return PinOutcome(

@@ -11,17 +11,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import PinError, UnusableError
-from ..files.disk import reading, regen_command
-from ..files.npz import unpacking
+from ..files.disk import open_file, regen_command
+from ..files.npz import open_archive
 from ..files.pin_format import MANIFEST
 from ..pins.pin import Pin
 from ..reports.paths import shown
 from ..settings import suggestion
-from .discovery import Discovery, explanation, files_in
+from .discovery import Discovery, files_in, format_user_error
 
 
 @dataclasses.dataclass(frozen=True)
-class Unclaimed:
+class UnclaimedPin:
     """A pin's file that no generator claims.
 
     It is an orphan unless its module exists but was not imported, in which case nothing is known.
@@ -36,18 +36,18 @@ class Unclaimed:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """`errors` are the failed imports that may hide a pin which the patterns ask for."""
+    """What some patterns match. `errors` are the failed imports that may hide a pin which they ask for."""
 
     pins: list[Pin]
-    unclaimed: list[Unclaimed]
+    unclaimed: list[UnclaimedPin]
     errors: dict[Path, BaseException]
 
 
 def select(found: Discovery, patterns: Sequence[str], *, with_unclaimed: bool = True) -> Selection:
-    """What the patterns match, or everything if there are none. Each pattern must match something."""
-    unclaimed = _unclaimed(found) if with_unclaimed else []
+    """Return what the patterns match, or everything if there are none. Each pattern must match something."""
+    unclaimed = _find_unclaimed(found) if with_unclaimed else []
 
-    def matching(globs: Sequence[str]) -> Selection:
+    def select_by(globs: Sequence[str]) -> Selection:
         return Selection(
             [pin for pin in found.pins if _is_selected(pin.name, pin.file, globs)],
             [stray for stray in unclaimed if _is_selected(stray.name, stray.file, globs)],
@@ -55,21 +55,21 @@ def select(found: Discovery, patterns: Sequence[str], *, with_unclaimed: bool = 
         )
 
     for pattern in patterns:
-        if matching([pattern]) == Selection([], [], {}):
+        if select_by([pattern]) == Selection([], [], {}):
             names = [pin.name for pin in found.pins]
             hint = suggestion(pattern, names) if names else "No generator was found in this project."
             raise UnusableError(f"No pin matches {pattern!r}. {hint}")
-    return matching(patterns)
+    return select_by(patterns)
 
 
 def files_named(found: Discovery, pattern: str) -> list[Path]:
-    """The files of the pins that a pattern matches, each of which must have been written."""
+    """Return the files of the pins that a pattern matches, each of which must have been written."""
     selection = select(found, [pattern])
     if not selection.pins and not selection.unclaimed:
         file, error = next(iter(selection.errors.items()))
         raise UnusableError(
             f"No pin matches {pattern!r}, perhaps because {shown(file)} could not be imported. "
-            f"Give the path of the pin's file instead.\n{explanation(error)}"
+            f"Give the path of the pin's file instead.\n{format_user_error(error)}"
         )
     for pin in selection.pins:
         if not os.path.lexists(pin.file):
@@ -77,8 +77,8 @@ def files_named(found: Discovery, pattern: str) -> list[Path]:
     return [pin.file for pin in selection.pins] + [stray.file for stray in selection.unclaimed]
 
 
-def resolved(patterns: Sequence[str], folder: Path) -> list[str]:
-    """The patterns, with those that are paths from `folder` made absolute."""
+def resolve_paths(patterns: Sequence[str], folder: Path) -> list[str]:
+    """Return the patterns, with those that are paths from `folder` made absolute."""
     return [
         str((folder / p).resolve()) if p.endswith((".py", ".npz")) and os.path.isfile(folder / p) else p
         for p in patterns
@@ -86,12 +86,12 @@ def resolved(patterns: Sequence[str], folder: Path) -> list[str]:
 
 
 def module_of(file: Path) -> Path:
-    """The module that a file under `pins/` belongs to."""
+    """Return the module that a file under `pins/` belongs to."""
     return file.parents[2] / f"{file.parent.name}.py"
 
 
 def is_named(name: str, patterns: Sequence[str]) -> bool:
-    """Whether any glob matches the name, its generator, or its module."""
+    """Return whether any glob matches the name, its generator, or its module."""
     module, _, stem = name.partition("/")
     generator = stem.partition("-")[0]
     spellings = (name, f"{module}/{generator}", module, stem, generator)
@@ -99,26 +99,32 @@ def is_named(name: str, patterns: Sequence[str]) -> bool:
 
 
 def _is_selected(name: str, file: Path, patterns: Sequence[str]) -> bool:
-    """Whether a pattern names the pin, or is the path of its file or module. No pattern selects every pin."""
+    """Return whether a pattern names the pin, or is the path of its file or module.
+
+    No pattern selects every pin.
+    """
     paths = (str(file), str(module_of(file)))
     return not patterns or is_named(name, patterns) or any(pattern in paths for pattern in patterns)
 
 
 def _may_hide(file: Path, error: BaseException, patterns: Sequence[str]) -> bool:
-    """Whether a failed import could have defined a pin that the patterns ask for."""
+    """Return whether a failed import could have defined a pin that the patterns ask for."""
     is_shared = file.name == "conftest.py" or file.is_dir()
     return is_shared or any(_may_select(path.stem, patterns) for path in {file, *files_in(error)})
 
 
 def _may_select(module: str, patterns: Sequence[str]) -> bool:
-    """Whether the patterns could match a pin of a module whose generators are not known."""
+    """Return whether the patterns could match a pin of a module whose generators are not known."""
     return not patterns or any(
         "/" not in p or os.path.isabs(p) or fnmatch.fnmatchcase(module, p.partition("/")[0]) for p in patterns
     )
 
 
-def _unclaimed(found: Discovery) -> list[Unclaimed]:
-    """Only real pins in real folders: never another file, and nothing behind a symbolic link."""
+def _find_unclaimed(found: Discovery) -> list[UnclaimedPin]:
+    """Find the pins that no generator claims.
+
+    Only real pins in real folders count, and nothing behind a symbolic link.
+    """
     # On macOS and Windows a generator whose name changed case still opens the old file.
     claimed = {str(pin.file).casefold() for pin in found.pins}
     pins = []
@@ -130,7 +136,7 @@ def _unclaimed(found: Discovery) -> list[Unclaimed]:
             if file.resolve() == file and _is_pin(file):
                 is_orphan = module in found.imported or not module.exists()
                 pins.append(
-                    Unclaimed(f"{file.parent.name}/{file.stem}", file, is_orphan, _reader(file, found))
+                    UnclaimedPin(f"{file.parent.name}/{file.stem}", file, is_orphan, _reader(file, found))
                 )
     return pins
 
@@ -147,7 +153,7 @@ def _reader(file: Path, found: Discovery) -> Path | None:
 
 def _is_pin(file: Path) -> bool:
     try:
-        with reading(file, "") as (stream, size), unpacking(stream, size) as archive:
+        with open_file(file, "") as (stream, size), open_archive(stream, size) as archive:
             return MANIFEST in archive.namelist()
     except PinError:
         return False

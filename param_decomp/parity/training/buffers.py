@@ -18,7 +18,10 @@ class ArraySlot(NamedTuple):
 
 
 def slots(tree: Any, name: str) -> list[ArraySlot]:
-    """Each array of `tree`. A tied Flax NNX variable is one slot, as it is to `nnx.jit`."""
+    """List the arrays of `tree` with their places.
+
+    A tied Flax NNX variable is one slot, as it is to `nnx.jit`.
+    """
     paths: list[Path] = []
 
     def visit(path: Path, leaf: Any) -> Any:
@@ -32,7 +35,7 @@ def slots(tree: Any, name: str) -> list[ArraySlot]:
 
 
 def is_on_device(value: object) -> bool:
-    """Whether this is a concrete JAX array, deleted or not."""
+    """Return whether this is a concrete JAX array, deleted or not."""
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
@@ -48,7 +51,7 @@ def wait_for(tree: Any) -> None:
 
 
 def addresses(*values: Any) -> set[int]:
-    """Where the shards of some arrays lie. Whatever has no live device memory adds nothing.
+    """Return the addresses of the shards of some arrays. A value that has no live device memory adds nothing.
 
     On a device that does not say, each array gets a negative number of its own.
     """
@@ -56,8 +59,8 @@ def addresses(*values: Any) -> set[int]:
     return {address for array in live for address in pointers(array) or (-id(array),)}
 
 
-def sharing(candidates: Iterable[ArraySlot]) -> list[list[ArraySlot]]:
-    """The groups of slots that lie in one buffer."""
+def shared_buffer_groups(candidates: Iterable[ArraySlot]) -> list[list[ArraySlot]]:
+    """Return the groups of slots that lie in one buffer."""
     groups: dict[int, list[ArraySlot]] = {}
     for slot in candidates:
         for address in addresses(slot.array):

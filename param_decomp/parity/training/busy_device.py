@@ -66,14 +66,14 @@ def hold(args: tuple[Any, ...], seconds: float) -> Hold:
             raise UnusableError("assert_nonblocking needs a device that shares memory with NumPy.")
         turns_left, _ = _spin(shared, np.int32(turns), _WORK)
         try:
-            return Hold(_behind(turns_left, args), flag, turns_left)
+            return Hold(_make_dependent(turns_left, args), flag, turns_left)
         except BaseException:
             flag.fill(1)
             raise
 
 
 def queue_is_full(held: Hold) -> bool:
-    """Whether one more dispatch has to wait for the hold to end. Call it from a spare thread."""
+    """Return whether one more dispatch has to wait for the hold to end. Call it from a spare thread."""
     if held.has_ended():
         return False
     with _plain_settings():
@@ -83,7 +83,7 @@ def queue_is_full(held: Hold) -> bool:
 
 @contextlib.contextmanager
 def _plain_settings() -> Iterator[None]:
-    """Outside the caller's mesh, and without the settings that make a dispatch wait or fail."""
+    """Leave the caller's mesh, and turn off the settings that make a dispatch wait or fail."""
     with (
         jax.set_mesh(Mesh(np.empty((), object), ())),
         jax.disable_jit(False),
@@ -111,7 +111,11 @@ def _spin(flag: jax.Array, turns: jax.Array, work: jax.Array) -> tuple[jax.Array
 
 @functools.cache
 def _seconds_per_turn() -> float:
-    """The least of several readings: load inflates the wall clock, and other threads the CPU clock."""
+    """Time one turn of the loop.
+
+    It takes the least of several readings, since load inflates the wall clock, and other threads the CPU
+    clock.
+    """
     flag, times = jax.device_put(_new_flag()), []
     for _ in range(6):
         wall, cpu = time.perf_counter(), time.process_time()
@@ -120,8 +124,8 @@ def _seconds_per_turn() -> float:
     return min(seconds for seconds in times if seconds > 0) / _CALIBRATION_TURNS
 
 
-def _behind(token: jax.Array, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`args`, with each array made to depend on `token`.
+def _make_dependent(token: jax.Array, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return `args`, with each array made to depend on `token`.
 
     A device runs one thread's programs in order, so what the caller dispatches to it waits anyway. This
     reaches other threads, and other devices, which cannot all spin: that would use up XLA's thread pool.
@@ -130,23 +134,25 @@ def _behind(token: jax.Array, args: tuple[Any, ...]) -> tuple[Any, ...]:
     for _, _, array in slots(args, ""):
         if is_on_device(array):
             is_placed = array.committed or array.sharding.device_set != token.devices()
-            groups.setdefault(_replicated(array.sharding) if is_placed else None, {})[id(array)] = array
+            groups.setdefault(_replicated_sharding(array.sharding) if is_placed else None, {})[id(array)] = (
+                array
+            )
     pending: dict[int, jax.Array] = {}
     for sharding, group in groups.items():
         arrays = list(group.values())
         if sharding is None:
-            arrays = jax.jit(_after, keep_unused=True)(token, arrays)
+            arrays = jax.jit(_barrier, keep_unused=True)(token, arrays)
         else:
             copies = [jax.device_put(token, device) for device in sharding.addressable_devices]
-            after = jax.jit(_after, keep_unused=True, out_shardings=[array.sharding for array in arrays])
+            after = jax.jit(_barrier, keep_unused=True, out_shardings=[array.sharding for array in arrays])
             arrays = after(jax.make_array_from_single_device_arrays((), sharding, copies), arrays)
         pending.update(zip(group, arrays, strict=True))
     return tuple(rebuild(args, lambda _, leaf: pending.get(id(leaf), leaf)))
 
 
-def _replicated(sharding: Sharding) -> Sharding:
+def _replicated_sharding(sharding: Sharding) -> Sharding:
     return NamedSharding(sharding.mesh, PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
 
 
-def _after(token: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
+def _barrier(token: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
     return list(jax.lax.optimization_barrier((token, arrays))[1])

@@ -13,7 +13,7 @@ import jax
 from ..errors import DispatchError
 from ..reports.ledger import checking
 from ..reports.report import counted, listed
-from .user_code import stack_of, users_frames
+from .user_code import stack_of, user_frames
 
 _STAGES = "/jax/core/compile/"
 # Trace events go missing under vmap and grad. This one never does, and fires on persistent-cache hits too.
@@ -32,7 +32,7 @@ class Compilations:
 
     @property
     def seconds(self) -> float:
-        """Time spent tracing, lowering and compiling. Nested traces overlap, and count once."""
+        """Return the time spent tracing, lowering and compiling. Nested traces overlap, and count once."""
         total, reached = 0.0, -float("inf")
         for start, end in sorted(self.spans):
             total += max(0.0, end - max(start, reached))
@@ -46,14 +46,14 @@ _pings: list[None] = []
 
 @contextlib.contextmanager
 def max_compiles(n: int) -> Iterator[None]:
-    """A context that raises `DispatchError` on leaving if more than `n` programs were compiled in it.
+    """Raise `DispatchError` on leaving this context if more than `n` programs were compiled in it.
 
     An operation outside `jit` is a program too, the first time that it meets a shape and dtype.
     """
     __tracebackhide__ = True
     if isinstance(n, bool) or not isinstance(n, int) or n < 0:
         raise ValueError(f"max_compiles takes a number of compilations, 0 or more, not {n!r}.")
-    with recording() as record:
+    with record_compilations() as record:
         yield
     with checking(f"max_compiles({n})", DispatchError):
         if (count := len(record.programs)) > n:
@@ -67,8 +67,8 @@ def max_compiles(n: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Compilations]:
-    """A context that records compilations."""
+def record_compilations() -> Iterator[Compilations]:
+    """Record the compilations in this context."""
     # Anyone may clear JAX's listeners, and none can be looked up, so a ping tells whether ours is there.
     _pings.clear()
     jax.monitoring.record_event_duration_secs(_PING, 0.0)
@@ -92,7 +92,7 @@ def _listen(event: str, duration_secs: float, **details: Any) -> None:
         stack = stack_of(sys._getframe(1))
         if any(frame.module in _OUR_MODULES for frame in stack):
             return
-        program = " at ".join(map(str, [details.get("fun_name", "a program"), *users_frames(stack)[:1]]))
+        program = " at ".join(map(str, [details.get("fun_name", "a program"), *user_frames(stack)[:1]]))
     for record in list(_records):
         record.spans.append((now - duration_secs, now))
         if program:

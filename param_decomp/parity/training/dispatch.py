@@ -21,13 +21,13 @@ from ..reports.ledger import checking
 from ..reports.report import listed
 from .buffers import wait_for
 from .busy_device import Hold, hold, queue_is_full
-from .compiles import recording
-from .user_code import CallStack, require_function, stack_of, users_frames
+from .compiles import record_compilations
+from .user_code import CallStack, require_function, stack_of, user_frames
 
 # A call that returns while the device is held has passed, however long it took. One that does not may be
 # merely slow, so it is tried again: each hold lasts these seconds, plus a multiple of an unheld call's time.
 _HOLD_SECONDS = (0.1, 0.25, 1.0)
-_TIMES_AN_UNHELD_CALL = 4
+_IDLE_CALL_MULTIPLE = 4
 # Python's own interval between thread switches; a watching thread could not look more often.
 _SAMPLE_SECONDS = 0.005
 
@@ -56,8 +56,8 @@ def _require_early_return(fn: Callable[..., Any], args: tuple[Any, ...]) -> None
     __tracebackhide__ = True
     usual = 0.0
     for attempt, seconds in enumerate(_HOLD_SECONDS):
-        usual = max(usual, _unheld_seconds(fn, args, warming_up=not attempt))
-        stall = _held_call(fn, args, seconds + _TIMES_AN_UNHELD_CALL * usual, probe=bool(attempt))
+        usual = max(usual, _idle_call_seconds(fn, args, warming_up=not attempt))
+        stall = _call_on_busy_device(fn, args, seconds + _IDLE_CALL_MULTIPLE * usual, probe=bool(attempt))
         if stall is None:
             return
         if _is_plain_wait(stall.stack):
@@ -65,19 +65,21 @@ def _require_early_return(fn: Callable[..., Any], args: tuple[Any, ...]) -> None
     # A wait that keeps the GIL hides from the watching thread, so one more call times its own lines.
     assert stall is not None
     timer = _LineTimer(fn)
-    _held_call(timer, args, _HOLD_SECONDS[-1] + _TIMES_AN_UNHELD_CALL * usual, probe=False)
+    _call_on_busy_device(timer, args, _HOLD_SECONDS[-1] + _IDLE_CALL_MULTIPLE * usual, probe=False)
     raise DispatchError(_explain(fn, dataclasses.replace(stall, stack=timer.slowest() or stall.stack)))
 
 
-def _unheld_seconds(fn: Callable[..., Any], args: tuple[Any, ...], warming_up: bool) -> float:
-    """How long a call takes on an idle device. A warm-up's compiling is left out, as it will not recur."""
+def _idle_call_seconds(fn: Callable[..., Any], args: tuple[Any, ...], warming_up: bool) -> float:
+    """Time a call on an idle device. A warm-up's compiling is left out, as it will not recur."""
     __tracebackhide__ = True
     held = hold(fresh_named(args, "args"), 0)  # So that fn warms up on arrays placed like the held ones.
-    call = _timed(fn, held.args)
+    call = _time_call(fn, held.args)
     return max(0.0, call.dispatch - call.compile) if warming_up else call.dispatch
 
 
-def _held_call(fn: Callable[..., Any], args: tuple[Any, ...], seconds: float, probe: bool) -> _Stall | None:
+def _call_on_busy_device(
+    fn: Callable[..., Any], args: tuple[Any, ...], seconds: float, probe: bool
+) -> _Stall | None:
     """Call `fn` on a busy device; None if it returns first. With `probe`, see if the queue fills up too."""
     __tracebackhide__ = True
     copies = fresh_named(args, "args")
@@ -97,7 +99,10 @@ def _held_call(fn: Callable[..., Any], args: tuple[Any, ...], seconds: float, pr
 
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """One full garbage collection in a large suite outlasts the first hold, wherever it happens to start."""
+    """Turn off garbage collection in this context.
+
+    One full collection in a large suite outlasts the first hold, wherever it happens to start.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -108,7 +113,7 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 def _watch(thread: int, caller: FrameType, held: Hold, returned: threading.Event) -> CallStack:
-    """The stack at which `thread` spends the longest while the device is held."""
+    """Return the stack at which `thread` spends the longest while the device is held."""
     samples: collections.Counter[CallStack] = collections.Counter()
     while not held.has_ended() and not returned.wait(_SAMPLE_SECONDS):
         samples[stack_of(sys._current_frames()[thread], below=caller)] += 1
@@ -153,7 +158,7 @@ def _is_plain_wait(stack: CallStack) -> bool:
 
 def _explain(fn: Callable[..., Any], stall: _Stall) -> str:
     name = getattr(fn, "__name__", "The function")
-    frames = users_frames(stall.stack)
+    frames = user_frames(stall.stack)
     lines = [f"{'called from' if depth else 'at'} {frame}" for depth, frame in enumerate(frames)]
     where = f"{':' if lines else '.'}{listed(lines)}"
     return f"{name} waits for the device before it returns{where}{_remedy(stall)}"
@@ -208,7 +213,7 @@ def time_dispatch(fn: Callable[..., Any], *args: Any, repeats: int = 5) -> Timin
     require_function(fn, "time_dispatch")
     if not isinstance(repeats, int) or repeats < 1:
         raise ValueError(f"repeats must be a whole number, 1 or more, not {repeats!r}.")
-    first, *warm = [_timed(fn, fresh_named(args, "args")) for _ in range(1 + repeats)]
+    first, *warm = [_time_call(fn, fresh_named(args, "args")) for _ in range(1 + repeats)]
     return Timing(
         compile=first.compile,
         dispatch=statistics.median(call.dispatch for call in warm),
@@ -217,10 +222,10 @@ def time_dispatch(fn: Callable[..., Any], *args: Any, repeats: int = 5) -> Timin
     )
 
 
-def _timed(fn: Callable[..., Any], copies: tuple[Any, ...]) -> Timing:
+def _time_call(fn: Callable[..., Any], copies: tuple[Any, ...]) -> Timing:
     __tracebackhide__ = True
     wait_for(copies)
-    with recording() as compiled:
+    with record_compilations() as compiled:
         start = time.perf_counter()
         result = fn(*copies)
         returned = time.perf_counter()

@@ -16,11 +16,11 @@ import numpy as np
 
 from ..comparison.trees import Leaves, flatten, is_array, rebuild, signature
 from ..errors import DonationError
-from ..programs.copies import fresh_named, guarding_uncopied, is_copied
-from ..programs.donations import unmarked_reasons
+from ..programs.copies import fresh_named, guard_uncopied, is_copied
+from ..programs.donations import reasons_not_donated
 from ..reports.ledger import checking
 from ..reports.report import listed
-from .buffers import ArraySlot, addresses, is_deleted, is_on_device, sharing, slots
+from .buffers import ArraySlot, addresses, is_deleted, is_on_device, shared_buffer_groups, slots
 from .user_code import require_function
 
 StepFunction = Callable[[Any, Any], tuple[Any, Any]]
@@ -80,9 +80,9 @@ def _require_reuse(
     if wasted:
         reused = set[int]().union(*memory.values())
         spare = [slot for slot in results if is_on_device(slot.array) and not addresses(slot.array) & reused]
-        unmarked = unmarked_reasons(step, args)
+        not_donated = reasons_not_donated(step, args)
         reasons = [
-            (slot, unmarked.get(slot.path) or _reason(slot, types[slot.path], spare)) for slot in wasted
+            (slot, not_donated.get(slot.path) or _reason(slot, types[slot.path], spare)) for slot in wasted
         ]
         raise DonationError(_explain(reasons, len(given)))
 
@@ -100,7 +100,7 @@ def _positions(donated: int | Iterable[int], count: int) -> set[str | int]:
 def _refuse_shared(arguments: list[ArraySlot], positions: set[str | int]) -> None:
     __tracebackhide__ = True
     lines = []
-    for group in sharing(arguments):
+    for group in shared_buffer_groups(arguments):
         gone = " and ".join(slot.name for slot in group if slot.path[0] in positions)
         kept = " and ".join(slot.name for slot in group if slot.path[0] not in positions)
         if gone:
@@ -110,15 +110,15 @@ def _refuse_shared(arguments: list[ArraySlot], positions: set[str | int]) -> Non
 
 
 def _reason(slot: ArraySlot, kind: str, spare: list[ArraySlot]) -> str:
-    """Why JAX passed over a buffer that it was offered. `spare` are the results that got new memory."""
+    """Say why JAX did not reuse a buffer that it was offered. `spare` are the results that got new memory."""
     if isinstance(slot.array, np.ndarray | np.generic):
         return "a NumPy array cannot be donated; put it on the device first, with jnp.array"
     alike = [other for other in spare if signature(other.array) == kind]
     if not alike:
         # The result that took this leaf's place is the one whose path ends the same way.
         inner = slot.path[1:]
-        heirs = [s for s in spare if (s.path[-len(inner) :] == inner if inner else len(s.path) < 2)]
-        became = f" ({heirs[0].name} is {signature(heirs[0].array)})" if heirs else ""
+        successors = [s for s in spare if (s.path[-len(inner) :] == inner if inner else len(s.path) < 2)]
+        became = f" ({successors[0].name} is {signature(successors[0].array)})" if successors else ""
         return f"no result is left with its shape and dtype, {kind}{became}"
     sharding = slot.array.sharding
     if not any(sharding.is_equivalent_to(other.array.sharding, other.array.ndim) for other in alike):
@@ -159,15 +159,15 @@ def rollout(step: StepFunction, state: Any, batches: Iterable[Any]) -> tuple[Any
             "Write [batch] * n, or parity.unstack(batches) for a tree with a leading step axis."
         )
     is_built = _is_builder(state)
-    state = fresh_named(_built(state) if is_built else state, "state")
+    state = fresh_named(_build_state(state) if is_built else state, "state")
     outs: list[Any] = []
     kept: list[ArraySlot] = []
     containers: Leaves = {}
     leaves = {} if is_built else flatten(state, name="state", containers=containers)
-    with guarding_uncopied(leaves, containers):
+    with guard_uncopied(leaves, containers):
         for index, batch in enumerate(batches):
             state, out = _advance(step, state, fresh_named(batch, f"batches[{index}]"), index, kept)
-            outs.append(_as_it_stands(out))
+            outs.append(_snapshot(out))
             kept = slots(out, f"outs[{index}]")
             _refuse_deleted([*slots(state, "state"), *kept], index)
     _refuse_deleted(slots(outs, "outs"), len(outs) - 1)
@@ -193,8 +193,11 @@ def _takes_nothing(fn: Callable[..., Any]) -> bool:
     return True
 
 
-def _as_it_stands(out: Any) -> Any:
-    """A later step may change a container or an array in place, and with it every earlier out."""
+def _snapshot(out: Any) -> Any:
+    """Copy whatever is mutable in a step's output.
+
+    A later step may change a container or an array in place, and with it every earlier output.
+    """
     return rebuild(
         out,
         lambda _, leaf: (
@@ -203,7 +206,7 @@ def _as_it_stands(out: Any) -> Any:
     )
 
 
-def _built(build: Callable[[], Any]) -> Any:
+def _build_state(build: Callable[[], Any]) -> Any:
     __tracebackhide__ = True
     if not _takes_nothing(build):
         raise TypeError(
@@ -231,7 +234,10 @@ def _built(build: Callable[[], Any]) -> Any:
 
 
 def _is_among(array: jax.Array, older: list[jax.Array]) -> bool:
-    """Two transfers of one NumPy array can share its memory harmlessly: only a JAX array can be deleted."""
+    """Return whether an array shares memory with an older JAX array.
+
+    Two transfers of one NumPy array can share its memory harmlessly, since only a JAX array can be deleted.
+    """
     alike = (other for other in older if other.shape[: array.ndim] == array.shape)
     return any(addresses(array) & addresses(other) for other in alike)
 
@@ -239,14 +245,14 @@ def _is_among(array: jax.Array, older: list[jax.Array]) -> bool:
 def _advance(
     step: StepFunction, state: Any, batch: Any, index: int, kept: list[ArraySlot]
 ) -> tuple[Any, Any]:
-    """One step. Leaves that share a buffer get a copy each, since donating one buffer twice can crash."""
+    """Run one step. Leaves that share a buffer get a copy each, since donating one buffer twice can crash."""
     __tracebackhide__ = True
     given = [
         slot._replace(path=(position, *slot.path))
         for position, (tree, name) in enumerate([(state, "state"), (batch, f"batches[{index}]")])
         for slot in slots(tree, name)
     ]
-    groups = sharing([*given, *(slot._replace(path=()) for slot in kept)])
+    groups = shared_buffer_groups([*given, *(slot._replace(path=()) for slot in kept)])
     apart = {slot.path: fresh_named(slot.array, slot.name) for group in groups for slot in group if slot.path}
     if apart:
         state, batch = rebuild((state, batch), lambda path, leaf: apart.get(path, leaf))

@@ -28,7 +28,7 @@ CallStack = tuple[StackFrame, ...]
 
 
 def stack_of(frame: FrameType, below: FrameType | None = None) -> CallStack:
-    """The stack that ends in `frame`, without the frame `below` and its callers."""
+    """Return the stack that ends in `frame`, without the frame `below` and its callers."""
     frames = itertools.takewhile(lambda entry: entry[0] is not below, traceback.walk_stack(frame))
     return tuple(
         StackFrame(str(f.f_globals.get("__name__")), f.f_code.co_filename, line or 0, f.f_code.co_name)
@@ -36,8 +36,11 @@ def stack_of(frame: FrameType, below: FrameType | None = None) -> CallStack:
     )
 
 
-def users_frames(stack: CallStack) -> CallStack:
-    """The user's frames. Those in an installed package, such as a logger, count only if there is no other."""
+def user_frames(stack: CallStack) -> CallStack:
+    """Return the user's frames.
+
+    Those in an installed package, such as a logger, count only if there is no other.
+    """
     theirs = tuple(frame for frame in stack if is_users(frame.file))
     return tuple(frame for frame in theirs if "-packages" not in frame.file) or theirs
 

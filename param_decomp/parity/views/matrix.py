@@ -27,22 +27,25 @@ class Row:
 
     @property
     def function(self) -> str:
-        """The test's name within its file."""
+        """Return the test's name within its file."""
         return self.test.partition("::")[2]
 
     @property
     def reports(self) -> dict[str, Report]:
-        """The report under each profile where the check did not pass, and was not expected to fail."""
+        """Return the report under each profile where the check did not pass, and was not expected to fail."""
         return {name: c.report for name, c in self.cells.items() if c.report is not None and not c.expected}
 
 
 def columns(runs: Sequence[ProfileRun]) -> list[ProfileRun]:
-    """The runs that got as far as their tests."""
+    """Return the runs that got as far as their tests."""
     return [run for run in runs if run.checks or run.tests or run.status in ("crashed", "timed out")]
 
 
 def rows(runs: Sequence[ProfileRun]) -> list[Row]:
-    """Every check but those that were only ever expected to fail, by file and line."""
+    """Return a row for each check, by file and line.
+
+    Checks that were only ever expected to fail are left out.
+    """
     found: dict[tuple[str, int, str, str], dict[str, Check]] = {}
     for run in runs:
         for check in run.checks:
@@ -57,14 +60,17 @@ def rows(runs: Sequence[ProfileRun]) -> list[Row]:
     ]
 
 
-def labelled(run: ProfileRun) -> str:
-    """A profile's name, which says so if it is a simulation."""
-    return run.profile + " (simulated)" * bool(run.simulated)
+def profile_label(run: ProfileRun) -> str:
+    """Return a profile's name, followed by "(simulated)" if it is a simulation."""
+    return f"{run.profile} (simulated)" if run.simulated else run.profile
 
 
 def heading(run: ProfileRun) -> str:
-    """A column's title. A star marks a profile with native's bits, whose passes prove nothing more."""
-    return labelled(run) + "*" * (run.moved == [])
+    """Return a column's title.
+
+    It has a star if the profile gives the same bits as native, so that its passes prove nothing more.
+    """
+    return f"{profile_label(run)}*" if run.moved == [] else profile_label(run)
 
 
 def cell(check: Check | None) -> str:
@@ -72,31 +78,33 @@ def cell(check: Check | None) -> str:
         return ABSENT
     if check.expected:
         return "xfail"
-    if is_left_out(check):
+    if is_unsimulated(check):
         return UNSIMULATED
-    looser = f" of {times(check.looser)}" * (check.looser > 1 and check.verdict == "pass")
-    return f"{WEAK} " * bool(check.weakened) + _result(check) + looser
+    text = _result(check)
+    if check.looser > 1 and check.verdict == "pass":
+        text += f" of {format_multiple(check.looser)}"
+    return f"{WEAK} {text}" if check.weakened else text
 
 
-def is_left_out(check: Check) -> bool:
-    """Whether it passed under a simulated device without being simulated, and so shows nothing."""
+def is_unsimulated(check: Check) -> bool:
+    """Return whether it passed under a simulated device without being simulated, and so shows nothing."""
     return bool(check.unsimulated) and check.verdict == "pass"
 
 
 def remarks(check: Check) -> list[tuple[str, str]]:
-    """What must be said beside a check's result, each sentence after its kind."""
+    """Return the remarks to show beside a check's result, each as its kind and its text."""
     if check.expected:
         return []
     said = [("weakened", reason) for reason in check.weakened] + [
         ("warning", text) for text in check.warnings
     ]
-    return [(UNSIMULATED, check.unsimulated)] if is_left_out(check) else said
+    return [(UNSIMULATED, check.unsimulated)] if is_unsimulated(check) else said
 
 
-def remarked(runs: Sequence[ProfileRun]) -> dict[tuple[str, str], list[str]]:
-    """Each remark, with the checks that it is about."""
+def checks_by_remark(runs: Sequence[ProfileRun]) -> dict[tuple[str, str], list[str]]:
+    """Return the checks that each remark is about."""
     found: dict[tuple[str, str], list[str]] = {}
-    labels = {run.profile: labelled(run) for run in runs}
+    labels = {run.profile: profile_label(run) for run in runs}
     for row in rows(runs):
         profiles: dict[tuple[str, str], list[str]] = {}
         for name, check in row.cells.items():
@@ -111,35 +119,38 @@ def _result(check: Check) -> str:
     if check.verdict == "inconclusive":
         return "inconclusive"
     if check.verdict == "pass":
-        return percent(check.used) if check.has_tolerance else "pass"
-    return f"FAIL {times(check.used)}".strip()
+        return format_percent(check.used) if check.has_tolerance else "pass"
+    return f"FAIL {format_multiple(check.used)}".strip()
 
 
-def percent(share: float) -> str:
+def format_percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
-def times(share: float) -> str:
-    """A multiple of the tolerance; "" if it is unbounded."""
+def format_multiple(share: float) -> str:
+    """Format a multiple of the tolerance, or return "" if it is unbounded."""
     if not math.isfinite(share):
         return ""
     return f"{share:,.0f}x" if 100 <= share < 1e6 else f"{share:.3g}x"
 
 
 def outcome(run: ProfileRun) -> str:
-    """A profile's status, with what it counted and what it ran on."""
-    made = sum(check.count for check in run.checks if not (check.expected or is_left_out(check)))
-    left_out = sum(check.count for check in run.checks if is_left_out(check))
+    """Describe a profile's status, with its counts of checks and tests."""
+    made = sum(check.count for check in run.checks if not (check.expected or is_unsimulated(check)))
+    left_out = sum(check.count for check in run.checks if is_unsimulated(check))
     expected = sum(check.count for check in run.checks if check.expected)
-    counts = [counted(made, "check")] + [f"{left_out:,} {UNSIMULATED}"] * bool(left_out)
-    counts += [counted(expected, "expected failure")] * bool(expected)
+    counts = [counted(made, "check")]
+    if left_out:
+        counts.append(f"{left_out:,} {UNSIMULATED}")
+    if expected:
+        counts.append(counted(expected, "expected failure"))
     tests = ", ".join(f"{count} {word}" for word, count in sorted(run.tests.items()))
     parts = [run.status, *([", ".join(counts), f"tests: {tests}"] if tests else [])]
     return "; ".join(parts)
 
 
 def platform(run: ProfileRun) -> str:
-    """What a profile ran on, and whether that made a difference; "" if it never started."""
+    """Describe what a profile ran on, and whether that made a difference. Returns "" if it never started."""
     if not run.machine:
         return ""
     facts = [run.machine.get(key) for key in ("architecture", "cpu", "device")]
@@ -154,15 +165,15 @@ def platform(run: ProfileRun) -> str:
 
 
 def conclusion(runs: Sequence[ProfileRun]) -> list[str]:
-    """The worst margin, and the verdict."""
+    """Return the closing lines, which give the worst margin and the verdict."""
     table, shown = rows(runs), columns(runs)
     cells = [(check, row, name) for row in table for name, check in row.cells.items() if not check.expected]
-    cells = [entry for entry in cells if not is_left_out(entry[0])]
-    labels, lines = {run.profile: labelled(run) for run in runs}, []
+    cells = [entry for entry in cells if not is_unsimulated(entry[0])]
+    labels, lines = {run.profile: profile_label(run) for run in runs}, []
     is_looser = any(check.looser > 1 for check, _, _ in cells)
     if cells := [entry for entry in cells if entry[0].has_tolerance or entry[0].verdict != "pass"]:
-        check, row, name = max(cells, key=lambda entry: _gravity(entry[0]))
-        used = f"{percent(check.used)} of the tolerance" if check.verdict == "pass" else _result(check)
+        check, row, name = max(cells, key=lambda entry: _severity(entry[0]))
+        used = f"{format_percent(check.used)} of the tolerance" if check.verdict == "pass" else _result(check)
         lines.append(f"Worst margin: {used}, under {labels[name]}, in {row.test} ({row.label}).")
     if gaps := sum(len(row.cells) < len(shown) for row in table):
         lines.append(f"{counted(gaps, 'check')} did not run under every profile, shown as {ABSENT!r}.")
@@ -170,14 +181,14 @@ def conclusion(runs: Sequence[ProfileRun]) -> list[str]:
         lines.append(f"{counted(weak, 'check')} used a weaker rule than the measured one, shown as {WEAK!r}.")
     if is_looser:
         lines.append("'of 300x' means that the device's own errors make the limit 300 times the CPU's.")
-    if left_out := sum(any(map(is_left_out, row.cells.values())) for row in table):
+    if left_out := sum(any(map(is_unsimulated, row.cells.values())) for row in table):
         lines.append(f"{counted(left_out, 'check')} could not be simulated, which is not a pass.")
     bad = [
-        f"{run.profile} ({'simulated, ' * bool(run.simulated)}{run.status})"
+        f"{run.profile} (simulated, {run.status})" if run.simulated else f"{run.profile} ({run.status})"
         for run in runs
         if run.status not in ("passed", "not run")
     ]
-    good = [labelled(run) for run in runs if run.status == "passed" and run.moved != []]
+    good = [profile_label(run) for run in runs if run.status == "passed" and run.moved != []]
     inert = [run.profile for run in runs if run.status == "passed" and run.moved == []]
     absent = [run.profile for run in runs if run.status == "not run"]
     groups = {"Not passed": bad, "Passed": good, "Passed, but same bits as native": inert, "Not run": absent}
@@ -185,19 +196,19 @@ def conclusion(runs: Sequence[ProfileRun]) -> list[str]:
 
 
 def _worse(one: Check, other: Check) -> Check:
-    """The graver of two checks that share a cell, with the marks of both."""
-    return max(one, other, key=_gravity).with_marks_of(one).with_marks_of(other)
+    """Merge two checks that share a cell. The result is the more severe one, with the remarks of both."""
+    return max(one, other, key=_severity).with_marks_of(one).with_marks_of(other)
 
 
-def _gravity(check: Check) -> tuple[bool, bool, bool, float]:
+def _severity(check: Check) -> tuple[bool, bool, bool, float]:
     return not check.expected, check.verdict == "fail", check.verdict != "pass", check.used
 
 
 def _label(name: str, line: int, cells: dict[str, Check], is_unique: bool) -> str:
     count = max(check.count for check in cells.values())
-    parts = [
-        name,
-        f"line {line}" * bool(line and not (name and is_unique)),
-        f"worst of {count}" * (count > 1),
-    ]
-    return ", ".join(filter(None, parts)) or "check"
+    parts = [name] if name else []
+    if line and not (name and is_unique):
+        parts.append(f"line {line}")
+    if count > 1:
+        parts.append(f"worst of {count}")
+    return ", ".join(parts) or "check"

@@ -50,7 +50,7 @@ def render(runs: Sequence[ProfileRun]) -> str:
         LEVELS=LEVELS,
         REMARKS=_REMARKS,
     )
-    labels = {run.profile: matrix.labelled(run) for run in runs}
+    labels = {run.profile: matrix.profile_label(run) for run in runs}
     return templates.get_template("page.html").render(
         runs=runs, labels=labels, headline=_HEADLINES[exit_status(runs)]
     )
@@ -67,7 +67,10 @@ class Dot:
 
 
 def growth_points(growth: Sequence[tuple[str, float]]) -> tuple[list[tuple[float, str]], list[Dot]]:
-    """Error over noise on a logarithmic axis: each grid line's height and label, and the points."""
+    """Lay out error over noise on a logarithmic axis.
+
+    Returns each grid line's height and label, and the points.
+    """
     logs = [math.log10(ratio) for _, ratio in growth if 0 < ratio < math.inf]
     low, high = math.floor(min([-1.0, *logs])), math.ceil(max([1.0, *logs]))
 
@@ -93,7 +96,10 @@ def growth_points(growth: Sequence[tuple[str, float]]) -> tuple[list[tuple[float
 
 
 def squares(errors: ErrorMap) -> dict[str, str]:
-    """For each colour, the SVG path that fills its cells. One element for each cell would bloat the page."""
+    """Return for each colour one SVG path that fills all its cells.
+
+    An element for each cell would bloat the page.
+    """
     paths: dict[str, list[str]] = {}
     for y, row in enumerate(errors.cells):
         for x, share in enumerate(row):

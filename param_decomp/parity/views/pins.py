@@ -30,14 +30,14 @@ def print_regeneration(reached: Iterable[PinOutcome], found: Discovery, check: b
     for outcome in reached:
         outcomes.append(outcome)
         if outcome.status != "current":
-            click.echo(_described(outcome), file=sys.stdout)  # Above the line of progress.
+            click.echo(_format_outcome(outcome), file=sys.stdout)  # Above the line of progress.
     counts = collections.Counter[str](outcome.status for outcome in outcomes)
     if counts:
-        _say(", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
+        _print_lines(", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
     for status in filter(counts.get, _ADVICE):
-        _say(_ADVICE[status])
+        _print_lines(_ADVICE[status])
     if not check and (note := no_generators(found)):  # Under --check it is an error.
-        _say(note)
+        _print_lines(note)
     return outcomes
 
 
@@ -48,15 +48,17 @@ def print_audit(reached: Iterable[PinOutcome]) -> list[PinOutcome]:
         outcomes.append(outcome)
         if outcome.status == "audited":
             blind = sum(line.is_blind for line in outcome.lines)
-            _say(f"{outcome.name}: blind to {blind} of {len(outcome.lines)} lines", map(_row, outcome.lines))
+            _print_lines(
+                f"{outcome.name}: blind to {blind} of {len(outcome.lines)} lines", map(_row, outcome.lines)
+            )
         else:
-            _say(f"{outcome.name}: not audited", outcome.details or [outcome.headline])
+            _print_lines(f"{outcome.name}: not audited", outcome.details or [outcome.headline])
     seen = seen_lines(outcomes)
     if unseen := [line for line, is_seen in seen.items() if not is_seen]:
         advice = "Change the generators' inputs so that these lines matter to the outputs."
-        _say(f"No pin sees {len(unseen)} of {len(seen)} lines. {advice}", unseen)
+        _print_lines(f"No pin sees {len(unseen)} of {len(seen)} lines. {advice}", unseen)
     elif seen:
-        _say(f"Each of {len(seen)} lines is seen by a pin.")
+        _print_lines(f"Each of {len(seen)} lines is seen by a pin.")
     return outcomes
 
 
@@ -68,7 +70,7 @@ def print_files(files: Sequence[Path]) -> None:
         click.echo(printable(f"{shown(file)}\n{text}\n" if len(files) > 1 else text))
 
 
-def _described(outcome: PinOutcome) -> str:
+def _format_outcome(outcome: PinOutcome) -> str:
     colour = {1: "yellow", 2: "red"}.get(EXIT_STATUS.get(outcome.status, 0))
     headline = f"{outcome.name}: {outcome.headline}" if outcome.headline else outcome.name
     lines = [headline, *(textwrap.indent(detail, "    ") for detail in outcome.details)]
@@ -82,7 +84,7 @@ def _row(line: LineAudit) -> str:
     return f"BLIND  {line.source.position}  {finding}\n         {line.source.text}"
 
 
-def _say(headline: str, details: Iterable[str] = ()) -> None:
+def _print_lines(headline: str, details: Iterable[str] = ()) -> None:
     """Print above the line of progress, which has replaced `sys.stdout` for as long as it shows."""
     lines = [headline, *(textwrap.indent(detail, "  ") for detail in details)]
     click.echo(printable("\n".join(lines).rstrip()), file=sys.stdout)

@@ -23,13 +23,16 @@ _CLOSEST_SHOWN = 5
 
 
 def printable(text: str) -> str:
-    """The text with control characters spelled out, so that a name cannot send commands to the terminal."""
+    """Spell out the control characters in a text, so that a name cannot send commands to the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 @contextlib.contextmanager
-def activity(first: str) -> Iterator[Callable[[str], None]]:
-    """Yields a function that sets a status line. The line shows only on a terminal, and is then erased."""
+def status_line(first: str) -> Iterator[Callable[[str], None]]:
+    """Yield a function that sets a status line.
+
+    The line shows only on a terminal, and is erased afterwards.
+    """
     if not (sys.stderr.isatty() and sys.stdout.isatty()):
         yield lambda text: None
         return
@@ -41,8 +44,11 @@ def activity(first: str) -> Iterator[Callable[[str], None]]:
 
 
 @contextlib.contextmanager
-def working() -> Iterator[Callable[[str, str], None]]:
-    """Yields a function that shows a profile's state on a terminal. Within it, SIGTERM acts like Ctrl-C."""
+def profile_status_line() -> Iterator[Callable[[str, str], None]]:
+    """Yield a function that shows a profile's state on a terminal.
+
+    Within the context, SIGTERM acts like Ctrl-C.
+    """
     states: dict[str, str] = {}
 
     def show(name: str, state: str) -> None:
@@ -53,34 +59,34 @@ def working() -> Iterator[Callable[[str, str], None]]:
         if threading.current_thread() is threading.main_thread():
             earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
             stack.callback(signal.signal, signal.SIGTERM, earlier)
-        announce = stack.enter_context(activity(""))
+        announce = stack.enter_context(status_line(""))
         yield show
 
 
 def output_printer(verbose: bool, is_one_of_several: bool) -> Callable[[str, str], None]:
-    """A function to call with a profile's name and pytest's output, once its tests have ended."""
+    """Return a function to call with a profile's name and pytest's output, once its tests have ended."""
     start = time.monotonic()
 
-    def ended(name: str, output: str) -> None:
+    def print_output(name: str, output: str) -> None:
         if verbose:
             click.echo(printable(f"pytest under {name}:\n{output}"))
         elif is_one_of_several and not sys.stderr.isatty():
             # A CI log has no progress line, and an emulated profile takes minutes.
             click.echo(f"{name} has finished, {time.monotonic() - start:.0f} s into the run", err=True)
 
-    return ended
+    return print_output
 
 
 def print_step(profile: str, step: str) -> None:
-    """One step of a profile's set-up."""
+    """Print one step of a profile's set-up."""
     click.echo(f"{profile}: {step}...", file=sys.stderr)
 
 
 def print_runs(runs: Sequence[ProfileRun]) -> None:
-    """The failures, the matrix, each profile's state and the verdict."""
+    """Print the failures, the matrix, each profile's state and the verdict."""
     _print_failures(runs)
     _print_matrix(runs)
-    for (kind, text), checks in matrix.remarked(runs).items():
+    for (kind, text), checks in matrix.checks_by_remark(runs).items():
         click.secho(printable(f"{kind}: {text}").replace("\n", "\n  "), fg="yellow")
         click.echo(textwrap.indent(printable("\n".join(checks)), "    ") + "\n")
     for run in runs:
@@ -91,13 +97,13 @@ def print_runs(runs: Sequence[ProfileRun]) -> None:
 
 
 def print_readiness(run: ProfileRun, description: str) -> None:
-    """Whether a profile that was only probed can run here."""
+    """Print whether a profile that was only probed can run here."""
     state = "ready" if run.status == "passed" else "cannot run"
     _print_run(run, f"{state} ({description})" if description else state)
 
 
 def print_device(name: str, description: str) -> None:
-    """A simulated device, which needs nothing that `native` does not."""
+    """Print a simulated device. It is always ready, since it needs nothing that `native` does not."""
     click.echo(
         f"{click.style(printable(name), bold=True)} (simulated): {printable(description or 'your own')}"
     )
@@ -108,20 +114,22 @@ def print_failed_command(profile: str, status: int) -> None:
 
 
 def _print_run(run: ProfileRun, state: str) -> None:
-    """A profile's name and state, and below them whatever else there is to say of it."""
+    """Print a profile's name and state, and below them its platform, problem and notes."""
     colour = {"passed": "green", "not run": "yellow"}.get(run.status, "red")
-    click.echo(f"{click.style(printable(matrix.labelled(run)), fg=colour, bold=True)}: {printable(state)}")
+    click.echo(
+        f"{click.style(printable(matrix.profile_label(run)), fg=colour, bold=True)}: {printable(state)}"
+    )
     details = [matrix.platform(run), run.problem, *(f"note: {note}" for note in run.notes)]
     for text in filter(None, details):
         click.echo(textwrap.indent(printable(text), "    "))
 
 
 def _print_failures(runs: Sequence[ProfileRun]) -> None:
-    """Each failed test once, as it failed under the first profile."""
+    """Print each failed test once, as it failed under the first profile."""
     failed: dict[str, dict[str, list[str]]] = {}
     for run in runs:
         for failure in run.failures:
-            failed.setdefault(failure.test, {}).setdefault(matrix.labelled(run), []).append(failure.text)
+            failed.setdefault(failure.test, {}).setdefault(matrix.profile_label(run), []).append(failure.text)
     for test, texts in failed.items():
         first, *others = texts
         also = f" (and under {', '.join(others)})" if others else ""
@@ -130,7 +138,10 @@ def _print_failures(runs: Sequence[ProfileRun]) -> None:
 
 
 def _print_matrix(runs: Sequence[ProfileRun]) -> None:
-    """The figures come first in each line, so that long names are never cut and never push them apart."""
+    """Print the table of checks by profiles.
+
+    The figures come first in each line, so that long names are never cut and never push them apart.
+    """
     rows, columns = matrix.rows(runs), matrix.columns(runs)
     if not rows:
         return
@@ -148,14 +159,14 @@ def _print_matrix(runs: Sequence[ProfileRun]) -> None:
         members = [(printable(row.function), row) for row in group]
         longest = max(len(test) for test, _ in members)
         for test, row in members:
-            figures = [_styled(row.cells.get(name), width) for name, width in widths.items()]
+            figures = [_format_cell(row.cells.get(name), width) for name, width in widths.items()]
             click.echo("  ".join([*figures, test.ljust(longest), printable(row.label)]))
     click.echo()
 
 
-def _styled(check: Check | None, width: int) -> str:
+def _format_cell(check: Check | None, width: int) -> str:
     text = matrix.cell(check).rjust(width)
-    if check is None or check.expected or matrix.is_left_out(check):
+    if check is None or check.expected or matrix.is_unsimulated(check):
         return click.style(text, dim=True)
     if check.verdict != "pass":
         return click.style(text, fg="red", bold=True)
@@ -163,22 +174,22 @@ def _styled(check: Check | None, width: int) -> str:
 
 
 def summary_title(checks: Sequence[Check]) -> str:
-    made = counted(sum(check.count for check in checks if not matrix.is_left_out(check)), "check")
+    made = counted(sum(check.count for check in checks if not matrix.is_unsimulated(check)), "check")
     # A suite may choose a device for some of its tests only.
     names = {check.simulated for check in checks if not check.unsimulated}
     devices = ", ".join(sorted(names)) if all(names) else ""
-    return printable(
-        f"parity: {made}{f' on a simulated {devices}' * bool(devices)}, closest to their limit first"
-    )
+    if devices:
+        made += f" on a simulated {devices}"
+    return printable(f"parity: {made}, closest to their limit first")
 
 
 def summary_lines(checks: Sequence[Check]) -> list[str]:
-    """What pytest closes with: the checks closest to their limit, and every reason for a weaker rule."""
+    """Return pytest's closing lines: the checks closest to their limit, and the reasons for weaker rules."""
     ranked = sorted(
         checks, key=lambda check: (check.verdict == "pass", -check.used, not check.has_tolerance, check.test)
     )
-    closest = [check for check in ranked if not matrix.is_left_out(check)][:_CLOSEST_SHOWN]
-    shown = [_summary_line(check) + "  (weakened)" * bool(check.weakened) for check in closest]
+    closest = [check for check in ranked if not matrix.is_unsimulated(check)][:_CLOSEST_SHOWN]
+    shown = [_summary_line(check) + ("  (weakened)" if check.weakened else "") for check in closest]
     by_remark: dict[str, list[str]] = {}
     for check in ranked:
         for kind, text in matrix.remarks(check):
@@ -195,8 +206,12 @@ def summary_lines(checks: Sequence[Check]) -> list[str]:
 
 def _summary_line(check: Check) -> str:
     share = f"{check.used:.1%}" if check.verdict == "pass" and check.has_tolerance else check.verdict
-    share = matrix.ABSENT if matrix.is_left_out(check) else share
+    share = matrix.ABSENT if matrix.is_unsimulated(check) else share
     what = check.name or (f"line {check.line}" if check.line else "")
-    marks = [f"simulated {check.simulated}"] * bool(check.simulated)
-    marks += [f"limit {matrix.times(check.looser)} the CPU's"] * (check.looser > 1)
-    return f"{share:>12}  {check.test}  {what}".rstrip() + f"  ({', '.join(marks)})" * bool(marks)
+    details = []
+    if check.simulated:
+        details.append(f"simulated {check.simulated}")
+    if check.looser > 1:
+        details.append(f"limit {matrix.format_multiple(check.looser)} the CPU's")
+    line = f"{share:>12}  {check.test}  {what}".rstrip()
+    return f"{line}  ({', '.join(details)})" if details else line

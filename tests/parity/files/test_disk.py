@@ -74,6 +74,6 @@ def test_a_kill_leaves_the_old_pin_and_a_draft_that_a_later_run_removes(moved):
     for is_old in (False, True):
         if is_old:
             os.utime(draft, (0, 0))
-        files._sweep.cache_clear()
+        files._remove_abandoned_drafts.cache_clear()
         files.write_atomically(moved.file, moved.file.read_bytes())
         assert draft.exists() != is_old  # A young draft may be another writer's.

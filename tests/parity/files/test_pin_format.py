@@ -26,7 +26,7 @@ from param_decomp.parity.files.entries import input_entries, output_entries
 from param_decomp.parity.files.npz import pack
 from param_decomp.parity.files.pin_format import MANIFEST, PinRecord, decode, encode
 from param_decomp.parity.noise.levels import LeafNoise, Levels, Noise
-from param_decomp.parity.pins.arguments import nested, restored
+from param_decomp.parity.pins.arguments import arguments_from_file, restore_arguments
 from param_decomp.parity.programs.calls import output_leaves
 from tests.parity.pins.project import REPOSITORY
 
@@ -91,8 +91,8 @@ def test_any_pytree_round_trips_bit_for_bit(tree):
     record = decode(content)
     blank = rebuild(tree, lambda _, leaf: np.zeros_like(leaf) if isinstance(leaf, np.ndarray) else leaf)
     assert bits(record.baseline.expected) == bits(output_leaves(tree))
-    assert bits(flatten(restored((blank,), record.inputs))) == bits(flatten((tree,)))
-    assert bits(flatten(nested(record.inputs))) == bits(flatten((tree,)))
+    assert bits(flatten(restore_arguments((blank,), record.inputs))) == bits(flatten((tree,)))
+    assert bits(flatten(arguments_from_file(record.inputs))) == bits(flatten((tree,)))
     assert encode(record) == content
 
 

@@ -17,7 +17,7 @@ from click.testing import CliRunner
 
 from param_decomp import parity
 from param_decomp.parity.cli.main import main
-from param_decomp.parity.pins.generator import registered
+from param_decomp.parity.pins.generator import registered_pins
 from param_decomp.parity.regen.outcomes import RegenOptions, regenerate
 
 REPOSITORY = Path(__file__).parents[3]
@@ -109,7 +109,9 @@ class Bench:
 
     def regen(self, **mode):
         """The outcome for the first pin of the latest generator, after regenerating all of them."""
-        outcomes = [regenerate(pin, RegenOptions(**mode), self.root) for pin in registered(self.namespace)]
+        outcomes = [
+            regenerate(pin, RegenOptions(**mode), self.root) for pin in registered_pins(self.namespace)
+        ]
         return outcomes[0]
 
     def write(self, function, **parameters):

@@ -34,7 +34,11 @@ def test_a_file_of_flags_merges_like_the_flags_themselves(tmp_path):
 
 def test_a_setting_is_lost_if_it_is_dropped_or_overruled_but_not_if_others_join_it():
     wanted = {"XLA_FLAGS": "--a=1 --b=2 --c=3", "N": "1"}
-    assert environment.lost(wanted, {"XLA_FLAGS": "--z=0 --a=1 --b=2 --b=9"}) == ["--b=2", "--c=3", "N=1"]
+    assert environment.missing_settings(wanted, {"XLA_FLAGS": "--z=0 --a=1 --b=2 --b=9"}) == [
+        "--b=2",
+        "--c=3",
+        "N=1",
+    ]
 
 
 def test_a_description_has_flags_and_settings_but_nothing_private(monkeypatch):

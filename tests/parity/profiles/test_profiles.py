@@ -22,7 +22,9 @@ def test_every_built_in_profile_resolves_with_its_defaults(project, monkeypatch,
         launching.launch(profiles.resolve(n, settings()), project.root) for n in [*names, "jax==0.8.0"]
     ]
     for launch in launches:
-        assert not environment.lost(launch.profile.variables(), launch.environment.whole())
+        assert not environment.missing_settings(
+            launch.profile.variables(), launch.environment.all_variables()
+        )
         assert launch.environment.notes == ()
         assert (launch.python == sys.executable) != launch.profile.is_built
     assert len({json.dumps(launch.environment.variables) for launch in launches}) == len(launches)
@@ -83,7 +85,7 @@ def test_variables_folder_and_words_cross_a_prefix_that_keeps_nothing(project, m
     project.write("sub folder/file", "")
     monkeypatch.chdir("sub folder")
     launch = launching.launch(profiles.resolve("far", settings()), project.root)
-    command = launch.wrapped(["sh", "-c", 'echo "$A|$ON|$N|$0|$(pwd -P)"', "$(echo no) 'x'"])
+    command = launch.with_prefix(["sh", "-c", 'echo "$A|$ON|$N|$0|$(pwd -P)"', "$(echo no) 'x'"])
     printed = subprocess.check_output(command, text=True)
     assert printed == f"a $b; c|true|1|$(echo no) 'x'|{project.root}/sub folder\n"
 

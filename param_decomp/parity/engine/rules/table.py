@@ -202,7 +202,7 @@ RULES: dict[str, Rule] = {
     ),
     # Moving values between devices.
     **_each("all_gather pmax pmin", _EXACT, lambda f, a, b: on_devices(lambda x: f(x, AXIS))(a, b)),
-    "all_gather_invariant": _EXACT(on_devices(lambda x: jax_internals.gathered_invariant(x, AXIS))),
+    "all_gather_invariant": _EXACT(on_devices(lambda x: jax_internals.all_gather_invariant(x, AXIS))),
     **_all(
         "all_gather_reduced preduced reduced_vary_cast reduced_vary_cast_p",
         _EXACT(examples.reduced_types, batches=False),

@@ -16,9 +16,9 @@ import msgspec
 import platformdirs
 
 from ...errors import UnusableError
-from ..table import Profile, of_jax
+from ..table import Profile, jax_profile
 from . import emulation, mirror, other_jax
-from .mirror import Say
+from .mirror import ReportStep
 
 _STAMP = "complete.json"
 
@@ -30,41 +30,41 @@ class _Stamp:
 
 
 def folder_of(profile: Profile) -> Path:
-    """Where a profile's build is kept. Each of the user's environments has builds of its own."""
+    """Return where a profile's build is kept. Each of the user's environments has builds of its own."""
     return _cache() / (profile.emulates or f"jax-{profile.jax}")
 
 
 def python_of(profile: Profile) -> Path:
-    """The interpreter of a profile's build."""
+    """Return the interpreter of a profile's build."""
     return folder_of(profile) / "env" / "bin" / "python"
 
 
 def cached_versions() -> list[Profile]:
-    """The `jax==` profiles that have been built, whether or not they are up to date."""
+    """Return the `jax==` profiles that have been built, whether or not they are up to date."""
     stamps = sorted(_cache().glob(f"jax-*/{_STAMP}"))
-    return [of_jax(stamp.parent.name.removeprefix("jax-")) for stamp in stamps]
+    return [jax_profile(stamp.parent.name.removeprefix("jax-")) for stamp in stamps]
 
 
 def problem(profile: Profile) -> str | None:
-    """Why a profile's build cannot be used, and the remedy; None if it can."""
+    """ReportStep why a profile's build cannot be used, and the remedy. Returns None if it can."""
     remedy = f"Run `parity profiles --setup {profile.name}`."
     stamp = _read_stamp(profile)
     if stamp is None or not python_of(profile).exists():
         state = "Its set-up did not finish." if folder_of(profile).exists() else "It is not set up."
         return f"{state} {remedy}"
     if changed := sorted({line.split()[0] for line in set(stamp.packages) ^ set(_inventory())}):
-        listed = ", ".join(changed[:3]) + ", ..." * (len(changed) > 3)
+        listed = ", ".join(changed[:3]) + (", ..." if len(changed) > 3 else "")
         return f"Your packages have changed since it was set up ({listed}). {remedy}"
     return None
 
 
-def departures(profile: Profile) -> list[str]:
-    """How a finished build differs from the user's own environment."""
+def differences_from_user(profile: Profile) -> list[str]:
+    """List the ways in which a finished build differs from the user's own environment."""
     stamp = _read_stamp(profile)
     return stamp.departures if stamp else []
 
 
-def set_up(profile: Profile, say: Say) -> None:
+def set_up(profile: Profile, report_step: ReportStep) -> None:
     """Build a profile's environment, unless it is there and up to date."""
     folder = folder_of(profile)
     try:
@@ -73,18 +73,18 @@ def set_up(profile: Profile, say: Say) -> None:
         try:
             held = lock.acquire(blocking=False)
         except filelock.Timeout:
-            say("Waiting for another set-up of the same profile")
+            report_step("Waiting for another set-up of the same profile")
             held = lock.acquire()
         with held:
             if problem(profile):
-                _build(profile, folder, say)
+                _build(profile, folder, report_step)
     except OSError as error:
         raise UnusableError(
             f"Cannot build in {folder}: {error}. Set XDG_CACHE_HOME to a folder with room to write."
         ) from None
 
 
-def _build(profile: Profile, folder: Path, say: Say) -> None:
+def _build(profile: Profile, folder: Path, report_step: ReportStep) -> None:
     packages = _inventory()
     (folder / _STAMP).unlink(missing_ok=True)
     if folder.exists():
@@ -92,9 +92,9 @@ def _build(profile: Profile, folder: Path, say: Say) -> None:
     folder.mkdir()
     try:
         if profile.emulates:
-            notes = emulation.build(profile.emulates, folder, say)
+            notes = emulation.build(profile.emulates, folder, report_step)
         else:
-            notes = other_jax.build(str(profile.jax), folder, say)
+            notes = other_jax.build(str(profile.jax), folder, report_step)
     except BaseException:  # Whatever stopped it, Ctrl-C included, half a build is only wasted space.
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -102,7 +102,7 @@ def _build(profile: Profile, folder: Path, say: Say) -> None:
 
 
 def _read_stamp(profile: Profile) -> _Stamp | None:
-    """None if the stamp is missing, or was cut short."""
+    """Read a build's stamp. Returns None if it is missing, or was cut short."""
     try:
         return msgspec.json.decode((folder_of(profile) / _STAMP).read_bytes(), type=_Stamp)
     except (OSError, msgspec.DecodeError):
@@ -110,8 +110,8 @@ def _read_stamp(profile: Profile) -> _Stamp | None:
 
 
 def _inventory() -> list[str]:
-    """One line for Python and for each of the user's packages, which changes when that does."""
-    lines = [f"python {mirror.dotted(mirror.OWN_PYTHON)}"]
+    """Return one line for Python and for each of the user's packages, which changes when that does."""
+    lines = [f"python {mirror.format_version(mirror.OWN_PYTHON)}"]
     for name, package in sorted(mirror.packages().items()):
         # A project is reinstalled many times under one version, so its files count too.
         content = [item for item in package.files.items() if ".dist-info/" not in item[0]]

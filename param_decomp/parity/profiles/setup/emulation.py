@@ -19,7 +19,7 @@ from ...errors import UnusableError
 from ...processes import machine
 from ...processes.child import run, tail
 from . import mirror
-from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, Say, WheelTarget, dotted, uv
+from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, ReportStep, WheelTarget, format_version, uv
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ _IMPORTED = ("jax", "jaxlib", "numpy", "_pytest")
 _APT_HOOKS = ("Pre-Invoke", "Post-Invoke", "Post-Invoke-Success", "Post-Invoke-Stats")
 
 
-def build(name: str, folder: Path, say: Say) -> list[str]:
+def build(name: str, folder: Path, report_step: ReportStep) -> list[str]:
     """Make `folder`/env, whose `python` runs under qemu. Returns how it departs from the user's."""
     guest = _ARCHITECTURES[name]
     if not _family() or machine.architecture() not in _ARCHITECTURES:
@@ -59,20 +59,20 @@ def build(name: str, folder: Path, say: Say) -> list[str]:
             "`parity check --json` on one and use `parity merge`. docs/portability.md shows each."
         )
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        say(f"Fetching Python for {name}")
+        report_step(f"Fetching Python for {name}")
         python, interpreter = _unpack_python(guest, folder, Path(scratch, "guest"))
-        say("Fetching qemu")
+        report_step("Fetching qemu")
         _unpack_qemu(guest, folder / "qemu", Path(scratch, "host"))
     _describe_cores(guest, folder / "root")
     _write_launcher(guest, interpreter, folder)
     site = mirror.site_of(folder / "env", python)
-    notes = mirror.fill(site, WheelTarget(python, guest.uname), say)
+    notes = mirror.fill(site, WheelTarget(python, guest.uname), report_step)
     if python == OWN_PYTHON:
-        say("Compiling bytecode")
+        report_step("Compiling bytecode")
         sources = [interpreter.parents[1] / "lib" / interpreter.name, *(site / name for name in _IMPORTED)]
         with contextlib.suppress(UnusableError):  # Packages ship files that are not meant to compile.
             run(sys.executable, "-m", "compileall", "-qq", "-j0", "-x", r"/tests?/", *sources)
-    say("Starting JAX under qemu")
+    report_step("Starting JAX under qemu")
     try:
         run(folder / "env" / "bin" / "python", "-c", "import jax, pytest")
     except UnusableError as error:
@@ -83,26 +83,26 @@ def build(name: str, folder: Path, say: Say) -> list[str]:
 def _unpack_python(guest: _Architecture, folder: Path, state: Path) -> tuple[PythonVersion, Path]:
     """Unpack the C libraries and a Python: the user's version from apt or uv, or else apt's own version."""
     apt, root = _private_apt(state, guest.debian, foreign=True), folder / "root"
-    last_words, python = apt.update(), OWN_PYTHON
-    if not apt.version(f"python{dotted(python)}"):
+    apt_output, python = apt.update(), OWN_PYTHON
+    if not apt.version(f"python{format_version(python)}"):
         default = re.match(r"(\d+)\.(\d+)", apt.version("python3") or "")
         if not default:
-            raise UnusableError(f"apt's sources have no Python for {guest.debian}.\n{last_words}")
-        request = f"cpython-{dotted(python)}-linux-{guest.uname}-gnu"
+            raise UnusableError(f"apt's sources have no Python for {guest.debian}.\n{apt_output}")
+        request = f"cpython-{format_version(python)}-linux-{guest.uname}-gnu"
         try:
             uv("python", "install", "--no-bin", "--install-dir", folder / "python", request)
         except UnusableError as error:
             python = (int(default[1]), int(default[2]))
             if python < OLDEST_PYTHON:
                 raise UnusableError(
-                    f"The emulated machine needs Python {dotted(OLDEST_PYTHON)} or newer. apt has only "
-                    f"{dotted(python)}, and uv cannot fetch {request}: {error}"
+                    f"The emulated machine needs Python {format_version(OLDEST_PYTHON)} or newer. "
+                    f"apt has only {format_version(python)}, and uv cannot fetch {request}: {error}"
                 ) from None
         else:
             _unpack_root(apt, ["libstdc++6", "zlib1g"], root)
-            return python, next(folder.glob(f"python/*/bin/python{dotted(python)}"))
-    _unpack_root(apt, [f"python{dotted(python)}", "libstdc++6"], root)
-    return python, root / "usr" / "bin" / f"python{dotted(python)}"
+            return python, next(folder.glob(f"python/*/bin/python{format_version(python)}"))
+    _unpack_root(apt, [f"python{format_version(python)}", "libstdc++6"], root)
+    return python, root / "usr" / "bin" / f"python{format_version(python)}"
 
 
 def _unpack_root(apt: "_Apt", packages: list[str], root: Path) -> None:
@@ -124,9 +124,9 @@ def _unpack_qemu(guest: _Architecture, destination: Path, state: Path) -> None:
         shutil.copy(installed, destination)
         return
     apt = _private_apt(state, _ARCHITECTURES[machine.architecture()].debian, foreign=False)
-    last_words = apt.update()
+    apt_output = apt.update()
     if not apt.version("qemu-user-static") and not apt.version("qemu-user"):
-        raise UnusableError(f"apt's sources have no qemu-user-static.\n{last_words}")
+        raise UnusableError(f"apt's sources have no qemu-user-static.\n{apt_output}")
     # Newer releases have made qemu-user itself static.
     apt.unpack(["qemu-user-static" if apt.version("qemu-user-static") else "qemu-user"], state / "root")
     programs = (state / "root" / "usr" / "bin").glob(f"qemu-{guest.uname}*")
@@ -162,14 +162,14 @@ def _write_launcher(guest: _Architecture, interpreter: Path, folder: Path) -> No
 
 
 def _family() -> str | None:
-    """Whether this system is a kind of "ubuntu" or of "debian"; None if it is neither."""
+    """Return "ubuntu" or "debian" if this system derives from one, and else None."""
     try:
         release = platform.freedesktop_os_release()
     except OSError:
         return None
-    kin = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()
+    ancestors = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()
     has_tools = shutil.which("apt-get") and shutil.which("dpkg-deb")
-    return next((name for name in ("ubuntu", "debian") if name in kin and has_tools), None)
+    return next((name for name in ("ubuntu", "debian") if name in ancestors and has_tools), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,7 +179,7 @@ class _Apt:
     state: Path
 
     def version(self, package: str) -> str | None:
-        """The version of a package that apt would fetch, if any."""
+        """Return the version of a package that apt would fetch, if any."""
         policy = self._run("apt-cache", "policy", package)
         found = re.search(rf"^{re.escape(package)}(:\w+)?:\n.*\n *Candidate: (\d\S*)", policy, re.M)
         return found[2] if found else None
@@ -204,7 +204,7 @@ class _Apt:
 
 
 def _private_apt(state: Path, architecture: str, *, foreign: bool) -> _Apt:
-    """An `_Apt` for one of Debian's architectures, such as "arm64", that writes only under `state`."""
+    """Return an `_Apt` for one of Debian's architectures, such as "arm64", that writes only under `state`."""
     for folder in ("lists/partial", "cache/archives/partial"):
         (state / folder).mkdir(parents=True)
     (state / "status").touch()
@@ -230,8 +230,11 @@ def _private_apt(state: Path, architecture: str, *, foreign: bool) -> _Apt:
     return _Apt(state)
 
 
-def _twin_archive(address: str, architecture: str) -> str:
-    """Ubuntu keeps x86 and Arm apart: the address of the archive for `architecture` beside a given one."""
+def _archive_for(address: str, architecture: str) -> str:
+    """Return the address of the archive for `architecture` beside a given one.
+
+    Ubuntu keeps x86 and Arm apart.
+    """
     parts = urllib.parse.urlsplit(address.rstrip("/"))
     path = re.sub(r"/ubuntu(-ports)?$", "/ubuntu" if architecture == "amd64" else "/ubuntu-ports", parts.path)
     # The main servers differ in their first label too; a mirror serves both from one host.
@@ -248,5 +251,5 @@ def _ubuntu_sources(architecture: str) -> str:
         if address.startswith("mirror+file:"):
             address = Path(address.removeprefix("mirror+file:").rstrip("/")).read_text().split()[0]
         if re.fullmatch(r"/(.*/)?ubuntu(-ports)?/?", urllib.parse.urlsplit(address).path):
-            lines.add(f"deb {_twin_archive(address, architecture)} {suite} {component}\n")
+            lines.add(f"deb {_archive_for(address, architecture)} {suite} {component}\n")
     return "".join(sorted(lines))

@@ -24,7 +24,7 @@ from ...errors import UnusableError
 from ...processes.child import run
 
 # Reports one step of a set-up to the user.
-Say = Callable[[str], None]
+ReportStep = Callable[[str], None]
 # Major and minor, which is all that a wheel depends on.
 PythonVersion = tuple[int, int]
 OWN_PYTHON: PythonVersion = sys.version_info[:2]
@@ -64,23 +64,23 @@ class WheelTarget:
     cpu: str | None = None
 
 
-def dotted(version: PythonVersion) -> str:
+def format_version(version: PythonVersion) -> str:
     return f"{version[0]}.{version[1]}"
 
 
 def site_of(env: Path, python: PythonVersion) -> Path:
-    """The site-packages folder of a virtual environment."""
-    return env / "lib" / f"python{dotted(python)}" / "site-packages"
+    """Return the site-packages folder of a virtual environment."""
+    return env / "lib" / f"python{format_version(python)}" / "site-packages"
 
 
 def site_folders() -> list[Path]:
-    """The folders in which the user's packages are installed, in the order in which Python searches."""
+    """Return the folders that hold the user's packages, in the order in which Python searches them."""
     known = {*getsitepackages(), getusersitepackages()}
     return [Path(entry) for entry in dict.fromkeys(sys.path) if entry in known]
 
 
 def packages(folders: Iterable[Path] | None = None) -> dict[str, Package]:
-    """The packages in some folders, by default the user's, by normalised name."""
+    """Return the packages in some folders, by default the user's, by normalised name."""
     found: dict[str, Package] = {}
     for folder in site_folders() if folders is None else folders:
         for distribution in importlib.metadata.distributions(path=[str(folder)]):
@@ -89,7 +89,9 @@ def packages(folders: Iterable[Path] | None = None) -> dict[str, Package]:
     return found
 
 
-def fill(site: Path, target: WheelTarget, say: Say, without: Collection[str] = ()) -> list[str]:
+def fill(
+    site: Path, target: WheelTarget, report_step: ReportStep, without: Collection[str] = ()
+) -> list[str]:
     """Give the folder `site` the user's packages. Returns a note for each that had to be left out."""
     wanted = [
         package
@@ -103,9 +105,9 @@ def fill(site: Path, target: WheelTarget, say: Say, without: Collection[str] = (
     site.mkdir(parents=True, exist_ok=True)
     # Fetching comes before linking, so that it cannot write through a link into the user's own files.
     if public := [package for package in compiled if not package.is_direct]:
-        say(f"Fetching {len(public)} compiled packages")
+        report_step(f"Fetching {len(public)} compiled packages")
         missing += _fetch_available(public, site, target)
-    say(f"Copying {len(linked)} of your packages")
+    report_step(f"Copying {len(linked)} of your packages")
     for package in linked:
         for path in package.files:
             _link(package.home / path, site / path)
@@ -114,12 +116,14 @@ def fill(site: Path, target: WheelTarget, say: Say, without: Collection[str] = (
         _adopt_bytecode(wanted, site)
     notes = [f"{package.name} is left out, since no wheel of it fits" for package in missing]
     if target.python != OWN_PYTHON:
-        notes.append(f"Python {dotted(target.python)} stands in for your {dotted(OWN_PYTHON)}")
+        notes.append(
+            f"Python {format_version(target.python)} stands in for your {format_version(OWN_PYTHON)}"
+        )
     return notes
 
 
 def changes(site: Path, without: Collection[str] = ()) -> list[str]:
-    """A note for each package that `site` has at another version than the user."""
+    """Return a note for each package that `site` has at another version than the user."""
     theirs = packages()
     return [
         f"{name} {package.version} stands in for your {theirs[name].version}"
@@ -130,7 +134,7 @@ def changes(site: Path, without: Collection[str] = ()) -> list[str]:
 
 def fetch(requirements: list[str], site: Path, target: WheelTarget, *options: str) -> None:
     """Unpack the wheels of exactly these requirements into a folder."""
-    fitting = ["--only-binary=:all:", f"--python-version={dotted(target.python)}"]
+    fitting = ["--only-binary=:all:", f"--python-version={format_version(target.python)}"]
     if target.cpu:
         fitting.append(f"--python-platform={target.cpu}-{_LINUX}")
     place = ["--python", sys.executable, "--target", str(site)]
@@ -161,7 +165,7 @@ def _fetch_available(wanted: list[Package], site: Path, target: WheelTarget) -> 
         try:
             fetch(essential, site, target)
         except UnusableError as error:
-            what = f"{', '.join(essential)} for Python {dotted(target.python)}"
+            what = f"{', '.join(essential)} for Python {format_version(target.python)}"
             raise UnusableError(f"Cannot fetch {what}: {error}") from None
     rest = [package for package in wanted if package.name not in _ESSENTIAL]
     if not rest or can_fetch(*map(_exact, rest)):
@@ -175,7 +179,10 @@ def _exact(package: Package) -> str:
 
 
 def _link(source: Path, destination: Path) -> None:
-    """Hard links cost no space, and installers replace a file rather than write into it."""
+    """Hard-link a file, or else copy it.
+
+    A link costs no space, and is safe because installers replace a file rather than write into it.
+    """
     if source.is_file() and not destination.exists():
         destination.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -185,7 +192,10 @@ def _link(source: Path, destination: Path) -> None:
 
 
 def _adopt_bytecode(wanted: list[Package], site: Path) -> None:
-    """Bytecode is the same on every CPU, and takes an emulated one many times as long to make."""
+    """Reuse the user's bytecode.
+
+    It is the same on every CPU, and takes an emulated one many times as long to make.
+    """
     for source, copy in ((p.home / f, site / f) for p in wanted for f in p.files if f.endswith(".py")):
         compiled = Path(importlib.util.cache_from_source(str(source)))
         if compiled.is_file() and copy.is_file() and filecmp.cmp(source, copy):
@@ -208,7 +218,10 @@ def _copy_loose_paths(site: Path) -> None:
 
 
 def _read(distribution: importlib.metadata.Distribution, home: Path) -> Package | None:
-    """None for the folder that an interrupted install or uninstall leaves behind."""
+    """Read an installed distribution.
+
+    Returns None for the folder that an interrupted install or uninstall leaves behind.
+    """
     try:
         metadata = distribution.metadata
     except FileNotFoundError:

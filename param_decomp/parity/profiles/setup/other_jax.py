@@ -6,20 +6,20 @@ from pathlib import Path
 
 from ...errors import UnusableError
 from . import mirror
-from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, Say, WheelTarget, dotted, uv
+from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, ReportStep, WheelTarget, format_version, uv
 
 # JAX drops one Python a year, so a release needs at most a few versions more than any user has.
 _NEWER_MINORS = 3
 
 
-def build(version: str, folder: Path, say: Say) -> list[str]:
+def build(version: str, folder: Path, report_step: ReportStep) -> list[str]:
     """Make `folder`/env. Returns how it departs from the user's environment."""
     env, pinned = folder / "env", [f"jax=={version}", f"jaxlib=={version}"]
-    say(f"Looking for a Python that jax {version} supports")
+    report_step(f"Looking for a Python that jax {version} supports")
     python = _create_environment(env, pinned)
     site = mirror.site_of(env, python)
-    notes = mirror.fill(site, WheelTarget(python), say, without=("jax", "jaxlib"))
-    say(f"Installing jax {version}, and versions of your other packages that accept it")
+    notes = mirror.fill(site, WheelTarget(python), report_step, without=("jax", "jaxlib"))
+    report_step(f"Installing jax {version}, and versions of your other packages that accept it")
     theirs, present = mirror.packages(), mirror.packages([site])
     movable = [name for name in _dependents("jax", theirs) if name in present and not theirs[name].is_direct]
     try:
@@ -32,20 +32,21 @@ def build(version: str, folder: Path, say: Say) -> list[str]:
 
 def _create_environment(env: Path, pinned: list[str]) -> PythonVersion:
     """Make an empty environment with a Python that has wheels of `pinned`, the user's if possible."""
-    refusal = _refusal(pinned, OWN_PYTHON, env.parent)
+    refusal = _why_no_wheels(pinned, OWN_PYTHON, env.parent)
     if refusal is None:
         uv("venv", "--no-project", "--python", sys.executable, env)
         return OWN_PYTHON
     others = [(3, minor) for minor in range(OLDEST_PYTHON[1], OWN_PYTHON[1] + _NEWER_MINORS + 1)]
-    fitting = [python for python in others if _refusal(pinned, python, env.parent) is None]
+    fitting = [python for python in others if _why_no_wheels(pinned, python, env.parent) is None]
     if not fitting:
         raise UnusableError(f"Cannot find {' and '.join(pinned)} for any Python: {refusal}")
     first, last = fitting[0], fitting[-1]
     advice = (
-        f"{pinned[0]} needs Python {' or '.join(map(dotted, fitting))}, and yours is {dotted(OWN_PYTHON)}. "
-        f"Put one on PATH, set UV_PYTHON to its path, or run `uv python install {dotted(first)}`."
+        f"{pinned[0]} needs Python {' or '.join(map(format_version, fitting))}, "
+        f"and yours is {format_version(OWN_PYTHON)}. "
+        f"Put one on PATH, set UV_PYTHON to its path, or run `uv python install {format_version(first)}`."
     )
-    request = os.environ.get("UV_PYTHON") or f"cpython>={dotted(first)},<3.{last[1] + 1}"
+    request = os.environ.get("UV_PYTHON") or f"cpython>={format_version(first)},<3.{last[1] + 1}"
     try:
         uv("venv", "--no-project", "--python", request, env)
     except UnusableError as error:
@@ -56,8 +57,8 @@ def _create_environment(env: Path, pinned: list[str]) -> PythonVersion:
     raise UnusableError(f"{advice}\nThe Python that uv finds for {request!r} is none of those.")
 
 
-def _refusal(pinned: list[str], python: PythonVersion, folder: Path) -> str | None:
-    """Why the index has no wheels of `pinned` for a Python; None if it has them."""
+def _why_no_wheels(pinned: list[str], python: PythonVersion, folder: Path) -> str | None:
+    """ReportStep why the index has no wheels of `pinned` for a Python. Returns None if it has them."""
     try:
         mirror.fetch(pinned, folder / "trial", WheelTarget(python), "--dry-run")
     except UnusableError as error:
@@ -66,7 +67,7 @@ def _refusal(pinned: list[str], python: PythonVersion, folder: Path) -> str | No
 
 
 def _dependents(name: str, among: dict[str, mirror.Package]) -> set[str]:
-    """The packages that need `name`, directly or through others."""
+    """Return the packages that need `name`, directly or through others."""
     reached = {name}
     while more := {other for other, package in among.items() if package.requires & reached} - reached:
         reached |= more

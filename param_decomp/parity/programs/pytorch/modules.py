@@ -10,42 +10,47 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...comparison.host import to_host
-from .recorder import is_recording, unrecorded
+from .recorder import is_recording, pause_recording
 
 _MKLDNN: Any = torch.backends.mkldnn
 
 
 def weights_of(model: Any) -> dict[str, torch.Tensor]:
-    """The tensors of a model's `state_dict`. One that has several names stands under the first."""
+    """Return the tensors of a model's `state_dict`. One that has several names stands under the first."""
     state = model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else {}
     named = {id(x): name for name, x in reversed(state.items()) if isinstance(x, torch.Tensor)}
     return {name: x for name, x in state.items() if named.get(id(x)) == name}
 
 
-class ModuleWatch:
-    """A module that is no part of our copy of the model is the user's own, which a function closes over."""
+class ModuleTracker:
+    """Tracks which module is running, and saves the state of the user's own modules.
+
+    Those are the ones that a function closes over, and that are no part of our copy of the model.
+    """
 
     def __init__(self) -> None:
         self.weights: dict[str, np.ndarray] = {}  # Of the user's own modules.
-        self.originals: set[nn.Module] = (
-            set()
-        )  # Those that must not run, since their copies have other weights.
+        # The modules that must not run, since their copies have other weights.
+        self.originals: set[nn.Module] = set()
         self._paths: dict[nn.Module, str] = {}
         self._running: list[str] = []
         self._values: dict[torch.Tensor, torch.Tensor] = {}
         self._gradients: dict[torch.Tensor, torch.Tensor | None] = {}
 
-    def adopt(self, model: Any) -> None:
+    def register_paths(self, model: Any) -> None:
         if isinstance(model, nn.Module):
             self._paths |= {module: path or type(model).__name__ for path, module in model.named_modules()}
 
-    def running(self) -> str:
-        """The path of the innermost module that is running."""
+    def current_path(self) -> str:
+        """Return the path of the innermost module that is running."""
         return self._running[-1] if self._running else ""
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        """A context after which the user's own modules have their buffers, weights and gradients back."""
+    def track(self) -> Iterator[None]:
+        """Track the modules that run in this context.
+
+        Afterwards, the user's own get their buffers, weights and gradients back.
+        """
         hooks = nn.modules.module
         uses_mkldnn, has_fast_path = _MKLDNN.enabled, torch.backends.mha.get_fastpath_enabled()
         # That path puts zeros at padded positions, and is never taken while a call is recorded.
@@ -74,8 +79,8 @@ class ModuleWatch:
                 "and turn a lambda that a module keeps into a method."
             )
         if module not in self._paths:
-            self.adopt(module)
-            with unrecorded():
+            self.register_paths(module)
+            with pause_recording():
                 self._values = {x: x.detach().clone() for x in module.buffers()} | self._values
                 gradients = {x: None if x.grad is None else x.grad.clone() for x in module.parameters()}
                 self._gradients = gradients | self._gradients
@@ -89,5 +94,5 @@ class ModuleWatch:
 
     def _before_step(self, optimiser: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         stepped = (x for group in optimiser.param_groups for x in group["params"] if x in self._gradients)
-        with unrecorded():
+        with pause_recording():
             self._values |= {x: x.detach().clone() for x in stepped if x not in self._values}

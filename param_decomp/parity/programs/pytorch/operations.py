@@ -23,22 +23,24 @@ from .tape import Slot, at_least_float32
 Operation = Callable[..., Any]
 
 
-def _wide(x: Any) -> Any:
+def _upcast(x: Any) -> Any:
     return x.astype(at_least_float32(x.dtype)) if isinstance(x, jax.Array) else x
 
 
-def _single(function: Operation) -> Operation:
-    """One step on single elements. A Python number in it is not rounded to half precision."""
+def _elementwise(function: Operation) -> Operation:
+    """Make a row for one elementwise operation. A Python number in it is not rounded to half precision."""
 
     def operation(out: Slot, *operands: Any) -> Any:
         are_alike = all(getattr(x, "dtype", None) == out.dtype for x in operands)
-        return _fused(function)(out, *operands) if not are_alike else function(*operands)
+        return _in_float32(function)(out, *operands) if not are_alike else function(*operands)
 
     return operation
 
 
-def _fused(function: Operation) -> Operation:
-    """Several steps, of which only the last rounds to half precision."""
+def _in_float32(function: Operation) -> Operation:
+    """Make a row for a function that computes in float32 or wider, so that only its result is rounded to half
+    precision.
+    """
 
     def operation(out: Slot, *operands: Any, **options: Any) -> Any:
         dtype = at_least_float32(out.dtype)
@@ -47,24 +49,24 @@ def _fused(function: Operation) -> Operation:
     return operation
 
 
-def _plain(function: Operation) -> Operation:
+def _without_slot(function: Operation) -> Operation:
     return lambda out, *args, **keywords: function(*args, **keywords)
 
 
 def _with_alpha(function: Operation) -> Operation:
     def operation(out: Slot, a: Any, b: Any, alpha: Any = 1) -> Any:
         if alpha == 1:
-            return _single(function)(out, a, b)
-        return _fused(lambda a, b: function(a, alpha * b))(out, a, b)
+            return _elementwise(function)(out, a, b)
+        return _in_float32(lambda a, b: function(a, alpha * b))(out, a, b)
 
     return operation
 
 
-def _divided(out: Slot, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+def _divide(out: Slot, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "trunc" and out.dtype.kind in "iu":
         return lax.div(*jnp.broadcast_arrays(jnp.asarray(a, out.dtype), jnp.asarray(b, out.dtype)))
     forms = {None: jnp.divide, "floor": jnp.floor_divide, "trunc": lambda a, b: jnp.trunc(a / b)}
-    return _single(forms[rounding_mode])(out, a, b)
+    return _elementwise(forms[rounding_mode])(out, a, b)
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -79,13 +81,16 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 
 
 def _axes(x: Any, dim: int | Sequence[int] | None) -> tuple[int, ...] | None:
-    """None and an empty list both mean every axis. PyTorch also lets a scalar be reduced along axis 0."""
+    """Convert PyTorch's `dim` to JAX's `axis`.
+
+    None and an empty list both mean every axis, and PyTorch lets a scalar be reduced along axis 0.
+    """
     dims = [dim] if isinstance(dim, int) else dim
     return tuple(dims) if dims and x.ndim else None
 
 
 def _reduction(function: Operation) -> Operation:
-    return _fused(lambda x, dim=None, keepdim=False: function(x, _axes(x, dim)))
+    return _in_float32(lambda x, dim=None, keepdim=False: function(x, _axes(x, dim)))
 
 
 def _mean(x: Any, axes: tuple[int, ...] | None) -> Any:
@@ -94,7 +99,7 @@ def _mean(x: Any, axes: tuple[int, ...] | None) -> Any:
 
 
 def _moments(x: Any, axes: tuple[int, ...] | None) -> tuple[Any, Any, Any]:
-    """The mean, the deviations from it, and the biased variance."""
+    """Return the mean, the deviations from it, and the biased variance."""
     centred = x - (mean := _mean(x, axes))
     return mean, centred, _mean(centred * centred, axes)
 
@@ -102,13 +107,13 @@ def _moments(x: Any, axes: tuple[int, ...] | None) -> tuple[Any, Any, Any]:
 def _variance_and_mean(x: Any, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
     if jnp.iscomplexobj(x):
         raise NotImplementedError
-    mean, _, variance = _moments(_wide(x), _axes(x, dim))
+    mean, _, variance = _moments(_upcast(x), _axes(x, dim))
     count, correction = x.size // max(mean.size, 1), 1 if correction is None else correction
     return variance * (count / (count - correction) if count > correction else math.nan), mean
 
 
 def _extreme(reduce: Operation, index: Operation) -> Operation:
-    """`max` and `min`, of everything or along an axis."""
+    """Make the row for `max` or `min`, of everything or along an axis."""
 
     def operation(out: Slot, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
         x = jnp.atleast_1d(x)
@@ -117,7 +122,7 @@ def _extreme(reduce: Operation, index: Operation) -> Operation:
     return operation
 
 
-def _sorted(x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+def _sort(x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
     order = jnp.argsort(x, dim, descending=descending)
     return jnp.take_along_axis(x, order, dim), order
 
@@ -129,13 +134,13 @@ def _top(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = Tru
     return jnp.take_along_axis(x, order, dim), order
 
 
-def _viewed(out: Slot, x: Any, *_: Any) -> Any:
+def _view(out: Slot, x: Any, *_: Any) -> Any:
     if x.dtype != out.dtype and out.dtype != out.stored_dtype:
         raise NotImplementedError  # The bits of a 64-bit number, which JAX holds in 32.
     return (x if x.dtype == out.dtype else x.view(out.dtype)).reshape(out.shape)
 
 
-def _sliced(x: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+def _slice(x: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
     start, end, step = slice(start, end, step).indices(x.shape[dim])
     return lax.slice_in_dim(x, start, max(start, end), step, dim % x.ndim)
 
@@ -145,12 +150,15 @@ def _split(x: Any, sizes: int | Sequence[int], dim: int = 0) -> Any:
     return jnp.split(x, list(map(int, cuts)), dim)
 
 
-def _joined(out: Slot, parts: Sequence[Any], dim: int = 0) -> Any:
-    """PyTorch lets an empty vector stand among parts of any shape, as in a cache that is still empty."""
+def _concatenate(out: Slot, parts: Sequence[Any], dim: int = 0) -> Any:
+    """Concatenate tensors.
+
+    PyTorch lets an empty vector stand among parts of any shape, as in a cache that is still empty.
+    """
     return jnp.concatenate([x.astype(out.dtype) for x in parts if x.ndim == len(out.shape)], dim)
 
 
-def _padded(x: Any, widths: Sequence[int], value: Any = 0) -> Any:
+def _pad(x: Any, widths: Sequence[int], value: Any = 0) -> Any:
     last = [(low, high, 0) for low, high in zip(widths[::2], widths[1::2], strict=True)][::-1]
     return lax.pad(x, jnp.asarray(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(last)) + last)
 
@@ -165,13 +173,16 @@ def _put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) 
 
 
 def _along(dim: int, index: Any) -> tuple[Any, ...]:
-    """The places that `gather` reads and `scatter` writes. The index may be smaller along every axis."""
+    """Return the places that `gather` reads and `scatter` writes.
+
+    The index may be smaller along every axis.
+    """
     places = list(jnp.indices(index.shape, sparse=True))
     places[dim] = index
     return tuple(places)
 
 
-def _scattered(x: Any, dim: int, index: Any, source: Any, reduce: str | None = None) -> Any:
+def _scatter(x: Any, dim: int, index: Any, source: Any, reduce: str | None = None) -> Any:
     if np.ndim(source):
         source = source[tuple(map(slice, index.shape))]
     place = x.at[_along(dim, index)]
@@ -181,11 +192,11 @@ def _scattered(x: Any, dim: int, index: Any, source: Any, reduce: str | None = N
 def _affine(out: Slot, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
     product = jnp.matmul(a, b, preferred_element_type=at_least_float32(out.dtype))
     product = product if alpha == 1 else alpha * product
-    return product if beta == 0 else product + (_wide(bias) if beta == 1 else beta * _wide(bias))
+    return product if beta == 0 else product + (_upcast(bias) if beta == 1 else beta * _upcast(bias))
 
 
 def _softmax(x: Any, dim: int, *_: Any, may_be_empty: bool = False) -> Any:
-    """With `may_be_empty`, a row that is masked entirely gives zeros."""
+    """Compute a softmax. With `may_be_empty`, a row that is masked entirely gives zeros."""
     x = jnp.atleast_1d(x)
     peak = lax.stop_gradient(x.max(dim, keepdims=True))
     if not may_be_empty:
@@ -201,7 +212,10 @@ def _log_softmax(x: Any, dim: int, *_: Any) -> Any:
 
 
 def _attention(q: Any, k: Any, v: Any, is_causal: bool, mask: Any, scale: float | None) -> Any:
-    """[..., heads, positions, width]. The kernel holds its scores in float32 and rounds its probabilities."""
+    """Compute attention on arrays of shape [..., heads, positions, width].
+
+    Like PyTorch's kernel, it holds its scores in float32 and rounds its probabilities.
+    """
     if (group := q.shape[-3] // k.shape[-3]) > 1:
         k, v = (jnp.repeat(x, group, -3) for x in (k, v))
     scores = jnp.matmul(q, k.mT, preferred_element_type=at_least_float32(q.dtype))
@@ -209,14 +223,17 @@ def _attention(q: Any, k: Any, v: Any, is_causal: bool, mask: Any, scale: float 
     if is_causal:
         scores = jnp.where(np.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -math.inf)
     if mask is not None:
-        scores = scores + _wide(mask)
+        scores = scores + _upcast(mask)
     return jnp.matmul(_softmax(scores, -1, may_be_empty=mask is not None).astype(v.dtype), v)
 
 
 def _fused_attention(
     q: Any, k: Any, v: Any, dropout: float = 0, causal: bool = False, attn_mask: Any = None, scale: Any = None
 ) -> Any:
-    """The second result is for the backward kernel alone, whose row below does without it."""
+    """Compute attention, with zeros as the second result.
+
+    Only PyTorch's backward kernel reads that, and our row for it does not.
+    """
     return _attention(q, k, v, causal, attn_mask, scale), jnp.zeros(q.shape[:-1])
 
 
@@ -225,82 +242,88 @@ def _fused_attention_backward(cotangent: Any, *args: Any, attn_mask: Any = None,
     return jax.vjp(lambda q, k, v: _attention(q, k, v, causal, attn_mask, scale), *operands)[1](cotangent)
 
 
-def _scaled_and_shifted(x: Any, weight: Any, bias: Any, shape: Sequence[int]) -> Any:
-    x = x if weight is None else x * _wide(weight).reshape(shape)
-    return x if bias is None else x + _wide(bias).reshape(shape)
+def _scale_and_shift(x: Any, weight: Any, bias: Any, shape: Sequence[int]) -> Any:
+    x = x if weight is None else x * _upcast(weight).reshape(shape)
+    return x if bias is None else x + _upcast(bias).reshape(shape)
 
 
 def _layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, epsilon: float) -> Any:
-    mean, centred, variance = _moments(_wide(x), tuple(range(-len(shape), 0)))
+    mean, centred, variance = _moments(_upcast(x), tuple(range(-len(shape), 0)))
     factor = lax.rsqrt(variance + epsilon)
-    return _scaled_and_shifted(centred * factor, weight, bias, shape), mean, factor
+    return _scale_and_shift(centred * factor, weight, bias, shape), mean, factor
 
 
 def _layer_norm_backward(cotangent: Any, x: Any, shape: Sequence[int], *args: Any) -> Any:
-    """The kernel sums the weight's and the bias's gradients over the rows in their own dtype."""
+    """Compute a layer norm's gradients.
+
+    PyTorch's kernel sums those of the weight and the bias over the rows in their own dtype.
+    """
     mean, factor, weight, bias, wanted = args
     rows, axes = tuple(range(x.ndim - len(shape))), tuple(range(-len(shape), 0))
-    normal = (_wide(x) - _wide(mean)) * _wide(factor)
-    scaled = _scaled_and_shifted(_wide(cotangent), weight, None, shape)
-    gradients = [_wide(factor) * (scaled - _mean(scaled, axes) - normal * _mean(scaled * normal, axes))]
-    for owner, terms in ((weight, _wide(cotangent) * normal), (bias, cotangent)):
+    normal = (_upcast(x) - _upcast(mean)) * _upcast(factor)
+    scaled = _scale_and_shift(_upcast(cotangent), weight, None, shape)
+    gradients = [_upcast(factor) * (scaled - _mean(scaled, axes) - normal * _mean(scaled * normal, axes))]
+    for owner, terms in ((weight, _upcast(cotangent) * normal), (bias, cotangent)):
         gradients.append(None if owner is None else lax.reduce_sum(terms.astype(owner.dtype), rows))
     return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
 
 
 def _embedding_backward(out: Slot, cotangent: Any, ids: Any, _: int, padding: int, by_count: bool) -> Any:
-    """The kernel adds to each row in the table's own dtype."""
+    """Compute an embedding table's gradient. PyTorch's kernel adds to each row in the table's own dtype."""
     if by_count:
         cotangent = cotangent / jnp.zeros(out.shape[0], int).at[ids].add(1)[ids][..., None]
     return jnp.zeros(out.shape, out.dtype).at[ids].add(jnp.where((ids == padding)[..., None], 0, cotangent))
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, *args: Any) -> Any:
-    """In training it also gives the new running statistics, which the kernel writes in place."""
-    running_mean, running_variance, is_training, momentum, epsilon = map(_wide, args)
+    """Compute a batch norm.
+
+    In training it also returns the new running statistics, which PyTorch's kernel writes in place.
+    """
+    running_mean, running_variance, is_training, momentum, epsilon = map(_upcast, args)
     shape = (-1, *[1] * (x.ndim - 2))
     if not is_training:
         factor = lax.rsqrt(running_variance + epsilon).reshape(shape)
-        normal = (_wide(x) - running_mean.reshape(shape)) * factor
-        return _scaled_and_shifted(normal, weight, bias, shape), jnp.zeros(0), jnp.zeros(0)
-    mean, centred, variance = _moments(_wide(x), (0, *range(2, x.ndim)))
+        normal = (_upcast(x) - running_mean.reshape(shape)) * factor
+        return _scale_and_shift(normal, weight, bias, shape), jnp.zeros(0), jnp.zeros(0)
+    mean, centred, variance = _moments(_upcast(x), (0, *range(2, x.ndim)))
     factor, count = lax.rsqrt(variance + epsilon), x.size // x.shape[1]
     moved = (running_mean, mean), (running_variance, variance * (count / (count - 1)))
     running = [(1 - momentum) * old + momentum * new.ravel() for old, new in moved if old is not None]
     if (dtype := next(y.dtype for y in (weight, args[0], x) if y is not None)) != mean.dtype:
         # The kernel reads its statistics back after it has stored them in half precision.
-        mean, factor = (_wide(y.astype(dtype)) for y in (mean, factor))
-        centred = _wide(x) - mean
-    return _scaled_and_shifted(centred * factor, weight, bias, shape), mean, factor, *running
+        mean, factor = (_upcast(y.astype(dtype)) for y in (mean, factor))
+        centred = _upcast(x) - mean
+    return _scale_and_shift(centred * factor, weight, bias, shape), mean, factor, *running
 
 
 def _for_each_axis(values: Sequence[int], count: int) -> list[int]:
     return list(values) * (count if len(values) == 1 else 1)
 
 
-def _convolution(x: Any, kernel: Any, bias: Any, *options: Any) -> Any:
+def _convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
     stride, padding, dilation, is_transposed, extra, groups = options
     count = x.ndim - 2
     stride, padding, dilation, extra = (_for_each_axis(o, count) for o in (stride, padding, dilation, extra))
     pads, spread = [(width, width) for width in padding], [1] * count
     if is_transposed:
-        grouped = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
-        kernel = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), range(2, x.ndim))
-        full = [d * (size - 1) - p for d, size, p in zip(dilation, kernel.shape[2:], padding, strict=True)]
+        grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        weight = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), range(2, x.ndim))
+        full = [d * (size - 1) - p for d, size, p in zip(dilation, weight.shape[2:], padding, strict=True)]
         pads, stride, spread = [(n, n + more) for n, more in zip(full, extra, strict=True)], spread, stride
-    y = lax.conv_general_dilated(x, kernel, stride, pads, spread, dilation, feature_group_count=groups)
+    y = lax.conv_general_dilated(x, weight, stride, pads, spread, dilation, feature_group_count=groups)
     return y if bias is None else y + bias.reshape(-1, *[1] * count)
 
 
-def _convolution_backward(cotangent: Any, x: Any, kernel: Any, bias_shape: Any, *more: Any) -> Any:
+def _convolution_backward(cotangent: Any, x: Any, weight: Any, bias_shape: Any, *more: Any) -> Any:
     options, wanted = more[:-1], more[-1]
-    pullback = jax.vjp(lambda x, kernel: _convolution(x, kernel, None, *options), x, kernel)[1]
-    gradients = [*pullback(cotangent), _wide(cotangent).sum((0, *range(2, x.ndim)))]
+    pullback = jax.vjp(lambda x, weight: _convolution(x, weight, None, *options), x, weight)[1]
+    gradients = [*pullback(cotangent), _upcast(cotangent).sum((0, *range(2, x.ndim)))]
     return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
 
 
 def _windows(x: Any, shape: Sequence[int], *options: Sequence[int]) -> dict[str, Any]:
-    """The keywords of `lax.reduce_window` for a pool over the last two axes that gives this shape."""
+    """Return the keywords of `lax.reduce_window` for a pool over the last two axes that gives this shape."""
     size, stride, padding, dilation = (_for_each_axis(option or options[0], 2) for option in options)
     ones = [1] * (x.ndim - 2)
     # With ceil_mode the last window reaches past the padding.
@@ -319,7 +342,10 @@ def _windows(x: Any, shape: Sequence[int], *options: Sequence[int]) -> dict[str,
 def _max_pool(
     out: Any, x: Any, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), *_: Any
 ) -> Any:
-    """The winners' places are left to PyTorch. Little but the backward kernel reads them, and not its row."""
+    """Compute a max pool, and leave the indices of the maxima to PyTorch.
+
+    Little but its backward kernel reads them, and our row for that does not.
+    """
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise NotImplementedError
     windows = _windows(x, out.shape, size, stride, padding, dilation)
@@ -344,104 +370,116 @@ def _mean_pool(
 ) -> Any:
     if has_ragged_edge or (any(padding) and not counts_padding):
         raise NotImplementedError
-    total = lax.reduce_window(_wide(x), 0.0, lax.add, **_windows(x, out.shape, size, stride, padding, (1,)))
+    total = lax.reduce_window(_upcast(x), 0.0, lax.add, **_windows(x, out.shape, size, stride, padding, (1,)))
     return total / (divisor or math.prod(_for_each_axis(size, 2)))
 
 
 def _mean_pool_backward(cotangent: Any, x: Any, *options: Any) -> Any:
-    return jax.vjp(lambda x: _mean_pool(cotangent, x, *options), x)[1](_wide(cotangent))
+    return jax.vjp(lambda x: _mean_pool(cotangent, x, *options), x)[1](_upcast(cotangent))
 
 
-def _named(names: str, template: Callable[[Operation], Operation], home: Any = jnp) -> dict[str, Operation]:
-    """Rows for the functions that have the same name in JAX."""
+def _same_name_rows(
+    names: str, template: Callable[[Operation], Operation], home: Any = jnp
+) -> dict[str, Operation]:
+    """Make rows for the functions that have the same name in JAX."""
     return {name: template(getattr(home, name)) for name in names.split()}
 
 
 OPERATIONS: dict[str, Operation] = {
     # Moving values. Any view that is not here is read from its storage, by its strides.
-    **dict.fromkeys("view _unsafe_view squeeze unsqueeze".split(), _viewed),
-    **dict.fromkeys(("clone", "_to_copy"), _plain(lambda x: x)),
+    **dict.fromkeys("view _unsafe_view squeeze unsqueeze".split(), _view),
+    **dict.fromkeys(("clone", "_to_copy"), _without_slot(lambda x: x)),
     "expand": lambda out, x, *_, **__: jnp.broadcast_to(x, out.shape),
     **dict.fromkeys(("copy", "fill"), lambda out, x, source, *_: jnp.broadcast_to(source, out.shape)),
-    "zero": _plain(jnp.zeros_like),
-    "t": _plain(jnp.transpose),
-    "permute": _plain(jnp.transpose),
-    "transpose": _plain(lambda x, a, b: jnp.swapaxes(x, a, b) if x.ndim else x),
-    "slice": _plain(_sliced),
-    "select": _plain(lambda x, dim, index: lax.index_in_dim(x, index, dim % x.ndim, keepdims=False)),
-    **dict.fromkeys("split split_with_sizes unsafe_split".split(), _plain(_split)),
-    "unbind": _plain(lambda x, dim=0: jnp.unstack(x, axis=dim)),
-    "cat": _joined,
+    "zero": _without_slot(jnp.zeros_like),
+    "t": _without_slot(jnp.transpose),
+    "permute": _without_slot(jnp.transpose),
+    "transpose": _without_slot(lambda x, a, b: jnp.swapaxes(x, a, b) if x.ndim else x),
+    "slice": _without_slot(_slice),
+    "select": _without_slot(lambda x, dim, index: lax.index_in_dim(x, index, dim % x.ndim, keepdims=False)),
+    **dict.fromkeys("split split_with_sizes unsafe_split".split(), _without_slot(_split)),
+    "unbind": _without_slot(lambda x, dim=0: jnp.unstack(x, axis=dim)),
+    "cat": _concatenate,
     "stack": lambda out, parts, dim=0: jnp.stack([x.astype(out.dtype) for x in parts], dim),
-    "repeat": _plain(jnp.tile),
-    "flip": _plain(jnp.flip),
-    "constant_pad_nd": _plain(_padded),
+    "repeat": _without_slot(jnp.tile),
+    "flip": _without_slot(jnp.flip),
+    "constant_pad_nd": _without_slot(_pad),
     "where": lambda out, condition, a, b: jnp.where(condition, a.astype(out.dtype), b.astype(out.dtype)),
-    "masked_fill": _plain(lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x)),
-    "embedding": _plain(lambda table, ids, *_: table[ids]),
-    "index_select": _plain(lambda x, dim, index: jnp.take(x, index.ravel(), dim)),
-    **dict.fromkeys(("index", "_unsafe_index"), _plain(lambda x, indices: x[_index(indices)])),
-    **dict.fromkeys(("index_put", "_unsafe_index_put"), _plain(_put)),
-    "gather": _plain(lambda x, dim, index, **_: x[_along(dim, index)]),
-    "scatter": _plain(_scattered),
-    "scatter_add": _plain(functools.partial(_scattered, reduce="add")),
-    "view_as_complex": _plain(lambda x: lax.complex(x[..., 0], x[..., 1])),
-    "view_as_real": _plain(lambda x: jnp.stack([x.real, x.imag], -1)),
-    "_conj": _plain(jnp.conj),
-    "_neg_view": _plain(jnp.negative),
-    "complex": _plain(lambda a, b: lax.complex(*jnp.broadcast_arrays(a, b))),
+    "masked_fill": _without_slot(lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x)),
+    "embedding": _without_slot(lambda table, ids, *_: table[ids]),
+    "index_select": _without_slot(lambda x, dim, index: jnp.take(x, index.ravel(), dim)),
+    **dict.fromkeys(("index", "_unsafe_index"), _without_slot(lambda x, indices: x[_index(indices)])),
+    **dict.fromkeys(("index_put", "_unsafe_index_put"), _without_slot(_put)),
+    "gather": _without_slot(lambda x, dim, index, **_: x[_along(dim, index)]),
+    "scatter": _without_slot(_scatter),
+    "scatter_add": _without_slot(functools.partial(_scatter, reduce="add")),
+    "view_as_complex": _without_slot(lambda x: lax.complex(x[..., 0], x[..., 1])),
+    "view_as_real": _without_slot(lambda x: jnp.stack([x.real, x.imag], -1)),
+    "_conj": _without_slot(jnp.conj),
+    "_neg_view": _without_slot(jnp.negative),
+    "complex": _without_slot(lambda a, b: lax.complex(*jnp.broadcast_arrays(a, b))),
     # Single elements.
     "add": _with_alpha(jnp.add),
     "sub": _with_alpha(jnp.subtract),
     "rsub": lambda out, a, b, alpha=1: _with_alpha(jnp.subtract)(out, b, a, alpha),
-    "mul": _single(jnp.multiply),
-    "div": _divided,
-    "pow": _single(_power),
-    "neg": _single(jnp.negative),
-    "relu": _plain(lambda x: jnp.maximum(x, 0)),
-    "clamp": _fused(lambda x, min=None, max=None: jnp.clip(x, min, max)),
-    "clamp_min": _single(jnp.maximum),
-    "clamp_max": _single(jnp.minimum),
-    "round": _fused(jnp.round),
-    "erfinv": _single(lax.erf_inv),
-    "sigmoid": _fused(lax.logistic),
-    "silu": _fused(lambda x: x * lax.logistic(x)),
-    "gelu": _fused(_gelu),
-    **_named("rsqrt erf erfc lgamma digamma", _fused, lax),
-    **_named("exp exp2 expm1 log log2 log10 log1p sqrt reciprocal sin cos tan sinh cosh tanh", _single),
-    **_named("asin acos atan atan2 asinh acosh atanh floor ceil trunc sign maximum minimum", _single),
-    **_named("remainder fmod floor_divide bitwise_and bitwise_or bitwise_xor bitwise_not", _single),
-    **_named("abs isnan isinf logical_and logical_or logical_xor logical_not", _plain),
-    **_named("eq ne lt le gt ge", _plain, operator),
+    "mul": _elementwise(jnp.multiply),
+    "div": _divide,
+    "pow": _elementwise(_power),
+    "neg": _elementwise(jnp.negative),
+    "relu": _without_slot(lambda x: jnp.maximum(x, 0)),
+    "clamp": _in_float32(lambda x, min=None, max=None: jnp.clip(x, min, max)),
+    "clamp_min": _elementwise(jnp.maximum),
+    "clamp_max": _elementwise(jnp.minimum),
+    "round": _in_float32(jnp.round),
+    "erfinv": _elementwise(lax.erf_inv),
+    "sigmoid": _in_float32(lax.logistic),
+    "silu": _in_float32(lambda x: x * lax.logistic(x)),
+    "gelu": _in_float32(_gelu),
+    **_same_name_rows("rsqrt erf erfc lgamma digamma", _in_float32, lax),
+    **_same_name_rows(
+        "exp exp2 expm1 log log2 log10 log1p sqrt reciprocal sin cos tan sinh cosh tanh", _elementwise
+    ),
+    **_same_name_rows(
+        "asin acos atan atan2 asinh acosh atanh floor ceil trunc sign maximum minimum", _elementwise
+    ),
+    **_same_name_rows(
+        "remainder fmod floor_divide bitwise_and bitwise_or bitwise_xor bitwise_not", _elementwise
+    ),
+    **_same_name_rows("abs isnan isinf logical_and logical_or logical_xor logical_not", _without_slot),
+    **_same_name_rows("eq ne lt le gt ge", _without_slot, operator),
     # Reductions. Each result is given its shape by the caller, so `keepdim` plays no part.
-    **_named("sum prod amax amin", _reduction),
-    **_named("any all", lambda f: _plain(lambda x, dim=None, keepdim=False: f(x, _axes(x, dim)))),
-    **_named("argmax argmin", lambda f: _plain(lambda x, dim=None, keepdim=False: f(jnp.atleast_1d(x), dim))),
-    **_named("cumsum cumprod", lambda f: _fused(lambda x, dim: f(jnp.atleast_1d(x), dim))),
+    **_same_name_rows("sum prod amax amin", _reduction),
+    **_same_name_rows(
+        "any all", lambda f: _without_slot(lambda x, dim=None, keepdim=False: f(x, _axes(x, dim)))
+    ),
+    **_same_name_rows(
+        "argmax argmin", lambda f: _without_slot(lambda x, dim=None, keepdim=False: f(jnp.atleast_1d(x), dim))
+    ),
+    **_same_name_rows("cumsum cumprod", lambda f: _in_float32(lambda x, dim: f(jnp.atleast_1d(x), dim))),
     "mean": _reduction(_mean),
-    "var": _plain(lambda *args, **keywords: _variance_and_mean(*args, **keywords)[0]),
-    "var_mean": _plain(_variance_and_mean),
+    "var": _without_slot(lambda *args, **keywords: _variance_and_mean(*args, **keywords)[0]),
+    "var_mean": _without_slot(_variance_and_mean),
     "max": _extreme(jnp.max, jnp.argmax),
     "min": _extreme(jnp.min, jnp.argmin),
-    "sort": _plain(_sorted),
-    "topk": _plain(_top),
+    "sort": _without_slot(_sort),
+    "topk": _without_slot(_top),
     # Layers.
-    **dict.fromkeys("mm bmm mv dot".split(), _plain(jnp.matmul)),
+    **dict.fromkeys("mm bmm mv dot".split(), _without_slot(jnp.matmul)),
     **dict.fromkeys("addmm baddbmm addmv".split(), _affine),
-    "_softmax": _fused(_softmax),
-    "_safe_softmax": _fused(functools.partial(_softmax, may_be_empty=True)),
-    "_log_softmax": _fused(_log_softmax),
-    "_scaled_dot_product_flash_attention_for_cpu": _plain(_fused_attention),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _plain(_fused_attention_backward),
-    "native_layer_norm": _plain(_layer_norm),
-    "native_layer_norm_backward": _plain(_layer_norm_backward),
+    "_softmax": _in_float32(_softmax),
+    "_safe_softmax": _in_float32(functools.partial(_softmax, may_be_empty=True)),
+    "_log_softmax": _in_float32(_log_softmax),
+    "_scaled_dot_product_flash_attention_for_cpu": _without_slot(_fused_attention),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _without_slot(_fused_attention_backward),
+    "native_layer_norm": _without_slot(_layer_norm),
+    "native_layer_norm_backward": _without_slot(_layer_norm_backward),
     "embedding_dense_backward": _embedding_backward,
-    "native_batch_norm": _plain(_batch_norm),
-    "convolution": _plain(_convolution),
-    "convolution_backward": _plain(_convolution_backward),
+    "native_batch_norm": _without_slot(_batch_norm),
+    "convolution": _without_slot(_convolution),
+    "convolution_backward": _without_slot(_convolution_backward),
     "max_pool2d_with_indices": _max_pool,
-    "max_pool2d_with_indices_backward": _plain(_max_pool_backward),
+    "max_pool2d_with_indices_backward": _without_slot(_max_pool_backward),
     "avg_pool2d": _mean_pool,
-    "avg_pool2d_backward": _plain(_mean_pool_backward),
+    "avg_pool2d_backward": _without_slot(_mean_pool_backward),
     **RESIZING,
 }

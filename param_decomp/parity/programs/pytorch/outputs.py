@@ -18,15 +18,19 @@ class Fields(dict[str, Any]):
         return tuple(self.values())[key] if isinstance(key, int | slice) else super().__getitem__(key)
 
 
-def _opened(fields: Fields) -> tuple[Iterable[tuple[Any, Any]], tuple[str, ...]]:
+def _flatten_fields(fields: Fields) -> tuple[Iterable[tuple[Any, Any]], tuple[str, ...]]:
     return [(jax.tree_util.DictKey(key), value) for key, value in fields.items()], tuple(fields)
 
 
-jax.tree_util.register_pytree_with_keys(Fields, _opened, lambda keys, xs: Fields(zip(keys, xs, strict=True)))
+jax.tree_util.register_pytree_with_keys(
+    Fields, _flatten_fields, lambda keys, xs: Fields(zip(keys, xs, strict=True))
+)
 
 
 def plain_containers(returned: Any) -> Any:
-    """A `ModelOutput` becomes `Fields`, another mapping a dict, and one of `torch.return_types` a tuple."""
+    """Convert a `ModelOutput` to `Fields`, any other mapping to a dict, and one of `torch.return_types` to a
+    tuple.
+    """
     if isinstance(returned, Mapping):
         kind = Fields if hasattr(returned, "to_tuple") else dict
         return kind({key: plain_containers(value) for key, value in returned.items()})

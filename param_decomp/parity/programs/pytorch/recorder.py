@@ -24,25 +24,28 @@ from ..program import Origin
 from ..source import Source, is_users
 from .operations import OPERATIONS
 from .storages import Storages, constant
-from .tape import Instruction, Slot, Stretch
+from .tape import Instruction, Slot, TapePass
 from .tensors import is_float, numpy_dtype, tensors_in, to_tensor
 
 # These say where and how a result is stored. Its slot has all that matters of that.
 _STORAGE_KEYWORDS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 _INDEXING = ("index", "index_put", "_unsafe_index", "_unsafe_index_put")
 _MASKS = (torch.bool, torch.uint8)
-_DROPPING = ("native_dropout", "bernoulli", "bernoulli_")
-_LEAVING = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.tolist)
+_DROPOUT_OPS = ("native_dropout", "bernoulli", "bernoulli_")
+_CONVERSIONS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.tolist)
 # A list of losses is made into a tensor of about this many numbers at most.
 _MOST_NUMBERS = 4096
 
 
 class Recorder(TorchDispatchMode):
-    """`module` gives the path of the module that is running. Source lines are kept up to `outermost`."""
+    """Writes each operation that PyTorch dispatches on a tape.
+
+    `module` gives the path of the module that is running. Source lines are kept up to `outermost`.
+    """
 
     def __init__(self, module: Callable[[], str], outermost: CodeType) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.stretch, self.storages = Stretch(), Storages(self._emit)
+        self.tape_pass, self.storages = TapePass(), Storages(self._emit)
         self.dropouts: list[Origin] = []
         # The computed numbers that `item` has handed to Python, and where, for those not seen again since.
         self.numbers: dict[float, Slot] = {}
@@ -58,22 +61,25 @@ class Recorder(TorchDispatchMode):
         return False  # Otherwise the first operation imports the compiler, which takes seconds.
 
     @contextlib.contextmanager
-    def recording(self, stretch: Stretch, inputs: Sequence[torch.Tensor | None]) -> Iterator[None]:
-        """A context whose operations go on a stretch of the tape."""
-        self.stretch = stretch
+    def record(self, tape_pass: TapePass, inputs: Sequence[torch.Tensor | None]) -> Iterator[None]:
+        """Record the operations of this context as one pass of the tape."""
+        self.tape_pass = tape_pass
         for tensor in inputs:
-            stretch.inputs.append(None if tensor is None else self.declare(tensor))
-        with _Exits(self), self:
+            tape_pass.inputs.append(None if tensor is None else self.declare(tensor))
+        with _ConversionWatcher(self), self:
             yield
 
     def declare(self, tensor: torch.Tensor, value: np.ndarray | None = None) -> Slot:
-        """The slot of an input, or of a weight that has this value."""
+        """Make the slot of an input, or of a weight that has this value."""
         slot = Slot(tuple(tensor.shape), numpy_dtype(tensor.dtype), is_float(tensor), value)
         self.storages.bind(tensor, slot)
         return slot
 
     def slot_of(self, tensor: torch.Tensor) -> Slot:
-        """A new tensor that holds numbers from `item` gets its link to the tape back."""
+        """Return the slot that holds a tensor's value.
+
+        A new tensor that holds numbers from `item` is linked to their slots again.
+        """
         slot = self.storages.read(tensor)
         if slot.constant is None or slot.is_computed or not self.numbers or tensor.numel() > _MOST_NUMBERS:
             return slot
@@ -96,39 +102,41 @@ class Recorder(TorchDispatchMode):
         if odd := [x for x in tensors if x.layout != torch.strided or x.is_quantized or x.is_nested]:
             raise NotImplementedError(f"{op} takes a sparse, quantised or nested tensor of {odd[0].dtype}")
         if self._is_nested:
-            return self._follow(op, args, kwargs)
-        self._origin, self._is_nested = self._present_origin(op), True
+            return self._record_op(op, args, kwargs)
+        self._origin, self._is_nested = self._current_origin(op), True
         try:
-            return self._follow(op, args, kwargs)
+            return self._record_op(op, args, kwargs)
         finally:
             self._is_nested = False
 
-    def _follow(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _record_op(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = op.overloadpacket.__name__
         if op.namespace == "prims" and (form := getattr(op, "impl_aten", None)):
-            return self._decomposed(op, form, args, kwargs)
+            return self._record_decomposition(op, form, args, kwargs)
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
             with self:
                 return op.decompose(*args, **kwargs)
-        written = _written(op, args, kwargs)
+        written = _written_tensors(op, args, kwargs)
         is_listed = op.namespace == "aten" and name in OPERATIONS
         if not is_listed and _is_constant(op, name, args, kwargs):
-            return self._constant(op, name, args, kwargs, written)
+            return self._record_constant(op, name, args, kwargs, written)
         if written and name != "native_batch_norm":
-            return self._in_place(op, name, args, kwargs, written)
+            return self._record_in_place(op, name, args, kwargs, written)
         if is_listed:
             if name in _INDEXING:
                 args = (args[0], _without_masks(args[1]), *args[2:])
-            return self._logged(op, args, kwargs, written, OPERATIONS[name])
+            return self._run_and_record(op, args, kwargs, written, OPERATIONS[name])
         if name == "_local_scalar_dense":
-            return self._number(args[0])
+            return self._record_item(args[0])
         if op.is_view:
             return op(*args, **kwargs)
         if name.startswith("_foreach_") and (single := getattr(torch.ops.aten, name[9:], None)):
-            return self._decomposed(op, _for_each(single), args, kwargs)
-        return self._decomposed(op, _DECOMPOSITIONS.get(name) or decomposition_table.get(op), args, kwargs)
+            return self._record_decomposition(op, _for_each(single), args, kwargs)
+        return self._record_decomposition(
+            op, _DECOMPOSITIONS.get(name) or decomposition_table.get(op), args, kwargs
+        )
 
-    def _logged(
+    def _run_and_record(
         self, op: Any, args: Any, kwargs: Any, written: list[torch.Tensor], in_jax: Any = None
     ) -> Any:
         """Run an operation and put it on the tape. Its results there are those it returns, then writes."""
@@ -136,8 +144,8 @@ class Recorder(TorchDispatchMode):
             lambda x: self.slot_of(x) if isinstance(x, torch.Tensor) else x, (args, kwargs)
         )
         result = op(*args, **kwargs)
-        made = _returned(result, written)
-        if op.is_view and all(map(self.storages.known, made)):
+        made = _returned_tensors(result, written)
+        if op.is_view and all(map(self.storages.known_slot, made)):
             return result
         is_computed = any(isinstance(x, Slot) and x.is_computed for x in jax.tree.leaves((slots, keywords)))
         results = [Slot(tuple(x.shape), numpy_dtype(x.dtype), is_computed) for x in (*made, *written)]
@@ -149,15 +157,15 @@ class Recorder(TorchDispatchMode):
         if in_jax:
             in_jax = _without_storage_keywords(in_jax)
         name = op.overloadpacket._qualified_op_name.replace("::", ".")
-        self.stretch.instructions.append(
+        self.tape_pass.instructions.append(
             Instruction(name, (slots, keywords), results, self._origin, in_jax, in_pytorch)
         )
         return result
 
-    def _decomposed(self, op: Any, form: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
+    def _record_decomposition(self, op: Any, form: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
         """Record an operation's steps, but go on with its own results, for the sake of their strides."""
         if form is None or op in self._decomposing:
-            return self._logged(op, args, kwargs, [])
+            return self._run_and_record(op, args, kwargs, [])
         self._decomposing.append(op)
         try:
             with self:
@@ -167,7 +175,7 @@ class Recorder(TorchDispatchMode):
         finally:
             self._decomposing.pop()
         if steps is NotImplemented:
-            return self._logged(op, args, kwargs, [])
+            return self._run_and_record(op, args, kwargs, [])
         result = op(*args, **kwargs)
         pairs = zip(result, steps, strict=True) if isinstance(result, list | tuple) else [(result, steps)]
         for own, other in pairs:
@@ -175,13 +183,15 @@ class Recorder(TorchDispatchMode):
                 self.storages.bind(own, self._like(own, other))
         return result
 
-    def _in_place(self, op: Any, name: str, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
+    def _record_in_place(
+        self, op: Any, name: str, args: Any, kwargs: Any, written: list[torch.Tensor]
+    ) -> Any:
         """Record the form of the operation that returns its result, and take that for the new value."""
         pure = getattr(torch.ops.aten, name.removesuffix("_"), None) if op.namespace == "aten" else None
         outs = [argument.name for argument in op._schema.arguments if argument.is_out]
         is_simple = outs or (name.endswith("_") and len(written) == len(tensors_in(args[0])))
         if pure is None or not is_simple:
-            return self._logged(op, args, kwargs, written)
+            return self._run_and_record(op, args, kwargs, written)
         with self:
             new = tensors_in(pure(*args, **{key: x for key, x in kwargs.items() if key not in outs}))
         result = op(*args, **kwargs)
@@ -189,24 +199,26 @@ class Recorder(TorchDispatchMode):
             self.storages.write(tensor, self._like(tensor, value))
         return result
 
-    def _constant(self, op: Any, name: str, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
-        if name in _DROPPING:
+    def _record_constant(
+        self, op: Any, name: str, args: Any, kwargs: Any, written: list[torch.Tensor]
+    ) -> Any:
+        if name in _DROPOUT_OPS:
             self.dropouts.append(self._origin)
         result = op(*args, **kwargs)
-        for tensor in _returned(result, written):
+        for tensor in _returned_tensors(result, written):
             self.storages.bind(tensor, constant(tensor.zero_() if "empty" in name else tensor))
         for tensor in written:
             self.storages.write(tensor, constant(tensor))
         return result
 
-    def _number(self, tensor: torch.Tensor) -> Any:
+    def _record_item(self, tensor: torch.Tensor) -> Any:
         number, slot = tensor.item(), self.storages.read(tensor)
         if slot.is_computed and isinstance(number, float):
             self.numbers[number], self.lost_numbers[number] = slot, self._origin
         return number
 
     def _like(self, tensor: torch.Tensor, value: torch.Tensor) -> Slot:
-        """The slot of `value`, in the shape and dtype of `tensor`."""
+        """Return the slot of `value`, in the shape and dtype of `tensor`."""
         slot = self.slot_of(value)
         if (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
             return slot
@@ -217,11 +229,14 @@ class Recorder(TorchDispatchMode):
     ) -> Slot:
         result = Slot(shape, dtype, any(slot.is_computed for slot in reads))
         in_jax = lambda out, *values: function(*values)
-        self.stretch.instructions.append(Instruction("view", (reads, {}), [result], self._origin, in_jax))
+        self.tape_pass.instructions.append(Instruction("view", (reads, {}), [result], self._origin, in_jax))
         return result
 
-    def _present_origin(self, op: Any) -> Origin:
-        """An operation of a backward pass belongs to the line of the forward operation that it is for."""
+    def _current_origin(self, op: Any) -> Origin:
+        """Return where in the model an operation comes from.
+
+        One of a backward pass belongs to the line of its forward operation.
+        """
         name, node = op.overloadpacket.__name__, torch._C._current_autograd_node()
         if node is not None and (forward := self._origins.get(node._sequence_nr())):
             return Origin(forward.stack, forward.module, name, True)
@@ -230,7 +245,9 @@ class Recorder(TorchDispatchMode):
         return origin
 
     def stack(self) -> tuple[Source, ...]:
-        """The model's lines that are running, innermost first, or PyTorch's if it is built of its parts."""
+        """Return the model's lines that are running, innermost first, or PyTorch's if it is built of its
+        parts.
+        """
         frames, frame = [], inspect.currentframe()
         while frame and frame.f_code is not self._outermost:
             frames.append((frame.f_code.co_filename, frame.f_lineno, frame.f_lasti))
@@ -240,15 +257,15 @@ class Recorder(TorchDispatchMode):
         return tuple(Source(file, n, linecache.getline(file, n).strip(), at) for file, n, at in chosen)
 
 
-class _Exits(TorchFunctionMode):
+class _ConversionWatcher(TorchFunctionMode):
     """Sees a tensor go to NumPy or into a list, which the dispatcher does not."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _LEAVING and is_float(args[0]):
-            with unrecorded():
+        if function in _CONVERSIONS and is_float(args[0]):
+            with pause_recording():
                 is_computed = self._recorder.storages.read(args[0]).is_computed
             if is_computed and function is torch.Tensor.tolist:  # Mostly to print, as with `item`.
                 self._recorder.lost_numbers[object()] = Origin(self._recorder.stack(), "", "tolist", False)
@@ -259,8 +276,8 @@ class _Exits(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    """A context for our own use of PyTorch in the middle of a recorded call."""
+def pause_recording() -> Iterator[None]:
+    """Hide our own use of PyTorch from the recorder, in the middle of a recorded call."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
@@ -269,26 +286,32 @@ def is_recording() -> bool:
     return isinstance(_get_current_dispatch_mode(), Recorder)
 
 
-def _written(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    """The arguments that an operation changes. Batch norm's schema does not own up to its statistics."""
+def _written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Return the arguments that an operation changes.
+
+    Batch norm's schema does not declare that it writes its statistics.
+    """
     if op.overloadpacket is torch.ops.aten.native_batch_norm:
         return tensors_in(args[3:5]) if args[5] else []
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | dict(kwargs)
     return tensors_in([given.get(argument.name) for argument in op._schema.arguments if argument.is_write])
 
 
-def _returned(result: Any, written: list[torch.Tensor]) -> list[torch.Tensor]:
+def _returned_tensors(result: Any, written: list[torch.Tensor]) -> list[torch.Tensor]:
     return [x for x in tensors_in(result) if not any(x is other for other in written)]
 
 
 def _is_constant(op: Any, name: str, args: Any, kwargs: Any) -> bool:
-    """Whether the result is a random draw, a fill, or places whose number would change under noise."""
+    """Return whether the result is a random draw, a fill, or places whose number would change under noise."""
     is_fill = name.endswith("_like") or name.startswith("new_") or not tensors_in((args, kwargs))
     return is_fill or name == "nonzero" or torch.Tag.nondeterministic_seeded in op.tags
 
 
 def _without_masks(indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-    """JAX's shapes cannot depend on values, so a mask stands for the places that it picked in this run."""
+    """Replace each mask among the indices by the positions that it picked in this run.
+
+    JAX's shapes cannot depend on values.
+    """
     places: list[torch.Tensor | None] = []
     for index in indices:
         places += torch.where(index) if index is not None and index.dtype in _MASKS else [index]
@@ -302,7 +325,7 @@ def _without_storage_keywords(function: Callable[..., Any]) -> Callable[..., Any
 
 
 def _for_each(single: Any) -> Callable[..., Any]:
-    """An optimiser's operation on lists of tensors, as one for each tensor."""
+    """Turn an operation on one tensor into an optimiser's operation on lists of tensors."""
 
     def form(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
         rows = ([x[i] if isinstance(x, list) else x for x in args] for i in range(len(args[0])))
@@ -314,7 +337,7 @@ def _for_each(single: Any) -> Callable[..., Any]:
 
 
 def _on_arrays(op: Any, arguments: Any) -> Callable[..., list[np.ndarray]]:
-    """An operation as a function of the NumPy arrays that stand for its tensors."""
+    """Turn an operation into a function of the NumPy arrays that stand for its tensors."""
 
     def call(*arrays: np.ndarray) -> list[np.ndarray]:
         try:
@@ -333,9 +356,9 @@ def _on_arrays(op: Any, arguments: Any) -> Callable[..., list[np.ndarray]]:
             return to_tensor(array if is_half and is_widened else array.astype(slot.stored_dtype))
 
         args, kwargs = jax.tree.map(lambda x: tensor(x) if isinstance(x, Slot) else x, arguments)
-        written = _written(op, args, kwargs)
+        written = _written_tensors(op, args, kwargs)
         with torch.no_grad():
-            return [to_host(x) for x in (*_returned(op(*args, **kwargs), written), *written)]
+            return [to_host(x) for x in (*_returned_tensors(op(*args, **kwargs), written), *written)]
 
     return call
 

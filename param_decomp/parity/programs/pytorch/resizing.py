@@ -1,7 +1,7 @@
 """The backward passes of `interpolate`, for which PyTorch has no decomposition.
 
-Each axis is resized by a matrix. Its weights come from coordinates that are computed in floats, as the
-kernels' are, because the rounding of those coordinates is most of the operation's error.
+Each axis is resized by a matrix. Its weights come from coordinates that are computed in floats, as in
+PyTorch, because the rounding of those coordinates is most of the operation's error.
 """
 
 import functools
@@ -16,7 +16,7 @@ from .tape import Slot, at_least_float32
 _Taps = Callable[[Any], list[Any]]
 """From a place between two samples to the weights of the samples around it, left to right."""
 
-# The slope of PyTorch's cubic kernel at a distance of one sample.
+# The slope of PyTorch's cubic filter at a distance of one sample.
 _SLOPE = -0.75
 
 
@@ -31,7 +31,10 @@ def _cubic(t: Any) -> list[Any]:
 
 
 def _matrix(taps: _Taps, old: int, new: int, aligns_corners: bool, scale: float | None, dtype: Any) -> Any:
-    """[new, old]. Taps beyond an edge read the sample at the edge."""
+    """Return the matrix that resizes one axis, of shape [new, old].
+
+    Taps beyond an edge read the sample at the edge.
+    """
     places = jnp.arange(new, dtype=dtype)
     if aligns_corners:
         places = places * ((old - 1) / max(new - 1, 1))

@@ -18,10 +18,10 @@ from ...comparison.trees import Path, flatten, is_array, rebuild
 from ...reports.report import abridged
 from ..notices import Notices, notices
 from ..program import Origin
-from .modules import ModuleWatch, weights_of
+from .modules import ModuleTracker, weights_of
 from .outputs import plain_containers
 from .recorder import Recorder
-from .tape import Stretch, Tape
+from .tape import Tape, TapePass
 from .tensors import is_float, to_tensor
 
 # A message names this many weights or modules, and counts the rest.
@@ -43,13 +43,16 @@ def is_buffer(weight: torch.Tensor) -> bool:
 
 
 class Run:
-    """It has the methods of a `Replay`. With a `tape`, it also records what it does."""
+    """One real call of a PyTorch model, with the same methods as a `Replay`.
+
+    With a `tape`, it also records what it does.
+    """
 
     def __init__(self, request: Request, tape: Tape | None = None) -> None:
         self.assemble: Callable[[Sequence[Any]], Any] = list
         self._request, self._tape = request, tape
-        self._modules = ModuleWatch()
-        self._recorder = Recorder(self._modules.running, Run._called.__code__) if tape else None
+        self._modules = ModuleTracker()
+        self._recorder = Recorder(self._modules.current_path, Run._call_model.__code__) if tape else None
         self._inputs: list[torch.Tensor | None] = []  # Those that JAX differentiates.
         self._outputs: list[torch.Tensor] = []
 
@@ -75,7 +78,7 @@ class Run:
         return outputs, None
 
     def backward(self, saved: None, cotangents: Sequence[Any]) -> list[Any]:
-        """The gradient of each input, or None. A cotangent is None for an output that is not used."""
+        """Return the gradient of each input, or None. A cotangent is None for an output that is not used."""
         pairs = zip(self._outputs, cotangents, strict=True)
         # JAX's cotangents and gradients are the conjugates of PyTorch's.
         seeds = [None if c is None or not y.requires_grad else to_tensor(c).to(y.dtype) for y, c in pairs]
@@ -85,16 +88,16 @@ class Run:
             if wanted:
                 notices().notes.append("no output of PyTorch's has a gradient; is it under torch.no_grad()?")
             if self._tape:
-                self._tape.backward = Stretch([None] * len(seeds), [], [None] * len(self._inputs))
+                self._tape.backward = TapePass([None] * len(seeds), [], [None] * len(self._inputs))
             return [None] * len(self._inputs)
-        stretch = Stretch()
-        with self._recorder.recording(stretch, seeds) if self._recorder else contextlib.nullcontext():
+        tape_pass = TapePass()
+        with self._recorder.record(tape_pass, seeds) if self._recorder else contextlib.nullcontext():
             outputs, given = zip(*((y, seed.conj()) for y, seed in used), strict=True)
             found = iter(torch.autograd.grad(outputs, wanted, given, retain_graph=True, allow_unused=True))
             gradients = [None if x is None or (g := next(found)) is None else g.conj() for x in self._inputs]
         if self._tape and self._recorder:
-            stretch.outputs = [None if g is None else self._recorder.slot_of(g) for g in gradients]
-            self._tape.backward = stretch
+            tape_pass.outputs = [None if g is None else self._recorder.slot_of(g) for g in gradients]
+            self._tape.backward = tape_pass
         return [None if gradient is None else to_jax(gradient) for gradient in gradients]
 
     def _forward(self, arrays: Sequence[Any], differentiated: Sequence[bool]) -> list[Any]:
@@ -112,8 +115,8 @@ class Run:
         for path, is_wanted in zip(request.paths, differentiated, strict=True):
             is_wanted = is_wanted and not (path[0] == 0 and is_buffer(own[str(path[1])]))
             self._inputs.append(tensors[path].requires_grad_() if is_wanted else None)
-        model = _copied(request.model, {id(own[name]): weight for name, weight in weights.items()})
-        self._modules.adopt(model)
+        model = _copy_model(request.model, {id(own[name]): weight for name, weight in weights.items()})
+        self._modules.register_paths(model)
         if request.given[0] is not None:
             _require_replaced(weights_of(model), weights)
             self._modules.originals = set(request.model.modules()) if own else set()
@@ -124,16 +127,16 @@ class Run:
         if self._tape and recorder:
             for name in own if request.given[0] is None else ():
                 recorder.declare(weights[name], before[name])
-            context = recorder.recording(self._tape.forward, [tensors[path] for path in request.paths])
+            context = recorder.record(self._tape.forward, [tensors[path] for path in request.paths])
         heard = notices()
-        with self._modules.watched():
+        with self._modules.track():
             with context:
                 # PyTorch refuses to change in place a tensor whose gradient is asked for.
                 inputs = {p: x.clone() if x.requires_grad else x for p, x in tensors.items() if p[0] != 0}
                 _, args, keywords = rebuild((None, *request.given[1:]), inputs.get)
-                returned = self._called(model, args, keywords)
+                returned = self._call_model(model, args, keywords)
             flatten(returned)  # This refuses a tree that is too deep for the walks below.
-            outputs = self._gathered(plain_containers(returned), heard)
+            outputs = self._gather_outputs(plain_containers(returned), heard)
         _note_unreturned(weights_of(model), before, outputs, heard)
         if self._tape and recorder:
             self._tape.forward.outputs = [recorder.slot_of(output) for output in self._outputs]
@@ -145,12 +148,12 @@ class Run:
             ]
         return outputs
 
-    def _called(self, model: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    def _call_model(self, model: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         call = self._request.call
         return call(model, *args, **keywords) if call else model(*args, **keywords)
 
-    def _gathered(self, returned: Any, heard: Notices) -> list[Any]:
-        """The arrays among what the call returned. It also sets `assemble`, which puts them back."""
+    def _gather_outputs(self, returned: Any, heard: Notices) -> list[Any]:
+        """Return the arrays among what the call returned. It also sets `assemble`, which puts them back."""
         found: dict[Path, torch.Tensor] = {}
         for path, (name, leaf) in flatten(returned, name="output").items():
             if isinstance(leaf, torch.Tensor):
@@ -169,7 +172,7 @@ class Run:
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
-    """A copy, in 32 bits unless x64 is on."""
+    """Copy a tensor to JAX, in 32 bits unless x64 is on."""
     host = to_host(tensor)
     narrow = host.astype(jax.dtypes.canonicalize_dtype(host.dtype))
     if not is_float(tensor) and not np.array_equal(narrow, host):
@@ -178,8 +181,8 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
         return jnp.asarray(narrow)
 
 
-def _copied(model: Any, replacements: dict[int, Any]) -> Any:
-    """A model with other tensors, which stay tied as they were. All else in it is copied too."""
+def _copy_model(model: Any, replacements: dict[int, Any]) -> Any:
+    """Deep-copy a model with other tensors in it, which stay tied as they were."""
     if not isinstance(model, nn.Module):
         return model
     for module in model.modules():

@@ -1,4 +1,4 @@
-"""Which `Slot` holds a tensor's present value, given that tensors share memory and are changed in place.
+"""Which `Slot` holds a tensor's current value, given that tensors share memory and are changed in place.
 
 A tensor is known by its storage and by where in that it lies, and not by its identity. A write makes every
 other view of the storage stale, and such a view is then read anew by its strides.
@@ -32,14 +32,16 @@ class _Layout(NamedTuple):
 
     @classmethod
     def of(cls, x: torch.Tensor) -> "_Layout":
-        strides = tuple(stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True))
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True))
         return cls(int(x.storage_offset()), tuple(x.shape), strides, x.dtype, (x.is_conj(), x.is_neg()))
 
     def order_in(self, length: int) -> list[int] | None:
-        """Its axes from the slowest to the fastest, if it fills a storage of this length exactly once."""
+        """Return the axes from the slowest to the fastest, if this layout fills a storage of this length
+        exactly once.
+        """
         order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
         sizes = [self.shape[axis] for axis in order]
-        dense = [math.prod(sizes[i + 1 :]) * (size > 1) for i, size in enumerate(sizes)]
+        dense = [math.prod(sizes[i + 1 :]) if size > 1 else 0 for i, size in enumerate(sizes)]
         fills = math.prod(sizes) == length and dense == [self.strides[axis] for axis in order]
         return order if fills else None
 
@@ -50,7 +52,10 @@ class _Layout(NamedTuple):
 
 @dataclasses.dataclass
 class _Content:
-    """`whole` is a view that holds all that is known of a storage. None: the tape has never touched it."""
+    """What the tape knows of one storage.
+
+    `whole` is a view that holds all of that, or None if the tape has never touched the storage.
+    """
 
     whole: tuple[_Layout, Slot] | None
     views: dict[_Layout, Slot]
@@ -61,12 +66,15 @@ class Storages:
         self._emit = emit
         self._contents: weakref.WeakKeyDictionary[Any, _Content] = weakref.WeakKeyDictionary()
 
-    def known(self, tensor: torch.Tensor) -> Slot | None:
+    def known_slot(self, tensor: torch.Tensor) -> Slot | None:
         content = self._contents.get(tensor.untyped_storage())
         return content.views.get(_Layout.of(tensor)) if content else None
 
     def read(self, tensor: torch.Tensor) -> Slot:
-        """A tensor that the tape has never made or changed is a constant."""
+        """Return the slot of a tensor's current value.
+
+        A tensor that the tape has never made or changed is a constant.
+        """
         content, layout = self._content(tensor), _Layout.of(tensor)
         if layout not in content.views:
             if content.whole is None or not tensor.numel():
@@ -74,7 +82,7 @@ class Storages:
             else:
                 flat = self._flat(content.whole, layout, _length(tensor))
                 content.views[layout] = self._emit(
-                    lambda flat: _taken(flat, layout), [flat], layout.shape, flat.stored_dtype
+                    lambda flat: _read_view(flat, layout), [flat], layout.shape, flat.stored_dtype
                 )
         return content.views[layout]
 
@@ -115,7 +123,10 @@ class Storages:
 
 
 def constant(tensor: torch.Tensor) -> Slot:
-    """A slot that holds a tensor's present value. One that is filled with a number holds just that."""
+    """Make a slot that holds a tensor's current value.
+
+    If the tensor is filled with one number, it holds just that.
+    """
     host = to_host(tensor)
     is_filled = host.size and host.flat[0] == host.flat[-1] and (host == host.flat[0]).all()
     return Slot(host.shape, numpy_dtype(tensor.dtype), constant=np.array(host.flat[0] if is_filled else host))
@@ -125,7 +136,7 @@ def _length(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
-def _taken(flat: Any, layout: _Layout) -> Any:
+def _read_view(flat: Any, layout: _Layout) -> Any:
     if (order := layout.order_in(flat.size)) is None:
         return flat[layout.places()]
     return flat.reshape([layout.shape[axis] for axis in order]).transpose(np.argsort(order).tolist())

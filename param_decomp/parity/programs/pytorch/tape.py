@@ -28,7 +28,7 @@ class Slot:
 
     @property
     def dtype(self) -> np.dtype:
-        """JAX's dtype for it, which has 32 bits at most unless x64 is on."""
+        """Return JAX's dtype for this slot, which has 32 bits at most unless x64 is on."""
         return jax.dtypes.canonicalize_dtype(self.stored_dtype)
 
 
@@ -53,7 +53,7 @@ class Instruction:
 
 
 @dataclasses.dataclass
-class Stretch:
+class TapePass:
     """A forward or a backward pass. An input or output is None where there is no gradient."""
 
     inputs: list[Slot | None] = dataclasses.field(default_factory=list)
@@ -63,16 +63,19 @@ class Stretch:
 
 @dataclasses.dataclass
 class Tape:
-    """`assemble` puts the forward pass's outputs into the containers that the call returned."""
+    """The passes of one PyTorch call.
 
-    forward: Stretch = dataclasses.field(default_factory=Stretch)
-    backward: Stretch | None = None
+    `assemble` puts the forward pass's outputs into the containers that the call returned.
+    """
+
+    forward: TapePass = dataclasses.field(default_factory=TapePass)
+    backward: TapePass | None = None
     assemble: Callable[[Sequence[Any]], Any] = list
     weights: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 class Replay:
-    """A tape as JAX operations. `scope` gives the `jax.named_scope` that marks an instruction."""
+    """Runs a tape as JAX operations. `scope` gives the `jax.named_scope` that identifies an instruction."""
 
     def __init__(self, tape: Tape, scope: Callable[[Instruction], str]) -> None:
         self.assemble, self._tape, self._scope = tape.assemble, tape, scope
@@ -80,7 +83,7 @@ class Replay:
         self._saved: list[Slot] = []
 
     def forward(self, arrays: Sequence[Any], differentiated: Sequence[bool]) -> tuple[list[Any], list[Any]]:
-        """The outputs, and the values that the backward pass needs."""
+        """Return the outputs, and the values that the backward pass needs."""
         values: Values = {}
         outputs = self._run(self._tape.forward, arrays, values)
         if any(differentiated) and (backward := self._tape.backward):
@@ -94,8 +97,8 @@ class Replay:
             self._tape.backward, cotangents, dict(zip(self._saved, map(jnp.asarray, saved), strict=True))
         )
 
-    def _run(self, stretch: Stretch, inputs: Sequence[Any], values: Values) -> list[Any]:
-        for slot, value in zip(stretch.inputs, inputs, strict=True):
+    def _run(self, tape_pass: TapePass, inputs: Sequence[Any], values: Values) -> list[Any]:
+        for slot, value in zip(tape_pass.inputs, inputs, strict=True):
             if slot is not None:
                 values[slot] = jnp.zeros(slot.shape, slot.dtype) if value is None else jnp.asarray(value)
 
@@ -107,14 +110,17 @@ class Replay:
             return values[slot] if isinstance(slot, Slot) else slot
 
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            for instruction in _needed(stretch, self._tape):
+            for instruction in _live_instructions(tape_pass, self._tape):
                 with jax.named_scope(self._scope(instruction)):
                     values.update(zip(instruction.results, _results(instruction, read), strict=True))
-            return [read(slot) for slot in stretch.outputs]
+            return [read(slot) for slot in tape_pass.outputs]
 
 
-def _needed(stretch: Stretch, tape: Tape) -> list[Instruction]:
-    """A model often computes more than is returned, and tracing that would only take time."""
+def _live_instructions(tape_pass: TapePass, tape: Tape) -> list[Instruction]:
+    """Return the instructions that an output depends on.
+
+    A model often computes more than is returned, and tracing that would only take time.
+    """
     live = {slot for part in (tape.forward, tape.backward) if part for slot in part.outputs}
     later = tape.backward.instructions if tape.backward else []
     kept = set()
@@ -122,7 +128,7 @@ def _needed(stretch: Stretch, tape: Tape) -> list[Instruction]:
         if not live.isdisjoint(instruction.results):
             live.update(instruction.reads)
             kept.add(instruction)
-    return [instruction for instruction in stretch.instructions if instruction in kept]
+    return [instruction for instruction in tape_pass.instructions if instruction in kept]
 
 
 def _results(instruction: Instruction, read: Callable[[Any], Any]) -> list[Any]:
@@ -134,14 +140,17 @@ def _results(instruction: Instruction, read: Callable[[Any], Any]) -> list[Any]:
             made = instruction.in_jax(slots[0], *args, **keywords)
             results = list(made) if isinstance(made, list | tuple) else [made]
     if any(result is None for result in results):
-        called = _called_back(instruction, list(map(read, instruction.reads)))
+        called = _call_pytorch(instruction, list(map(read, instruction.reads)))
         results = [other if result is None else result for result, other in zip(results, called, strict=True)]
     pairs = zip(results, slots, strict=True)
     return [jnp.asarray(result).astype(slot.dtype).reshape(slot.shape) for result, slot in pairs]
 
 
-def _called_back(instruction: Instruction, operands: list[Any]) -> list[Any]:
-    """Half precision goes there and back in float32, so that the rest of the program can still run wider."""
+def _call_pytorch(instruction: Instruction, operands: list[Any]) -> list[Any]:
+    """Run an instruction in PyTorch, through a callback.
+
+    Half precision goes there and back in float32, so that the rest of the program can still run wider.
+    """
     function = instruction.in_pytorch
     assert function is not None, f"{instruction.name} can be run in neither JAX nor PyTorch."
     types = [jax.ShapeDtypeStruct(slot.shape, at_least_float32(slot.dtype)) for slot in instruction.results]
@@ -153,5 +162,5 @@ def _called_back(instruction: Instruction, operands: list[Any]) -> list[Any]:
 
 
 def at_least_float32(dtype: np.dtype) -> np.dtype:
-    """The dtype in which PyTorch's kernels compute. Half precision is only stored."""
+    """Return the dtype in which PyTorch's kernels compute. Half precision is only stored."""
     return np.dtype(np.float32) if dtype in (np.float16, jnp.bfloat16) else dtype

@@ -10,7 +10,7 @@ from ...comparison.host import to_host
 
 
 def to_tensor(array: Any) -> torch.Tensor:
-    """A copy. JAX's usual integers become PyTorch's usual ones, which its losses and indices demand."""
+    """Copy an array to a tensor. int32 becomes int64, which PyTorch's losses and indices demand."""
     host = np.asarray(to_host(array))
     host = np.array(host, np.int64 if host.dtype == np.int32 else host.dtype, order="C")
     if hasattr(ml_dtypes, host.dtype.name):  # PyTorch does not know these as NumPy's, so their bits go.
@@ -24,7 +24,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    """The tensors among an operation's arguments or results."""
+    """Return the tensors among an operation's arguments or results."""
     if isinstance(tree, dict):
         return tensors_in(list(tree.values()))
     if isinstance(tree, list | tuple):

@@ -14,7 +14,7 @@ from ...comparison.host import to_host
 from ...comparison.trees import flatten, is_array
 from ...reports.report import abridged
 from ..notices import notices
-from .deck import present_deck
+from .recordings import current_recordings
 from .tape import Replay
 
 
@@ -26,7 +26,7 @@ class TorchProgram:
 
     @functools.cached_property
     def weights(self) -> dict[str, jax.Array]:
-        """Copies of the parameters and saved buffers, under their names in the `state_dict`.
+        """Return copies of the parameters and saved buffers, under their names in the `state_dict`.
 
         A tied weight stands once, under its first name.
         """
@@ -40,7 +40,7 @@ class TorchProgram:
         return self._run(None, inputs, keywords)
 
     def apply(self, weights: Mapping[str, Any], /, *inputs: Any, **keywords: Any) -> Any:
-        """The model's outputs with these weights in place of its own. Other entries are passed over."""
+        """Run the model with these weights in place of its own. Entries that the model lacks are ignored."""
         __tracebackhide__ = True
         from .modules import weights_of
         from .runs import is_buffer
@@ -61,14 +61,15 @@ class TorchProgram:
         given = weights, tuple(inputs), keywords
         leaves = {path: _as_array(leaf.value) for path, leaf in flatten(given).items()}
         arrays = {path: leaf for path, leaf in leaves.items() if is_array(leaf)}
-        values, deck = list(arrays.values()), present_deck()
+        values, recordings = list(arrays.values()), current_recordings()
         runner: Replay | Run
-        if deck and deck.is_playing:
-            runner = deck.next_replay()
+        if recordings and recordings.is_replaying:
+            runner = recordings.next_replay()
             may_differentiate = runner.has_backward
         else:
             runner = Run(
-                Request(self._model, self._call, given, list(arrays)), deck.new_tape() if deck else None
+                Request(self._model, self._call, given, list(arrays)),
+                recordings.new_tape() if recordings else None,
             )
             may_differentiate = any(isinstance(value, jax.core.Tracer) for value in values)
         outputs = _differentiable(runner)(*values) if may_differentiate else _forward(runner, *values)
@@ -76,7 +77,7 @@ class TorchProgram:
 
 
 def from_torch(model_or_fn: Callable[..., Any], call: Callable[..., Any] | None = None) -> TorchProgram:
-    """A PyTorch module or function as a program on JAX arrays, to use as a reference or a candidate.
+    """Wrap a PyTorch module or function as a program on JAX arrays, to use as a reference or a candidate.
 
     `call(model, *tensors)` picks what to run and return. It gets a copy of the module, which it may change or
     train. PyTorch is first imported when the program is used.
@@ -101,7 +102,7 @@ def is_module(value: object) -> bool:
 
 
 def _as_array(leaf: Any) -> Any:
-    """A NumPy array or a tensor in the dtype that JAX would give it, so that both sides see the same."""
+    """Convert a NumPy array or a tensor to JAX's dtype for it, so that both sides see the same values."""
     if isinstance(leaf, jax.Array):
         return leaf
     host = to_host(leaf)
@@ -115,7 +116,7 @@ def _forward(runner: Any, *arrays: Any) -> Any:
 
 
 def _differentiable(runner: Any) -> Callable[..., list[Any]]:
-    """The run as a function whose gradients, when JAX asks for them, are PyTorch's."""
+    """Wrap the run as a function whose gradients, when JAX asks for them, are PyTorch's."""
 
     function = jax.custom_vjp(lambda *arrays: _forward(runner, *arrays))
 
@@ -139,10 +140,10 @@ def _require_weights(weights: object, shapes: Mapping[str, tuple[int, ...]]) -> 
         )
     if missing := [name for name in shapes if name not in weights]:
         unknown = [str(name) for name in weights if name not in shapes]
-        raise ValueError(
-            f"The weights lack {', '.join(abridged(missing, 3))}."
-            + f" They have {', '.join(abridged(unknown, 3))}, which the model has not." * bool(unknown)
-        )
+        message = f"The weights lack {', '.join(abridged(missing, 3))}."
+        if unknown:
+            message += f" They have {', '.join(abridged(unknown, 3))}, which the model has not."
+        raise ValueError(message)
     for name, shape in shapes.items():
         if (found := tuple(np.shape(weights[name]))) != shape:
             raise ValueError(f"The weight {name} has the shape {found}, and the model's has {shape}.")

@@ -9,7 +9,7 @@ from param_decomp.parity.profiles.setup import builds, other_jax
 
 from .packages import install, quiet
 
-PROFILE = profiles.of_jax("0.8.0")
+PROFILE = profiles.jax_profile("0.8.0")
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_a_build_is_made_once_and_then_joins_all(project, built):
     builds.set_up(PROFILE, quiet)
     builds.set_up(PROFILE, quiet)
     assert len(built) == 1 and builds.problem(PROFILE) is None and builds.cached_versions() == [PROFILE]
-    assert builds.departures(PROFILE) == ["flax 1 stands in for your 2"]
+    assert builds.differences_from_user(PROFILE) == ["flax 1 stands in for your 2"]
 
 
 @pytest.mark.parametrize("stamp", [None, "", '{"packages": [', '{"packages": []}'])

@@ -66,7 +66,7 @@ def test_a_guest_without_a_usable_python_is_refused(unpack_python, python, messa
 
 def test_emulation_elsewhere_says_what_to_use_instead(project, theirs, monkeypatch):
     monkeypatch.setattr(emulation, "_family", lambda: None)
-    result = project.parity("profiles", "--setup", profiles.built_in()[-1].name)
+    result = project.parity("profiles", "--setup", profiles.built_in_profiles()[-1].name)
     assert result.exit_code == 2 and "docker run --platform" in result.output
 
 
@@ -92,4 +92,4 @@ def test_the_private_apt_runs_none_of_the_systems_hooks_and_keeps_to_its_folder(
     ],
 )
 def test_ubuntus_other_archive_follows_from_the_configured_one(address, architecture, twin):
-    assert emulation._twin_archive(address, architecture) == twin
+    assert emulation._archive_for(address, architecture) == twin

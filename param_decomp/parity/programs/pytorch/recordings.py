@@ -1,4 +1,4 @@
-"""The tapes of one function's PyTorch calls: recorded in a real run, and played while it is traced."""
+"""The tapes of one function's PyTorch calls: recorded in a real run, and replayed while it is traced."""
 
 import contextlib
 import contextvars
@@ -19,26 +19,29 @@ class NotRecorded(Exception):
 
 
 @dataclasses.dataclass
-class Deck:
-    """`tapes` is None until the function has been recorded."""
+class Recordings:
+    """The tapes of one function's PyTorch calls, in order.
+
+    `tapes` is None until the function has been recorded.
+    """
 
     tapes: list[Tape] | None = None
-    is_playing: bool = False
+    is_replaying: bool = False
     _position: int = 0
     _forward_only: bool = False
-    _played: list[Instruction] = dataclasses.field(default_factory=list)
+    _replayed: list[Instruction] = dataclasses.field(default_factory=list)
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        self.tapes, self.is_playing = [], False
-        with _loaded(self):
+    def record(self) -> Iterator[None]:
+        self.tapes, self.is_replaying = [], False
+        with _activate(self):
             yield
 
     @contextlib.contextmanager
-    def playing(self, forward_only: bool) -> Iterator[None]:
-        """A context for one call of the function, whose PyTorch calls get their tapes in order."""
-        self.is_playing, self._position, self._forward_only = True, 0, forward_only
-        with _loaded(self):
+    def replay(self, forward_only: bool) -> Iterator[None]:
+        """Replay the tapes during one call of the function. Its PyTorch calls get them in order."""
+        self.is_replaying, self._position, self._forward_only = True, 0, forward_only
+        with _activate(self):
             yield
 
     def new_tape(self) -> Tape:
@@ -56,35 +59,38 @@ class Deck:
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
-        """The weights of every model that was called, under PyTorch's names."""
+        """Return the weights of every model that was called, under PyTorch's names."""
         return {name: x for tape in reversed(self.tapes or ()) for name, x in tape.weights.items()}
 
     def label(self, block: Block) -> None:
         """Give each operation that came from a tape its place in the PyTorch model."""
-        for op in block.walk() if self._played else ():
+        for op in block.walk() if self._replayed else ():
             if numbers := _SCOPE.findall(op.scope):
-                instruction = self._played[int(numbers[-1])]
+                instruction = self._replayed[int(numbers[-1])]
                 op.origin, op.scope = instruction.origin, ""
                 if op.name == "pure_callback":
                     op.name = instruction.name
 
     def _scope(self, instruction: Instruction) -> str:
-        self._played.append(instruction)
-        return f"pytorch_{len(self._played) - 1}_"
+        self._replayed.append(instruction)
+        return f"pytorch_{len(self._replayed) - 1}_"
 
 
-_present: contextvars.ContextVar[Deck | None] = contextvars.ContextVar("deck", default=None)
+_current: contextvars.ContextVar[Recordings | None] = contextvars.ContextVar("recordings", default=None)
 
 
-def present_deck() -> Deck | None:
-    """None outside a trace and its recording, where PyTorch simply runs."""
-    return _present.get()
+def current_recordings() -> Recordings | None:
+    """Return the recordings in use.
+
+    Outside a trace and its recording there are none, and PyTorch simply runs.
+    """
+    return _current.get()
 
 
 @contextlib.contextmanager
-def _loaded(deck: Deck) -> Iterator[None]:
-    token = _present.set(deck)
+def _activate(recordings: Recordings) -> Iterator[None]:
+    token = _current.set(recordings)
     try:
         yield
     finally:
-        _present.reset(token)
+        _current.reset(token)
