@@ -222,14 +222,14 @@ def test_the_examples_use_every_row_of_the_table(monkeypatch):
     used = set()
     watched = {name: lambda *_, name=name, **__: used.add(name) for name in OPERATIONS}
     monkeypatch.setattr(recorder, "OPERATIONS", watched)
-    logged = recorder.Recorder._logged
+    logged = recorder.Recorder._run_and_record
 
     def log(self, op, args, kwargs, written, in_jax=None):
         if in_jax:
             in_jax()
         return logged(self, op, args, kwargs, written, in_jax)
 
-    monkeypatch.setattr(recorder.Recorder, "_logged", log)
+    monkeypatch.setattr(recorder.Recorder, "_run_and_record", log)
     a, b = (torch.tensor(x, requires_grad=True) for x in (A, B))
     with recorder.Recorder(str, None):
         for function in FORWARD_ONLY.values():
