@@ -74,8 +74,6 @@ def test_its_error_reaches_the_caller():
 def test_under_pytest_a_long_stage_is_shown_on_the_terminal_and_then_erased(monkeypatch):
     screen, terminal = pty.openpty()
     monkeypatch.setattr(os, "ctermid", lambda: os.ttyname(terminal))
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0.01)
     monkeypatch.setenv("TERM", "xterm")
     shown = b""
     with progress.time_check(), progress.stage("sampling the noise"):

@@ -14,7 +14,6 @@ import pytest
 import safetensors.numpy
 
 from param_decomp import parity
-from param_decomp.parity.files import npz
 
 X = np.arange(6, dtype="float32").reshape(2, 3) / 7
 KINDS = {
@@ -207,11 +206,13 @@ def test_a_bad_file_is_refused_with_its_cause_and_without_allocating_its_claim(f
         tracemalloc.stop()
 
 
-def test_an_archive_that_unpacks_past_the_limit_is_refused(file, monkeypatch):
+def test_an_archive_that_unpacks_past_the_limit_is_refused(file):
     file.write_bytes(saved(np.savez_compressed, x=np.zeros(1 << 20)))
     assert parity.load(file)["x"].size == 1 << 20
-    monkeypatch.setattr(npz, "UNPACKED_BYTES", 1 << 20)
-    with pytest.raises(parity.PinError, match="unpacks to 8,388,736 bytes"):
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive:
+        archive.writestr("x.npy", bytes(9 << 20))
+        archive.getinfo("x.npy").file_size = 9 << 30  # Deflate could pack that much into 9 MiB.
+    with pytest.raises(parity.PinError, match="unpacks to 9,663,676,416 bytes"):
         parity.load(file)
 
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from param_decomp.parity.processes import child, stacks
+from param_decomp.parity.processes import child
 from tests.parity.profiles.miniature import eventually, is_gone
 
 
@@ -23,7 +23,7 @@ def test_a_descendant_in_a_session_of_its_own_does_not_outlive_a_crash():
 
 
 def test_a_stack_comes_through_stdin_where_no_signal_reaches_whatever_else_is_printed(monkeypatch):
-    monkeypatch.setattr(stacks, "request_dumps", lambda process, pause: None)
+    monkeypatch.setattr("psutil.Process.send_signal", lambda process, signal: None)
     program = (
         "import time; from param_decomp.parity.processes.child import Link\n"
         "Link().send('ready')\n"

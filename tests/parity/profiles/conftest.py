@@ -13,7 +13,7 @@ def project(tmp_path, monkeypatch):
     made.write("checks.py", CHECKS)
     made.settings("")
     monkeypatch.chdir(made.root)
-    monkeypatch.setattr(builds, "_cache", lambda: tmp_path / "cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     # Other projects' plugins are half of a child's start-up.
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     for name in ("XLA_FLAGS", "PJRT_NPROC", "JAX_PLATFORMS"):

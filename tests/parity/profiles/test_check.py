@@ -70,6 +70,14 @@ def test_only_checks_that_agree_in_tests_that_pass_are_a_pass(project, source, s
     assert result.exit_code == status and message in result.output
 
 
+@pytest.mark.parametrize("workers", ["-n0", pytest.param("-n1", marks=pytest.mark.slow)])
+def test_a_pin_error_is_told_by_its_type_and_not_by_its_text(project, workers):
+    project.tests(
+        "from param_decomp.parity import PinError\nclass Lost(PinError): pass\ndef test_it(): raise Lost"
+    )
+    assert project.check("--", "-p", "xdist", workers, "--tb=native")[0].exit_code == 2
+
+
 def test_a_weakened_check_passes_and_is_marked_with_its_reason(project):
     project.tests(
         """
@@ -122,7 +130,7 @@ def test_a_bad_pytest_argument_is_status_2_in_pytests_words(project):
 
 
 def test_a_named_profile_that_cannot_run_is_status_2_and_the_others_report(project, monkeypatch):
-    monkeypatch.setattr("param_decomp.parity.processes.machine.architecture", lambda: "x86-64")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
     project.tests("def test_it(): check(0.1)")
     result, runs = project.check("--profile", "arm64", "--profile", "native", "-v")
     assert result.exit_code == 2 and "parity profiles --setup arm64" in runs["arm64"]["problem"]

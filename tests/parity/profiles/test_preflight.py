@@ -1,5 +1,8 @@
 """The probe, for real: what it confirms, and each way in which a profile fails it."""
 
+import time
+import types
+
 import pytest
 
 from param_decomp.parity.errors import UnusableError
@@ -68,7 +71,9 @@ def test_a_crash_a_hang_or_an_impostor_is_an_error_even_under_all(
     project, monkeypatch, row, seconds, message
 ):
     monkeypatch.setattr(builds, "problem", lambda profile: None)
-    monkeypatch.setattr("param_decomp.parity.processes.child._STACK_SECONDS", 0.1)
+    if seconds < PATIENT:  # A faster clock shortens the wait for a stack that never comes.
+        clock = types.SimpleNamespace(monotonic=lambda: 30 * time.monotonic(), sleep=time.sleep)
+        monkeypatch.setattr("param_decomp.parity.processes.child.time", clock)
     with pytest.raises(UnusableError, match=message) as caught:
         inspect(project, seconds, **row)
     assert not isinstance(caught.value, preflight.UnavailableError)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from param_decomp.parity.errors import UnusableError
-from param_decomp.parity.processes import environment, machine
+from param_decomp.parity.processes import environment
 from param_decomp.parity.profiles import launch as launching
 from param_decomp.parity.profiles import table as profiles
 from param_decomp.parity.settings import settings
@@ -15,7 +15,7 @@ from param_decomp.parity.settings import settings
 
 @pytest.mark.parametrize("host, emulated", [("x86-64", "arm64"), ("arm64", "x86-64")])
 def test_every_built_in_profile_resolves_with_its_defaults(project, monkeypatch, host, emulated):
-    monkeypatch.setattr(machine, "architecture", lambda: host)
+    monkeypatch.setattr("platform.machine", lambda: {"x86-64": "x86_64", "arm64": "aarch64"}[host])
     names = list(profiles.table(settings()))
     assert names == ["native", "no-fma", "other-matmul", "one-thread", "fast-math", emulated]
     launches = [

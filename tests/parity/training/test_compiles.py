@@ -79,18 +79,20 @@ def test_nested_stages_count_once():
 
 def test_compile_dispatch_and_completion_are_apart(monkeypatch):
     """On a clock that moves only where this test says."""
-    now, x = [0.0], jnp.arange(3.0)
+    now, x, pending = [0.0], jnp.arange(3.0), jnp.ones(3)
     monkeypatch.setattr("param_decomp.parity.training.dispatch.time", Clock(now))
     costs = iter([100, 1, 50, 2])
 
     def call(x):
         now[0] += next(costs)
-        return "pending"
+        return pending
 
-    def wait_for(tree):
-        now[0] += 10 * isinstance(tree[0], str)
+    def block_until_ready(array):
+        if array is pending:
+            now[0] += 10
+        return array
 
-    monkeypatch.setattr("param_decomp.parity.training.dispatch.wait_for", wait_for)
+    monkeypatch.setattr(type(pending), "block_until_ready", block_until_ready)
     timing = parity.time_dispatch(call, x, repeats=3)
     assert (timing.dispatch, timing.completion) == (2, 12)
     assert str(timing) == "compile 0.00 ms, dispatch 2,000.00 ms, completion 12,000.00 ms"

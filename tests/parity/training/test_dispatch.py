@@ -1,3 +1,4 @@
+import collections
 import concurrent.futures
 import gc
 import inspect
@@ -182,7 +183,8 @@ def test_sharded_arguments_and_other_devices_are_held_too(x):
 
 
 def test_a_wait_that_no_other_thread_sees_is_still_named_by_its_line(x, monkeypatch):
-    monkeypatch.setattr("param_decomp.parity.training.dispatch._watch", lambda *args: ())
+    # A thread that asks for the others' frames gets only its own.
+    monkeypatch.setattr(sys, "_current_frames", lambda: collections.defaultdict(sys._getframe))
 
     def log(x):
         loss = loss_of(x)

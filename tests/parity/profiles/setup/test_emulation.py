@@ -65,7 +65,7 @@ def test_a_guest_without_a_usable_python_is_refused(unpack_python, python, messa
 
 
 def test_emulation_elsewhere_says_what_to_use_instead(project, theirs, monkeypatch):
-    monkeypatch.setattr(emulation, "_family", lambda: None)
+    monkeypatch.setattr("platform.freedesktop_os_release", lambda: {"ID": "fedora"})
     result = project.parity("profiles", "--setup", profiles.built_in_profiles()[-1].name)
     assert result.exit_code == 2 and "docker run --platform" in result.output
 
