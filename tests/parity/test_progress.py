@@ -5,6 +5,7 @@ import contextlib
 import io
 import os
 import pty
+import signal
 import threading
 
 import jax.numpy as jnp
@@ -33,41 +34,49 @@ def test_fixed_tolerances_need_no_time(no_time):
 
 
 def test_work_with_a_limit_of_its_own_does_not_count(no_time):
-    with progress.clocked(), progress.stage("locating", is_limited=False), progress.stage("tracing"):
+    with progress.time_check(), progress.stage("locating", is_limited=False), progress.stage("tracing"):
         progress.advance()
 
 
 @contextlib.contextmanager
 def endless_work():
     has_ended = threading.Event()
-    yield has_ended.wait
-    has_ended.set()
+    try:
+        yield has_ended.wait
+    finally:
+        has_ended.set()
 
 
 def test_a_call_that_cannot_be_interrupted_is_left_at_the_limit(no_time):
     stopped = pytest.raises(progress.OutOfTime, match="s compiling")
-    with endless_work() as work, stopped, progress.clocked(), progress.stage("compiling"):
-        progress.waited_for(work)
+    with endless_work() as work, stopped, progress.time_check(), progress.stage("compiling"):
+        progress.run_interruptibly(work)
 
 
-def test_and_at_ctrl_c():
-    with endless_work() as work, pytest.raises(KeyboardInterrupt), progress.clocked():
-        progress.waited_for(lambda: (_thread.interrupt_main(), work()))
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A shell starts background jobs with SIGINT ignored, and this suite may be one."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+def test_and_at_ctrl_c(ctrl_c_interrupts):
+    with endless_work() as work, pytest.raises(KeyboardInterrupt), progress.time_check():
+        progress.run_interruptibly(lambda: (_thread.interrupt_main(), work()))
 
 
 def test_its_error_reaches_the_caller():
-    with progress.clocked(), pytest.raises(ZeroDivisionError):
-        progress.waited_for(lambda: 1 / 0)
+    with progress.time_check(), pytest.raises(ZeroDivisionError):
+        progress.run_interruptibly(lambda: 1 / 0)
 
 
 def test_under_pytest_a_long_stage_is_shown_on_the_terminal_and_then_erased(monkeypatch):
     screen, terminal = pty.openpty()
     monkeypatch.setattr(os, "ctermid", lambda: os.ttyname(terminal))
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0.01)
     monkeypatch.setenv("TERM", "xterm")
     shown = b""
-    with progress.clocked(), progress.stage("sampling the noise"):
+    with progress.time_check(), progress.stage("sampling the noise"):
         progress.advance(8, 32)
         while b"parity: sampling the noise 25% (" not in shown:
             shown += os.read(screen, 4096)

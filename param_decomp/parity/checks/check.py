@@ -12,7 +12,7 @@ from ..devices.standards import add_device_noise
 from ..errors import PreconditionFailed
 from ..programs.program import Program
 from ..programs.pytorch.wrapper import TorchProgram
-from ..progress import OutOfTime, clocked
+from ..progress import OutOfTime, time_check
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
@@ -32,7 +32,7 @@ def one_check(name: str | None = None) -> Iterator[None]:
     """A context that shows a check's progress, and is the one exit for a check that cannot be made."""
     __tracebackhide__ = True
     try:
-        with clocked():
+        with time_check():
             yield
         return
     except OutOfTime as error:

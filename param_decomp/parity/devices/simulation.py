@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ..accelerators import SIMULATED_DEVICE, Accelerator, simulated
+from ..accelerators import SIMULATED_DEVICE, Accelerator, simulated_device
 from ..comparison.host import to_host
 from ..comparison.pairs import Pair
 from ..comparison.tolerances import Options
@@ -40,7 +40,7 @@ def present_device() -> Accelerator | None:
             f"{SIMULATED_DEVICE}={name} simulates a device on the CPU, but JAX is using a real {real}. "
             "Set JAX_PLATFORMS=cpu too."
         )
-    return simulated(name, settings()) if name else real
+    return simulated_device(name, settings()) if name else real
 
 
 def judge_simulated(

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..comparison.tolerances import is_inexact
 from ..comparison.host import rms
+from ..comparison.tolerances import is_inexact
 from .fingerprints import in_sigmas, relative_error
 from .trail import Node, Trail
 

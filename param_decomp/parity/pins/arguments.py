@@ -1,5 +1,6 @@
 """Stored inputs as arguments again: in the generator's own containers, or from the file alone."""
 
+import collections
 from typing import Any, NoReturn
 
 import jax
@@ -9,11 +10,15 @@ import numpy as np
 from ..comparison.host import Keys
 from ..comparison.trees import Leaves, Path, is_array, rebuild
 from ..errors import PinError
-from ..files.entries import PinEntry, identity_of
+from ..files.entries import PinEntry, dtype_and_shape
 from ..files.summaries import InputSummary
 from ..programs.calls import argument_leaves
 from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport
+
+# Flax NNX gives each of its objects a child that holds no array and only tracks the current trace. The
+# second name is that of earlier releases of Flax.
+_FLAX_TRACE_KEYS = ("_pytree__state", "_object__state")
 
 
 def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> list[LeafReport]:
@@ -39,8 +44,11 @@ def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> li
     ]
 
 
-def restored(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
-    """`args` with the stored values in its arrays, each of the kind, sharding and weak type that it had."""
+def restore_arguments(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
+    """Return `args` with the stored values in its arrays.
+
+    Each array keeps its kind, sharding and weak type.
+    """
     entries = {entry.path: entry for entry in stored if entry.is_array}
     made: dict[tuple[int, Path], tuple[Any, Any]] = {}
 
@@ -50,18 +58,35 @@ def restored(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> tuple[Any, 
             return like
         tie = id(like), entry.same_as or entry.path
         if tie not in made:
-            made[tie] = like, _like(like, entry.value)  # Holding `like` keeps its id from being reused.
+            made[tie] = (
+                like,
+                _convert_like(like, entry.value),
+            )  # Holding `like` keeps its id from being reused.
         return made[tie][1]
 
     return tuple(rebuild(args, replace))
 
 
-def nested(stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
-    """The arguments as nested dicts and lists, with an `Unstored` wherever the file has no value."""
+def arguments_from_file(stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
+    """Build the arguments from a pin alone, as nested dicts and lists.
+
+    An `Unstored` stands wherever the file has no value.
+    """
     __tracebackhide__ = True
+    parents = {entry.path[:-1] for entry in stored}
+    entries = [
+        entry
+        for entry in stored
+        if entry.path[-1] not in _FLAX_TRACE_KEYS or entry.kind != "dict" or entry.path in parents
+    ]
+    numbered = {entry.path[:-1] for entry in entries if isinstance(entry.path[-1], int)}
+    named = {entry.path[:-1] for entry in entries if isinstance(entry.path[-1], str)}
     nodes: dict[Path, Any] = {}
-    for entry in stored:
-        node = nodes[entry.path] = nodes[entry.same_as] if entry.same_as else _from_file(entry)
+    for entry in entries:
+        node = nodes[entry.same_as] if entry.same_as else _from_file(entry)
+        if entry.kind == "dict" and entry.path in numbered and entry.path in named:
+            node = collections.OrderedDict()  # JAX sorts a plain dict's keys, and these have no order.
+        nodes[entry.path] = node
         parent = nodes.get(entry.path[:-1])
         if isinstance(parent, list):
             parent.append(node)
@@ -71,7 +96,7 @@ def nested(stored: tuple[PinEntry, ...]) -> tuple[Any, ...]:
 
 
 def are_plain(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> bool:
-    """Whether `nested` gives these arguments back as they are, so that no generator is needed."""
+    """Return whether `arguments_from_file` gives these arguments back, so that no generator is needed."""
     containers: Leaves = {}
     argument_leaves(args, containers)
     are_simple = all(
@@ -115,11 +140,11 @@ class Unstored:
 
 
 def _signature(array: Any) -> str:
-    dtype, shape = identity_of(array)
+    dtype, shape = dtype_and_shape(array)
     return f"{dtype}{list(shape)}"
 
 
-def _like(like: Any, value: np.ndarray | Keys) -> Any:
+def _convert_like(like: Any, value: np.ndarray | Keys) -> Any:
     if isinstance(like, jax.Array):
         array = _to_jax(value, jax.typeof(like).weak_type)
         return jax.device_put(array, like.sharding) if like.committed else array

@@ -22,7 +22,7 @@ from ..comparison import where
 from ..comparison.tolerances import Options
 from ..devices.simulation import present_device
 from ..errors import PinError
-from ..files.disk import reading, regen_command
+from ..files.disk import open_file, regen_command
 from ..files.drift import allow_for_drift, input_drift, with_whereabouts
 from ..files.entries import input_entries, is_stateless
 from ..files.pin_format import PinRecord, decode
@@ -35,7 +35,7 @@ from ..reports.report import LeafReport, Report
 from ..reports.text import indented_list
 from ..settings import project_root
 from ..verdict.standard import Standard
-from .arguments import nested, restored, structure_changes
+from .arguments import arguments_from_file, restore_arguments, structure_changes
 from .case import Case, is_wide, is_x64_on, needs_x64, x64_as, x64_error
 
 # What is kept of opened pins. Each xdist worker has its own, and already costs about as much.
@@ -184,7 +184,7 @@ class Pin:
                     raise self._stale("it stores no inputs, and its generator now gives others", moved)
                 standard = allow_for_drift(drift, record)
             # Copies even of the generator's own values, which another test could donate or change.
-            args = restored(case.args, entries)
+            args = restore_arguments(case.args, entries)
         return OpenPin(self.name, case.reference, args, case.options, record, standard)
 
     def _fail_if_loaded(self, record: PinRecord, leaves: list[LeafReport]) -> None:
@@ -259,7 +259,9 @@ def _without_code(cached: "_OpenFile", file: Path, name: str) -> OpenPin:
         )
     if cached.key is not _FROZEN:
         with x64_as(record.x64):
-            cached.made = OpenPin(name, None, nested(record.inputs), record.options, record, record.standard)
+            cached.made = OpenPin(
+                name, None, arguments_from_file(record.inputs), record.options, record, record.standard
+            )
         cached.key = _FROZEN
     opened: OpenPin = cached.made
     return opened
@@ -296,7 +298,7 @@ _memory_lock = threading.Lock()
 def _read_file(file: Path, remedy: str) -> _OpenFile:
     """Read the file as it is now. That is done each time, since a size and a timestamp can miss a change."""
     __tracebackhide__ = True
-    with reading(file, remedy) as (stream, _):
+    with open_file(file, remedy) as (stream, _):
         content = stream.read()
         with _memory_lock:
             cached = _memory.get(file)

@@ -20,7 +20,7 @@ from ..files.drift import allow_for_drift, input_drift
 from ..files.entries import PinEntry, input_entries, output_entries
 from ..files.pin_format import PinRecord, decode, encode
 from ..noise.levels import Noise
-from ..pins.arguments import are_plain, restored, structure_changes
+from ..pins.arguments import are_plain, restore_arguments, structure_changes
 from ..pins.case import Case, is_x64_on, x64_as
 from ..pins.pin import machine_note
 from ..processes.machine import describe
@@ -207,7 +207,7 @@ def _on_old_inputs(
         return "they do not fit its arguments"
     try:
         with x64_as(record.x64):
-            args = restored(case.args, record.inputs) if record.has_inputs else case.args
+            args = restore_arguments(case.args, record.inputs) if record.has_inputs else case.args
             return judge_candidate(
                 Side(case.reference, args, record.options, real_device()), None, standard
             ).report
