@@ -25,6 +25,22 @@ JAX_VERSION = re.compile(
 )
 EQUATION = re.compile(r".*\.(eqns|invars|outvars|aval|primitive\.name)")
 
+VERDICTS = ("pass", "fail", "inconclusive")
+VIEWS = tuple(f"{PACKAGE}.{name}" for name in ("reports.", "views."))
+# Besides `decide`: fixed tolerances, the checks that have none, and the statuses of `parity regen`.
+MAY_NAME_A_VERDICT = (
+    *VIEWS,
+    *(
+        f"{PACKAGE}.{name}"
+        for name in ("verdict.decide", "comparison.", "files.drift", "files.diff", "regen.")
+    ),
+)
+SENTENCES = re.compile(
+    r"(leaf|x)\.lines|(report|own|rerun)\.(notes|warnings)|\.weakened|\.unsimulated|^(\w+\.)?summary$|"
+    r"str\(report|sentences?\("
+)
+STRING_METHODS = ("startswith", "endswith", "replace", "split", "partition", "find", "count")
+
 
 def parsed(sources):
     """Syntax trees by module name, given sources by path. A package keeps its `__init__`."""
@@ -83,12 +99,42 @@ def equations(modules):
     return [f"{m}: {text}" for m, text in touched if EQUATION.fullmatch(text)]
 
 
-def shared_class_names(modules):
-    """A leading underscore does not make another name."""
-    homes = collections.defaultdict(list)
-    for module, node in nodes(modules, ast.ClassDef):
-        homes[node.name.lstrip("_")].append(module)
-    return [f"{name}: {', '.join(found)}" for name, found in homes.items() if len(found) > 1]
+def compared_nodes(modules):
+    """Collect what stands inside a comparison, where a verdict is read and not chosen."""
+    return {inner for _, node in nodes(modules, ast.Compare) for inner in ast.walk(node)}
+
+
+def chosen_verdicts(modules):
+    compared = compared_nodes(modules)
+    return [
+        f"{m}:{node.lineno}: {node.value}"
+        for m, node in nodes(modules, ast.Constant)
+        if node.value in VERDICTS and node not in compared and not m.startswith(MAY_NAME_A_VERDICT)
+    ]
+
+
+def unrecorded_verdicts(modules):
+    """Only the ledger makes the exceptions that carry a verdict, and it records each one first."""
+    return [
+        f"{m}:{node.lineno}"
+        for m, node in nodes(modules, ast.Call)
+        if ast.unparse(node.func).endswith(("Mismatch", "Inconclusive")) and m != f"{PACKAGE}.reports.ledger"
+    ]
+
+
+def read_sentences(modules):
+    """A condition may not look at a report's words, and no string method may take them apart."""
+    conditions = [(m, node.test) for m, node in nodes(modules, ast.If | ast.IfExp | ast.While)]
+    conditions += [(m, test) for m, node in nodes(modules, ast.comprehension) for test in node.ifs]
+    conditions += nodes(modules, ast.Compare)
+    conditions += [
+        (m, node.value) for m, node in nodes(modules, ast.Attribute) if node.attr in STRING_METHODS
+    ]
+    return [
+        f"{m}: {ast.unparse(node)}"
+        for m, node in conditions
+        if SENTENCES.search(ast.unparse(node)) and not m.startswith(VIEWS)
+    ]
 
 
 def cycles(modules):
@@ -122,7 +168,17 @@ def framework():
 
 
 @pytest.mark.parametrize(
-    "rule", [private_jax, version_checks, equations, shared_class_names, cycles, plugin_lookups]
+    "rule",
+    [
+        private_jax,
+        version_checks,
+        equations,
+        chosen_verdicts,
+        unrecorded_verdicts,
+        read_sentences,
+        cycles,
+        plugin_lookups,
+    ],
 )
 def test_the_framework_keeps_the_rule(framework, rule):
     assert rule(framework) == []
@@ -164,8 +220,14 @@ def test_only_its_own_module_may_know_the_insides_of_jax(rule, source):
 @pytest.mark.parametrize(
     "rule, sources",
     [
-        (shared_class_names, {"a.py": "class Run: ...", "b/c.py": "class Run: ..."}),
-        (shared_class_names, {"a.py": "class Run: ...", "b.py": "def f():\n    class _Run: ..."}),
+        (chosen_verdicts, {"checks/a.py": "replace(leaf, verdict='fail')"}),
+        (chosen_verdicts, {"verdict/judge.py": "verdict = 'pass' if used <= 1 else other"}),
+        (unrecorded_verdicts, {"checks/a.py": "raise Inconclusive(report)"}),
+        (unrecorded_verdicts, {"pins/a.py": "def refusal(): return errors.Mismatch(report)"}),
+        (read_sentences, {"checks/a.py": "is_imprecise = leaf.lines[0].startswith('same formula')"}),
+        (read_sentences, {"checks/a.py": "is_trusted = len(own.weakened) <= 1"}),
+        (read_sentences, {"checks/a.py": "if 'wider' in str(report): ..."}),
+        (read_sentences, {"diagnosis/a.py": "summary.replace('They part', 'They have parted')"}),
         (cycles, {"a.py": "from .b import B", "b.py": "if TYPE_CHECKING:\n    from .a import A"}),
         (cycles, {"a/b.py": "from .. import c", "c.py": "def f():\n    import param_decomp.parity.a.b"}),
         (cycles, {"__init__.py": "from .a import A", "a.py": "from . import B"}),

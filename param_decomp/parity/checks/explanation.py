@@ -60,12 +60,11 @@ def explain(failure: Judgement, candidate: Side, reference: Side | None) -> Repo
     ):
         with contextlib.suppress(OverBudget):
             budget.spend()
-            programs = (
-                side.program_or_none(standard.expected) if side else None for side in (candidate, reference)
-            )
-            report = report.with_caveats(
-                *nearer_the_truth(pair, *programs) if np.isfinite(report.used) else ()
-            )
+            ours = candidate.program_or_none(standard.expected)
+            theirs = reference.program_or_none(standard.expected) if reference else None
+            is_another = failure.reasons.get(paths[0]) is Reason.ANOTHER_FORMULA
+            if np.isfinite(report.used):
+                report = report.with_caveats(*nearer_the_truth(pair, ours, theirs, is_another))
     return report
 
 

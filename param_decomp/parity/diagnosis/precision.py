@@ -98,8 +98,13 @@ def place(op: Op) -> Place:
     return Place(source.file, source.line, source.text, op.name, None, op.scope, callers)
 
 
-def nearer_the_truth(pair: Pair, candidate: Program | None, reference: Program | None) -> list[Finding]:
-    """Measure both sides of one leaf against a float64 run. There is no finding if neither can be run so."""
+def nearer_the_truth(
+    pair: Pair, candidate: Program | None, reference: Program | None, is_another: bool
+) -> list[Finding]:
+    """Measure both sides of one leaf against a float64 run. There is no finding if neither can be run so.
+
+    `is_another` says that the leaf was found to have another formula.
+    """
     path, name, actual, expected = pair
     if (truth := _in_float64(reference, path, expected.shape)) is not None:
         side = "reference"
@@ -111,7 +116,17 @@ def nearer_the_truth(pair: Pair, candidate: Program | None, reference: Program |
     if side == "candidate" and ours <= theirs:
         # A program is always near its own float64 run, so that run cannot speak for it.
         return [Finding(Kind.ROUNDING_DOES_NOT_EXPLAIN, name=name, moved=ours, left=theirs)]
-    return [Finding(Kind.NEARER_THE_TRUTH, name=name, truth=side, candidate=ours, reference=theirs)]
+    is_another = is_another and all(program and _can_widen(program) for program in (candidate, reference))
+    return [
+        Finding(
+            Kind.NEARER_THE_TRUTH,
+            name=name,
+            truth=side,
+            candidate=ours,
+            reference=theirs,
+            is_another=is_another,
+        )
+    ]
 
 
 def _variance_by(
@@ -145,9 +160,13 @@ def _cause_and_remedy(op: Op, quirk: Quirk) -> tuple[str, str]:
     )
 
 
+def _can_widen(program: Program) -> bool:
+    """An operation without a rule keeps its rounding, and such a run is no truth to measure by."""
+    return all(map(wide(64).can_widen, program.block.walk()))
+
+
 def _in_float64(program: Program | None, path: Path, shape: tuple[int, ...]) -> Any:
-    # An operation without a rule keeps its rounding, and such a run is no truth to measure by.
-    if not (program and path in program.names and all(map(wide(64).can_widen, program.block.walk()))):
+    if not (program and path in program.names and _can_widen(program)):
         return None
     outputs = run_in_float64(program)
     return outputs[path] if outputs and outputs[path].shape == shape else None

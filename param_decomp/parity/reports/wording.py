@@ -134,13 +134,14 @@ def _looser(device: str, factor: float, holds_formula: bool) -> str:
     )
 
 
-def _nearer_the_truth(name: str, truth: str, candidate: float, reference: float) -> str:
+def _nearer_the_truth(name: str, truth: str, candidate: float, reference: float, is_another: bool) -> str:
     nearer = "candidate" if candidate < reference else "reference"
     is_clear = max(candidate, reference) > 2 * min(candidate, reference)
     return (
         f"against the {truth} run in float64, {name} is off by {candidate:.2g} in the candidate and "
         f"{reference:.2g} in the reference (root mean square): "
         + (f"the {nearer} is nearer the truth" if is_clear else "neither is nearer")
+        + (". They differ in float64 too, so they compute different things" if is_another else "")
     )
 
 

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.checks import measure
+from param_decomp.parity.checks.check import judge_candidate
+from param_decomp.parity.checks.sides import Side
+from param_decomp.parity.comparison.tolerances import Options
 from param_decomp.parity.engine.compiled import CompiledRun
 from param_decomp.parity.engine.rules.table import definition_of
 from param_decomp.parity.noise.samples import Sampler
@@ -24,25 +26,18 @@ def rewritten(w, x):
     return jnp.tanh(x[:, :16] @ w[:16] + x[:, 16:] @ w[16:])
 
 
-@pytest.fixture
-def samples(monkeypatch):
-    """The samples of each measurement that is made, with None for a full one."""
-    counts = []
-
-    def sampler(program, coarsest, device, samples):
-        counts.append(samples)
-        return Sampler(program, coarsest, device, samples)
-
-    monkeypatch.setattr(measure, "Sampler", sampler)
-    return counts
+def judged(candidate, reference, *args):
+    """Give a check's report, and the samples of the standard that settled it, with None for the full one."""
+    judgement = judge_candidate(Side(candidate, args, Options()), Side(reference, args, Options()))
+    return judgement.report, judgement.standard.rough_samples
 
 
-def test_a_plain_pass_takes_a_few_samples_and_compiles_nothing(samples):
+def test_a_plain_pass_takes_a_few_samples_and_compiles_nothing():
     with jax.default_matmul_precision("highest"):
         layer(W, X), rewritten(W, X)
     with parity.max_compiles(0):
-        assert parity.assert_parity(rewritten, layer, W, X)
-    assert samples == [8]
+        report, samples = judged(rewritten, layer, W, X)
+    assert report.ok and samples == 8
 
 
 def test_an_empty_leaf_is_no_obstacle():
@@ -50,36 +45,30 @@ def test_an_empty_leaf_is_no_obstacle():
     assert parity.assert_parity(function, function, X)
 
 
-def test_equal_bits_take_two(samples):
-    assert parity.assert_parity(layer, layer, W, jnp.tile(X, (32, 1))).used == 0
-    assert samples == [2]
+def test_equal_bits_take_two():
+    report, samples = judged(layer, layer, W, jnp.tile(X, (32, 1)))
+    assert (report.used, samples) == (0, 2)
 
 
-def test_a_gross_failure_takes_all_samples_but_no_full_measurement(samples, without_diagnosis):
-    with pytest.raises(parity.Mismatch):
-        parity.assert_parity(lambda w, x: layer(w, x, 1.01), layer, W, X)
-    assert samples == [8, 32]
+def test_a_gross_failure_takes_all_samples_but_no_full_measurement():
+    report, samples = judged(lambda w, x: layer(w, x, 1.01), layer, W, X)
+    assert (report.verdict, samples) == ("fail", 32)
 
 
-def test_near_the_limit_the_verdict_is_that_of_the_full_measurement(samples, without_diagnosis):
+def test_near_the_limit_the_verdict_is_that_of_the_full_measurement():
     baseline, verdicts = parity.measure(layer, W, X), set()
     for step in range(0, 48, 3):
         candidate = lambda w, x, gain=1 + step * 2.0**-23: layer(w, x, gain)
-        full, _ = baseline.compare(candidate(W, X)), samples.clear()
-        try:
-            report = parity.assert_parity(candidate, layer, W, X)
-        except parity.Mismatch as mismatch:
-            report = mismatch.report
+        full, (report, samples) = baseline.compare(candidate(W, X)), judged(candidate, layer, W, X)
         assert report.verdict == full.verdict
-        assert (None in samples) or full.used < 0.9
-        verdicts.add((report.verdict, None in samples))
+        assert samples is None or full.used < 0.9
+        verdicts.add((report.verdict, samples is None))
     assert verdicts >= {("pass", False), ("fail", True)}
 
 
-def test_a_large_error_behind_a_decision_gets_the_full_measurement(samples, without_diagnosis):
-    with pytest.raises(parity.Mismatch):
-        parity.assert_parity(lambda x: jnp.where(x * 3 > 1, x, 1), lambda x: jnp.where(x * 3 > 1, x, 0), X)
-    assert samples[-1] is None
+def test_a_large_error_behind_a_decision_gets_the_full_measurement():
+    report, samples = judged(lambda x: jnp.where(x * 3 > 1, x, 1), lambda x: jnp.where(x * 3 > 1, x, 0), X)
+    assert (report.verdict, samples) == ("fail", None)
 
 
 def test_a_chaotic_reference_is_refused_even_against_itself():
@@ -103,9 +92,10 @@ def test_a_miscompiled_reference_is_refused_even_against_itself(error):
         parity.assert_parity(miscompiled, miscompiled, (X + 10).at[0, :4].add(-15))
 
 
-def test_a_loop_that_runs_far_longer_than_was_guessed_is_compiled_after_all(samples):
+def test_a_loop_that_runs_far_longer_than_was_guessed_is_compiled_after_all():
     count = lambda x: jax.lax.while_loop(lambda s: s[0] < 9000, lambda s: (s[0] + 1, s[1] + x), (0, x))[1]
-    assert parity.assert_parity(count, count, X[0]) and samples == [8, None]
+    report, samples = judged(count, count, X[0])
+    assert report.ok and samples is None
 
 
 def test_a_block_that_a_python_loop_repeats_is_compiled_once():

@@ -6,8 +6,8 @@ from jax import lax
 
 from param_decomp import parity
 from param_decomp.parity.checks.audit import audit
-from param_decomp.parity.checks.judge import establish
 from param_decomp.parity.checks.sides import Side
+from param_decomp.parity.checks.standards import standard_of
 from param_decomp.parity.comparison.tolerances import Options
 from param_decomp.parity.errors import UnusableError
 
@@ -31,7 +31,7 @@ def model(x, w, bias, mask, threshold):
 
 def audit_of(fn, *args, pinned=None):
     options = Options()
-    return audit(Side(fn, args, options), establish(Side(pinned or fn, args, options), options), options)
+    return audit(Side(fn, args, options), standard_of(Side(pinned or fn, args, options)))
 
 
 def audited(*args):

@@ -1,5 +1,5 @@
 import functools
-import json
+import itertools
 import linecache
 
 import jax
@@ -11,9 +11,11 @@ from jax import lax
 from param_decomp import parity
 from param_decomp.parity.diagnosis.locate import diverge
 from param_decomp.parity.diagnosis.trail import Budget
-from param_decomp.parity.noise.baseline import Baseline
 from param_decomp.parity.programs.calls import Call
 from param_decomp.parity.programs.trace import trace
+from param_decomp.parity.reports.findings import Kind
+from param_decomp.parity.reports.record import RecordedReport
+from param_decomp.parity.verdict.standard import Standard
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((6, 16)).astype(np.float32)
@@ -65,7 +67,7 @@ def test_a_fault_among_harmless_rewrites_is_found_at_its_line_and_layer(fault):
 
 def test_a_bfloat16_sized_error_gets_a_hint():
     assert "bfloat16-sized" in str(located(fault="bfloat16"))
-    assert "hint" not in str(located(fault="epsilon"))
+    assert not any("sized" in hint for hint in located(fault="epsilon").hints)
 
 
 @pytest.mark.parametrize(("layers", "first", "word"), [(3, 3, "missing"), (5, 4, "extra")])
@@ -99,14 +101,16 @@ def test_a_mismatch_shows_both_sides_the_growth_and_the_truth():
     assert "(convert_element_type, iteration 1, scope mixer)" in message
     assert "(dot_general, iteration 1, scope mixer)" in message and "else h @ w[0]" in message
     assert "at iteration 3" in message
-    assert "the reference is nearer the truth. In float64 the two agree" in message
-    record = json.loads(json.dumps(caught.value.report.to_json(), allow_nan=False))
-    assert record["divergence"]["reference"]["operation"] == "dot_general"
+    (truth,) = caught.value.report.caveats
+    assert truth.details["candidate"] > 100 * truth.details["reference"] and not truth.details["is_another"]
+    assert Kind.LESS_PRECISE in caught.value.report.kinds
+    assert RecordedReport.of(caught.value.report).divergence.reference.operation == "dot_general"
 
 
 def test_another_formula_is_told_from_lost_precision():
-    with pytest.raises(parity.Mismatch, match="They differ in float64 too"):
+    with pytest.raises(parity.Mismatch) as caught:
         parity.assert_parity(lambda x: jnp.sin(x) * 1.001, jnp.sin, X)
+    assert caught.value.report.caveats[0].details["is_another"]
 
 
 def test_a_permuted_output_is_found():
@@ -136,15 +140,19 @@ def test_a_spent_budget_says_which_to_raise_and_leaves_the_mismatch(setting, tmp
         parity.assert_parity(jnp.cos, jnp.sin, X)
 
 
-def test_a_crash_while_locating_leaves_the_mismatch(monkeypatch):
-    monkeypatch.setattr("param_decomp.parity.diagnosis.locate.trail_of", lambda *args, **options: 1 / 0)
-    with pytest.raises(parity.Mismatch, match="(?s)elements differ.*cannot be told.*ZeroDivisionError"):
-        parity.assert_parity(jnp.cos, jnp.sin, X)
+def test_a_crash_while_locating_leaves_the_mismatch():
+    calls = itertools.count()
+    # The check's own call and its float64 run succeed.
+    failing_later = lambda x: np.cos(x) if next(calls) < 2 else 1 / 0
+    with pytest.raises(parity.Mismatch) as caught:
+        parity.assert_parity(lambda x: jax.pure_callback(failing_later, jax.typeof(x), x), jnp.sin, X)
+    assert next(calls) > 2 and caught.value.report.divergence.line is None
 
 
-def test_a_passing_check_locates_nothing(monkeypatch):
-    monkeypatch.setattr("param_decomp.parity.checks.judge.explained", pytest.fail)
-    assert parity.assert_parity(jnp.sin, jnp.sin, X).ok
+def test_a_passing_check_neither_traces_its_candidate_nor_locates():
+    calls = []
+    assert parity.assert_parity(lambda x: calls.append(x) or jnp.sin(x), jnp.sin, X).divergence is None
+    assert len(calls) == 1
 
 
 def test_a_fault_in_one_element_of_a_large_argument_is_found():
@@ -256,7 +264,7 @@ def test_widened_programs_show_a_fault_that_bfloat16s_noise_hides():
 
     args = jnp.array(X, jnp.bfloat16), jnp.array(WEIGHTS[0, 0], jnp.bfloat16)
     ours, theirs = (trace(Call(f, args), None) for f in (functools.partial(layer, factor=1.0005), layer))
-    found = lambda **how: diverge(ours, theirs, [*ours.names], Baseline({}, None), Budget(99, 99), **how)
+    found = lambda **how: diverge(ours, theirs, [*ours.names], Standard({}), Budget(99, 99), **how)
     assert found().line is None
     assert "scaled =" in text(found(widened=True)) and not found(widened=True).hints
 

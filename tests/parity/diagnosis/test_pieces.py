@@ -7,9 +7,9 @@ import pytest
 from param_decomp import parity
 from param_decomp.parity.diagnosis.locate import diverge
 from param_decomp.parity.diagnosis.trail import Budget
-from param_decomp.parity.noise.baseline import Baseline
 from param_decomp.parity.programs.calls import Call
 from param_decomp.parity.programs.trace import trace
+from param_decomp.parity.verdict.standard import Standard
 
 from . import pieces
 from .pieces import blockwise, growing_cache, micro_gradient, micro_loss, padded_cache
@@ -25,7 +25,7 @@ WHOLES = {
 def located(candidate, reference, args, widened=False):
     """Skips the comparison that comes before locating, which would take most of the time."""
     ours, theirs = (trace(Call(fn, args), None).unrolled for fn in (candidate, reference))
-    return diverge(ours, theirs, [*ours.names], Baseline({}, None), Budget(600, 512), widened)
+    return diverge(ours, theirs, [*ours.names], Standard({}), Budget(600, 512), widened)
 
 
 def with_fault(program, fault, **options):

@@ -11,11 +11,11 @@ import pytest
 from jax import lax
 
 from param_decomp.parity.accelerators import accelerators
+from param_decomp.parity.comparison.host import rms
 from param_decomp.parity.engine import products
 from param_decomp.parity.engine.arithmetic import Arithmetic, wide
 from param_decomp.parity.engine.compiled import CompiledRun
 from param_decomp.parity.engine.quirks import Simulation, quirks_of
-from param_decomp.parity.noise.estimate import rms
 from param_decomp.parity.noise.samples import Sampler
 from param_decomp.parity.programs.calls import Call
 from param_decomp.parity.programs.trace import trace

@@ -148,7 +148,10 @@ def test_the_weight_gradient_of_a_ragged_product_has_as_many_terms_as_each_group
         return list(jax.vjp(lambda w: lax.ragged_dot(x, w, sizes), jnp.zeros((2, 8, 8)))[1](cotangent)[0])
 
     def noise(fn):
-        return [leaf.sigma.flat().mean() for leaf in parity.measure(fn, x, cotangent).noise.leaves.values()]
+        return [
+            leaf.sigma.flat().mean()
+            for leaf in parity.measure(fn, x, cotangent).standard.noise.leaves.values()
+        ]
 
     by_group = noise(lambda x, cotangent: [x[:4].T @ cotangent[:4], x[4:].T @ cotangent[4:]])
     np.testing.assert_allclose(noise(gradient), by_group, rtol=0.3)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.files.pin_format import encode, read_pin
+from param_decomp.parity.files.description import describe_pin
+from param_decomp.parity.files.pin_format import FORMAT, decode, encode, read_pin
 
 STORED = Path(__file__).with_name("format_2.npz")
 TABLE = np.cos(np.arange(8)).astype(jnp.bfloat16)
@@ -27,7 +28,8 @@ def case():
 
 def test_it_opens_whole():
     record = read_pin(STORED)
-    assert record.format == 2 and encode(record) == STORED.read_bytes()
+    assert record.format == 2 and (again := decode(encode(record))).format == FORMAT
+    assert describe_pin(again).splitlines()[1:] == describe_pin(record).splitlines()[1:]
     assert (0.10009765625, "bfloat16") in record.wide.constants and record.wide.tables.size == 8
 
 

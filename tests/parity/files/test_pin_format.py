@@ -32,7 +32,7 @@ from tests.parity.pins.project import REPOSITORY
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 double = lambda x: x * 2
-NOISE = Noise({("output",): LeafNoise(Levels.of(X * 1e-7), X.size, 4.0, 1e-7)}, 10.0)
+NOISE = Noise({("output",): LeafNoise(Levels.of(X * 1e-7), X.size, 10.0, 4.0, 1e-7)})
 SUMMARY = {"digest": "", "special": "", "peak": 1.0, "norm": 1.0, "projections": [1.0]}
 
 NARROW = ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint2"]
@@ -90,7 +90,7 @@ def test_any_pytree_round_trips_bit_for_bit(tree):
     content = encode(record_of(tree))
     record = decode(content)
     blank = rebuild(tree, lambda _, leaf: np.zeros_like(leaf) if isinstance(leaf, np.ndarray) else leaf)
-    assert bits(record.baseline.expected) == bits(output_leaves(tree))
+    assert bits(record.standard.expected) == bits(output_leaves(tree))
     assert bits(flatten(restore_arguments((blank,), record.inputs))) == bits(flatten((tree,)))
     assert bits(flatten(arguments_from_file(record.inputs))) == bits(flatten((tree,)))
     assert encode(record) == content

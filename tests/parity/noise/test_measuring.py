@@ -66,7 +66,7 @@ def test_noise_stays_inside_each_functions_domain():
         return jnp.log(1 - jax.nn.sigmoid(20 * x) + 1e-7), jnp.sqrt(1 - unit * unit), jnp.arccos(unit)
 
     baseline = parity.measure(jax.jit(fn), normal(64))
-    assert all(np.isfinite(leaf.sigma.flat()).all() for leaf in baseline.noise.leaves.values())
+    assert all(np.isfinite(leaf.sigma.flat()).all() for leaf in baseline.standard.noise.leaves.values())
 
 
 def test_a_nan_that_the_program_means_to_make_is_no_noise():

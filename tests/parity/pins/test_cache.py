@@ -1,6 +1,7 @@
 """A warm check skips the generator and the decoding, and is never the less right for it."""
 
 import os
+import zipfile
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,6 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.pins import pin as pin_module
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 SIZE = 6
@@ -21,7 +21,7 @@ def test_a_warm_check_runs_no_generator_and_decodes_nothing(bench, monkeypatch):
     pin = bench.write(lambda: calls.append(1) or parity.Case(double, X, **exact))
     pin.check(double)
     calls.clear()
-    monkeypatch.setattr(pin_module, "decode", None)
+    monkeypatch.setattr(zipfile, "ZipFile", None)
     assert pin.check(double).ok
     assert not calls
 
@@ -79,9 +79,14 @@ def test_patching_a_variable_that_the_generator_reads_is_seen(bench):
         pin.check(double)
 
 
-def test_memory_is_bounded_but_the_latest_pin_is_always_kept(bench, monkeypatch):
-    monkeypatch.setattr(pin_module, "_BUDGET_BYTES", 1)
-    pin = bench.write(lambda n: parity.Case(double, X[:n], **exact), n=[1, 2, 3])
-    for n in (1, 2, 3):
-        pin.check(double, n=n)
-    assert [file.name for file in pin_module._memory.files] == ["case-3.npz"]
+def test_a_pin_that_is_over_the_budget_of_memory_is_kept_only_while_it_is_the_latest(bench):
+    calls = []
+    # A pin's size counts the inputs that it only summarises, and these take no memory.
+    huge = np.broadcast_to(np.int8(1), 1 << 26)
+    first = lambda x: np.asarray(x)[:1]
+    case = lambda n: calls.append(n) or parity.Case(first, huge[:n], store_inputs=False, **exact)
+    pin = bench.write(case, n=[1, huge.size])
+    calls.clear()
+    for n in (huge.size, huge.size, 1, 1, huge.size):
+        pin.check(first, n=n)
+    assert calls == [huge.size, 1, huge.size]

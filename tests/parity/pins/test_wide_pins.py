@@ -1,7 +1,9 @@
-"""Pins of format 2, which carry a wide result or masks."""
+"""Pins that carry a wide result or masks."""
 
 import dataclasses
 import functools
+import json
+import zipfile
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,9 @@ import pytest
 
 from param_decomp import parity
 from param_decomp.parity.files.description import describe_pin
-from param_decomp.parity.files.pin_format import decode, encode, read_pin
+from param_decomp.parity.files.npz import pack
+from param_decomp.parity.files.pin_format import FORMAT, MANIFEST, decode, encode, read_pin
+from param_decomp.parity.reports.findings import Kind
 
 pytestmark = pytest.mark.usefixtures("without_diagnosis")
 X = jnp.asarray(np.random.default_rng(0).normal(size=(8, 32)), "bfloat16")
@@ -31,7 +35,6 @@ def pin(bench):
 
 
 def test_a_half_precision_pin_sees_a_faint_bug_even_when_frozen(bench, pin):
-    assert read_pin(bench.file).format == 2
     assert "outputs when run in float32" in describe_pin(read_pin(bench.file))
     for checked in (pin, parity.frozen(bench.file)):
         assert not checked.check(norm).weakened
@@ -40,10 +43,9 @@ def test_a_half_precision_pin_sees_a_faint_bug_even_when_frozen(bench, pin):
             checked.check(BUG)
 
 
-def test_a_float32_pin_stays_format_1_and_passes_a_rewrite_of_the_same_precision(bench):
+def test_a_float32_pin_passes_a_rewrite_of_the_same_precision(bench):
     x = np.append(np.asarray(X[0], np.float32), np.float32(1e-5))
     pin = bench.write(lambda: parity.Case(jnp.expm1, x))
-    assert read_pin(bench.file).format == 1
     assert (
         pin.check(lambda x: jnp.exp(x) - 1).ok
         and parity.frozen(bench.file).check(lambda x: jnp.exp(x) - 1).ok
@@ -52,11 +54,12 @@ def test_a_float32_pin_stays_format_1_and_passes_a_rewrite_of_the_same_precision
 
 def test_a_constant_that_only_a_lost_reference_rounds_is_imitated_or_named(bench):
     pin = bench.write(lambda: parity.Case(lambda x: jnp.exp2(x * 1.442695), X))
-    assert "only the reference rounds a constant" in str(report := pin.check(jnp.exp)) and not report.weakened
+    report = pin.check(jnp.exp)
+    assert report.kinds == {Kind.ROUNDED_CONSTANT} and report.caveats[0].details["side"] == "reference"
     report = parity.frozen(bench.file).check(
         lambda x: jnp.exp2(x.astype("float32") * 1.442695).astype(x.dtype)
     )
-    assert "it has 1.44531 in bfloat16 for 1.4427" in str(report) and not report.weakened
+    assert report.kinds == {Kind.CONSTANT_AS_PINNED}
     with pytest.raises(parity.Mismatch, match=r"rounded constants that the candidate lacks \(1.44531"):
         parity.frozen(bench.file).check(jnp.exp)
 
@@ -85,18 +88,27 @@ def test_a_table_that_only_a_lost_reference_held_weakens_the_check(bench):
     pin = bench.write(lambda: parity.Case(lambda x: x * table, X))
     computed = lambda x: x * jnp.cos(jnp.arange(32.0)).astype(x.dtype)
     assert not pin.check(computed).weakened
-    assert "which is gone, held rounded arrays" in parity.frozen(bench.file).check(computed).weakened[0]
+    assert Kind.LOST_TABLES in parity.frozen(bench.file).check(computed).kinds
     with pytest.raises(parity.Mismatch):
         parity.frozen(bench.file).check(lambda x: computed(x) * 1.25)
+
+
+def rewrite_as_format_1(file):
+    """Take out of a pin what the first release did not write."""
+    with zipfile.ZipFile(file) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    manifest = json.loads(members[MANIFEST]) | {"format": 1}
+    del manifest["wide"]
+    for leaf in (about := manifest["noise"]["about"])["leaves"]:
+        about["element_limit"], _ = leaf.pop("element_limit"), leaf.pop("coarse")
+    file.write_bytes(pack(members | {MANIFEST: json.dumps(manifest).encode()}))
 
 
 def test_an_early_pin_with_half_precision_only_inside_is_weakened_too(bench):
     mixed = lambda x: norm(x.astype("bfloat16")).astype("float32")
     pin = bench.write(lambda: parity.Case(mixed, X.astype("float32")))
-    record = read_pin(bench.file)
-    early = dataclasses.replace(record, wide=None, noise=dataclasses.replace(record.noise, is_coarse=None))
-    bench.file.write_bytes(encode(early))
-    assert "regen --force" in pin.check(mixed).weakened[0]
+    rewrite_as_format_1(bench.file)
+    assert Kind.PIN_WITHOUT_WIDE_RESULT in pin.check(mixed).kinds
 
 
 def test_a_faint_change_to_code_that_both_sides_share_fails_and_moves_the_pin(bench, pin):
@@ -107,12 +119,10 @@ def test_a_faint_change_to_code_that_both_sides_share_fails_and_moves_the_pin(be
 
 
 def test_a_pin_without_a_wide_result_checks_as_before_until_it_is_forced(bench, pin):
-    record = read_pin(bench.file)
-    early = dataclasses.replace(record, wide=None, noise=dataclasses.replace(record.noise, is_coarse=None))
-    bench.file.write_bytes(encode(early))
-    assert "regen --force" in pin.check(BUG).weakened[0]
+    rewrite_as_format_1(bench.file)
+    assert Kind.PIN_WITHOUT_WIDE_RESULT in pin.check(BUG).kinds
     assert (bench.regen().status, read_pin(bench.file).format) == ("current", 1)
-    assert (bench.regen(force=True).status, read_pin(bench.file).format) == ("rewritten", 2)
+    assert (bench.regen(force=True).status, read_pin(bench.file).format) == ("rewritten", FORMAT)
     with pytest.raises(parity.Mismatch):
         pin.check(BUG)
 
@@ -120,9 +130,9 @@ def test_a_pin_without_a_wide_result_checks_as_before_until_it_is_forced(bench, 
 def test_a_wide_result_that_does_not_fit_its_output_is_damage(bench, pin):
     record = decode(content := bench.file.read_bytes())
     assert encode(record) == content
-    cut = {path: leaf._replace(value=leaf.value[:1]) for path, leaf in record.wide.expected.items()}
+    cut = {path: value[:1] for path, value in record.wide.values.items()}
     bench.file.write_bytes(
-        encode(dataclasses.replace(record, wide=dataclasses.replace(record.wide, expected=cut)))
+        encode(dataclasses.replace(record, wide=dataclasses.replace(record.wide, values=cut)))
     )
     with pytest.raises(parity.PinError, match="wide result for output does not fit"):
         pin.check(norm)

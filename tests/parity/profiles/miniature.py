@@ -13,14 +13,15 @@ from click.testing import CliRunner
 from param_decomp.parity.cli.main import main
 
 CHECKS = """
+from param_decomp.parity.reports.findings import Finding, Kind
 from param_decomp.parity.reports.ledger import record
 from param_decomp.parity.reports.report import LeafReport, Report
 
 def check(used, name=None, weakened=()):
     used = float("inf") if used is None else used
     verdict = "pass" if used <= 1 else "fail"
-    leaf = LeafReport((), "", verdict, used, 1, "float32", ("differs",))
-    record(Report((leaf,), name=name, weakened=weakened))
+    leaf = LeafReport((), "", verdict, used, 1, "float32", (Finding(Kind.BROKEN_RULE, message="differs"),))
+    record(Report((leaf,), tuple(Finding(Kind.STORED_WEAKENING, text=text) for text in weakened), name))
     assert verdict == "pass", "differs"
 """
 

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from param_decomp import parity
+from param_decomp.parity.checks.check import check
 from param_decomp.parity.checks.explanation import trail_to_pin
-from param_decomp.parity.checks.judge import establish, judge
 from param_decomp.parity.checks.sides import Side
+from param_decomp.parity.checks.standards import standard_of
 from param_decomp.parity.comparison.tolerances import Options
 
 from . import tiny
@@ -24,22 +25,22 @@ from .tiny import IDS
 def measured():
     program = parity.from_torch(tiny.model())
     reference = Side(program, (IDS,), Options())
-    baseline = establish(reference, Options())
+    standard = standard_of(reference)
     return (
         program.weights,
         reference,
-        dataclasses.replace(baseline, trail=trail_to_pin(baseline, reference)[0]),
+        dataclasses.replace(standard, trail=trail_to_pin(standard, reference)[0]),
     )
 
 
 @pytest.fixture(params=["live", "pinned"])
 def divergence(request, measured):
-    weights, reference, baseline = measured
+    weights, reference, standard = measured
 
     def find(changes=lambda weights: {}, bug=None):
         port = functools.partial(tiny.forward, tiny.load(weights | changes(weights)), bug=bug)
         theirs = reference if request.param == "live" else None
-        return judge(Side(port, (IDS,), Options()), baseline, Options(), theirs).divergence
+        return check(Side(port, (IDS,), Options()), theirs, standard).divergence
 
     return find
 

@@ -7,11 +7,13 @@ import pytest
 
 from param_decomp.parity import Inconclusive, Mismatch, Report
 from param_decomp.parity.reports import ledger
+from param_decomp.parity.reports.findings import Finding, Kind
 from param_decomp.parity.reports.report import LeafReport
 
 
-def report(used, verdict="pass", dtype="float32", **fields):
-    return Report((LeafReport((), "", verdict, used, 1, dtype, ("differs",)),), **fields)
+def report(used, verdict="pass", dtype="float32", weakened=(), **fields):
+    leaf = LeafReport((), "", verdict, used, 1, dtype, (Finding(Kind.BROKEN_RULE, message="differs"),))
+    return Report((leaf,), tuple(Finding(Kind.STORED_WEAKENING, text=text) for text in weakened), **fields)
 
 
 def test_repeats_fold_into_the_worst_and_keep_every_dtype_and_reason():

@@ -8,14 +8,25 @@ import numpy as np
 
 from param_decomp import parity
 from param_decomp.parity import Divergence, Report
-from param_decomp.parity.reports.codec import typed
+from param_decomp.parity.reports.codec import plain, typed
 from param_decomp.parity.reports.divergence import Place
+from param_decomp.parity.reports.findings import Finding, Kind
 from param_decomp.parity.reports.ledger import muted
+from param_decomp.parity.reports.record import RecordedReport
 from param_decomp.parity.reports.report import ErrorMap, LeafReport
 
+NOTE = Finding(Kind.STORED_NOTE, text="a note")
+WEAKENED = [Finding(Kind.STORED_WEAKENING, text=text) for text in ("no trace", "in place")]
 GOOD = LeafReport(("output", 0), "output[0]", "pass", 0.25, 4, "float32")
 BAD = LeafReport(
-    ("output", 1), "output[1]", "fail", math.inf, 2, "int8", ("differs",), ErrorMap("", "", ((3.0,),))
+    ("output", 1),
+    "output[1]",
+    "fail",
+    math.inf,
+    2,
+    "int8",
+    (Finding(Kind.BROKEN_RULE, message="differs"),),
+    ErrorMap("", "", ((3.0,),)),
 )
 
 
@@ -27,9 +38,9 @@ def test_each_leaf_has_its_path():
 
 
 def test_the_reasons_for_a_weaker_rule_come_directly_under_the_headline():
-    passed = Report((GOOD,), notes=("a note",), weakened=("no trace", "in place"))
+    passed = Report((GOOD,), (NOTE, *WEAKENED, *WEAKENED))
     assert str(passed).splitlines()[1:] == ["weakened: no trace", "weakened: in place", "note: a note"]
-    assert passed.ok and passed.to_json()["weakened"] == ["no trace", "in place"]
+    assert passed.ok and passed.weakened == ("no trace", "in place")
     failed = dataclasses.replace(passed, leaves=(BAD,))
     assert str(failed).splitlines()[1:4] == [
         "weakened: no trace",
@@ -43,16 +54,16 @@ def test_json_gives_back_all_but_the_leaves_that_passed():
     divergence = Divergence(
         "They part", place, None, (("here", np.float32(2)), ("there", math.inf)), ("a cast",)
     )
-    report = Report((GOOD, BAD), ("a note",), ("a warning",), "logits", divergence, ("no trace",))
-    written = json.loads(json.dumps(report.to_json(), allow_nan=False))
-    assert (written["verdict"], written["used"], written["dtypes"]) == ("fail", None, ["float32", "int8"])
+    report = Report((GOOD, BAD), (NOTE, *WEAKENED), "logits", divergence)
+    written = json.loads(json.dumps(plain(RecordedReport.of(report)), allow_nan=False))
+    assert [(leaf["used"], leaf["findings"]) for leaf in written["leaves"]] == [(None, ["differs"])]
     assert written["divergence"]["summary"] == "They part. Hint: a cast."
     assert written["divergence"]["growth"] == [
         {"label": "here", "ratio": 2},
         {"label": "there", "ratio": None},
     ]
-    read = typed(Report, written)
-    assert read == report.abridged() and read.leaves == (BAD,) and str(read) == str(report)
+    read = typed(RecordedReport, written)
+    assert read == RecordedReport.of(report) and read.text == str(report)
 
 
 def test_a_divergence_names_the_absolute_file_and_shows_and_records_the_relative_one(tmp_path, monkeypatch):
@@ -61,6 +72,9 @@ def test_a_divergence_names_the_absolute_file_and_shows_and_records_the_relative
     divergence = Divergence("They part", Place(file, 3, "x + 1", "add"), Place("", 0, "", "sub"))
     assert (divergence.file, divergence.line) == (file, 3)
     assert "candidate  src/model.py:3  (add)" in str(divergence) and "(no source line)" in str(divergence)
-    assert [divergence.to_json()[side]["file"] for side in ("candidate", "reference")] == ["src/model.py", ""]
+    assert [divergence.for_record().candidate.file, divergence.for_record().reference.file] == [
+        "src/model.py",
+        "",
+    ]
     unplaced = Divergence("They part", divergence.reference)
     assert (unplaced.file, unplaced.line, unplaced.operation) == (None, None, "sub")

@@ -9,7 +9,7 @@ import numpy as np
 from param_decomp import parity
 from param_decomp.parity.reports.divergence import Place
 from param_decomp.parity.reports.ledger import muted
-from param_decomp.parity.reports.record import Check, FailedTest, ProfileRun
+from param_decomp.parity.reports.record import Check, FailedTest, ProfileRun, RecordedReport
 from param_decomp.parity.views import page
 
 
@@ -35,7 +35,9 @@ def failing_page(word):
     place = Place(word, 12, word, word, 3, word)
     growth = tuple((word, ratio) for ratio in (0.0, 0.5, 40.0, math.inf))
     report = dataclasses.replace(report, divergence=parity.Divergence(word, place, place, growth))
-    check = Check(f"{word}::{word}", word, 1, "fail", math.inf, report=report.abridged(), weakened=(word,))
+    check = Check(
+        f"{word}::{word}", word, 1, "fail", math.inf, report=RecordedReport.of(report), weakened=(word,)
+    )
     facts = {word: word, "cpu": word}
     failed = ProfileRun(word, "failed", word, facts, [word], [word], facts, tests={word: 1}, checks=[check])
     other = dataclasses.replace(failed, profile=f"{word}2", failures=[FailedTest(word, word)])

@@ -1,5 +1,6 @@
 """A `precision=` that only the reference has: a warning on the CPU, and a failure on a device."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.checks.judge import establish, judge
+from param_decomp.parity.checks.check import check
 from param_decomp.parity.checks.sides import Side
+from param_decomp.parity.checks.standards import standard_of
 from param_decomp.parity.comparison.tolerances import Options
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -143,13 +145,7 @@ def test_the_search_costs_one_trace_of_a_reference_with_products_and_none_of_any
     parity.assert_parity(counted(jnp.add), counted(jnp.add), X, W)
     assert unset == []
     options, reference = Options(), counted(jnp.matmul)
-    pinned = establish(Side(reference, (X, W), options), options)
+    pinned = dataclasses.replace(standard_of(Side(reference, (X, W), options)), is_pinned=True)
     for _ in range(2):
-        judge(
-            Side(counted(jnp.dot), (X, W), options),
-            pinned,
-            options,
-            Side(reference, (X, W), options),
-            pinned=True,
-        )
+        check(Side(counted(jnp.dot), (X, W), options), Side(reference, (X, W), options), pinned)
     assert unset == [jnp.matmul]

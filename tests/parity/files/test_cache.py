@@ -1,5 +1,10 @@
 """Measurements are kept between runs, and no entry can change a verdict."""
 
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from param_decomp import parity
-from param_decomp.parity.checks import cache, measure
 from param_decomp.parity.cli.main import main
-from param_decomp.parity.noise.estimate import estimate
 
 X = jnp.linspace(0.5, 2, 64)
 
@@ -20,16 +23,20 @@ def reference(x, factor=1.5):
 
 class Kept:
     def __init__(self, folder):
-        self.folder, self.measured = folder / "cache", 0
+        self.folder = folder / "cache"
 
     def files(self):
         return sorted(self.folder.glob("*.npz"))
 
+    def versions(self):
+        """An entry is written as a new file, which then takes the old one's name."""
+        return {(file.name, file.stat().st_ino) for file in self.files()}
+
     def misses(self, function=reference, x=X):
-        """Whether a check had to measure."""
-        before = self.measured
+        """Whether a check had to measure, and so wrote an entry."""
+        before = self.versions()
         assert parity.assert_parity(function, function, x)
-        return self.measured > before
+        return bool(self.versions() - before)
 
     def set(self, text):
         (self.folder.parent / "pyproject.toml").write_text(f"[tool.parity]\n{text}")
@@ -40,12 +47,6 @@ def kept(tmp_path, monkeypatch):
     kept = Kept(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PARITY_CACHE", str(kept.folder))
-
-    def counted(sampler):
-        kept.measured += 1
-        return estimate(sampler)
-
-    monkeypatch.setattr(measure, "estimate", counted)
     return kept
 
 
@@ -57,8 +58,8 @@ def test_a_second_check_measures_nothing_and_says_the_same(kept, dtype, without_
         close = lambda x: reference(x) | {"b": jnp.exp(x + x / 2)}
         return str(caught.value), str(parity.assert_parity(close, reference, X.astype(dtype)))
 
-    first, count = texts(), kept.measured
-    assert texts() == first and kept.measured == count > 0
+    first, entries = texts(), kept.versions()
+    assert entries and texts() == first and kept.versions() == entries
 
 
 def test_whatever_goes_into_a_measurement_is_in_its_key(kept, monkeypatch):
@@ -72,9 +73,19 @@ def test_whatever_goes_into_a_measurement_is_in_its_key(kept, monkeypatch):
     assert kept.misses(lambda x: {"c": reference(x)})
     kept.set("measure_megabytes = 1")
     assert kept.misses()
-    for name, value in (("describe", lambda: {"jax": "9"}), ("_source_digest", lambda: "edited")):
-        monkeypatch.setattr(cache, name, value)
-        assert kept.misses()
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=AVX")
+    assert kept.misses()
+
+
+@pytest.mark.slow
+def test_an_entry_does_not_outlive_an_edit_of_the_framework(kept, tmp_path):
+    shutil.copytree(Path(parity.__file__).parents[1], tmp_path / "param_decomp")
+    program = "import jax.numpy as jnp; from param_decomp import parity; parity.measure(jnp.exp, jnp.ones(3))"
+    for count in (1, 2):
+        subprocess.run([sys.executable, "-c", program], check=True)
+        assert len(kept.files()) == count
+        with open("param_decomp/parity/engine/rules/table.py", "a") as file:
+            file.write("# An edit.\n")
 
 
 def test_a_device_has_entries_of_its_own(kept, monkeypatch):
@@ -85,7 +96,7 @@ def test_a_device_has_entries_of_its_own(kept, monkeypatch):
 
 
 def test_code_that_we_cannot_see_is_never_kept(kept):
-    assert kept.misses(lambda x: jax.pure_callback(np.exp, jax.typeof(x), x)) and not kept.files()
+    assert not kept.misses(lambda x: jax.pure_callback(np.exp, jax.typeof(x), x)) and not kept.files()
 
 
 @pytest.mark.parametrize(
@@ -118,10 +129,10 @@ def test_the_entries_used_longest_ago_make_room(kept):
 
 def test_it_can_be_turned_off_or_be_unwritable(kept, monkeypatch):
     kept.set("cache_megabytes = 0")
-    assert kept.misses() and kept.misses() and not kept.files()
+    assert not kept.misses() and not kept.files()
     kept.set("")
     kept.folder.write_text("a file is in the way")
-    assert kept.misses() and kept.misses()
+    assert not kept.misses() and kept.folder.is_file()
     monkeypatch.setenv("PARITY_CACHE", "off")
     assert "is off" in CliRunner().invoke(main, ["cache"]).output
 

@@ -1,5 +1,6 @@
 """Checks under a simulated device, and on a real one for which the simulation stands in."""
 
+import dataclasses
 import types
 
 import jax
@@ -10,15 +11,17 @@ from jax import lax
 
 from param_decomp import parity
 from param_decomp.parity.accelerators import accelerators
-from param_decomp.parity.checks.accelerated import present_device
-from param_decomp.parity.checks.judge import establish, judge
+from param_decomp.parity.checks.check import check, one_check
 from param_decomp.parity.checks.sides import Side
+from param_decomp.parity.checks.standards import standard_of
 from param_decomp.parity.comparison.tolerances import Options
+from param_decomp.parity.devices.simulation import present_device
 from param_decomp.parity.engine import host
 from param_decomp.parity.engine.arithmetic import Arithmetic
 from param_decomp.parity.engine.compiled import CompiledRun
 from param_decomp.parity.engine.quirks import Simulation, quirks_of
 from param_decomp.parity.errors import UnusableError
+from param_decomp.parity.reports.findings import Kind
 from param_decomp.parity.settings import settings
 
 from ..engine.programs import program_of
@@ -39,16 +42,17 @@ def faintly_wrong(x, w):
     return layer(x, w) * 1.00005
 
 
-def pinned(candidate, reference, baseline):
-    """The report of a pin's check. Without a reference, the pin is frozen."""
-    sides = [fn and Side(fn, (X, W), OPTIONS) for fn in (candidate, reference)]
-    return judge(sides[0], baseline, OPTIONS, sides[1], device=present_device(), pinned=True)
+def pinned(candidate, reference, standard):
+    """Give the report of a pin's check. Without a reference, the pin is frozen."""
+    return check(
+        *(fn and Side(fn, (X, W), OPTIONS, present_device()) for fn in (candidate, reference)), standard
+    )
 
 
 @pytest.fixture(scope="module")
 def recorded():
     """`layer` as a pin from a CPU holds it."""
-    return establish(Side(layer, (X, W), OPTIONS), OPTIONS)
+    return dataclasses.replace(standard_of(Side(layer, (X, W), OPTIONS)), is_pinned=True)
 
 
 class TestSimulated:
@@ -57,9 +61,7 @@ class TestSimulated:
         product = lambda a, b: jnp.dot(a, b.T, preferred_element_type=jnp.float32)
         simulate("h100")
         report = parity.assert_parity(lambda a, b: product(b, a).T, product, a, b)
-        assert (
-            report.looser > 3 and report.used > 0.05 and "simulated: in the arithmetic of h100" in str(report)
-        )
+        assert report.looser > 3 and report.used > 0.05 and report.simulated == "h100"
 
     @pytest.mark.parametrize("device, precision", [("tpu-v5e", "highest"), ("h100", "default")])
     def test_a_pin_gets_a_looser_limit_and_its_formula_does_not(
@@ -68,7 +70,7 @@ class TestSimulated:
         simulate(device, precision)
         report = pinned(transposed, layer, recorded)
         assert report.ok and not report.weakened and 100 < report.looser < 5000
-        assert f"up to {report.looser:,g} times looser" in report.notes[0]
+        assert Kind.LOOSER_ON_DEVICE in report.kinds
         assert pinned(faintly_wrong, layer, recorded).verdict == "fail"
 
     @pytest.mark.parametrize("reference", [None, faintly_wrong], ids=["frozen", "edited"])
@@ -77,7 +79,7 @@ class TestSimulated:
     ):
         simulate("tpu-v5e")
         report = pinned(transposed, reference, recorded)
-        assert report.ok and "widens its own tolerance" in report.weakened[0]
+        assert report.ok and Kind.CANDIDATES_DEVICE_NOISE in report.kinds
 
     def test_a_frozen_pin_lends_no_noise_to_a_product_that_asks_for_less(self, simulate, recorded):
         simulate("h100")
@@ -117,16 +119,16 @@ class TestSimulated:
     @pytest.mark.parametrize(
         "candidate, reason",
         [
-            (lambda x: np.asarray(x) * 2, "JAX cannot trace the candidate"),
-            (lambda x: jax.pure_callback(lambda x: x * 2, jax.typeof(x), x), "no rule: pure_callback"),
-            (lambda x: (x.astype(jnp.float64) * 2).astype(x.dtype), "tpu-v5e has no float64"),
+            (lambda x: np.asarray(x) * 2, Kind.CANDIDATE_UNTRACEABLE),
+            (lambda x: jax.pure_callback(lambda x: x * 2, jax.typeof(x), x), Kind.NO_RULE_TO_SIMULATE),
+            (lambda x: (x.astype(jnp.float64) * 2).astype(x.dtype), Kind.DEVICE_LACKS_FLOAT64),
         ],
     )
     def test_what_cannot_be_simulated_says_why(self, simulate, candidate, reason):
         simulate("tpu-v5e")
         with jax.enable_x64(True):
             report = parity.assert_parity(candidate, lambda x: x * 2, X)
-        assert not report.simulated and reason in report.unsimulated and "not simulated" in str(report)
+        assert not report.simulated and reason in report.kinds and report.unsimulated in str(report)
 
 
 def on_real(name, fn):
@@ -166,7 +168,7 @@ class TestReal:
     ):
         right, wrong, reference = (on_real(name, fn) for fn in (transposed, faintly_wrong, layer))
         plug_in(*device)
-        assert recorded.compare(right(X, W)).verdict == "fail"
+        assert parity.Baseline(recorded).compare(right(X, W)).verdict == "fail"
         assert not parity.assert_parity(right, reference, X, W).simulated
         assert parity.measure(reference, X, W).compare(layer(X, W)).ok
         with pytest.raises(parity.Mismatch, match="another formula"):
@@ -197,7 +199,7 @@ class TestReal:
 
         plug_in("gpu", "NVIDIA H100")
         report = parity.assert_parity(attention, attention, X.astype(jnp.bfloat16))
-        assert seen == {"bfloat16"} and "cannot be run wider" in report.weakened[0]
+        assert seen == {"bfloat16"} and Kind.NO_WIDE_RUN in report.kinds
 
     def test_a_program_that_cannot_leave_a_tpu_is_not_run_in_float64(self, plug_in):
         placed = lambda x: jnp.tanh(jax.device_put(x, jax.devices()[0]))
@@ -208,10 +210,11 @@ class TestReal:
         rng, terms = np.random.default_rng(0), np.asarray(W[:, :8]).repeat(32, 0) * 1e4
         terms = np.concatenate([terms, terms[:, :1] - terms[:, :1].mean()], 1)
         unordered = lambda x: np.asarray(x)[rng.permutation(len(x))].sum(0)
-        with pytest.raises(parity.Inconclusive, match="hidden randomness"):
-            establish(Side(unordered, (terms,), OPTIONS), OPTIONS)
+        with pytest.raises(parity.Inconclusive, match="hidden randomness"), one_check():
+            standard_of(Side(unordered, (terms,), OPTIONS))
         plug_in("gpu", "NVIDIA H100")
-        assert establish(Side(unordered, (terms,), OPTIONS), OPTIONS, device=present_device()).weakened
+        (caveat,) = standard_of(Side(unordered, (terms,), OPTIONS, present_device())).caveats
+        assert caveat.kind is Kind.REFERENCE_UNTRACEABLE
         with pytest.raises(parity.Inconclusive, match="hidden randomness"):
             parity.assert_parity(jnp.sum, lambda x: unordered(x) * rng.uniform(0.99, 1), terms)
 

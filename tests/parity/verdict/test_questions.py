@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
 
 BF16 = jnp.bfloat16
 undiagnosed = pytest.mark.usefixtures("without_diagnosis")
@@ -27,6 +28,10 @@ def report_of(candidate, reference, *args, **options):
         return parity.assert_parity(jax.jit(candidate), jax.jit(reference), *args, **options)
     except (parity.Mismatch, parity.Inconclusive) as error:
         return error.report
+
+
+def details(report, kind):
+    return [caveat.details for caveat in report.caveats if caveat.kind is kind]
 
 
 def line_of(report):
@@ -55,7 +60,7 @@ def test_a_bug_far_under_half_precisions_noise_fails_at_its_line(bug, text):
     candidate = functools.partial(block, **bug)
     assert parity.measure(jax.jit(block), X, W).compare(jax.jit(candidate)(X, W)).ok
     report = report_of(candidate, block, X, W)
-    assert report.verdict == "fail" and "another formula" in str(report)
+    assert report.verdict == "fail" and Kind.ANOTHER_FORMULA in report.kinds
     assert text in line_of(report)
 
 
@@ -78,7 +83,8 @@ def test_a_constant_that_one_side_rounds_passes_with_a_note_of_both_values():
         ("reference", report_of(exact, rounded, X)),
     ):
         assert report.ok and not report.weakened
-        assert f"only the {role} rounds a constant: it has 34 in bfloat16 for 33.941" in str(report)
+        (note,) = details(report, Kind.ROUNDED_CONSTANT)
+        assert (note["side"], note["held"], round(note["meant"], 3)) == (role, 34, 33.941)
 
 
 @undiagnosed
@@ -97,8 +103,12 @@ def test_a_constant_may_move_by_its_rounding_and_no_further(last, verdict):
 
 
 def test_a_fit_to_a_lone_number_is_called_weak():
-    report = report_of(lambda x: jnp.sin(x * 0.7 * 1.9).sum(), lambda x: jnp.sin(x * 1.33).sum(), jnp.abs(X))
-    assert report.ok and "too few" in report.weakened[0]
+    def check(a, b):
+        return report_of(lambda x: jnp.sin(x * a * b).sum(), lambda x: jnp.sin(x * (a * b)).sum(), jnp.abs(X))
+
+    assert Kind.FIT_TO_FEW_OUTPUTS in check(0.7123, 1.8765).kinds
+    as_typed = check(0.7, 1.9)
+    assert as_typed.ok and not as_typed.weakened
 
 
 def rotated(x, w):
@@ -112,7 +122,7 @@ TABLE = jnp.asarray(np.cos(np.arange(32)[:, None] * 0.9 ** np.arange(64)), BF16)
 def test_a_table_that_one_side_stores_neither_fails_nor_blinds_the_check():
     table = TABLE[:16]
     report = report_of(lambda x, w: x * table @ w, rotated, X, W)
-    assert report.ok and not report.weakened and "only the candidate stores an array rounded" in str(report)
+    assert report.ok and not report.weakened and Kind.ROUNDED_TABLE in report.kinds
     wrong = lambda x, w: ((x * table @ w).astype("float32") * 1.0001).astype(BF16)
     assert report_of(wrong, rotated, X, W).verdict == "fail"
 
@@ -120,7 +130,7 @@ def test_a_table_that_one_side_stores_neither_fails_nor_blinds_the_check():
 @undiagnosed
 def test_a_table_with_no_counterpart_counts_as_noise_and_is_named():
     report = report_of(lambda x, w: x * TABLE[:16] @ w, rotated, X, W)
-    assert report.ok and "only the candidate holds bfloat16[32, 64]" in report.weakened[0]
+    assert report.ok and details(report, Kind.TABLE_AS_NOISE)[0]["side"] == "candidate"
     assert report_of(lambda x, w: x * TABLE[1:17] @ w, rotated, X, W).verdict == "fail"
 
 
@@ -190,7 +200,7 @@ def test_the_same_formula_many_times_less_precise_fails_at_the_line_that_loses_i
     candidate, reference, x, text
 ):
     report = report_of(candidate, reference, x)
-    assert report.verdict == "fail" and "same formula" in str(report) and "times less precise" in str(report)
+    assert report.verdict == "fail" and Kind.LESS_PRECISE in report.kinds
     assert text in line_of(report)
 
 
@@ -198,7 +208,7 @@ def test_the_same_formula_many_times_less_precise_fails_at_the_line_that_loses_i
 def test_one_imprecise_row_is_not_hidden_by_larger_ones():
     x = normal(64, 64, dtype="float32").at[5].set(normal(64, dtype="float32") * 1e-5)
     report = report_of(lambda x: jnp.exp(x) - 1, jnp.expm1, x)
-    assert report.verdict == "fail" and "less precise in row (5,)" in str(report)
+    assert report.verdict == "fail" and report.leaves[0].findings[0].details["row"] == (5,)
 
 
 @undiagnosed
@@ -213,7 +223,7 @@ def test_an_imprecise_reference_loosens_the_second_question_but_not_the_first():
 def test_a_candidate_that_overflows_or_differs_from_its_own_trace_fails():
     x = normal(8, 64, dtype="float16", scale=200)
     norm = lambda dtype: lambda x: jnp.sqrt(jnp.square(x.astype(dtype)).mean(-1)).astype(x.dtype)
-    assert "overflows" in str(report_of(norm("float16"), norm("float32"), x))
+    assert Kind.OVERFLOWS in report_of(norm("float16"), norm("float32"), x).kinds
     with pytest.raises(parity.Mismatch):
         parity.assert_parity(
             lambda x: jnp.sin(x) * (1 if isinstance(x, jax.core.Tracer) else 1.1), jnp.sin, X
@@ -258,7 +268,7 @@ def test_a_value_on_the_other_side_of_a_boundary_passes_with_a_note(grid):
     candidate = lambda x, step: grid(lax.optimization_barrier(x * 3) / (step * 3)).astype(x.dtype)
     assert (jax.jit(reference)(x, step) != jax.jit(candidate)(x, step)).any()
     report = report_of(candidate, reference, x, step)
-    assert report.ok and "across a boundary" in str(report)
+    assert report.ok and Kind.FLIPS_EXCUSED in report.kinds
 
 
 @undiagnosed
@@ -269,7 +279,7 @@ def test_a_router_that_picks_otherwise_in_half_precision_passes_and_its_bug_does
 
     x, halved = normal(2048, 64), functools.partial(routed, split=32)
     assert jnp.abs(jax.jit(routed)(x, W) - halved(x, W)).max() > 0.1
-    assert "across a boundary" in str(parity.assert_parity(halved, jax.jit(routed), x, W))
+    assert Kind.FLIPS_EXCUSED in parity.assert_parity(halved, jax.jit(routed), x, W).kinds
     assert report_of(functools.partial(routed, factor=1.001), routed, x, W).verdict == "fail"
 
 
@@ -298,24 +308,24 @@ def on_the_host(x):
         (
             on_the_host,
             jnp.tanh,
-            "the candidate cannot be run wider (an operation in half precision has no rule",
+            Kind.NO_WIDE_RUN,
         ),
-        (jnp.tanh, on_the_host, "the reference cannot be run wider"),
-        (lambda x: np.tanh(np.asarray(x)), jnp.tanh, "the candidate cannot be run wider (TracerArray"),
-        (lambda x: TANH, jnp.tanh, "JAX computes none of the candidate's outputs"),
+        (jnp.tanh, on_the_host, Kind.NO_WIDE_RUN),
+        (lambda x: np.tanh(np.asarray(x)), jnp.tanh, Kind.NO_WIDE_RUN),
+        (lambda x: TANH, jnp.tanh, Kind.NOT_COMPUTED_BY_JAX),
     ],
     ids=["callback", "callback in the reference", "numpy", "precomputed"],
 )
-def test_where_no_wide_run_is_possible_the_old_rule_stands_and_the_first_lines_say_so(
+def test_where_no_wide_run_is_possible_half_precisions_noise_judges_and_the_report_says_so(
     candidate, reference, reason
 ):
-    assert reason in str(parity.assert_parity(candidate, reference, X)).splitlines()[1]
+    assert reason in parity.assert_parity(candidate, reference, X).kinds
     with pytest.raises(parity.Mismatch):
         parity.assert_parity(lambda x: candidate(x) * jnp.bfloat16(1.25), reference, X)
 
 
-def test_values_in_half_precision_are_judged_by_the_old_rule_and_say_so():
-    assert "values cannot be run wider" in parity.measure(jnp.tanh, X).compare(jnp.tanh(X)).weakened[0]
+def test_values_in_half_precision_are_judged_by_their_elements_and_say_so():
+    assert Kind.VALUES_ONLY in parity.measure(jnp.tanh, X).compare(jnp.tanh(X)).kinds
     assert not parity.measure(jnp.tanh, X.astype("float32")).compare(jnp.tanh(X.astype("float32"))).weakened
 
 
@@ -327,7 +337,7 @@ def test_a_reference_outside_jax_is_no_looser_when_it_reads_only_token_ids(ids):
         lambda ids: np.tanh(table[np.asarray(ids)]),
         lambda ids: jnp.tanh(jnp.asarray(table)[ids]),
     )
-    assert "cannot be traced" in str(parity.assert_parity(port, reference, ids)).splitlines()[1]
+    assert Kind.REFERENCE_UNTRACEABLE in parity.assert_parity(port, reference, ids).kinds
     with pytest.raises(parity.Mismatch):
         parity.assert_parity(lambda ids: port(ids) * 1.00005, reference, ids)
 
@@ -358,8 +368,41 @@ def test_a_constant_that_both_sides_hold_may_also_stand_for_a_number_that_one_co
 
     reference = lambda x: corrected(x, (1 - jnp.float32(0.9) ** jnp.int32(1)).astype(BF16))
     report = report_of(lambda x: corrected(x, 0.1), reference, X)
-    assert report.ok and "it has 0.100098 in bfloat16 for 0.1 (div at" in str(report)
+    assert report.ok and details(report, Kind.ROUNDED_CONSTANT)[0]["meant"] == pytest.approx(0.1)
     assert "decay * x" in line_of(report_of(lambda x: corrected(x, 0.1, 0.51), reference, X))
+
+
+@undiagnosed
+@pytest.mark.parametrize("dtype", [BF16, "float16"])
+@pytest.mark.parametrize(
+    "candidate, reference",
+    [
+        (lambda x: (x * 10).sum(0) * 0.1, lambda x: (x / 0.1).sum(0) / 10),
+        (lambda x: 1.3 * jnp.tanh(x * (1 / 1.3)), lambda x: 1.3 * jnp.tanh(x / 1.3)),
+        (lambda x: jnp.tanh(x * 3**-0.5 * 3**-0.5) * 3**-0.5, lambda x: jnp.tanh(x / 3) * 3**-0.5),
+    ],
+    ids=["ten and a tenth", "and its reciprocal", "and its square"],
+)
+def test_a_constant_that_both_sides_hold_is_one_number_and_hides_no_faint_bug(candidate, reference, dtype):
+    x = normal(10, 64, dtype=dtype)
+    report = report_of(candidate, reference, x)
+    assert report.ok and not report.weakened
+    bent = lambda x: widely(lambda y: y + 1e-4 * y * y)(candidate(x))
+    assert report_of(bent, reference, x).verdict == "fail"
+
+
+@undiagnosed
+def test_a_decay_that_float32_rounds_is_allowed_for_over_a_long_loop():
+    def average(step):
+        return lambda mean, xs: lax.scan(lambda mean, x: (step(mean, x), None), mean, xs)[0]
+
+    args = normal(64, dtype="float32") + 1, normal(1000, 64, dtype="float32") + 1
+    reference = average(lambda mean, x: mean + 0.001 * (x - mean))
+    report = report_of(average(lambda mean, x: 0.999 * mean + 0.001 * x), reference, *args)
+    assert report.ok and Kind.MAGNIFIED_CONSTANT in report.kinds
+    assert (
+        report_of(average(lambda mean, x: 0.9990002 * mean + 0.001 * x), reference, *args).verdict == "fail"
+    )
 
 
 def widely(fn):
@@ -386,7 +429,7 @@ def test_one_of_two_uses_of_a_function_may_be_widened():
 @undiagnosed
 def test_a_decay_that_rounds_to_one_passes_and_is_named():
     report = report_of(lambda m, g: m + 0.001 * (g - m), lambda m, g: 0.999 * m + 0.001 * g, X, X[::-1])
-    assert report.ok and "the reference multiplies by 1" in report.weakened[0]
+    assert report.ok and details(report, Kind.FACTOR_OF_ONE)[0]["side"] == "reference"
 
 
 @undiagnosed
@@ -423,7 +466,7 @@ def test_values_alone_are_excused_only_where_few_elements_could_flip():
     x = normal(64, 16, dtype="float32").at[:, :1].set(8.5 * step)
     flipped = jnp.round(x / step).at[:, 0].set(9.0)
     report = parity.measure(lambda x, step: jnp.round(x / step), x, step).compare(flipped)
-    assert report.ok and "across a quantiser's boundary" in report.weakened[0]
+    assert report.ok and Kind.UNCONFIRMED_FLIPS in report.kinds
     faint = jnp.round(x / step).at[:, 0].multiply(1.001)
     assert (
         parity.measure(lambda x, step: jnp.round(x / step), x, step).compare(faint).verdict == "inconclusive"
@@ -438,7 +481,7 @@ def test_flips_that_could_hide_lost_precision_weaken_the_check():
     report = report_of(
         lambda *xs: running_sum(gated(*xs)), lambda *xs: (gated(*xs) * 2).sum(0), normal(512, 64), W
     )
-    assert report.ok and "could hide a loss of precision" in report.weakened[0]
+    assert report.ok and Kind.MOSTLY_FLIPS in report.kinds
 
 
 @undiagnosed
@@ -470,13 +513,12 @@ def test_the_function_of_a_custom_vjp_is_asked_and_not_only_its_forward_rule():
     assert [leaf.name for leaf in report_of(wrong, jax.nn.silu, X, grad=True).bad_leaves] == ["output"]
 
 
-def test_a_kernel_that_only_its_registered_function_stands_for_weakens_the_check(monkeypatch):
-    monkeypatch.setattr("param_decomp.parity.engine.rules.table._registered", {})
+def test_a_kernel_that_only_its_registered_function_stands_for_weakens_the_check():
     kernel = Primitive("own_tanh")
     kernel.def_impl(jnp.tanh)
     kernel.def_abstract_eval(lambda x: x)
     parity.register_rule(kernel, jnp.tanh)
-    assert "registered function for own_tanh" in parity.assert_parity(kernel.bind, jnp.tanh, X).weakened[0]
+    assert Kind.KERNEL_REPLACED in parity.assert_parity(kernel.bind, jnp.tanh, X).kinds
     assert not parity.assert_parity(kernel.bind, jnp.tanh, X.astype("float32")).weakened
 
 

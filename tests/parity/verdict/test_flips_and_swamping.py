@@ -12,6 +12,7 @@ import pytest
 from jax import lax
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
 
 X = np.random.default_rng(0).standard_normal((16, 32)).astype(np.float32)
 
@@ -28,13 +29,13 @@ def test_a_tie_broken_the_other_way_is_inconclusive_and_names_its_line():
     report = tied.compare((jnp.float32(40), values * 1.1))
     assert report.verdict == "inconclusive"
     assert "_, chosen = lax.top_k(scores, 2)" in str(report)
-    assert "fragile decision reaches output[0]" in tied.noise.warnings[0]
+    assert [x.details["names"] for x in tied.standard.noise_warnings()] == [["output[0]"]]
     assert tied.compare((jnp.float32(40), values * 1.2)).verdict == "fail"
     assert tied.compare((jnp.float32(400), values * 1.1)).verdict == "fail"
 
     clear = parity.measure(top_two, jnp.float32([3, 2, 1, 0]), values)
     assert clear.compare((jnp.float32(40), values * 1.1)).verdict == "fail"
-    assert clear.noise.warnings == ()
+    assert clear.standard.noise_warnings() == []
 
 
 def test_a_where_one_ulp_from_its_cutoff_is_inconclusive_when_flipped():
@@ -88,9 +89,9 @@ def chaotic(x):
     "fn", [chaotic, lambda x: (chaotic(x), jnp.sin(x)), lambda x: jnp.append(chaotic(x), 2001 * x[0])]
 )
 def test_a_chaotic_state_is_inconclusive_even_against_itself(fn):
-    with pytest.raises(parity.Inconclusive, match="noise swamps it") as caught:
+    with pytest.raises(parity.Inconclusive) as caught:
         parity.assert_parity(fn, fn, jnp.linspace(0.1, 0.4, 8))
-    assert caught.value.report.verdict == "inconclusive"
+    assert caught.value.report.bad_leaves[0].findings[0].kind is Kind.SWAMPED
 
 
 def test_a_real_error_beside_a_swamped_leaf_still_fails():
@@ -112,7 +113,7 @@ def test_a_gradient_that_is_zero_in_exact_arithmetic_passes_and_is_named():
     baseline = parity.measure(jax.jit(jax.grad(attention_loss)), PARAMS, X)
     gradients = jax.jit(jax.grad(lambda p: attention_loss(p, X, reorder=True)))(PARAMS)
     report = baseline.compare(gradients)
-    assert report.ok and "output['key_bias'] is unchecked" in str(report)
+    assert report.ok and [x.details for x in report.caveats] == [{"name": "output['key_bias']"}]
     assert baseline.compare(gradients | {"key_bias": jnp.full(4, 1e-3)}).verdict == "fail"
 
 
@@ -169,7 +170,7 @@ def test_exact_elements_do_not_dilute_the_mean():
 
 def test_a_flip_excuses_an_integer_only_as_far_as_it_reaches():
     baseline = parity.measure(lambda x: jnp.floor(x * 10).astype(int), jnp.float32([0.3]))
-    assert "floor at test_verdicts.py" in str(baseline.compare(np.int32([2])))
+    assert "floor at test_flips_and_swamping.py" in str(baseline.compare(np.int32([2])))
     assert baseline.compare(np.int32([300])).verdict == "fail"
 
 

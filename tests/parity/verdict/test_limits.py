@@ -9,16 +9,18 @@ import pytest
 from param_decomp.parity.checks.sides import Side
 from param_decomp.parity.comparison.tolerances import Options
 from param_decomp.parity.comparison.trees import Leaf
-from param_decomp.parity.noise import boundaries, limits
-from param_decomp.parity.noise.baseline import Baseline, judge_leaves
-from param_decomp.parity.noise.verdicts import judge_measured
-from param_decomp.parity.noise.wide import wide_outputs
+from param_decomp.parity.noise import limits
+from param_decomp.parity.noise.wide import run_wide
+from param_decomp.parity.reports.findings import Kind
+from param_decomp.parity.verdict.judge import judge
+from param_decomp.parity.verdict.readings import NUDGES, Reading
+from param_decomp.parity.verdict.standard import Standard
 
-from .by_hand import ELEMENT_LIMIT, PATH, VALUE, baseline_of, errors_of, leaves_of, noise_of, pair_of
+from .by_hand import PATH, VALUE, errors_of, leaves_of, noise_of, report_on, standard_of
 
 
 def judged(errors, expected=VALUE, **noise):
-    return judge_measured(pair_of(errors, expected), noise_of(errors.shape, **noise), ELEMENT_LIMIT, False)
+    return report_on(errors, expected, **noise).leaves[0]
 
 
 @pytest.mark.parametrize("standing, room", [("healthy", 1), ("vanishing", 4), ("swamped", 4)])
@@ -34,7 +36,7 @@ def test_an_error_may_reach_its_limit_and_no_further(standing, room, at, limit):
 def test_one_element_fails_in_whichever_block_it_lies(at):
     report = judged(errors_of(70_000, 11, at))
     assert report.verdict == "fail"
-    assert report.findings[0].startswith("1 of 70,000") and f"worst at ({at},)" in report.findings[1]
+    assert (report.findings[0].details["count"], report.findings[1].details["index"]) == (1, (at,))
 
 
 def test_the_mean_is_taken_over_the_elements_that_are_noisy_or_differ():
@@ -70,8 +72,7 @@ def test_integers_that_are_one_float_still_differ_beyond_a_flips_reach():
 
 def test_the_limits_are_those_that_the_manual_gives():
     assert [limits.element_limit(n) for n in (1, 100_000)] == [9.0, 15.5]
-    cases = (1, 1), (1, 100), (2, 1), (1e6, 1)
-    assert [limits.rms_limit(*case) for case in cases] == [6.0, 7.7, 4.7, 4.0]
+    assert [limits.rms_limit(freedom) for freedom in (1, 2, 1e6)] == [6.0, 4.7, 4.0]
     assert limits.row_limits(np.array([1.0, 2, 4, 1024]), 4) == pytest.approx(
         [13.81, 10.69, 8.52, 8], abs=0.01
     )
@@ -80,16 +81,14 @@ def test_the_limits_are_those_that_the_manual_gives():
 
 def quantised(errors, reached, expected=VALUE, is_coarse=False, **fields):
     """The report on 16 elements, of which a quantiser can move the first `reached` by 256."""
-    pair = pair_of(errors, expected)
-    fields = {"causes": ("quantiser",), "sigma": 0.5} | fields
-    noise = noise_of((16,), reach=errors_of(16, 256, slice(reached)), **fields)
-    return baseline_of(pair.expected, noise, is_coarse).compare(pair.actual)
+    fields = {"causes": ("quantiser",), "sigma": 0.5, "is_coarse": is_coarse} | fields
+    return report_on(errors, expected, reach=errors_of(16, 256, slice(reached)), **fields)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_an_error_passes_as_a_flip_only_if_it_is_as_large_as_one(sign):
     passed = quantised(errors_of(16, 26 * sign, 0), reached=7)
-    assert (passed.verdict, passed.used) == ("pass", 0) and "was not checked further" in passed.weakened[0]
+    assert (passed.verdict, passed.used) == ("pass", 0) and Kind.UNCONFIRMED_FLIPS in passed.kinds
     assert quantised(errors_of(16, 25 * sign, 0), reached=7).verdict == "inconclusive"
     assert quantised(errors_of(16, 769 * sign, 0), reached=7).verdict == "fail"
 
@@ -110,7 +109,7 @@ def test_flips_must_leave_most_of_a_leaf_checked_and_zeros_do_not_count():
 def test_in_half_precision_a_quarter_of_the_elements_may_flip():
     few, many = (quantised(errors_of(16, 5.5, slice(n)), 16, is_coarse=True) for n in (4, 5))
     assert (few.verdict, many.verdict) == ("pass", "inconclusive")
-    assert "values cannot be run wider" in few.weakened[0]
+    assert Kind.VALUES_ONLY in few.kinds
     assert quantised(errors_of(16, 5.5, slice(4)) + errors_of(16, 1, 9), 16, is_coarse=True).verdict == "pass"
 
 
@@ -125,30 +124,31 @@ def test_a_swamped_leaf_is_not_excused_as_a_flip():
 
 @pytest.mark.parametrize("attempt", [0, 1])
 def test_a_nudge_settles_a_tie_and_moves_nothing_that_is_further_off(attempt):
-    share = boundaries.NUDGES[attempt]
+    share = NUDGES[attempt]
     x = np.float32([1.5 * (1 - 2e-6), 1.5 * (1 - 5e-5)])
     side = Side(lambda x: (jnp.round(x / 3), jnp.round(x), x / 3), [x], Options())
     program = side.program({})
-    nudged, exact, plain = (
-        leaf.value for leaf in wide_outputs(boundaries.nudged(program, share), 32).values()
-    )
+    nudged, exact, plain = run_wide(Reading(nudge=share).apply(program, 32), 32).values()
     assert (nudged.tolist(), exact.tolist()) == ([1, 0], [1, 1])
     assert plain == pytest.approx(x / 3, rel=2e-7)
 
 
 def test_a_leaf_without_fitting_noise_is_held_to_the_fixed_tolerances_and_named():
+    def report(actual, standard):
+        return judge(leaves_of(actual), standard, Options()).report
+
     expected, loose = np.full(4, VALUE), noise_of((2, 2))
-    assert not baseline_of(expected, loose).compare(expected + 0.5).ok
-    assert "having no measured noise: output" in baseline_of(expected, loose).compare(expected).weakened[0]
-    assert Baseline(leaves_of(expected), None).compare(expected).weakened == ()
-    assert baseline_of(np.arange(4), loose).compare(np.arange(4)).weakened == ()
-    assert "shape (2,)" in str(baseline_of(expected, noise_of((4,))).compare(expected[:2]))
+    assert not report(expected + 0.5, standard_of(expected, loose)).ok
+    assert report(expected, standard_of(expected, loose)).kinds == {Kind.UNMEASURED_LEAVES}
+    assert not report(expected, Standard(leaves_of(expected))).kinds
+    assert not report(np.arange(4), standard_of(np.arange(4), loose)).kinds
+    assert report(expected[:2], standard_of(expected, noise_of((4,)))).kinds == {Kind.SHAPE}
 
 
 def test_an_argument_that_numpy_changed_in_place_draws_a_warning():
     expected = np.full(4, VALUE)
-    baseline = baseline_of(expected, noise_of((4,)))
-    leaves = baseline.expected | {("args", 0): Leaf("args[0]", expected), (*PATH, 1): Leaf("other", expected)}
-    (warning,) = judge_leaves(leaves, dataclasses.replace(baseline, expected=leaves), False).warnings
-    assert "only the fixed tolerances hold args[0];" in warning
-    assert judge_leaves(leaves, Baseline(leaves, None), False).warnings == ()
+    standard = standard_of(expected, noise_of((4,)))
+    leaves = standard.expected | {("args", 0): Leaf("args[0]", expected), (*PATH, 1): Leaf("other", expected)}
+    caveats = judge(leaves, dataclasses.replace(standard, expected=leaves), Options()).report.caveats
+    assert [x.details["names"] for x in caveats if x.kind is Kind.UPDATED_IN_PLACE] == [["args[0]"]]
+    assert judge(leaves, Standard(leaves), Options()).report.warnings == ()
