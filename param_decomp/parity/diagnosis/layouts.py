@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..engine.rules.table import is_exact_or_cast
+from ..programs.moves import CASTS
 from .fingerprints import fingerprint, relative_error
 from .matches import Matcher
 from .search import NEAR
-from .trail import Budget, Node, moves_or_casts
+from .trail import Budget, Node
 
 _Pairing = tuple[tuple[int, int, bool], ...]
 """Axes of two operands that go together in a product, and whether it sums along each."""
@@ -28,7 +30,7 @@ class Rearranged(NamedTuple):
 
 def rearranged(node: Node, missing: Sequence[Node], matcher: Matcher, budget: Budget) -> Rearranged | None:
     """None unless the reference does the same to the same values, in some layout, with another result."""
-    if node.op is None or node.only_moves:
+    if node.op is None or node.is_exact:
         return None
     ways = [_way_to(parent) for parent in node.parents]
     known = [{match for step in way for match in matcher.matches(step)} for way in ways]
@@ -47,7 +49,7 @@ def rearranged(node: Node, missing: Sequence[Node], matcher: Matcher, budget: Bu
 def _way_to(node: Node) -> list[Node]:
     """A value, and those from which it was only moved, cast or repeated, back to the computed one."""
     way = [node]
-    while len(set(node.parents)) == 1 and node.op and moves_or_casts(node.op):
+    while len(set(node.parents)) == 1 and node.op and is_exact_or_cast(node.op):
         way.append(node := node.parents[0])
     return way
 
@@ -66,7 +68,7 @@ def _is_like(ours: Node, theirs: Node) -> bool:
 
 
 def _is_elsewhere(move: Node, reader: Node) -> bool:
-    if move.name == "convert_element_type" or not (move.op and move.op.source and reader.op):
+    if move.name in CASTS or not (move.op and move.op.source and reader.op):
         return False
     own = reader.op.source
     return own is None or (move.op.source, move.op.source.offset) != (own, own.offset)

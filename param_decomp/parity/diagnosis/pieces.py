@@ -19,6 +19,7 @@ import numpy as np
 
 from ..engine.rules.table import rule_of
 from ..engine.rules.widths import HALF
+from ..programs.moves import JOINS, LAYOUT_CHANGES, SELECTS
 from .fingerprints import sorted_elements
 from .matches import Matcher
 from .search import Blame, Parting, deepest_root, descendants, expression
@@ -32,9 +33,7 @@ _FEW = 4
 # A factor is a ratio of two norms, each off by less than a hundred float32 roundoffs.
 _SAME_FACTOR = 1e-5
 
-_CUTS = {"slice", "dynamic_slice", "split", "unstack", "gather", "scan"}  # A scan cuts rows from its inputs.
-_WRITES = {"dynamic_update_slice", "scatter", "concatenate"}  # How a cache takes a new entry.
-_LAYOUTS = {"reshape", "broadcast_in_dim", "transpose", "squeeze", "convert_element_type", "copy"}
+_CUTS = SELECTS | {"scan"}  # A scan cuts rows from its inputs.
 
 
 class Part(enum.Enum):
@@ -111,7 +110,7 @@ def _cuts(unmatched: list[Node], run: Trail, other: Trail) -> dict[Node, int]:
     """The slices of right values that the other run does not take, each with how many like it there are."""
     computed: set[Node] = set()
     for node in unmatched:
-        if not (node.is_copied or node.only_moves) or not computed.isdisjoint(node.parents):
+        if not (node.is_copied or node.is_exact) or not computed.isdisjoint(node.parents):
             computed.add(node)
     shared = {(node.name, node.var.shape) for node in other.nodes}
     cuts = [node for node in run.nodes if node.name in _CUTS and (node.name, node.var.shape) not in shared]
@@ -185,7 +184,7 @@ class _Pieces:
         if piece.op is None and piece not in inside:
             return False  # A constant may be wrong on one iteration alone.
         wanted, noise = self.elements(whole), max(map(_noise, (whole, *inside)))
-        if piece.name in _WRITES and piece.name != whole.name:  # A cache must hold it all in the end.
+        if piece.name in JOINS and piece.name != whole.name:  # A cache must hold it all in the end.
             return any(_found(wanted, self.elements(cache), noise) for cache in inside)
         joined = np.sort(np.concatenate([wanted[:0], *map(self.elements, inside)]))
         if (
@@ -402,7 +401,7 @@ class _Inquiry:
                 orders = [whole.parents, whole.parents[::-1]][: 1 + rule_of(piece.op).commutes]
                 odd = [[x for x in pair.operands(order) if not pieces.make_up(x)] for order in orders]
                 steps += yield from self._ends_at(piece, whole, min(odd, key=len))
-            elif piece.only_moves:
+            elif piece.is_exact:
                 # A slice or a cache has no like in the other run, so its data is held against the same whole.
                 data = list(pair.operands([whole] * len(piece.parents)))
                 data = [
@@ -430,7 +429,7 @@ class _Inquiry:
                 return []
         strangers = [x for x, y, _ in odd if not self.pieces.lies_in(x, y)]
         # A constant has no line of its own, and a value that is right elsewhere was only misused here.
-        if any(x.op is None or (not x.only_moves and self.pieces.links(x)) for x in strangers):
+        if any(x.op is None or (not x.is_exact and self.pieces.links(x)) for x in strangers):
             yield piece, whole
             return []
         if not strangers and (piece.name in (*_CUTS, "select_n") or any(x.op is None for x, _, _ in odd)):
@@ -460,6 +459,6 @@ def _is_widened(node: Node) -> bool:
 
 def _bare(node: Node) -> Node:
     """The value from before any changes of layout."""
-    while node.name in _LAYOUTS and node.parents and (node.only_moves or _is_widened(node)):
+    while node.name in LAYOUT_CHANGES and node.parents and (node.is_exact or _is_widened(node)):
         node = node.parents[0]
     return node

@@ -230,9 +230,9 @@ def _has_twin(node: Node, missing: list[Node], matcher: Matcher) -> bool:
     """
     if node.is_weight and node.parents:  # The two pick different rows of one table.
         tables = set(matcher.matches(node.parents[0]))
-        return any(other.only_moves and not tables.isdisjoint(other.parents) for other in missing)
+        return any(other.is_exact and not tables.isdisjoint(other.parents) for other in missing)
     operands = [set(matcher.matches(x)) for x in node.parents if x.var.size > 1]
-    if node.only_moves or not operands:
+    if node.is_exact or not operands:
         return False
     is_meeting = len(operands) > 1 and operands[0].isdisjoint(operands[1])
     alike = (other for other in missing if is_meeting or other.name == node.name)

@@ -24,8 +24,7 @@ from ..comparison.where import aligned_with
 from ..engine.arithmetic import Arithmetic
 from ..engine.facts import maxima
 from ..engine.lanes import Lane, Mode, seeds
-from ..engine.rules.rule import Kind
-from ..engine.rules.table import kind_of
+from ..engine.rules.table import is_exact, is_exact_or_cast
 from ..engine.rules.widths import unit_roundoff
 from ..engine.stepwise import Sighting, Trip, run_stepwise
 from ..noise.samples import COARSE_GAIN, FINE_GAIN
@@ -91,8 +90,8 @@ class Node:
         return self.op.name if self.op else "input"
 
     @property
-    def only_moves(self) -> bool:
-        return self.op is not None and (bool(self.op.bodies) or kind_of(self.op) is Kind.EXACT)
+    def is_exact(self) -> bool:
+        return self.op is not None and is_exact(self.op)
 
     @property
     def is_backward(self) -> bool:
@@ -123,14 +122,14 @@ def trail_of(
     """
     nodes: list[Node] = []
     noise = arithmetic.noise
-    operands = {var for op in program.block.walk() if not moves_or_casts(op) for var in op.inputs}
+    operands = {var for op in program.block.walk() if not is_exact_or_cast(op) for var in op.inputs}
     weighing = Weighing(catalogue, operands)
 
     def note(seen: Sighting) -> Node:
         budget.spend(_NODE_BYTES)
         op, var, host = seen.op, seen.var, to_host(seen.value)
         array = host.data if isinstance(host, Keys) else host
-        is_copied = (op is None or moves_or_casts(op)) and all(parent.is_copied for parent in seen.parents)
+        is_copied = (op is None or is_exact_or_cast(op)) and all(parent.is_copied for parent in seen.parents)
         # Inputs and a scan's rows are mostly weights, which hold no mask and would take long to search.
         if op is not None and op.name != "scan":
             array = masks_as_infinite(array)
@@ -167,10 +166,6 @@ def trail_of(
     return Trail(
         nodes, marks, values, bool(noise and noise.facts.coarse), _iterations(nodes), stops, catalogue
     )
-
-
-def moves_or_casts(op: Op) -> bool:
-    return bool(op.bodies) or kind_of(op) is Kind.EXACT or op.name == "convert_element_type"
 
 
 def _mask_for(value: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarray | None:

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..comparison.marks import Catalogue, Find
 from ..comparison.tolerances import is_inexact
+from ..programs.moves import LAYOUT_CHANGES
 from ..programs.program import Op, Var
 from .fingerprints import Fingerprint
 
-_REORDERING = ("transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "copy")
 # The axes of a weight whose layout is not known.
 _UNPLACED = {-1: -1}
 
@@ -50,7 +50,7 @@ class Weighing:
         if op is not None and op.name == "transpose" and is_placed:
             order = op.params["permutation"]
             finds = [x._replace(axes={own: order.index(at) for own, at in x.axes.items()}) for x in earlier]
-        elif op is not None and op.name in _REORDERING and var not in self._operands:
+        elif op is not None and op.name in LAYOUT_CHANGES and var not in self._operands:
             finds = [find._replace(axes=_UNPLACED) for find in earlier]
         else:
             finds = self._looked_up(value, mark)

@@ -132,8 +132,8 @@ class _WeightInquiry:
         lineages = [_lineages(trail) for trail in self.trails]
         firsts = []
         for side in (0, 1):
-            others = {lineages[1 - side][node] for node in self.walks[1 - side] if not node.only_moves}
-            own = (x for x in self.walks[side] if not x.only_moves and lineages[side][x] not in others)
+            others = {lineages[1 - side][node] for node in self.walks[1 - side] if not node.is_exact}
+            own = (x for x in self.walks[side] if not x.is_exact and lineages[side][x] not in others)
             firsts.append(next(own, None))
         ours, theirs = firsts
         if ours is None or theirs is None or ours.position > self._first_use_position():

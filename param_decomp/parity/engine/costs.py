@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..programs import moves
 from ..programs.program import Block, Op
 from .arithmetic import Arithmetic
 from .kernels import kernel_for
@@ -16,6 +17,7 @@ from .kernels import kernel_for
 _LIKELY_TRIPS = 30
 # This many weights take half a gigabyte in float64.
 _MOST_WIDENED = 1 << 26
+_VIEWS = moves.REARRANGES | {"slice"}
 
 
 class _Rates(NamedTuple):
@@ -85,5 +87,4 @@ def _steps(block: Block, trips: int) -> Iterator[tuple[Op, int]]:
 
 def _work(op: Op) -> int:
     """Moving a weight costs next to nothing with either runner."""
-    is_view = op.name in ("reshape", "squeeze", "transpose", "slice", "broadcast_in_dim")
-    return 0 if is_view else sum(var.size for var in op.outputs)
+    return 0 if op.name in _VIEWS else sum(var.size for var in op.outputs)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..comparison.tolerances import is_inexact
+from ..programs import moves
 from ..programs.program import Block, Op, Var
 from .rules.rule import Kind, OperandFacts, OpFacts
 from .rules.table import rule_of
@@ -88,7 +89,7 @@ class Facts:
             if op.name == "bitcast_convert_type":
                 self._from_bits.update(op.outputs)
             self._decimals.update(filter(is_decimal, op.inputs))
-            if len(op.inputs) == 1 and op.inputs[0] in self._decimals and _only_moves(op):
+            if len(op.inputs) == 1 and op.inputs[0] in self._decimals and _passes_values_on(op):
                 self._decimals.update(op.outputs)
 
     def _visit_control(self, op: Op) -> None:
@@ -115,13 +116,14 @@ def maxima(block: Block) -> set[Var]:
     """
     found: set[Var] = set()
     for op in block.walk():
-        if op.name == "reduce_max" or (_only_moves(op) and not found.isdisjoint(op.inputs)):
+        if op.name == "reduce_max" or (_passes_values_on(op) and not found.isdisjoint(op.inputs)):
             found.update(op.outputs)
     return found
 
 
-def _only_moves(op: Op) -> bool:
-    return not op.bodies and (rule_of(op).kind is Kind.EXACT or op.name == "convert_element_type")
+def _passes_values_on(op: Op) -> bool:
+    """Return whether an operation is a cast, or is exact whatever its operands and parameters are."""
+    return rule_of(op).kind is Kind.EXACT or op.name in moves.CASTS
 
 
 def is_decimal(var: Var) -> bool:

@@ -12,11 +12,15 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from ..programs import moves
 from ..programs.jax_internals import JaxPrimitive
 from ..programs.program import Op
 from .rules.widths import HALF, names_algorithm
 
 Kernel = Callable[..., Any]
+
+KEEP_DTYPE = moves.COPIES | moves.LABELS | moves.REARRANGES | moves.SELECTS | {"rev"}
+"""These move the values of one array, so a weight can stay in half precision until it is computed with."""
 
 
 def kernel_for(op: Op) -> Kernel | None:
@@ -30,7 +34,7 @@ def kernel_for(op: Op) -> Kernel | None:
             return None
         if var.dtype.itemsize == 1 and var.dtype.kind == "f":
             return None
-    return MOVES.get(op.name) or _OTHERS.get(op.name)
+    return NUMPY_OPS.get(op.name)
 
 
 def aligned(op: Op, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -177,19 +181,6 @@ def _counted(op: Op) -> Any:
 
 _SAME: Kernel = lambda op, *operands: list(operands)
 
-MOVES: dict[str, Kernel] = {
-    **dict.fromkeys("copy device_put name optimization_barrier stop_gradient".split(), _SAME),
-    **dict.fromkeys(("reshape", "squeeze"), _reshaped),
-    "broadcast_in_dim": _broadcast,
-    "transpose": lambda op, x: x.transpose(0, *_shifted(op.params["permutation"])),
-    "rev": lambda op, x: np.flip(x, _shifted(op.params["dimensions"])),
-    "slice": _sliced,
-    "dynamic_slice": lambda op, x, *starts: x[_window(x, starts, op.params["slice_sizes"])],
-    "split": lambda op, x: np.split(x, np.cumsum(op.params["sizes"])[:-1], op.params["axis"] + 1),
-    "unstack": lambda op, x: list(np.moveaxis(x, op.params["axis"] + 1, 0)),
-}
-"""These read one array, so they can leave a weight in half precision until something computes with it."""
-
 _ON_ELEMENTS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in "add abs expm1 log log1p sqrt square".split()},
     **{
@@ -221,7 +212,16 @@ _ON_ELEMENTS: dict[str, Callable[..., Any]] = {
     "ge": np.greater_equal,
     "select_n": _selected,
 }
-_OTHERS: dict[str, Kernel] = {
+NUMPY_OPS: dict[str, Kernel] = {
+    **dict.fromkeys(moves.COPIES | moves.LABELS, _SAME),
+    **dict.fromkeys(("reshape", "squeeze"), _reshaped),
+    "broadcast_in_dim": _broadcast,
+    "transpose": lambda op, x: x.transpose(0, *_shifted(op.params["permutation"])),
+    "rev": lambda op, x: np.flip(x, _shifted(op.params["dimensions"])),
+    "slice": _sliced,
+    "dynamic_slice": lambda op, x, *starts: x[_window(x, starts, op.params["slice_sizes"])],
+    "split": lambda op, x: np.split(x, np.cumsum(op.params["sizes"])[:-1], op.params["axis"] + 1),
+    "unstack": lambda op, x: list(np.moveaxis(x, op.params["axis"] + 1, 0)),
     **{name: _single(function) for name, function in _ON_ELEMENTS.items()},
     "integer_pow": _integer_power,
     "convert_element_type": _cast,
@@ -241,4 +241,4 @@ _OTHERS: dict[str, Kernel] = {
     "dot_general": _product,
 }
 # Functions of complex numbers have branch cuts, on whose sides two libraries may differ.
-_ON_COMPLEX = {*MOVES, *"add add_any sub mul neg conj real imag select_n concatenate reduce_sum".split()}
+_ON_COMPLEX = {*KEEP_DTYPE, *"add add_any sub mul neg conj real imag select_n concatenate reduce_sum".split()}

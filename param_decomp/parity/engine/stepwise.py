@@ -22,7 +22,7 @@ from .compiled import compiled, jitted
 from .host import default_device, host_for
 from .interpreter import Interpreter, branch_for_platform, own_settings
 from .kernel_noise import Jolts, method_for
-from .kernels import MOVES, kernel_for
+from .kernels import KEEP_DTYPE, kernel_for
 from .noise_model import Shake
 from .rules.widths import HALF, TO_FLOAT32
 
@@ -152,7 +152,7 @@ class _Stepping:
         kernel, edit, jolts = kernel_for(op), self.arithmetic.edit(op), self._jolts
         if kernel is None or (edit and not isinstance(edit, Shake)):
             return None
-        if op.name in MOVES and not edit:
+        if op.name in KEEP_DTYPE and not edit:
             return lambda operands: _listed(kernel(op, *operands))
         widths = self.arithmetic.widths
         given = [widths.get(var.dtype) or TO_FLOAT32.get(var.dtype, var.dtype) for var in op.inputs]

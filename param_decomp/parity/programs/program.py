@@ -10,10 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..comparison.trees import Path
+from . import moves
 from .source import Source
-
-# What `jnp.asarray` and its like do to a NumPy array.
-_COPYING = ("convert_element_type", "copy", "device_put", "stage")
 
 
 class Primitive(Protocol):
@@ -193,7 +191,7 @@ class Program:
         """The outputs that are more than a copy of a constant, which was computed before the trace."""
         copies = set(self.block.inputs[self.arguments :])
         for op in self.block.ops:
-            if op.name in _COPYING and copies.issuperset(op.inputs):
+            if op.name in moves.COPIES | moves.CASTS and copies.issuperset(op.inputs):
                 copies.update(op.outputs)
         outputs = zip(self.names, self.block.outputs, strict=True)
         return {path for path, var in outputs if var not in copies and var.literal is None}

@@ -17,7 +17,7 @@ from param_decomp.parity.programs.jax_internals import primitives
 from param_decomp.parity.programs.trace import trace
 
 A, B = np.random.default_rng(0).standard_normal((2, 32, 32))
-NAMES = sorted({*kernels.MOVES, *kernels._OTHERS} & primitives().keys())
+NAMES = sorted(kernels.NUMPY_OPS.keys() & RULES.keys() & primitives().keys())
 
 
 def corners(a, b):

@@ -15,7 +15,7 @@ import numpy as np
 from jax import ad_checkpoint, lax
 
 from ...comparison.tolerances import is_inexact
-from ...programs import jax_internals
+from ...programs import jax_internals, moves
 from ...programs.jax_internals import private
 from ...programs.program import Op
 from ...programs.trace import NARROWED
@@ -485,6 +485,15 @@ def kind_of(op: Op) -> Kind:
     kind = rule_of(op).kind
     kind = kind if isinstance(kind, Kind) else kind(op)
     return Kind.UNKNOWN if kind is Kind.ROUNDING and not gives_floats else kind
+
+
+def is_exact(op: Op) -> bool:
+    """Return whether an operation makes no error of its own: it moves or picks values, or is control flow."""
+    return bool(op.bodies) or kind_of(op) is Kind.EXACT
+
+
+def is_exact_or_cast(op: Op) -> bool:
+    return is_exact(op) or op.name in moves.CASTS
 
 
 def registered_name(op: Op) -> str | None:
