@@ -30,8 +30,6 @@ _CAREFUL = (("xla_backend_optimization_level", 1),)
 _HASTY = (("xla_backend_optimization_level", 0), ("xla_cpu_parallel_codegen_split_count", 1))
 # Optimising takes about as long for each operation as unoptimised code loses on this many elements.
 _HASTY_ELEMENTS = 3e4
-# A while loop's trips are not known, and are guessed at this many when its cost is estimated.
-_LIKELY_TRIPS = 100
 # A lane that decides for itself may need longer to converge than lane 0, or never do so. It is stopped at
 # twice lane 0's trips and this many more, which is room for a line search that lane 0 ended at once.
 _EXTRA_TRIPS = 16
@@ -101,8 +99,8 @@ def jitted(function: Callable[..., Any], elements: float) -> Callable[..., Any]:
 
 def _elements(block: Block) -> Iterator[float]:
     for op in block.ops:
-        trips = {"scan": op.params.get("length", 1), "while": _LIKELY_TRIPS}.get(op.name, 1)
-        yield sum(var.size for var in op.outputs) + trips * sum(sum(_elements(body)) for body in op.bodies)
+        inner = sum(sum(_elements(body)) for body in op.bodies)
+        yield sum(var.size for var in op.outputs) + op.likely_trips * inner
 
 
 def _has_io(op: Op) -> bool:

@@ -13,8 +13,6 @@ from ..programs.program import Block, Op
 from .arithmetic import Arithmetic
 from .kernels import kernel_for
 
-# A while loop's trips are not known, and are guessed at this many.
-_LIKELY_TRIPS = 30
 # This many weights take half a gigabyte in float64.
 _MOST_WIDENED = 1 << 26
 _VIEWS = moves.REARRANGES | {"slice"}
@@ -79,10 +77,10 @@ def most_steps(block: Block, is_noisy: bool) -> int:
 
 def _steps(block: Block, trips: int) -> Iterator[tuple[Op, int]]:
     for op in block.ops:
-        inner = trips * {"scan": op.params.get("length", 1), "while": _LIKELY_TRIPS}.get(op.name, 1)
-        yield from (
-            (step for body in op.bodies for step in _steps(body, inner)) if op.bodies else [(op, trips)]
-        )
+        if not op.bodies:
+            yield op, trips
+        for body in op.bodies:
+            yield from _steps(body, trips * op.likely_trips)
 
 
 def _work(op: Op) -> int:

@@ -13,6 +13,9 @@ from ..comparison.trees import Path
 from . import moves
 from .source import Source
 
+# A while loop's trips are not known before it runs, so estimates of its cost guess this many.
+_LIKELY_TRIPS = 30
+
 
 class Primitive(Protocol):
     """What carries out an operation. Equal primitives give equal results."""
@@ -96,6 +99,13 @@ class Op:
     def is_backward(self) -> bool:
         """Whether the operation belongs to a backward pass."""
         return self.origin.is_backward if self.origin else "transpose(" in self.scope
+
+    @property
+    def likely_trips(self) -> int:
+        """Return how often the bodies run. For a while loop this is a guess."""
+        if self.name == "scan":
+            return int(self.params["length"])
+        return _LIKELY_TRIPS if self.name == "while" else 1
 
     @functools.cached_property
     def signature(self) -> Hashable:
