@@ -24,8 +24,8 @@ class Cost(NamedTuple):
 def cold(work: Callable[[], object]) -> Cost:
     """The cost of some work in a process that has only imported what it needs."""
     jax.clear_caches()
-    compiled._recent.clear()
-    stepwise._recent.clear()
+    compiled.jit_block.cache_clear()
+    stepwise.jit_op.cache_clear()
     has_ended, process = threading.Event(), psutil.Process()
     sizes = [process.memory_info().rss]
 

@@ -1,14 +1,16 @@
 """The runner that compiles a whole program once, to run it many times. A scan stays a scan."""
 
-import collections
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import cachetools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from cachetools.keys import hashkey
 from jax import lax
 
 from ..comparison.tolerances import is_inexact
@@ -36,7 +38,6 @@ _EXTRA_TRIPS = 16
 # Each compiled program holds megabytes of code. A check uses up to four, and its neighbour often the same.
 _KEPT_PROGRAMS = 16
 
-_recent: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
 _executables: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -46,7 +47,7 @@ class CompiledRun:
     def __init__(self, program: Program, arithmetic: Arithmetic) -> None:
         self._x64, self._host = program.x64 or arithmetic.bits == 64, host_for(program)
         with own_settings(program.x64, self._host):
-            self._function = compiled(program.block, arithmetic)
+            self._function = jit_block(program.block, arithmetic)
             self.inputs = [
                 x if isinstance(x, jax.Array) and not self._host else jax.device_put(x, self._host)
                 for x in program.inputs
@@ -69,24 +70,22 @@ def _placed_type(value: Any) -> Hashable:
     return jax.typeof(value), getattr(value, "sharding", None), getattr(value, "committed", None)
 
 
-def compiled(block: Block, arithmetic: Arithmetic, lanes: Sequence[bool] = ()) -> Callable[..., Any]:
-    """A jitted function of the inputs and the controls. `lanes` says which inputs have an axis of lanes."""
-    noise = arithmetic.noise
-    key = block.signature, arithmetic.key, default_device().platform, tuple(lanes)
-    if key not in _recent:
+def _cache_key(block: Block, arithmetic: Arithmetic, lanes: Sequence[bool] = ()) -> Hashable:
+    return hashkey(block.signature, arithmetic.key, default_device().platform, tuple(lanes))
 
-        def staged(inputs: list[Any], controls: Any) -> list[Any]:
-            return _Staging(arithmetic, controls).run(block, inputs)
 
-        axes = [0 if has_lanes else None for has_lanes in lanes] or None
-        operations = sum(not op.bodies for op in block.walk())
-        # Tracing one lane first and batching that is faster than tracing under vmap.
-        function = jax.vmap(jax.jit(staged), (axes, 0)) if noise else staged
-        _recent[key] = jitted(function, sum(_elements(block)) / max(operations, 1))
-        if len(_recent) > _KEPT_PROGRAMS:
-            _recent.popitem(last=False)
-    _recent.move_to_end(key)
-    return _recent[key]
+@cachetools.cached(cachetools.LRUCache(_KEPT_PROGRAMS), key=_cache_key, lock=threading.Lock())
+def jit_block(block: Block, arithmetic: Arithmetic, lanes: Sequence[bool] = ()) -> Callable[..., Any]:
+    """Return a jitted function of the inputs and the controls. `lanes` says which inputs have a lane axis."""
+
+    def run(inputs: list[Any], controls: Any) -> list[Any]:
+        return _Staging(arithmetic, controls).run(block, inputs)
+
+    axes = [0 if has_lanes else None for has_lanes in lanes] or None
+    operations = sum(not op.bodies for op in block.walk())
+    # Tracing one lane first and batching that is faster than tracing under vmap.
+    function = jax.vmap(jax.jit(run), (axes, 0)) if arithmetic.noise else run
+    return jitted(function, sum(_elements(block)) / max(operations, 1))
 
 
 def jitted(function: Callable[..., Any], elements: float) -> Callable[..., Any]:

@@ -4,21 +4,23 @@ Each kind of operation is compiled once for its shapes, however often it occurs 
 Where the caller allows it, the commonest run in NumPy and are not compiled at all.
 """
 
-import collections
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cachetools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from cachetools.keys import hashkey
 
 from ..programs.jax_internals import is_reduced
 from ..programs.program import Block, Op, Program, Var
 from ..progress import advance
 from .arithmetic import Arithmetic, Edit
-from .compiled import compiled, jitted
+from .compiled import jit_block, jitted
 from .host import default_device, host_for
 from .interpreter import Interpreter, branch_for_platform, own_settings
 from .kernel_noise import Jolts, method_for
@@ -33,8 +35,6 @@ _STEPS_PER_TICK = 32
 
 _Plan = Callable[[list[Any]], list[Any]]
 """One operation of one run, from the lanes of its operands to those of its results."""
-
-_recent: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
 
 
 class TooManySteps(Exception):
@@ -177,13 +177,8 @@ class _Stepping:
         def plan(operands: list[Any]) -> list[Any]:
             lanes = tuple(len(x) > 1 for x in operands)
             is_batched = any(lanes) or bool(edit and self.arithmetic.noise)
-            key = op.signature, bits, edit, lanes, self.platform
-            if key not in _recent:
-                _recent[key] = _alone(op, bits, edit, lanes if is_batched else None)
-                if len(_recent) > _KEPT_OPERATIONS:
-                    _recent.popitem(last=False)
-            _recent.move_to_end(key)
-            results = map(_on_host, _recent[key](_given(operands), dial))
+            function = jit_op(op, bits, edit, lanes if is_batched else None, self.platform)
+            results = map(_on_host, function(_given(operands), dial))
             return [_merged(result) if is_batched else result[None] for result in results]
 
         return plan
@@ -254,7 +249,7 @@ class _Stepping:
         # One variable may be two of the operands, so each gets one of its own.
         whole.inputs = [dataclasses.replace(var, literal=None) for var in op.inputs]
         block = Block([*whole.inputs, *body.free], [whole], outputs)
-        function = compiled(block, self.arithmetic, [len(x.lanes) > 1 for x in given])
+        function = jit_block(block, self.arithmetic, [len(x.lanes) > 1 for x in given])
         results = [_on_host(x) for x in function(_given([x.lanes for x in given]), self.controls)]
         results = [_merged(x) if self.arithmetic.noise else x[None] for x in results]
         marks = {var: x.mark for var, x in zip([*body.inputs, *body.free], given, strict=True)}
@@ -297,8 +292,18 @@ class _Stack:
         self.marks[number] = mark
 
 
-def _alone(op: Op, bits: int, edit: Edit | None, lanes: Sequence[bool] | None) -> Callable[..., Any]:
-    """One operation as a compiled function, which holds on to nothing of the run that asked for it."""
+@cachetools.cached(
+    cachetools.LRUCache(_KEPT_OPERATIONS),
+    key=lambda op, *others: hashkey(op.signature, *others),
+    lock=threading.Lock(),
+)
+def jit_op(
+    op: Op, bits: int, edit: Edit | None, lanes: tuple[bool, ...] | None, platform: str, /
+) -> Callable[..., Any]:
+    """Return one operation as a jitted function, which holds on to nothing of the run that asked for it.
+
+    The compiler's options depend on the `platform`, so that is part of the cache's key.
+    """
     apply = Arithmetic(bits).apply
     function: Callable[..., Any] = lambda values, dial: list(apply(op, edit, values, dial))
     if lanes is not None:

@@ -10,7 +10,7 @@ from jax import lax
 
 from param_decomp import parity
 from param_decomp.parity.engine.arithmetic import PLAIN, noisy, wide
-from param_decomp.parity.engine.compiled import CompiledRun, compiled, jitted
+from param_decomp.parity.engine.compiled import CompiledRun, jit_block, jitted
 from param_decomp.parity.engine.lanes import Lane, Mode, seeds
 from param_decomp.parity.engine.stepwise import run_stepwise
 from param_decomp.parity.programs.jax_internals import known_options
@@ -121,7 +121,7 @@ def test_a_vmapped_while_loop_lets_each_row_stop_on_its_own(run):
 
 def test_a_scan_stays_a_scan():
     program = program_of(lambda x: lax.scan(lambda c, _: (jnp.sin(c), None), x, length=1000)[0], X)
-    assert str(compiled(program.block, PLAIN).trace(program.inputs, None).jaxpr).count("sin") == 1
+    assert str(jit_block(program.block, PLAIN).trace(program.inputs, None).jaxpr).count("sin") == 1
 
 
 def test_an_operation_is_compiled_once_however_often_it_occurs():

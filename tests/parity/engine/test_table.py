@@ -20,7 +20,7 @@ from jax.sharding import AxisType
 
 from param_decomp.parity.comparison.host import Keys, to_host
 from param_decomp.parity.engine.arithmetic import PLAIN, noisy, wide
-from param_decomp.parity.engine.compiled import CompiledRun, compiled
+from param_decomp.parity.engine.compiled import CompiledRun, jit_block
 from param_decomp.parity.engine.interpreter import own_settings
 from param_decomp.parity.engine.lanes import Lane, Mode, seeds
 from param_decomp.parity.engine.rules.examples import sharding
@@ -270,7 +270,7 @@ class TestEveryRule:
         moved = [isinstance(x, np.ndarray) for x in inputs]
         lanes = batch.lanes([0] * 5, [Mode.OWN, Mode.REPLAY, Mode.REPLAY, Mode.OWN, Mode.FOLLOW])
         with own_settings(False):
-            results = batch.split(compiled(batch.program.block, batch.noisy, moved)(inputs, lanes))
+            results = batch.split(jit_block(batch.program.block, batch.noisy, moved)(inputs, lanes))
         jumping, stuck, changed = [], [], []
         for use, outputs in results.items():
             first, up, down, _, follower = (flat(x[lane] for x in outputs) for lane in range(5))
