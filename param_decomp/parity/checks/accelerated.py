@@ -247,7 +247,7 @@ def _reached(block: Block, platform: str) -> Iterator[Op]:
 
 def _obstacle(program: Program, device: Accelerator) -> str | None:
     """Why the program cannot be simulated, if it cannot."""
-    if not program.computed:
+    if not program.computed_paths:
         return "JAX computes none of the candidate's outputs"
     for op in _reached(program.block, device.platform):
         if kind_of(op) is Kind.UNKNOWN:
@@ -265,7 +265,7 @@ def _as_on(device: Accelerator, program: Program, leaves: Leaves) -> Leaves:
         return leaves
     outputs = _outputs(program, Simulation(program.block, quirks, device.platform if is_forked else None))
     return leaves | {
-        path: leaf for path, leaf in outputs.items() if path in leaves and path in program.computed
+        path: leaf for path, leaf in outputs.items() if path in leaves and path in program.computed_paths
     }
 
 

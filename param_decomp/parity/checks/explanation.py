@@ -5,12 +5,12 @@ import dataclasses
 
 import numpy as np
 
-from ..comparison.marks import Catalogue
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
+from ..comparison.weight_hashes import Catalogue
 from ..diagnosis.locate import diverge, noisy_trail, unknown
-from ..diagnosis.pinned_trail import packed, unpacked
+from ..diagnosis.pinned_trail import pack_trail, unpack_trail
 from ..diagnosis.precision import nearer_the_truth, where_precision_is_lost
 from ..diagnosis.trail import Budget, OverBudget
 from ..engine.noise_model import NoiseModel
@@ -69,7 +69,7 @@ def trail_to_pin(baseline: Baseline, reference: Side) -> tuple[bytes, list[str]]
     try:
         catalogue = Catalogue.of(program.weights)
         trail = noisy_trail(program.unrolled, baseline.wide is not None, budget, catalogue, for_pin=True)
-        content = packed(trail, given.root, int(given.trail_kilobytes * 1000))
+        content = pack_trail(trail, given.root, int(given.trail_kilobytes * 1000))
         problem = "" if content else "its outputs alone are over trail_kilobytes in [tool.parity]"
     except Exception as error:  # Any operation may refuse to run alone, and the pin is good without.
         content, problem = b"", str(error) if isinstance(error, OverBudget) else first_line(error)
@@ -104,7 +104,7 @@ def _located(failure: Judgement, candidate: Side, reference: Side | None, budget
             paths = [path for path in paths if path in formula.baseline.expected]
         elif baseline.wide and reference is None:
             return unknown("the pin's trail is that of a wide run, and the candidate was not run wider")
-        theirs = programs[1] if reference else unpacked(baseline.trail)
+        theirs = programs[1] if reference else unpack_trail(baseline.trail)
         standard = formula.baseline if formula and widened else baseline
         return diverge(programs[0], theirs, paths, standard, budget, widened)
     except OverBudget as error:

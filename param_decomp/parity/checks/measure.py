@@ -198,7 +198,7 @@ def computing(side: Side, expected: Leaves) -> Program:
     ]
     if (
         floats
-        and program.computed.isdisjoint(floats)
+        and program.computed_paths.isdisjoint(floats)
         and (is_partial or program.names.keys().isdisjoint(floats))
     ):
         raise Untraceable("it computes its outputs outside JAX")

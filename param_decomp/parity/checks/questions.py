@@ -78,7 +78,7 @@ def with_questions(
         require_widenable(program)
         measured = {path: leaf for path, leaf in truth.expected.items() if _is_measured(plain, path)}
         untouched = {p: plain.actual[p] for p in measured if p[0] == "args" and p not in program.names}
-        asked = {p: leaf for p, leaf in measured.items() if p in program.computed or p in untouched}
+        asked = {p: leaf for p, leaf in measured.items() if p in program.computed_paths or p in untouched}
         if not asked:
             raise NoWideRun("JAX computes none of the candidate's outputs")
         trial = WideTrial(dataclasses.replace(truth, expected=asked), truth.noise, untouched)

@@ -66,7 +66,7 @@ def rough_baselines(reference: Side, expected: Leaves, actual: Leaves) -> Iterat
         program = computing(reference, expected)
         model = NoiseModel(program.block)
         costs = costs_of(program.block, is_noisy=True, lanes=SAMPLES + 1)
-        if model.of_kind(Kind.UNKNOWN) or (costs.with_kernels > costs.compiled > 2 * costs.running):
+        if model.of_kind(Kind.UNKNOWN) or (costs.with_numpy > costs.compiled > 2 * costs.running):
             return
         # A test against an infinity is the only decision that no rounding can flip.
         has_no_flips = all(

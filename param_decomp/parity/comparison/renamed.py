@@ -8,9 +8,9 @@ import numpy as np
 
 from ..reports.report import LeafReport, Report, abridged, counted
 from .host import Unreadable, to_host
-from .marks import Catalogue, Find
 from .tolerances import is_inexact
 from .trees import Leaves, signature
+from .weight_hashes import Catalogue, WeightMatch
 
 # With this many leaves or fewer, the plain list of what is missing and extra says enough.
 _FEW = 2
@@ -26,7 +26,7 @@ def matched_by_value(actual: Leaves, expected: Leaves) -> Report | None:
     with np.errstate(over="ignore"):
         catalogue = Catalogue.of({name: x.astype(narrowest, copy=False) for name, x in theirs.items()})
         finds = {name: catalogue.find(x.astype(narrowest, copy=False)) for name, x in ours.items()}
-    holders: dict[str, list[tuple[str, Find]]] = collections.defaultdict(list)
+    holders: dict[str, list[tuple[str, WeightMatch]]] = collections.defaultdict(list)
     for name, some in finds.items():
         for find in some:
             holders[find.name].append((name, find))
@@ -34,7 +34,7 @@ def matched_by_value(actual: Leaves, expected: Leaves) -> Report | None:
         return None
 
     matches, faults = [], []
-    for name in catalogue.marks:
+    for name in catalogue.hashes:
         places = [_place(holder, ours[holder], find, theirs[name]) for holder, find in holders.get(name, ())]
         if not places:
             faults.append(f"expected {name} ({signature(theirs[name])}) is in no actual array")
@@ -46,10 +46,10 @@ def matched_by_value(actual: Leaves, expected: Leaves) -> Report | None:
         faults.append(f"actual {name} ({signature(ours[name])}) holds no expected array")
     heading = (
         f"structure: the trees share no path. Matched by value, {len(holders)} of "
-        f"{counted(len(catalogue.marks), 'expected array')} lie in the actual ones"
+        f"{counted(len(catalogue.hashes), 'expected array')} lie in the actual ones"
     )
     notes = ["\n".join(["the matches:", *abridged(matches)])] if matches else []
-    if unmarked := len(expected) - len(catalogue.marks):
+    if unmarked := len(expected) - len(catalogue.hashes):
         notes.append(
             f"no match was sought for {counted(unmarked, 'leaf', 'leaves')} with one value or no floats"
         )
@@ -72,7 +72,7 @@ def _varies(array: np.ndarray) -> bool:
     return bool(array.size and (array != array.flat[0]).any())
 
 
-def _place(name: str, array: np.ndarray, find: Find, weight: np.ndarray) -> str:
+def _place(name: str, array: np.ndarray, find: WeightMatch, weight: np.ndarray) -> str:
     if not find.axes:
         return f"{name}, with its rows and columns broken up, as by a reshape in place of a transpose"
     ways = []

@@ -47,13 +47,13 @@ class Fingerprint:
             return math.inf
         return float(in_sigmas(self.bins, reference.bins, reference.sigma))
 
-    def lies_as(self, reference: "Fingerprint") -> bool:
+    def has_same_order(self, reference: "Fingerprint") -> bool:
         """Whether two arrays of like values also have them in the same order."""
         if self.family != reference.family:
             return False
         # A permutation changes `order` by about the size of the values, far beyond eight times their errors.
-        allowed = 8 * (length(reference.sigma) + length(self.bins - reference.bins))
-        return bool(length(self.order - reference.order) <= allowed)
+        allowed = 8 * (_norm(reference.sigma) + _norm(self.bins - reference.bins))
+        return bool(_norm(self.order - reference.order) <= allowed)
 
 
 def in_sigmas(bins: np.ndarray, others: np.ndarray, sigma: np.ndarray) -> np.ndarray:
@@ -73,23 +73,23 @@ def relative_error(one: Fingerprint, others: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(error), error, np.inf)
 
 
-def length(vector: np.ndarray) -> float:
+def _norm(vector: np.ndarray) -> float:
     return math.hypot(*vector.tolist())
 
 
-def fingerprint(
+def fingerprint_of(
     value: np.ndarray,
     unit: float,
-    twins: Sequence[np.ndarray],
+    noisy_values: Sequence[np.ndarray],
     gain: float,
     is_copied: bool,
     for_pin: bool = False,
 ) -> Fingerprint:
-    """`twins` are the same value from runs with `gain` times the noise. `unit` is its roundoff."""
+    """`noisy_values` are the same value from runs with `gain` times the noise. `unit` is its roundoff."""
     # The bins of a short array are its values, and no weight may reach a pin.
     if is_copied and (value.size > _CHECKSUM_ABOVE or (for_pin and 1 < value.size <= 2 * _BINS)):
         return _checksum(value)
-    flat, specials = _finite(value)
+    flat, specials = _finite_elements(value)
     if not flat.size:
         return Fingerprint((0,), np.zeros(1), np.zeros(1), np.zeros(1), 0.0, 0.0, 0.0)
     starts = np.arange(min(_BINS, flat.size)) * flat.size // min(_BINS, flat.size)
@@ -99,24 +99,26 @@ def fingerprint(
     scale = float(max(-ordered[0], ordered[-1])) or 1.0
     norm = scale * math.sqrt(np.square(ordered / scale).sum(dtype=np.float64))
     # Two runs both make errors, so the variance of their difference is twice what a twin shows.
-    for twin in twins:
-        other = _finite(twin)[0]
-        if other.size == twin.size:  # Noise that leaves the finite numbers says nothing about its size.
-            other = np.where((np.isfinite(twin) & np.isfinite(value)).reshape(-1), other, flat)
+    for noisy in noisy_values:
+        other = _finite_elements(noisy)[0]
+        if other.size == noisy.size:  # Noise that leaves the finite numbers says nothing about its size.
+            other = np.where((np.isfinite(noisy) & np.isfinite(value)).reshape(-1), other, flat)
         sigma += np.square((np.add.reduceat(np.sort(other), starts, dtype=np.float64) - bins) / scale)
         moved = np.abs(other - flat)
         peak = max(peak, float(moved.max()) / gain)
-        squares += 2 * float(np.square(moved / scale).mean(dtype=np.float64)) / len(twins) / gain**2
-    if len(twins):
+        squares += 2 * float(np.square(moved / scale).mean(dtype=np.float64)) / len(noisy_values) / gain**2
+    if len(noisy_values):
         # Neighbouring bins hold like values, so they pool their few samples.
         pooled = np.convolve(np.pad(sigma, 2, "edge"), np.full(5, 1 / 5), "valid")
-        sigma = np.sqrt(2 * np.maximum(pooled, sigma) / len(twins)) * scale / gain
+        sigma = np.sqrt(2 * np.maximum(pooled, sigma) / len(noisy_values)) * scale / gain
     if is_inexact(value.dtype):
         # A constant that is rounded another way moves every element alike, by up to a roundoff.
         sigma = np.hypot(sigma, unit * np.add.reduceat(np.abs(ordered), starts, dtype=np.float64))
         peak = max(peak, unit * scale)
         squares += (unit * norm / scale) ** 2 / flat.size
-    order = np.add.reduceat(flat * _signs(flat.size), starts[:: _BINS // _ORDER_BINS], dtype=np.float64)
+    order = np.add.reduceat(
+        flat * _random_signs(flat.size), starts[:: _BINS // _ORDER_BINS], dtype=np.float64
+    )
     return Fingerprint((flat.size, *specials), bins, order, sigma, norm, peak, scale * math.sqrt(squares))
 
 
@@ -135,7 +137,7 @@ def masks_as_infinite(value: np.ndarray) -> np.ndarray:
     return np.where(fills(np.abs(value).astype(float)) & (value < 0), value.dtype.type(-math.inf), value)
 
 
-def _signs(count: int) -> np.ndarray:
+def _random_signs(count: int) -> np.ndarray:
     """Fixed random signs."""
     table = _sign_table()
     return table[:count] if count <= table.size else np.resize(table, count)
@@ -154,7 +156,7 @@ def _reals(value: np.ndarray) -> np.ndarray:
     return flat if flat.dtype == np.float32 else flat.astype(np.float64)
 
 
-def _finite(value: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
+def _finite_elements(value: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
     """The elements as flat reals with zero for the special ones, and how many of those there are."""
     flat = _reals(value)
     usable = np.isfinite(flat)
@@ -170,7 +172,7 @@ def _checksum(value: np.ndarray) -> Fingerprint:
     words = np.ascontiguousarray(value).reshape(-1).view(f"u{min(value.itemsize, 4)}")
     # Some 4000 elements tell the order. The count is a prime, to keep the stride out of step with the rows.
     sample = words[:: words.size // 4093 + 1]
-    order = np.array([float(sample @ _signs(sample.size).astype(np.float64))])
+    order = np.array([float(sample @ _random_signs(sample.size).astype(np.float64))])
     return Fingerprint(
         (-value.size,), np.array([float(words.sum(dtype=np.uint64))]), order, np.zeros(1), 0, 0, 0
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..engine.rules.table import is_exact_or_cast
 from ..programs.moves import CASTS
-from .fingerprints import fingerprint, relative_error
+from .fingerprints import fingerprint_of, relative_error
 from .matches import Matcher
 from .search import NEAR
 from .trail import Budget, Node
@@ -20,54 +20,59 @@ _Pairing = tuple[tuple[int, int, bool], ...]
 """Axes of two operands that go together in a product, and whether it sums along each."""
 
 
-class Rearranged(NamedTuple):
+class LayoutFault(NamedTuple):
     """The `moves` that led to an operation's operands, and the one at fault if that can be told."""
 
     moves: list[Node]
     culprit: Node | None
-    twin: Node  # The reference's operation.
+    counterpart: Node  # The reference's operation.
 
 
-def rearranged(node: Node, missing: Sequence[Node], matcher: Matcher, budget: Budget) -> Rearranged | None:
+def find_layout_fault(
+    node: Node, missing: Sequence[Node], matcher: Matcher, budget: Budget
+) -> LayoutFault | None:
     """None unless the reference does the same to the same values, in some layout, with another result."""
     if node.op is None or node.is_exact:
         return None
-    ways = [_way_to(parent) for parent in node.parents]
-    known = [{match for step in way for match in matcher.matches(step)} for way in ways]
-    twins = [other for other in missing if other.name == node.name and _reads(other, known)]
-    if not twins or any(_is_like(node, other) for other in twins):
+    chains = [_chain_of_moves(parent) for parent in node.parents]
+    known = [{match for step in chain for match in matcher.matches(step)} for chain in chains]
+    counterparts = [other for other in missing if other.name == node.name and _reads(other, known)]
+    if not counterparts or any(_is_like(node, other) for other in counterparts):
         return None
     # An einsum transposes its own operands, and a weight's axes are judged by their roles.
-    ways = [[x for x in way[:-1] if not x.is_copied and _is_elsewhere(x, node)] for way in ways]
-    moves = [x for way in sorted(ways, key=len, reverse=True) for x in reversed(way)]
+    chains = [
+        [x for x in chain[:-1] if not x.is_copied and _is_from_another_expression(x, node)]
+        for chain in chains
+    ]
+    moves = [x for chain in sorted(chains, key=len, reverse=True) for x in reversed(chain)]
     if not moves:
         return None
-    is_beyond_mending = node.name == "dot_general" and not _could_give(node, twins, budget)
-    return Rearranged(moves, next(filter(_regroups, moves), None) if is_beyond_mending else None, twins[0])
+    no_axes_fit = node.name == "dot_general" and not _some_axes_fit(node, counterparts, budget)
+    return LayoutFault(moves, next(filter(_regroups, moves), None) if no_axes_fit else None, counterparts[0])
 
 
-def _way_to(node: Node) -> list[Node]:
+def _chain_of_moves(node: Node) -> list[Node]:
     """A value, and those from which it was only moved, cast or repeated, back to the computed one."""
-    way = [node]
+    chain = [node]
     while len(set(node.parents)) == 1 and node.op and is_exact_or_cast(node.op):
-        way.append(node := node.parents[0])
-    return way
+        chain.append(node := node.parents[0])
+    return chain
 
 
 def _reads(theirs: Node, known: list[set[Node]]) -> bool:
     """Whether an operation of the reference has these values as its operands, in either order."""
-    ways = [_way_to(parent) for parent in theirs.parents]
-    return len(ways) == len(known) and any(
-        not any(map(set.isdisjoint, known, order)) for order in (ways, ways[::-1])
+    chains = [_chain_of_moves(parent) for parent in theirs.parents]
+    return len(chains) == len(known) and any(
+        not any(map(set.isdisjoint, known, order)) for order in (chains, chains[::-1])
     )
 
 
 def _is_like(ours: Node, theirs: Node) -> bool:
-    is_comparable = ours.print.family == theirs.print.family
-    return is_comparable and bool(relative_error(ours.print, theirs.print.bins) < NEAR)
+    is_comparable = ours.fingerprint.family == theirs.fingerprint.family
+    return is_comparable and bool(relative_error(ours.fingerprint, theirs.fingerprint.bins) < NEAR)
 
 
-def _is_elsewhere(move: Node, reader: Node) -> bool:
+def _is_from_another_expression(move: Node, reader: Node) -> bool:
     if move.name in CASTS or not (move.op and move.op.source and reader.op):
         return False
     own = reader.op.source
@@ -80,24 +85,26 @@ def _regroups(move: Node) -> bool:
     return before != after
 
 
-def _could_give(product: Node, twins: Sequence[Node], budget: Budget) -> bool:
+def _some_axes_fit(product: Node, counterparts: Sequence[Node], budget: Budget) -> bool:
     """Whether these operands give the reference's result along some axes. True if that cannot be tried."""
-    a, b = (parent.kept for parent in product.parents)
+    a, b = (parent.value for parent in product.parents)
     if a is None or b is None:
         return True
     dtype = np.result_type(np.float32, *(x.dtype for x in (a, b) if x.dtype.kind in "fc"))
     a, b = a.squeeze().astype(dtype), b.squeeze().astype(dtype)
-    sizes, is_reproduced = {x.var.size for x in (product, *twins)}, False
+    sizes, is_reproduced = {x.var.size for x in (product, *counterparts)}, False
     for pairing in _pairings(a.shape, b.shape):
         if (
             a.size * b.size // math.prod(a.shape[i] ** (1 + is_summed) for i, _, is_summed in pairing)
             in sizes
         ):
             budget.spend()
-            mark = fingerprint(_product(a, b, pairing), 0.0, (), 1.0, False)
-            near = [x.print for x in (product, *twins) if x.print.family == mark.family]
-            near = [x for x in near if relative_error(mark, x.bins) < NEAR]
-            if any(x is not product.print for x in near):
+            fingerprint = fingerprint_of(_product(a, b, pairing), 0.0, (), 1.0, False)
+            near = [
+                x.fingerprint for x in (product, *counterparts) if x.fingerprint.family == fingerprint.family
+            ]
+            near = [x for x in near if relative_error(fingerprint, x.bins) < NEAR]
+            if any(x is not product.fingerprint for x in near):
                 return True
             is_reproduced |= bool(near)
     return not is_reproduced  # A `where=` mask has changed the kept operands.

@@ -7,8 +7,8 @@ from pathlib import Path as File
 
 import numpy as np
 
-from ..comparison.marks import Catalogue
 from ..comparison.trees import Leaf, Path
+from ..comparison.weight_hashes import Catalogue
 from ..engine.arithmetic import PLAIN, noisy, wide
 from ..engine.rules.rule import ROUNDING
 from ..engine.rules.table import rule_of
@@ -18,12 +18,18 @@ from ..programs.program import Op, Program
 from ..programs.source import Source
 from ..reports.divergence import Divergence, Place
 from .fingerprints import relative_error
-from .layouts import rearranged
+from .layouts import find_layout_fault
 from .matches import Matcher, sigmas
 from .pieces import blame_in_pieces
-from .search import Parting, find, misplaced_stop, rewritten_stretch, unmatched_walks
+from .search import (
+    FirstDifference,
+    find_first_difference,
+    find_misplaced_stop,
+    find_unmatched,
+    unmatched_ancestors,
+)
 from .trail import Budget, Iteration, Node, Trail, trail_of
-from .weights import wrong_weight
+from .weights import find_wrong_weight
 
 # The unit roundoffs of the formats that a float32 program may drop into by mistake.
 _ROUNDINGS = {"bfloat16": 2.0**-8, "float16 or TF32": 2.0**-11}
@@ -72,12 +78,12 @@ def diverge(
     theirs = reference if isinstance(reference, Trail) else noisy_trail(reference, widened, budget, catalogue)
     matcher = Matcher(ours, theirs)
     outputs = [ours.outputs[path] for path in failing], [theirs.outputs[path] for path in failing]
-    walks = unmatched_walks(outputs, matcher, budget)
-    parting = find(outputs, walks, ours, matcher, budget)
+    walks = find_unmatched(outputs, matcher, budget)
+    parting = find_first_difference(outputs, walks, ours, matcher, budget)
     if parting is None:
         return unknown("no value on the way stands clear of its rounding noise")
     trips = ours.iterations | theirs.iterations
-    if weight := wrong_weight((ours, theirs), walks, parting, matcher):
+    if weight := find_wrong_weight((ours, theirs), walks, parting, matcher):
         sides = _place(weight.candidate, trips), _place(weight.reference, trips)
         return Divergence(f"The weight {weight.sentence}", *sides, weight=weight.name)
     with np.errstate(all="ignore"):
@@ -87,12 +93,14 @@ def diverge(
         return Divergence(blame.summary, places[0], places[1]) if places else unknown(blame.summary)
     if miscounted := _trip_counts(parting, matcher, trips):
         return miscounted
-    stop = misplaced_stop(parting, ours, theirs, matcher)
-    layout = None if stop or parting.permuted else rearranged(parting.candidate, walks[1], matcher, budget)
+    stop = find_misplaced_stop(parting, ours, theirs, matcher)
+    layout = (
+        None if stop or parting.permuted else find_layout_fault(parting.candidate, walks[1], matcher, budget)
+    )
     if layout and layout.culprit:
         reader = _place(parting.candidate, trips)
         hint = f"no choice of axes in the product at {reader.position} gives the reference's result"
-        sides = _place(layout.culprit, trips), _place(layout.twin, trips)
+        sides = _place(layout.culprit, trips), _place(layout.counterpart, trips)
         return Divergence(_REORDERED, *sides, hints=(hint, *_arranging(layout.moves, layout.culprit)))
     summary, nodes = stop or (_summary(parting), (parting.candidate, parting.reference))
     hints = [] if stop or widened else _hints(parting)
@@ -100,7 +108,7 @@ def diverge(
         summary, hints = summary.replace("They part at", "They have parted by here, at", 1), doubts
     if layout:
         hints = [*hints, *_arranging(layout.moves, parting.candidate)]
-    if theirs.whole is not None and nodes[1].position >= theirs.whole:
+    if theirs.complete_until is not None and nodes[1].position >= theirs.complete_until:
         summary, hints = summary.replace("They part at", "They have parted by here, at", 1), [_THINNED]
     at_output = candidate.names[failing[0]], sigmas(outputs[0][0], outputs[1][0])
     return Divergence(
@@ -140,12 +148,12 @@ def _line(source: Source | None) -> tuple[str, int, str]:
     return (source.file, source.line, source.text) if source else ("", 0, "")
 
 
-def _error(parting: Parting) -> float:
-    ours, theirs = parting.candidate.print, parting.counterpart and parting.counterpart.print
+def _error(parting: FirstDifference) -> float:
+    ours, theirs = parting.candidate.fingerprint, parting.counterpart and parting.counterpart.fingerprint
     return float(relative_error(ours, theirs.bins)) if theirs and theirs.family == ours.family else math.inf
 
 
-def _summary(parting: Parting) -> str:
+def _summary(parting: FirstDifference) -> str:
     if parting.permuted:
         return _REORDERED
     # Unrelated values have a relative error near 1, so beyond half of that the figure means nothing.
@@ -155,7 +163,7 @@ def _summary(parting: Parting) -> str:
     return f"They part at a relative error of about {_error(parting):.1e}, {times:.3g} times the noise there"
 
 
-def _hints(parting: Parting) -> list[str]:
+def _hints(parting: FirstDifference) -> list[str]:
     op, theirs = parting.candidate.op, parting.counterpart or parting.reference
     if op is None or parting.permuted or (theirs.op and _roundoff(theirs.op) > FLOAT32):
         return []
@@ -170,14 +178,14 @@ def _hints(parting: Parting) -> list[str]:
     return []
 
 
-def _doubts(parting: Parting, matcher: Matcher) -> list[str]:
+def _doubts(parting: FirstDifference, matcher: Matcher) -> list[str]:
     """If the two sides reach the parting by different ways, the earlier lines that are no less suspect."""
     if parting.counterpart is None or parting.permuted:
         return []
     doubts = []
-    if shown := _lines(rewritten_stretch(parting.candidate, matcher), parting.candidate):
+    if shown := _lines(unmatched_ancestors(parting.candidate, matcher), parting.candidate):
         doubts.append(f"the fault may lie earlier in the candidate, whose values match nothing at {shown}")
-    if shown := _lines(rewritten_stretch(parting.counterpart, matcher), parting.counterpart):
+    if shown := _lines(unmatched_ancestors(parting.counterpart, matcher), parting.counterpart):
         doubts.append(f"an earlier step may be missing or wrong: nothing matches the reference at {shown}")
     return doubts
 
@@ -199,11 +207,13 @@ def _roundoff(op: Op) -> float:
     return 2.0 ** -(op.params["mantissa_bits"] + 1) if op.name == "reduce_precision" else roundoff_of(op)
 
 
-def _growth(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration]) -> list[tuple[str, float]]:
+def _growth(
+    parting: FirstDifference, matcher: Matcher, trips: Mapping[Node, Iteration]
+) -> list[tuple[str, float]]:
     """The error at the parting, and then at the end of each loop trip, or else of each line."""
     ends: dict[str, Node] = {}
-    looped = sum(node in trips for node in parting.wake) > len(parting.wake) / 2
-    for node in parting.wake[1:]:
+    looped = sum(node in trips for node in parting.downstream) > len(parting.downstream) / 2
+    for node in parting.downstream[1:]:
         source = node.op and node.op.source
         if looped and node in trips:
             ends[f"{'backward ' * node.is_backward}iteration {trips[node].number}"] = node
@@ -215,7 +225,9 @@ def _growth(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration])
     return first + [(label, near.sigmas) for label, node in points if (near := matcher.nearest(node))]
 
 
-def _trip_counts(parting: Parting, matcher: Matcher, trips: Mapping[Node, Iteration]) -> Divergence | None:
+def _trip_counts(
+    parting: FirstDifference, matcher: Matcher, trips: Mapping[Node, Iteration]
+) -> Divergence | None:
     """A loop that stops early or late has no wrong operation. The line to show is the loop's own."""
     assert parting.frontier is not None
     for word, (shorter, longer) in (("missing", parting.frontier), ("extra", parting.frontier[::-1])):

@@ -35,8 +35,8 @@ class _Family:
 
     def __init__(self, nodes: list[Node]) -> None:
         self.nodes = nodes
-        self.bins = np.stack([node.print.bins for node in nodes])
-        self.sigma = np.stack([node.print.sigma for node in nodes])
+        self.bins = np.stack([node.fingerprint.bins for node in nodes])
+        self.sigma = np.stack([node.fingerprint.sigma for node in nodes])
 
 
 class Matcher:
@@ -54,10 +54,13 @@ class Matcher:
     def _matches(self, node: Node) -> list[Node]:
         """The other run's values that equal this one, in any layout."""
         ours = node in self._is_candidate
-        family = (self._references if ours else self._candidates).get(node.print.family)
+        family = (self._references if ours else self._candidates).get(node.fingerprint.family)
         if family is None:
             return []
-        close = in_sigmas(node.print.bins, family.bins, family.sigma if ours else node.print.sigma) <= MATCH
+        close = (
+            in_sigmas(node.fingerprint.bins, family.bins, family.sigma if ours else node.fingerprint.sigma)
+            <= MATCH
+        )
         # A loop may hold one value thousands of times, and a few of them tell all there is to tell.
         others = [family.nodes[i] for i in np.flatnonzero(close)[:64]]
         distances = [_by_element(*((node, other) if ours else (other, node))) for other in others]
@@ -70,7 +73,7 @@ class Matcher:
         So it is with a table of angles that is doubled, a mask that is broadcast, or keys for several heads.
         """
         sizes, moments = self._moments
-        size, own = node.print.family[0], _moments_of(node)
+        size, own = node.fingerprint.family[0], _moments_of(node)
         are_multiples = (sizes != size) & (np.maximum(sizes, size) % np.minimum(sizes, max(size, 1)) == 0)
         return size > 1 and bool(
             (are_multiples & (np.abs(moments - own).max(1) < _SAME_MOMENT * own[1])).any()
@@ -79,20 +82,20 @@ class Matcher:
     @functools.cached_property
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         nodes = [node for key, family in self._references.items() if key[0] > 1 for node in family.nodes]
-        return np.array([x.print.family[0] for x in nodes], int), np.reshape(
+        return np.array([x.fingerprint.family[0] for x in nodes], int), np.reshape(
             list(map(_moments_of, nodes)), (-1, 2)
         )
 
     def in_place(self, node: Node) -> bool:
         """Whether a candidate's value has a match with its elements in the same order."""
-        return any(node.print.lies_as(other.print) for other in self.matches(node))
+        return any(node.fingerprint.has_same_order(other.fingerprint) for other in self.matches(node))
 
     def nearest(self, node: Node) -> Nearest | None:
         """Of equally near values, one from the same kind of operation, and else the first."""
-        family = self._references.get(node.print.family)
+        family = self._references.get(node.fingerprint.family)
         if family is None:
             return None
-        errors = relative_error(node.print, family.bins)
+        errors = relative_error(node.fingerprint, family.bins)
         if not math.isfinite(errors.min()):
             return None
         # Sums of the same numbers in another order differ a little, so a thousandth counts as a tie.
@@ -103,19 +106,26 @@ class Matcher:
 
 def _moments_of(node: Node) -> np.ndarray:
     """The mean and the root mean square, which do not change when an array is repeated."""
-    size = max(node.print.family[0], 1)
-    return np.array([node.print.bins.sum() / size, node.print.norm / math.sqrt(size)])
+    size = max(node.fingerprint.family[0], 1)
+    return np.array([node.fingerprint.bins.sum() / size, node.fingerprint.norm / math.sqrt(size)])
 
 
 def sigmas(candidate: Node, reference: Node) -> float:
     """How many times the noise two values differ by."""
-    return max(candidate.print.sigmas_from(reference.print), _by_element(candidate, reference) or 0.0)
+    return max(
+        candidate.fingerprint.sigmas_from(reference.fingerprint), _by_element(candidate, reference) or 0.0
+    )
 
 
 def _by_element(candidate: Node, reference: Node) -> float | None:
     """Sums drown one bad element or a faint drift, so kept arrays that lie alike are compared in full."""
-    ours, theirs, mark = candidate.kept, reference.kept, reference.print
-    if ours is None or theirs is None or ours.size != theirs.size or not candidate.print.lies_as(mark):
+    ours, theirs, fingerprint = candidate.value, reference.value, reference.fingerprint
+    if (
+        ours is None
+        or theirs is None
+        or ours.size != theirs.size
+        or not candidate.fingerprint.has_same_order(fingerprint)
+    ):
         return None
     if ours.size < 2 or not (is_inexact(ours.dtype) and is_inexact(theirs.dtype)):
         return None
@@ -123,12 +133,14 @@ def _by_element(candidate: Node, reference: Node) -> float | None:
         wide = np.result_type(np.float32, *(x.dtype for x in (ours, theirs) if x.dtype.kind in "fc"))
         off = np.abs(ours.reshape(-1).astype(wide) - theirs.reshape(-1).astype(wide))
     off = np.where(np.isfinite(off), off, 0)
-    peak = float(off.max()) / mark.peak_noise
-    return max(rms(off) / mark.mean_noise if mark.mean_noise else 0.0, peak if peak > _OUTLIER else 0.0)
+    peak = float(off.max()) / fingerprint.peak_noise
+    return max(
+        rms(off) / fingerprint.mean_noise if fingerprint.mean_noise else 0.0, peak if peak > _OUTLIER else 0.0
+    )
 
 
 def _families(trail: Trail) -> dict[tuple[int, ...], _Family]:
     groups = collections.defaultdict(list)
     for node in trail.nodes:
-        groups[node.print.family].append(node)
+        groups[node.fingerprint.family].append(node)
     return {family: _Family(nodes) for family, nodes in groups.items()}

@@ -12,7 +12,7 @@ from ..comparison.trees import Path
 from ..engine.arithmetic import wide
 from ..engine.rules.rule import Kind
 from ..engine.rules.table import rule_of
-from ..engine.stepwise import Sighting, run_stepwise
+from ..engine.stepwise import SeenValue, run_stepwise
 from ..noise.estimate import rms
 from ..noise.samples import Sampler
 from ..noise.wide import in_float64
@@ -78,7 +78,7 @@ def _cancellations(program: Program, budget: Budget) -> dict[Op, float]:
     terms: dict[Op, float] = collections.defaultdict(float)
     results: dict[Op, float] = collections.defaultdict(float)
 
-    def size(seen: Sighting) -> float:
+    def size(seen: SeenValue) -> float:
         budget.spend()
         own = rms(seen.value) if is_inexact(seen.var.dtype) and seen.op and not seen.op.bodies else np.inf
         if seen.op and rule_of(seen.op).neutral == 0 and np.isfinite(min(own, *seen.parents)):
@@ -86,7 +86,7 @@ def _cancellations(program: Program, budget: Budget) -> dict[Op, float]:
             results[seen.op] += own
         return own
 
-    run_stepwise(program, wide(32), watch=size, with_kernels=True)
+    run_stepwise(program, wide(32), watch=size, use_numpy=True)
     return {op: terms[op] / result for op, result in results.items() if 0 < result < np.inf > terms[op]}
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..comparison.tolerances import is_inexact
 from ..engine.rules.table import rule_of
+from ..programs.program import Op
 from .matches import MATCH, Matcher, sigmas
 from .trail import Budget, Node, Trail, walk_back
 
@@ -26,18 +27,18 @@ _REWRITTEN_PRODUCTS = 2
 
 
 @dataclasses.dataclass(frozen=True)
-class Parting:
+class FirstDifference:
     """The first wrong value, the reference's value in its place, and the wrong values from there on."""
 
     candidate: Node
     reference: Node
     counterpart: Node | None  # What the wrong value should have been, where that is known.
-    wake: list[Node]
+    downstream: list[Node]
     permuted: bool = False
     frontier: tuple[Node, Node] | None = None  # On each side, the value just past the furthest agreement.
 
 
-def unmatched_walks(outputs: Sequence[list[Node]], matcher: Matcher, budget: Budget) -> list[list[Node]]:
+def find_unmatched(outputs: Sequence[list[Node]], matcher: Matcher, budget: Budget) -> list[list[Node]]:
     """For each run, the values that lead to its failing outputs and match nothing in the other run."""
     return [walk_back(nodes, functools.partial(_is_unmatched, matcher, budget)) for nodes in outputs]
 
@@ -47,20 +48,24 @@ def _is_unmatched(matcher: Matcher, budget: Budget, node: Node) -> bool:
     return not matcher.matches(node)
 
 
-def find(
+def find_first_difference(
     outputs: Sequence[list[Node]],
     walks: Sequence[list[Node]],
     candidate: Trail,
     matcher: Matcher,
     budget: Budget,
-) -> Parting | None:
+) -> FirstDifference | None:
     """None if the fault is too faint.
 
-    The failing `outputs` and their `unmatched_walks` are the candidate's and then the reference's.
+    The failing `outputs` and their `find_unmatched` are the candidate's and then the reference's.
     """
     (ours, theirs), (wrong, missing) = outputs, walks
     unmatched = functools.partial(_is_unmatched, matcher, budget)
-    if not wrong and sigmas(ours[0], theirs[0]) <= MATCH and ours[0].print.lies_as(theirs[0].print):
+    if (
+        not wrong
+        and sigmas(ours[0], theirs[0]) <= MATCH
+        and ours[0].fingerprint.has_same_order(theirs[0].fingerprint)
+    ):
         # The error has faded into the fingerprints' noise by the end, but may stand out nearer its source.
         wrong, missing = (
             [n for n in walk_back(side, lambda _: True) if unmatched(n)] for side in (ours, theirs)
@@ -69,29 +74,36 @@ def find(
             return None
     theirs_furthest = deepest_root(missing, set()) if missing else theirs[0]
     if not wrong:
-        parting = _from_matched_output(ours[0], theirs[0], missing, matcher)
-        return dataclasses.replace(parting, frontier=(ours[0], theirs_furthest))
+        difference = _from_matched_output(ours[0], theirs[0], missing, matcher)
+        return dataclasses.replace(difference, frontier=(ours[0], theirs_furthest))
     frontier = deepest_root(wrong, set()), theirs_furthest
     node, counterpart = _first_near_miss(wrong, matcher, budget)
     if node is not None and counterpart is not None:
         node, counterpart = _step_back(node, counterpart, matcher)
-    if node is None or counterpart is None or not _is_near(node, matcher) or _is_far_gone(node, unmatched):
+    if (
+        node is None
+        or counterpart is None
+        or not _is_near(node, matcher)
+        or _follows_gross_error(node, unmatched)
+    ):
         # A gross error resembles nothing, so the place is where agreement went furthest.
         region = wrong if node is None else walk_back([node], unmatched) or [node]
-        harmless = _harmless(candidate, wrong, unmatched)
+        harmless = _harmless_expressions(candidate, wrong, unmatched)
         harmless |= set(map(expression, filter(matcher.is_repeated, region)))
-        root = deepest_root(region, harmless, lambda x: _has_twin(x, missing, matcher))
+        root = deepest_root(region, harmless, lambda x: _has_counterpart(x, missing, matcher))
         node, counterpart = (
             root,
             _same_step(root, missing, matcher) or (counterpart if root is node else None),
         )
         if counterpart is not None:
             node, counterpart = _step_back(node, counterpart, matcher)
-    wake = descendants(node, wrong)
+    downstream = descendants(node, wrong)
     if counterpart is not None and (moved := _misplaced_operand(node, counterpart, matcher)):
-        return Parting(_first_misplaced(moved, matcher), counterpart, None, wake, True, frontier)
-    in_its_place = _in_its_place(node, counterpart, missing, matcher) or counterpart or theirs[0]
-    return Parting(node, in_its_place, counterpart, wake, False, frontier)
+        return FirstDifference(
+            _first_misplaced_value(moved, matcher), counterpart, None, downstream, True, frontier
+        )
+    reference_step = _reference_step(node, counterpart, missing, matcher) or counterpart or theirs[0]
+    return FirstDifference(node, reference_step, counterpart, downstream, False, frontier)
 
 
 def descendants(node: Node, nodes: Sequence[Node]) -> list[Node]:
@@ -107,11 +119,11 @@ def _is_near(node: Node, matcher: Matcher) -> bool:
     if nearest is None:
         return False
     # Among thousands of small values, one is always close by chance, so those must be far closer.
-    by_chance = node.print.family[0] <= 4 and nearest.node.name != node.name
+    by_chance = node.fingerprint.family[0] <= 4 and nearest.node.name != node.name
     return nearest.error < (NEAR / 100 if by_chance else NEAR)
 
 
-def _is_far_gone(node: Node, unmatched: Callable[[Node], bool]) -> bool:
+def _follows_gross_error(node: Node, unmatched: Callable[[Node], bool]) -> bool:
     """Whether a value lies behind several products in a row that match nothing, or a weight's wrong operand.
 
     A few huge elements, as language models have, can make a value look near long after a gross error.
@@ -128,7 +140,7 @@ def _is_far_gone(node: Node, unmatched: Callable[[Node], bool]) -> bool:
 
 
 def _first_near_miss(wrong: list[Node], matcher: Matcher, budget: Budget) -> tuple[Node | None, Node | None]:
-    faint: tuple[Node | None, Node | None] = None, None
+    unclear: tuple[Node | None, Node | None] = None, None
     for node in wrong:
         budget.spend()
         if _is_near(node, matcher) and (nearest := matcher.nearest(node)):
@@ -138,15 +150,20 @@ def _first_near_miss(wrong: list[Node], matcher: Matcher, budget: Budget) -> tup
                 continue  # A loop's values change slowly, so some other trip has one that is much like it.
             if nearest.sigmas >= _CLEAR:
                 return node, nearest.node
-            faint = faint if faint[0] else (node, nearest.node)
-    return faint
+            unclear = unclear if unclear[0] else (node, nearest.node)
+    return unclear
+
+
+def operand_orders(node: Node, op: Op) -> list[list[Node]]:
+    """Return each order in which a value's operands could correspond to those of `op`."""
+    return [node.parents, node.parents[::-1]] if rule_of(op).commutes else [node.parents]
 
 
 def _operand_pairs(ours: Node, theirs: Node) -> list[tuple[Node, Node]] | None:
     """For two like operations, the pairs of operands that differ."""
     if ours.op is None or ours.name != theirs.name or len(ours.parents) != len(theirs.parents):
         return None
-    orders = [theirs.parents, theirs.parents[::-1]][: 1 + rule_of(ours.op).commutes]
+    orders = operand_orders(theirs, ours.op)
     options = [
         [(a, b) for a, b in zip(ours.parents, order, strict=True) if sigmas(a, b) > MATCH] for order in orders
     ]
@@ -156,35 +173,35 @@ def _operand_pairs(ours: Node, theirs: Node) -> list[tuple[Node, Node]] | None:
 def _step_back(ours: Node, theirs: Node, matcher: Matcher) -> tuple[Node, Node]:
     """The earliest pair of like operations that differ, on the way back from these two."""
     steps = [(ours, theirs), *_steps_back(ours, theirs, matcher)]
-    sound = [_is_sound(node, matcher) for node, _ in steps]
-    if sound[-1] and not _picks_another(steps, matcher):
+    is_identical = [_has_identical_step(node, matcher) for node, _ in steps]
+    if is_identical[-1] and not _picks_wrong_input(steps, matcher):
         # The reference computes these values too, so the fault lies with the operation that reads them.
-        while len(steps) > 1 and sound[len(steps) - 1]:
+        while len(steps) > 1 and is_identical[len(steps) - 1]:
             steps.pop()
     return steps[-1]
 
 
-def _is_sound(node: Node, matcher: Matcher) -> bool:
+def _has_identical_step(node: Node, matcher: Matcher) -> bool:
     """Whether the reference does the same to the same operands."""
     return any(_operand_pairs(node, match) == [] for match in matcher.matches(node))
 
 
-def _picks_another(steps: list[tuple[Node, Node]], matcher: Matcher) -> bool:
+def _picks_wrong_input(steps: list[tuple[Node, Node]], matcher: Matcher) -> bool:
     """Whether the steps end at another argument, or part of an array, which only the wrong reader uses."""
     pairs = _operand_pairs(*steps[-1])
     if pairs is None or any(ours.op and is_inexact(ours.var.dtype) for ours, _ in pairs):
         return False
-    is_sound = functools.partial(_is_sound, matcher=matcher)
-    path = [node for node, _ in steps if is_sound(node)]
+    has_identical_step = functools.partial(_has_identical_step, matcher=matcher)
+    path = [node for node, _ in steps if has_identical_step(node)]
     readers = {reader for node in path for reader in matcher.readers[node]}
     # A reader that leads back to the path lies between its two ends.
     between = walk_back(path, lambda node: node.position >= path[-1].position)
-    return not any(map(is_sound, readers.difference(between)))
+    return not any(map(has_identical_step, readers.difference(between)))
 
 
 def _steps_back(ours: Node, theirs: Node, matcher: Matcher) -> Iterator[tuple[Node, Node]]:
     while pairs := _operand_pairs(ours, theirs):
-        alike = all(a.print.family[0] == b.print.family[0] for a, b in pairs)
+        alike = all(a.fingerprint.family[0] == b.fingerprint.family[0] for a, b in pairs)
         if not alike or (len(pairs) > 1 and any(a.name != b.name for a, b in pairs)):
             break
         # A constant has no line of its own, and a value that is right elsewhere was only misused here.
@@ -213,7 +230,9 @@ def expression(node: Node) -> object:
     return source, source and source.offset, node.name, node.is_backward
 
 
-def _harmless(candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], bool]) -> set[object]:
+def _harmless_expressions(
+    candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], bool]
+) -> set[object]:
     """Expressions whose values matched nothing and yet rejoined the reference, as in an earlier layer."""
     on_walk = set(wrong)
     rejoined = [node for node in candidate.nodes if node.op and not unmatched(node)]
@@ -223,7 +242,7 @@ def _harmless(candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], b
     return set(map(expression, detours))
 
 
-def _has_twin(node: Node, missing: list[Node], matcher: Matcher) -> bool:
+def _has_counterpart(node: Node, missing: list[Node], matcher: Matcher) -> bool:
     """Whether the reference takes the very same arrays to another result.
 
     One array has many uses, so there it must be by the same kind of operation. Two seldom meet twice.
@@ -234,8 +253,8 @@ def _has_twin(node: Node, missing: list[Node], matcher: Matcher) -> bool:
     operands = [set(matcher.matches(x)) for x in node.parents if x.var.size > 1]
     if node.is_exact or not operands:
         return False
-    is_meeting = len(operands) > 1 and operands[0].isdisjoint(operands[1])
-    alike = (other for other in missing if is_meeting or other.name == node.name)
+    combines_two = len(operands) > 1 and operands[0].isdisjoint(operands[1])
+    alike = (other for other in missing if combines_two or other.name == node.name)
     return any(all(not matches.isdisjoint(other.parents) for matches in operands) for other in alike)
 
 
@@ -260,16 +279,19 @@ def deepest_root(
     roots = list(filter(is_plainly_wrong, roots)) or roots
     # A cast or a reshape on the way makes a value a step or two deeper, and no more suspect.
     deepest = max(root.depth for root in roots)
-    found = next(root for root in roots if root.depth >= deepest - 2 * (deepest > 3))
+    slack = 2 if deepest > 3 else 0
+    found = next(root for root in roots if root.depth >= deepest - slack)
     # A wrong value may be computed twice, as a mean is by `mean` and then by `var`.
     return next(x for x in region if x is found or (x.name == found.name and _are_equal(x, found)))
 
 
 def _are_equal(one: Node, other: Node) -> bool:
-    return one.print.family == other.print.family and bool((one.print.bins == other.print.bins).all())
+    return one.fingerprint.family == other.fingerprint.family and bool(
+        (one.fingerprint.bins == other.fingerprint.bins).all()
+    )
 
 
-def rewritten_stretch(node: Node, matcher: Matcher) -> list[Node]:
+def unmatched_ancestors(node: Node, matcher: Matcher) -> list[Node]:
     """The values on the way to this one that stand nowhere in the other run, and so could not be checked."""
     return [x for x in walk_back([node], lambda x: not matcher.matches(x)) if x.op and not x.is_copied]
 
@@ -284,15 +306,20 @@ def _same_step(node: Node, missing: list[Node], matcher: Matcher) -> Node | None
     steps = [other for other in missing if other.name == node.name and not operands.isdisjoint(other.parents)]
     alike = (other for other in missing if expression(other) == expression(node))
     steps = steps or [other for other in alike if _on_one_trip(node, other)]
-    sizes = [parent.print.family[0] for parent in node.parents]
+    sizes = [parent.fingerprint.family[0] for parent in node.parents]
     return max(
         steps,
-        key=lambda other: ([p.print.family[0] for p in other.parents] == sizes, _is_parallel(node, other)),
+        key=lambda other: (
+            [p.fingerprint.family[0] for p in other.parents] == sizes,
+            _is_parallel(node, other),
+        ),
         default=None,
     )
 
 
-def _in_its_place(node: Node, counterpart: Node | None, missing: list[Node], matcher: Matcher) -> Node | None:
+def _reference_step(
+    node: Node, counterpart: Node | None, missing: list[Node], matcher: Matcher
+) -> Node | None:
     """What the reference does at this point."""
     if counterpart is not None and (counterpart in missing or _is_parallel(node, counterpart)):
         return counterpart
@@ -320,23 +347,27 @@ def _misplaced_operand(ours: Node, theirs: Node, matcher: Matcher) -> Node | Non
     pairs = [
         (a, b) for a, b in pairs if a.var.shape == b.var.shape or sorted(a.var.shape) != sorted(b.var.shape)
     ]
-    moved = [a for a, b in pairs if a.op and sigmas(a, b) <= MATCH and not a.print.lies_as(b.print)]
+    moved = [
+        a
+        for a, b in pairs
+        if a.op and sigmas(a, b) <= MATCH and not a.fingerprint.has_same_order(b.fingerprint)
+    ]
     return max(moved, key=lambda node: node.depth, default=None)
 
 
-def _first_misplaced(node: Node, matcher: Matcher) -> Node:
+def _first_misplaced_value(node: Node, matcher: Matcher) -> Node:
     misplaced = walk_back([node], lambda n: bool(matcher.matches(n)) and not matcher.in_place(n))
     return deepest_root(misplaced, set()) if misplaced else node
 
 
-def _from_matched_output(ours: Node, theirs: Node, missing: list[Node], matcher: Matcher) -> Parting:
+def _from_matched_output(ours: Node, theirs: Node, missing: list[Node], matcher: Matcher) -> FirstDifference:
     """The output stands somewhere in the reference: it is permuted, or it is an earlier value."""
-    if sigmas(ours, theirs) <= MATCH and not ours.print.lies_as(theirs.print):
-        return Parting(_first_misplaced(ours, matcher), theirs, None, [], permuted=True)
-    if not _is_sound(ours, matcher):
+    if sigmas(ours, theirs) <= MATCH and not ours.fingerprint.has_same_order(theirs.fingerprint):
+        return FirstDifference(_first_misplaced_value(ours, matcher), theirs, None, [], permuted=True)
+    if not _has_identical_step(ours, matcher):
         # Its last operations changed nothing, as with a factor of one, where the reference's did.
         ours, theirs = _step_back(ours, theirs, matcher)
-    return Parting(ours, _in_its_place(ours, None, missing, matcher) or theirs, theirs, [ours])
+    return FirstDifference(ours, _reference_step(ours, None, missing, matcher) or theirs, theirs, [ours])
 
 
 class Blame(NamedTuple):
@@ -346,23 +377,25 @@ class Blame(NamedTuple):
     places: tuple[Node, ...]
 
 
-def misplaced_stop(parting: Parting, candidate: Trail, reference: Trail, matcher: Matcher) -> Blame | None:
+def find_misplaced_stop(
+    difference: FirstDifference, candidate: Trail, reference: Trail, matcher: Matcher
+) -> Blame | None:
     """The `stop_gradient` on one side only that explains a parting in the backward pass, if one does.
 
     A stop changes no value where it stands, so the search passes it by.
     """
-    node = parting.candidate
-    if node.op is None or parting.permuted:
+    node = difference.candidate
+    if node.op is None or difference.permuted:
         return None
     # What an extra term needs is worked out in the forward pass, where it resembles nothing.
-    if not (node.op.is_backward or ("jvp(" in node.op.scope and parting.counterpart is None)):
+    if not (node.op.is_backward or ("jvp(" in node.op.scope and difference.counterpart is None)):
         return None
     # Where all that went into the first wrong value is right, a whole term is missing or extra.
     if not all(matcher.matches(parent) for parent in node.parents):
         return None
     if extra := _lone_stops(candidate, matcher):
         summary = "They part where the candidate stops a gradient that the reference lets through"
-        return Blame(summary, (extra[-1], parting.reference))
+        return Blame(summary, (extra[-1], difference.reference))
     if lacking := _lone_stops(reference, matcher):
         summary = "They part where the candidate lets through a gradient that the reference stops"
         return Blame(summary, (node, lacking[-1]))

@@ -17,24 +17,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..comparison.host import Keys, to_host
-from ..comparison.marks import Catalogue
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
+from ..comparison.weight_hashes import Catalogue
 from ..comparison.where import aligned_with
 from ..engine.arithmetic import Arithmetic
 from ..engine.facts import maxima
 from ..engine.lanes import Lane, Mode, seeds
 from ..engine.rules.table import is_exact, is_exact_or_cast
 from ..engine.rules.widths import unit_roundoff
-from ..engine.stepwise import Sighting, Trip, run_stepwise
+from ..engine.stepwise import SeenValue, Trip, run_stepwise
 from ..noise.samples import COARSE_GAIN, FINE_GAIN
 from ..programs.program import Op, Program, Var
 from ..programs.source import Source
-from .fingerprints import Fingerprint, fingerprint, masks_as_infinite
-from .uses import Weighing, WeightUse
+from .fingerprints import Fingerprint, fingerprint_of, masks_as_infinite
+from .uses import WeightTracker, WeightUse
 
 # The noisy lanes beside the clean one. Fingerprints pool the noise of many elements, so a few are enough.
-_TWINS = 4
+_NOISY_LANES = 4
 # A node and its fingerprint's three arrays of 32 numbers take about this much.
 _NODE_BYTES = 2048
 
@@ -61,7 +61,7 @@ class Budget:
         if self._spent > self.megabytes * 2**20:
             raise OverBudget(f"it took over {self.megabytes:g} MB; raise locate_megabytes in [tool.parity]")
 
-    def spares(self, size: int) -> bool:
+    def try_spend(self, size: int) -> bool:
         """Account for `size` bytes that only sharpen the answer, while half of the memory is left."""
         if not self.keeps_values or self._spent + size > self.megabytes * 2**19:
             return False
@@ -77,11 +77,11 @@ class Node:
     var: Var
     parents: list["Node"]
     trips: tuple[Trip, ...]
-    print: Fingerprint
+    fingerprint: Fingerprint
     is_copied: bool  # It only moves inputs and constants, as a slice of the weights does.
     position: int  # In the order of the run.
     depth: int  # The length of the longest path to it from an input.
-    kept: np.ndarray | None  # The value itself, while the budget has room.
+    value: np.ndarray | None  # The value itself, while the budget has room.
     uses: tuple[WeightUse, ...] = ()  # The weights that its operation reads.
     is_weight: bool = False  # Whether it holds values of a checkpoint.
 
@@ -110,7 +110,8 @@ class Trail:
     # Each `stop_gradient`, except that on the maximum which a softmax subtracts to stay in range.
     stops: list[Node]
     catalogue: Catalogue  # The weights that its nodes' uses refer to.
-    whole: int | None = None  # For a trail from a pin: before this position, no value is left out.
+    # For a trail from a pin, the position before which no value is left out.
+    complete_until: int | None = None
 
 
 def trail_of(
@@ -123,9 +124,9 @@ def trail_of(
     nodes: list[Node] = []
     noise = arithmetic.noise
     operands = {var for op in program.block.walk() if not is_exact_or_cast(op) for var in op.inputs}
-    weighing = Weighing(catalogue, operands)
+    tracker = WeightTracker(catalogue, operands)
 
-    def note(seen: Sighting) -> Node:
+    def record_value(seen: SeenValue) -> Node:
         budget.spend(_NODE_BYTES)
         op, var, host = seen.op, seen.var, to_host(seen.value)
         array = host.data if isinstance(host, Keys) else host
@@ -133,38 +134,50 @@ def trail_of(
         # Inputs and a scan's rows are mostly weights, which hold no mask and would take long to search.
         if op is not None and op.name != "scan":
             array = masks_as_infinite(array)
-        twins = seen.twins if is_inexact(array.dtype) else ()
+        noisy_values = seen.noisy_values if is_inexact(array.dtype) else ()
         if (mask := _mask_for(array, program.masks)) is not None:
-            array, twins = np.where(mask, array, array.dtype.type(0)), [np.where(mask, x, 0) for x in twins]
+            array, noisy_values = (
+                np.where(mask, array, array.dtype.type(0)),
+                [np.where(mask, x, 0) for x in noisy_values],
+            )
         is_coarse = noise is not None and var in noise.facts.coarse
         dtype = var.dtype if is_coarse else array.dtype
         unit = min(unit_roundoff(dtype), noise.coarsest if noise else math.inf) if is_inexact(dtype) else 0.0
-        mark = fingerprint(array, unit, twins, COARSE_GAIN if is_coarse else FINE_GAIN, is_copied, for_pin)
-        keep = not mark.is_checksum and (op is None or budget.spares(array.nbytes))
+        fingerprint = fingerprint_of(
+            array, unit, noisy_values, COARSE_GAIN if is_coarse else FINE_GAIN, is_copied, for_pin
+        )
+        keep = not fingerprint.is_checksum and (op is None or budget.try_spend(array.nbytes))
         depth = 1 + max((parent.depth for parent in seen.parents), default=-1)
-        kept = (array.copy() if len(twins) else array) if keep else None  # A view would keep the twins too.
-        nodes.append(Node(op, var, seen.parents, seen.trips, mark, is_copied, len(nodes), depth, kept))
-        if catalogue.marks and is_copied:
-            nodes[-1].is_weight = weighing.note_copy(nodes[-1], op, var, host, seen.parents, mark)
-        elif catalogue.marks and op and not op.bodies:
-            nodes[-1].uses = weighing.uses(op, seen.parents)
+        kept = (
+            (array.copy() if len(noisy_values) else array) if keep else None
+        )  # A view would keep the twins too.
+        nodes.append(Node(op, var, seen.parents, seen.trips, fingerprint, is_copied, len(nodes), depth, kept))
+        if catalogue.hashes and is_copied:
+            nodes[-1].is_weight = tracker.note_copy(nodes[-1], op, var, host, seen.parents, fingerprint)
+        elif catalogue.hashes and op and not op.bodies:
+            nodes[-1].uses = tracker.uses(op, seen.parents)
         return nodes[-1]
 
     lane = None
     if noise:
         # Lane 0 is clean. The twins take its decisions, so that their values stay comparable with it.
-        is_twin = np.arange(_TWINS + 1, dtype=np.float32).clip(max=1)
-        modes = np.outer(is_twin, np.full(len(noise.decisions), Mode.REPLAY)).astype(np.int8)
-        lane = Lane(seeds(0, _TWINS + 1), is_twin * FINE_GAIN, is_twin * COARSE_GAIN, modes)
+        is_noisy = np.arange(_NOISY_LANES + 1, dtype=np.float32).clip(max=1)
+        modes = np.outer(is_noisy, np.full(len(noise.decisions), Mode.REPLAY)).astype(np.int8)
+        lane = Lane(seeds(0, _NOISY_LANES + 1), is_noisy * FINE_GAIN, is_noisy * COARSE_GAIN, modes)
     with np.errstate(all="ignore"):
         outputs = dict(
-            zip(program.names, run_stepwise(program, arithmetic, lane, note, with_kernels=True), strict=True)
+            zip(
+                program.names,
+                run_stepwise(program, arithmetic, lane, record_value, use_numpy=True),
+                strict=True,
+            )
         )
-    marks, values = ({path: getattr(x, part) for path, x in outputs.items()} for part in ("mark", "value"))
+    output_nodes = {path: output.annotation for path, output in outputs.items()}
+    values = {path: output.value for path, output in outputs.items()}
     shifts = maxima(program.block)
     stops = [node for node in nodes if node.name == "stop_gradient" and node.var not in shifts]
     return Trail(
-        nodes, marks, values, bool(noise and noise.facts.coarse), _iterations(nodes), stops, catalogue
+        nodes, output_nodes, values, bool(noise and noise.facts.coarse), _iterations(nodes), stops, catalogue
     )
 
 
@@ -257,14 +270,14 @@ def _python_trips(header: Source, ops: list[Op]) -> dict[Op, Iteration]:
 
 
 def _loop_around(line: Source) -> Source | None:
-    for first, last in _loops("".join(linecache.getlines(line.file))):
+    for first, last in _loop_spans("".join(linecache.getlines(line.file))):
         if first <= line.line <= last:
             return Source(line.file, first, linecache.getline(line.file, first).strip())
     return None
 
 
 @functools.lru_cache(maxsize=32)
-def _loops(code: str) -> list[tuple[int, int]]:
+def _loop_spans(code: str) -> list[tuple[int, int]]:
     """The first and last lines of each loop statement, outermost first."""
     try:
         statements = ast.walk(ast.parse(code))

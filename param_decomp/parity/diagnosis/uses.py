@@ -7,16 +7,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..comparison.marks import Catalogue, Find
 from ..comparison.tolerances import is_inexact
+from ..comparison.weight_hashes import Catalogue, WeightMatch
 from ..programs.moves import LAYOUT_CHANGES
 from ..programs.program import Op, Var
 from .fingerprints import Fingerprint
 
 # The axes of a weight whose layout is not known.
-_UNPLACED = {-1: -1}
+_UNKNOWN_AXES = {-1: -1}
 
-_known: weakref.WeakKeyDictionary[Catalogue, dict[Hashable, list[Find]]] = weakref.WeakKeyDictionary()
+_lookups: weakref.WeakKeyDictionary[Catalogue, dict[Hashable, list[WeightMatch]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class WeightUse(msgspec.Struct, frozen=True, array_like=True):
@@ -31,39 +33,50 @@ class WeightUse(msgspec.Struct, frozen=True, array_like=True):
     is_broken_up: bool = False
 
 
-class Weighing:
+class WeightTracker:
     """Follows the weights through the operations of one run that only move them."""
 
     def __init__(self, catalogue: Catalogue, operands: set[Var]) -> None:
         """`operands` are the values that something computes with."""
         self._catalogue, self._operands = catalogue, operands
-        self._finds: dict[Any, tuple[Var, list[Find]]] = {}
+        self._matches: dict[Any, tuple[Var, list[WeightMatch]]] = {}
 
     def note_copy(
-        self, node: Any, op: Op | None, var: Var, value: np.ndarray, parents: Sequence[Any], mark: Fingerprint
+        self,
+        node: Any,
+        op: Op | None,
+        var: Var,
+        value: np.ndarray,
+        parents: Sequence[Any],
+        fingerprint: Fingerprint,
     ) -> bool:
         """Whether a value that is only moved from the inputs holds weights. The nodes serve as keys."""
         if not is_inexact(var.dtype) or var.size < 2:
             return False
-        earlier = [find for parent in parents if parent in self._finds for find in self._finds[parent][1]]
-        is_placed = not any(-1 in find.axes.values() for find in earlier)
-        if op is not None and op.name == "transpose" and is_placed:
+        earlier = [
+            match for parent in parents if parent in self._matches for match in self._matches[parent][1]
+        ]
+        has_known_axes = not any(-1 in match.axes.values() for match in earlier)
+        if op is not None and op.name == "transpose" and has_known_axes:
             order = op.params["permutation"]
-            finds = [x._replace(axes={own: order.index(at) for own, at in x.axes.items()}) for x in earlier]
+            matches = [x._replace(axes={own: order.index(at) for own, at in x.axes.items()}) for x in earlier]
         elif op is not None and op.name in LAYOUT_CHANGES and var not in self._operands:
-            finds = [find._replace(axes=_UNPLACED) for find in earlier]
+            matches = [match._replace(axes=_UNKNOWN_AXES) for match in earlier]
         else:
-            finds = self._looked_up(value, mark)
+            matches = self._look_up(value, fingerprint)
             # A few rows of a table are too few to be found. A row of a stack may be any array.
-            size = sum(self._finds[parent][0].size for parent in parents if parent in self._finds)
-            if not finds and len(earlier) == 1 and size < 2 * self._catalogue.marks[earlier[0].name].size:
-                finds = [earlier[0]._replace(axes=_UNPLACED)]
-        self._finds[node] = var, finds
-        return bool(finds)
+            size = sum(self._matches[parent][0].size for parent in parents if parent in self._matches)
+            if not matches and len(earlier) == 1 and size < 2 * self._catalogue.hashes[earlier[0].name].size:
+                matches = [earlier[0]._replace(axes=_UNKNOWN_AXES)]
+        self._matches[node] = var, matches
+        return bool(matches)
 
-    def _looked_up(self, value: np.ndarray, mark: Fingerprint) -> list[Find]:
+    def _look_up(self, value: np.ndarray, fingerprint: Fingerprint) -> list[WeightMatch]:
         """Both runs hold the largest tables in one layout, and those take longest to look up."""
-        known, key = _known.setdefault(self._catalogue, {}), (value.shape, *mark.bins, *mark.order)
+        known, key = (
+            _lookups.setdefault(self._catalogue, {}),
+            (value.shape, *fingerprint.bins, *fingerprint.order),
+        )
         if key not in known:
             known[key] = self._catalogue.find(value)
         return known[key]
@@ -71,14 +84,14 @@ class Weighing:
     def uses(self, op: Op, parents: Sequence[Any]) -> tuple[WeightUse, ...]:
         """What an operation that computes reads."""
         uses = []
-        for i, (var, finds) in ((i, self._finds[x]) for i, x in enumerate(parents) if x in self._finds):
+        for i, (var, matches) in ((i, self._matches[x]) for i, x in enumerate(parents) if x in self._matches):
             roles = _roles(op, i)
-            for find in finds:
-                marks = self._catalogue.marks[find.name]
-                is_matrix = bool(roles) and not marks.is_vector
-                own = {axis: roles[at] for axis, at in find.axes.items() if is_matrix and at in roles}
-                uses.append(WeightUse(find.name, marks.size, own, is_matrix and not find.axes))
-            uses += [] if finds else [WeightUse("", var.size)]
+            for match in matches:
+                hashes = self._catalogue.hashes[match.name]
+                is_matrix = bool(roles) and not hashes.is_vector
+                own = {axis: roles[at] for axis, at in match.axes.items() if is_matrix and at in roles}
+                uses.append(WeightUse(match.name, hashes.size, own, is_matrix and not match.axes))
+            uses += [] if matches else [WeightUse("", var.size)]
         return tuple(uses)
 
 

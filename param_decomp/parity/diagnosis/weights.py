@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .fingerprints import fingerprint
+from .fingerprints import fingerprint_of
 from .matches import Matcher
-from .search import Parting
+from .search import FirstDifference
 from .trail import Node, Trail, walk_back
 from .uses import WeightUse
 
@@ -27,33 +27,44 @@ class WrongWeight(NamedTuple):
     reference: Node
 
 
-def wrong_weight(
-    trails: Sequence[Trail], walks: Sequence[list[Node]], parting: Parting, matcher: Matcher
+def find_wrong_weight(
+    trails: Sequence[Trail], walks: Sequence[list[Node]], difference: FirstDifference, matcher: Matcher
 ) -> WrongWeight | None:
-    """`trails` and their `unmatched_walks` are the candidate's and then the reference's."""
+    """`trails` and their `find_unmatched` are the candidate's and then the reference's."""
     if not any(use.name for node in trails[0].nodes for use in node.uses):
         return None
-    inquiry = _WeightInquiry(trails, walks, parting, matcher)
-    return inquiry.misread() or inquiry.replaced() or inquiry.exchanged() or inquiry.crossed()
+    search = _WeightSearch(trails, walks, difference, matcher)
+    return (
+        search.find_wrong_axes()
+        or search.find_replacement()
+        or search.find_swap()
+        or search.find_transposed_product()
+    )
 
 
-class _WeightInquiry:
+class _WeightSearch:
     """`walks` are the values of each run that lead to the failure and match nothing in the other."""
 
     def __init__(
-        self, trails: Sequence[Trail], walks: Sequence[list[Node]], parting: Parting, matcher: Matcher
+        self,
+        trails: Sequence[Trail],
+        walks: Sequence[list[Node]],
+        difference: FirstDifference,
+        matcher: Matcher,
     ) -> None:
-        self.trails, self.walks, self.parting, self.matcher = trails, walks, parting, matcher
-        self.sizes = {name: marks.size for name, marks in trails[1].catalogue.marks.items()}
+        self.trails, self.walks, self.difference, self.matcher = trails, walks, difference, matcher
+        self.sizes = {name: hashes.size for name, hashes in trails[1].catalogue.hashes.items()}
         self.ours, self.theirs = (_first_uses(walk) for walk in walks)
         self.counts = [collections.Counter(use.name for _, use in _uses(trail.nodes)) for trail in trails]
 
-    def misread(self) -> WrongWeight | None:
+    def find_wrong_axes(self) -> WrongWeight | None:
         """The right weight, with its axes in other roles than in the reference."""
         for name in (name for name in self.ours if name in self.theirs):
-            if fault := self._misreading(name, self.ours[name][1]):
+            if fault := self._describe_wrong_axes(name, self.ours[name][1]):
                 later = {
-                    use.name for _, use in _uses(self.trails[0].nodes) if self._misreading(use.name, use)
+                    use.name
+                    for _, use in _uses(self.trails[0].nodes)
+                    if self._describe_wrong_axes(use.name, use)
                 }
                 others = f", as are {len(later) - 1} more weights" if len(later) > 2 else ""
                 return WrongWeight(
@@ -61,7 +72,7 @@ class _WeightInquiry:
                 )
         return None
 
-    def _misreading(self, name: str, use: WeightUse) -> str | None:
+    def _describe_wrong_axes(self, name: str, use: WeightUse) -> str | None:
         wanted = [other for _, other in _uses(self.trails[1].nodes) if other.name == name and other.roles]
         if use.is_broken_up and wanted:
             return "reshaped where it should be transposed: its rows and columns are broken up"
@@ -70,7 +81,7 @@ class _WeightInquiry:
         )
         return "used transposed" if wanted and not any(agree) else None
 
-    def replaced(self) -> WrongWeight | None:
+    def find_replacement(self) -> WrongWeight | None:
         """Another array in a weight's place, or none."""
         ours, theirs = self.counts
         overused = {use.name: (node, use) for node, use in reversed(list(_uses(self.trails[0].nodes)))}
@@ -83,14 +94,18 @@ class _WeightInquiry:
                 if _has_data(self.ours[other][0]) != _has_data(place):
                     continue  # It only prepares a weight, which may be for any layer.
                 if ours[name] or other in overused or self._reads_alike(self.ours[other][0], place):
-                    return WrongWeight(name, self._in_place_of(name, other), self.ours[other][0], place)
+                    return WrongWeight(
+                        name, self._describe_replacement(name, other), self.ours[other][0], place
+                    )
             if ours[name]:
                 continue
             if others := [
-                x for x in overused if x in alike and overused[x][0].depth <= self.parting.candidate.depth
+                x for x in overused if x in alike and overused[x][0].depth <= self.difference.candidate.depth
             ]:
-                return WrongWeight(name, self._in_place_of(name, others[-1]), self.parting.candidate, place)
-            if found := self._absent(name, place):
+                return WrongWeight(
+                    name, self._describe_replacement(name, others[-1]), self.difference.candidate, place
+                )
+            if found := self._find_absence(name, place):
                 return found
         return None
 
@@ -99,14 +114,14 @@ class _WeightInquiry:
         operands = {match for x in ours.parents if not x.is_copied for match in self.matcher.matches(x)}
         return ours.name == theirs.name and not operands.isdisjoint(theirs.parents)
 
-    def _in_place_of(self, name: str, other: str) -> str:
+    def _describe_replacement(self, name: str, other: str) -> str:
         if _without_numbers(name) == _without_numbers(other):
             return f"{name} is taken from the wrong layer: the port uses {other} in its place"
         if self.counts[0][name]:
             return f"{name} and {other} are swapped"
         return f"{name} is never loaded, or never used: the port uses {other} in its place"
 
-    def _absent(self, name: str, place: Node) -> WrongWeight | None:
+    def _find_absence(self, name: str, place: Node) -> WrongWeight | None:
         """A loader may fold or rescale weights on purpose, and then most are absent and many harmlessly."""
         missing = set(self.walks[1])
         is_usual = any(
@@ -114,36 +129,38 @@ class _WeightInquiry:
         )
         if is_usual and not all(self.matcher.matches(x) or x.is_copied for x in place.parents):
             return None
-        if is_usual and not any(use.name == "" for use in self.parting.candidate.uses):
+        if is_usual and not any(use.name == "" for use in self.difference.candidate.uses):
             return None
-        strangers = [
+        unknown_readers = [
             x for x in self.trails[0].nodes for use in x.uses if use == WeightUse("", self.sizes[name])
         ]
-        if stranger := next((x for x in strangers if x.name == place.name and x in self.walks[0]), None):
+        if reader := next((x for x in unknown_readers if x.name == place.name and x in self.walks[0]), None):
             sentence = (
                 f"{name} is never loaded, or is changed on the way: the port has other values in its place"
             )
-            return WrongWeight(name, sentence, stranger, place)
-        sentence = f"{name} is never used by the port" + ", or never loaded" * bool(strangers)
-        return WrongWeight(name, sentence, self.parting.candidate, place)
+            return WrongWeight(name, sentence, reader, place)
+        sentence = f"{name} is never used by the port"
+        if unknown_readers:
+            sentence += ", or never loaded"
+        return WrongWeight(name, sentence, self.difference.candidate, place)
 
-    def exchanged(self) -> WrongWeight | None:
+    def find_swap(self) -> WrongWeight | None:
         """Two weights that read the same value, as a gate and its input do. Both results are then right."""
-        lineages = [_lineages(trail) for trail in self.trails]
+        upstream = [_upstream_weights(trail) for trail in self.trails]
         firsts = []
         for side in (0, 1):
-            others = {lineages[1 - side][node] for node in self.walks[1 - side] if not node.is_exact}
-            own = (x for x in self.walks[side] if not x.is_exact and lineages[side][x] not in others)
+            others = {upstream[1 - side][node] for node in self.walks[1 - side] if not node.is_exact}
+            own = (x for x in self.walks[side] if not x.is_exact and upstream[side][x] not in others)
             firsts.append(next(own, None))
         ours, theirs = firsts
         if ours is None or theirs is None or ours.position > self._first_use_position():
             return None
-        return self._swap(lineages[1][theirs], lineages[0][ours], "are swapped", ours, theirs)
+        return self._describe_swap(upstream[1][theirs], upstream[0][ours], "are swapped", ours, theirs)
 
     def _first_use_position(self) -> float:
         return min((node.position for node, _ in self.ours.values()), default=np.inf)
 
-    def crossed(self) -> WrongWeight | None:
+    def find_transposed_product(self) -> WrongWeight | None:
         """Queries for keys leave every score right, but transposed."""
         roots = [x for x in self.walks[0] if x.position <= self._first_use_position()]
         node = next(
@@ -153,26 +170,30 @@ class _WeightInquiry:
         product = next((x for x in reversed(earlier) if x.name == "dot_general" and not x.uses), None)
         if node is None or product is None:
             return None
-        lineages = _lineages(self.trails[0])
-        one, other = (lineages[x] for x in product.parents)
+        upstream = _upstream_weights(self.trails[0])
+        one, other = (upstream[x] for x in product.parents)
         how = "are swapped, or the product of their results is transposed"
         theirs = self.matcher.matches(node)[0]
         if one and one == other:  # Both come from one fused matrix.
             before = walk_back([product], lambda _: True)[::-1]
             if name := next((use.name for x, use in _uses(before) if x.name == "dot_general"), None):
                 return WrongWeight(name, f"{name} has two parts that {how}", product, theirs)
-        return self._swap(one, other, how, product, theirs)
+        return self._describe_swap(one, other, how, product, theirs)
 
     def _is_transposed(self, node: Node) -> bool:
         matches = self.matcher.matches(node)
-        if node.kept is None or node.kept.ndim < 2 or node.is_copied or not matches:
+        if node.value is None or node.value.ndim < 2 or node.is_copied or not matches:
             return False
-        turned = fingerprint(node.kept.swapaxes(-1, -2), 0.0, (), 1.0, False)
+        transposed = fingerprint_of(node.value.swapaxes(-1, -2), 0.0, (), 1.0, False)
         like = [x for x in matches if x.var.shape[-2:] == node.var.shape[-2:] and not x.is_copied]
         is_square = node.var.shape[-1] == node.var.shape[-2]
-        return is_square and not self.matcher.in_place(node) and any(turned.lies_as(x.print) for x in like)
+        return (
+            is_square
+            and not self.matcher.in_place(node)
+            and any(transposed.has_same_order(x.fingerprint) for x in like)
+        )
 
-    def _swap(
+    def _describe_swap(
         self, wanted: frozenset[str], found: frozenset[str], how: str, ours: Node, theirs: Node
     ) -> WrongWeight | None:
         sides = [
@@ -204,14 +225,14 @@ def _first_uses(walk: list[Node]) -> dict[str, tuple[Node, WeightUse]]:
     return dict(sorted(found.items(), key=lambda item: item[1][0].position))
 
 
-def _lineages(trail: Trail) -> Mapping[Node, frozenset[str]]:
+def _upstream_weights(trail: Trail) -> Mapping[Node, frozenset[str]]:
     """For each value, all the weights that went into it."""
-    lineages: dict[Node, frozenset[str]] = {}
+    upstream: dict[Node, frozenset[str]] = {}
     for node in trail.nodes:
-        sets = sorted((lineages[parent] for parent in node.parents), key=len) or [frozenset()]
+        sets = sorted((upstream[parent] for parent in node.parents), key=len) or [frozenset()]
         more = {use.name for _, use in _uses([node])}.union(*sets[:-1])
-        lineages[node] = sets[-1] if more <= sets[-1] else sets[-1] | more
-    return lineages
+        upstream[node] = sets[-1] if more <= sets[-1] else sets[-1] | more
+    return upstream
 
 
 def _without_numbers(name: str) -> str:

@@ -14,10 +14,10 @@ from .rules.rule import Kind
 from .rules.table import kind_of, rule_of
 from .rules.widths import TO_FLOAT32, TO_FLOAT64, Widths, names_algorithm
 
-Edit = Callable[[Op, Compute, list[Any], Any], Sequence[Any]]
+Override = Callable[[Op, Compute, list[Any], Any], Sequence[Any]]
 """What an arithmetic does to one operation: given how to compute it, its operands and a dial, its results.
 
-An edit is a hashable value that is fixed before the run. Its dial holds whatever changes between runs.
+An edit is a hashable value that is fixed before the run. Its dial holds whatever overridess between runs.
 """
 
 
@@ -42,24 +42,26 @@ class Arithmetic:
     def widths(self) -> Widths:
         return {0: {}, 32: TO_FLOAT32, 64: TO_FLOAT64}[self.bits]
 
-    def held(self, value: Any) -> Any:
+    def widen(self, value: Any) -> Any:
         """A value in the dtype that this arithmetic holds it in."""
         dtype = self.widths.get(getattr(value, "dtype", None))
         return value if dtype is None else value.astype(dtype)
 
-    def edit(self, op: Op) -> Edit | None:
-        change = self.noise or self.faults or self.simulation
-        return change.edit(op) if change else None
+    def override_for(self, op: Op) -> Override | None:
+        overrides = self.noise or self.faults or self.simulation
+        return overrides.override_for(op) if overrides else None
 
-    def dial(self, op: Op, controls: Any) -> Any:
-        change = self.noise or self.faults or self.simulation
-        return change.dial(op, controls) if change else None
+    def controls_for(self, op: Op, controls: Any) -> Any:
+        overrides = self.noise or self.faults or self.simulation
+        return overrides.controls_for(op, controls) if overrides else None
 
-    def apply(self, op: Op, edit: Edit | None, operands: Sequence[Any], dial: Any) -> Sequence[Any]:
+    def apply(
+        self, op: Op, override: Override | None, operands: Sequence[Any], op_controls: Any
+    ) -> Sequence[Any]:
         """The results of an operation that is not control flow."""
-        compute, held = functools.partial(self._computed, op), [self.held(x) for x in operands]
+        compute, values = functools.partial(self._compute, op), [self.widen(x) for x in operands]
         with op.primitive.context():
-            return edit(op, compute, held, dial) if edit else compute(held)
+            return override(op, compute, values, op_controls) if override else compute(values)
 
     def can_widen(self, op: Op) -> bool:
         """False for an operation without a rule, which must run on the narrow floats it was traced for."""
@@ -70,10 +72,10 @@ class Arithmetic:
         is_narrow = any(var.dtype in widths for var in (*op.inputs, *op.outputs))
         return is_narrow or bool(self.bits and names_algorithm(op))
 
-    def _computed(self, op: Op, operands: Sequence[Any]) -> list[Any]:
+    def _compute(self, op: Op, operands: Sequence[Any]) -> list[Any]:
         if not (self.widens(op) or (self.bits and rule_of(op).on_matrix_unit)):
             return op.primitive(operands, op.params)
-        return [self.held(result) for result in rule_of(op).widen(op, operands, self.widths)]
+        return [self.widen(result) for result in rule_of(op).widen(op, operands, self.widths)]
 
 
 PLAIN = Arithmetic()

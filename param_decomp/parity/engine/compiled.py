@@ -19,19 +19,19 @@ from ..programs.program import Block, Op, Program, Var
 from ..progress import advance, stage, waited_for
 from .arithmetic import Arithmetic
 from .host import default_device, host_for
-from .interpreter import Interpreter, branch_for_platform, own_settings
-from .lanes import clean
+from .interpreter import Interpreter, branch_for_platform, engine_settings
+from .lanes import lane_zero
 
 # jaxlib 0.10.2 miscompiles some batched reductions in its YNN fusions. A run that is meant to catch that
 # in the reference cannot use them.
-_DISTRUSTFUL = (("xla_cpu_experimental_ynn_fusion_type", ""),)
+_NO_YNN_FUSIONS = (("xla_cpu_experimental_ynn_fusion_type", ""),)
 # These halve the time to compile, and cost little when the program runs.
-_BRISK = (("xla_cpu_use_fusion_emitters", False), ("xla_llvm_disable_expensive_passes", True))
-_CAREFUL = (("xla_backend_optimization_level", 1),)
+_FAST_COMPILE = (("xla_cpu_use_fusion_emitters", False), ("xla_llvm_disable_expensive_passes", True))
+_OPTIMISED = (("xla_backend_optimization_level", 1),)
 # Unoptimised code compiles in a quarter of the time and runs at half the speed or less.
-_HASTY = (("xla_backend_optimization_level", 0), ("xla_cpu_parallel_codegen_split_count", 1))
+_UNOPTIMISED = (("xla_backend_optimization_level", 0), ("xla_cpu_parallel_codegen_split_count", 1))
 # Optimising takes about as long for each operation as unoptimised code loses on this many elements.
-_HASTY_ELEMENTS = 3e4
+_OPTIMISE_FROM_ELEMENTS = 3e4
 # A lane that decides for itself may need longer to converge than lane 0, or never do so. It is stopped at
 # twice lane 0's trips and this many more, which is room for a line search that lane 0 ended at once.
 _EXTRA_TRIPS = 16
@@ -46,7 +46,7 @@ class CompiledRun:
 
     def __init__(self, program: Program, arithmetic: Arithmetic) -> None:
         self._x64, self._host = program.x64 or arithmetic.bits == 64, host_for(program)
-        with own_settings(program.x64, self._host):
+        with engine_settings(program.x64, self._host):
             self._function = jit_block(program.block, arithmetic)
             self.inputs = [
                 x if isinstance(x, jax.Array) and not self._host else jax.device_put(x, self._host)
@@ -55,9 +55,9 @@ class CompiledRun:
 
     def __call__(self, controls: Any = None) -> list[Any]:
         """The outputs. Under noise each has a leading axis of lanes."""
-        with own_settings(self._x64, self._host):
+        with engine_settings(self._x64, self._host):
             given = self.inputs, controls
-            key = jax.tree.structure(given), *map(_placed_type, jax.tree.leaves(given))
+            key = jax.tree.structure(given), *map(_type_and_placement, jax.tree.leaves(given))
             known = _executables.setdefault(self._function, {})
             if key not in known:
                 with stage("compiling"):
@@ -66,7 +66,7 @@ class CompiledRun:
             return list(waited_for(lambda: jax.block_until_ready(outputs)))
 
 
-def _placed_type(value: Any) -> Hashable:
+def _type_and_placement(value: Any) -> Hashable:
     return jax.typeof(value), getattr(value, "sharding", None), getattr(value, "committed", None)
 
 
@@ -79,26 +79,26 @@ def jit_block(block: Block, arithmetic: Arithmetic, lanes: Sequence[bool] = ()) 
     """Return a jitted function of the inputs and the controls. `lanes` says which inputs have a lane axis."""
 
     def run(inputs: list[Any], controls: Any) -> list[Any]:
-        return _Staging(arithmetic, controls).run(block, inputs)
+        return _TracingRunner(arithmetic, controls).run(block, inputs)
 
     axes = [0 if has_lanes else None for has_lanes in lanes] or None
     operations = sum(not op.bodies for op in block.walk())
     # Tracing one lane first and batching that is faster than tracing under vmap.
     function = jax.vmap(jax.jit(run), (axes, 0)) if arithmetic.noise else run
-    return jitted(function, sum(_elements(block)) / max(operations, 1))
+    return jit_for_few_runs(function, sum(_elements_per_op(block)) / max(operations, 1))
 
 
-def jitted(function: Callable[..., Any], elements: float) -> Callable[..., Any]:
+def jit_for_few_runs(function: Callable[..., Any], elements: float) -> Callable[..., Any]:
     """`jax.jit`, for programs that run a few times only. `elements` is an operation's mean work."""
     if default_device().platform != "cpu":
         return jax.jit(function)
-    effort = _HASTY if elements < _HASTY_ELEMENTS else _CAREFUL
-    return jax.jit(function, compiler_options=known_options(*_DISTRUSTFUL, *_BRISK, *effort))
+    effort = _UNOPTIMISED if elements < _OPTIMISE_FROM_ELEMENTS else _OPTIMISED
+    return jax.jit(function, compiler_options=known_options(*_NO_YNN_FUSIONS, *_FAST_COMPILE, *effort))
 
 
-def _elements(block: Block) -> Iterator[float]:
+def _elements_per_op(block: Block) -> Iterator[float]:
     for op in block.ops:
-        inner = sum(sum(_elements(body)) for body in op.bodies)
+        inner = sum(sum(_elements_per_op(body)) for body in op.bodies)
         yield sum(var.size for var in op.outputs) + op.likely_trips * inner
 
 
@@ -107,7 +107,7 @@ def _has_io(op: Op) -> bool:
     return any(each.name == "io_callback" for body in op.bodies for each in body.walk())
 
 
-class _Staging:
+class _TracingRunner:
     """A `Runner` whose values are tracers, and whose control flow is JAX's."""
 
     def __init__(self, arithmetic: Arithmetic, controls: Any) -> None:
@@ -115,7 +115,7 @@ class _Staging:
         self.interpreter = Interpreter[Any](self)
 
     def run(self, block: Block, inputs: Sequence[Any]) -> list[Any]:
-        return [self.arithmetic.held(output) for output in self.interpreter.run(block, inputs)]
+        return [self.arithmetic.widen(output) for output in self.interpreter.run(block, inputs)]
 
     def literal(self, var: Var) -> Any:
         # A Python scalar would take its dtype from the x64 setting, which may not be that of the trace.
@@ -123,8 +123,10 @@ class _Staging:
 
     def operation(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         advance()
-        edit = self.arithmetic.edit(op)
-        return self.arithmetic.apply(op, edit, operands, edit and self.arithmetic.dial(op, self.controls))
+        override = self.arithmetic.override_for(op)
+        return self.arithmetic.apply(
+            op, override, operands, override and self.arithmetic.controls_for(op, self.controls)
+        )
 
     def control(self, op: Op, operands: list[Any], interpreter: Interpreter[Any]) -> Sequence[Any]:
         methods = {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
@@ -136,7 +138,7 @@ class _Staging:
             results = self.run(op.bodies[0], [*carry, *xs])
             return results[: op.carried], results[op.carried :]
 
-        start = [self.arithmetic.held(operand) for operand in operands[: op.carried]]
+        start = [self.arithmetic.widen(operand) for operand in operands[: op.carried]]
         if noise := self.arithmetic.noise:
             # A carry that only gains its lanes inside the body would have vmap go over the body twice.
             start = [
@@ -151,13 +153,13 @@ class _Staging:
     def _while(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         test, body = op.bodies
 
-        def goes_on(state: tuple[Any, Any, list[Any]]) -> Any:
+        def should_continue(state: tuple[Any, Any, list[Any]]) -> Any:
             active, trips = jnp.any(state[0]), state[1]
             if not self.arithmetic.noise:
                 return active
             if _has_io(op):
-                return clean(active)
-            return active & (clean(active) | (trips < 2 * clean(trips) + _EXTRA_TRIPS))
+                return lane_zero(active)
+            return active & (lane_zero(active) | (trips < 2 * lane_zero(trips) + _EXTRA_TRIPS))
 
         def trip(state: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
             active, trips, carry = state
@@ -169,8 +171,8 @@ class _Staging:
                 ]
             return self.run(test, results)[0], trips + 1, results
 
-        start = [self.arithmetic.held(operand) for operand in operands]
-        return lax.while_loop(goes_on, trip, (self.run(test, start)[0], np.int32(0), start))[2]
+        start = [self.arithmetic.widen(operand) for operand in operands]
+        return lax.while_loop(should_continue, trip, (self.run(test, start)[0], np.int32(0), start))[2]
 
     def _cond(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         simulation = self.arithmetic.simulation
@@ -181,9 +183,9 @@ class _Staging:
                 lax.switch(operands[0], [functools.partial(self.run, each, []) for each in op.bodies])
             )
         # JAX cannot batch a cond that has effects. It can batch a loop of one trip or none.
-        results = [self.arithmetic.held(jnp.zeros(var.shape, var.dtype)) for var in op.outputs]
+        results = [self.arithmetic.widen(jnp.zeros(var.shape, var.dtype)) for var in op.outputs]
         for number, each in enumerate(op.bodies):
-            trips = (clean(operands[0]) == number).astype(np.int32)
+            trips = (lane_zero(operands[0]) == number).astype(np.int32)
             results = lax.fori_loop(0, trips, lambda *_, body=each: self.run(body, []), results)
         return results
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..programs import moves
 from ..programs.program import Block, Op
 from .arithmetic import Arithmetic
-from .kernels import kernel_for
+from .numpy_ops import numpy_op_for
 
 # This many weights take half a gigabyte in float64.
 _MOST_WIDENED = 1 << 26
@@ -19,11 +19,11 @@ _VIEWS = moves.REARRANGES | {"slice"}
 
 
 class _Rates(NamedTuple):
-    whole: float  # Compiling any program at all,
-    staged: float  # and each operation in it.
-    alone: float  # Compiling one operation by itself.
+    compile_program: float  # Compiling any program at all,
+    compile_each_op: float  # and each operation in it.
+    compile_single_op: float  # Compiling one operation by itself.
     call: float  # Calling that.
-    kernel: float  # Calling a NumPy kernel.
+    numpy_call: float  # Calling a NumPy kernel.
     element: float  # Each element of a lane, in compiled code,
     numpy_element: float  # and in NumPy.
 
@@ -36,7 +36,7 @@ class Costs(NamedTuple):
     compiling: float
     running: float  # The compiled program.
     stepwise: float  # With each kind of operation compiled by itself.
-    with_kernels: float
+    with_numpy: float
 
     @property
     def compiled(self) -> float:
@@ -45,44 +45,44 @@ class Costs(NamedTuple):
 
 def costs_of(block: Block, is_noisy: bool = False, lanes: int = 1, runs: int = 1) -> Costs:
     """For so many runs, of so many lanes each."""
-    rates, steps = _NOISY if is_noisy else _PLAIN, list(_steps(block, 1))
-    elements = runs * lanes * sum(trips * _work(op) for op, trips in steps)
-    others = [(op, trips) for op, trips in steps if not kernel_for(op)]
+    rates, steps = _NOISY if is_noisy else _PLAIN, list(_ops_with_trips(block, 1))
+    elements = runs * lanes * sum(trips * _elements_written(op) for op, trips in steps)
+    others = [(op, trips) for op, trips in steps if not numpy_op_for(op)]
 
-    def one_by_one(some: list[tuple[Op, int]]) -> float:
-        return rates.alone * len({op.signature for op, _ in some}) + rates.call * runs * sum(
+    def cost_of_single_ops(some: list[tuple[Op, int]]) -> float:
+        return rates.compile_single_op * len({op.signature for op, _ in some}) + rates.call * runs * sum(
             n for _, n in some
         )
 
-    calls = rates.kernel * runs * sum(trips for _, trips in steps)
+    calls = rates.numpy_call * runs * sum(trips for _, trips in steps)
     return Costs(
-        rates.whole + rates.staged * len(steps),
+        rates.compile_program + rates.compile_each_op * len(steps),
         rates.element * elements,
-        one_by_one(steps) + rates.numpy_element * elements,
-        one_by_one(others) + calls + rates.numpy_element * elements,
+        cost_of_single_ops(steps) + rates.numpy_element * elements,
+        cost_of_single_ops(others) + calls + rates.numpy_element * elements,
     )
 
 
-def widens_much(block: Block, arithmetic: Arithmetic) -> bool:
+def is_too_large_to_widen(block: Block, arithmetic: Arithmetic) -> bool:
     """Whether memory rules out a compiled run, which may widen all the weights at once."""
     return sum(var.size for var in block.inputs if var.dtype in arithmetic.widths) > _MOST_WIDENED
 
 
-def most_steps(block: Block, is_noisy: bool) -> int:
+def max_steps(block: Block, is_noisy: bool) -> int:
     """After this many operations, a stepwise run has cost twice as much as compiling would have."""
     if not any(op.name == "while" for op in block.walk()):
         return sys.maxsize  # Its cost was known.
-    return int(2 * costs_of(block, is_noisy).compiling / (_NOISY if is_noisy else _PLAIN).kernel)
+    return int(2 * costs_of(block, is_noisy).compiling / (_NOISY if is_noisy else _PLAIN).numpy_call)
 
 
-def _steps(block: Block, trips: int) -> Iterator[tuple[Op, int]]:
+def _ops_with_trips(block: Block, trips: int) -> Iterator[tuple[Op, int]]:
     for op in block.ops:
         if not op.bodies:
             yield op, trips
         for body in op.bodies:
-            yield from _steps(body, trips * op.likely_trips)
+            yield from _ops_with_trips(body, trips * op.likely_trips)
 
 
-def _work(op: Op) -> int:
+def _elements_written(op: Op) -> int:
     """Moving a weight costs next to nothing with either runner."""
     return 0 if op.name in _VIEWS else sum(var.size for var in op.outputs)

@@ -15,8 +15,8 @@ from .rules.widths import FLOAT32, roundoff_of
 
 # A constant with more significant bits than half of float32's 24 was rounded when it was written: 0.1 was,
 # and 0.375 was not.
-_MEANT_BITS = 12
-_ERRS = (Kind.ROUNDING, Kind.UNKNOWN)
+_EXACT_CONSTANT_BITS = 12
+_INEXACT_KINDS = (Kind.ROUNDING, Kind.UNKNOWN)
 
 
 class Facts:
@@ -73,17 +73,19 @@ class Facts:
             if op.bodies:
                 self._visit_control(op)
                 continue
-            errs = self._kinds[op] in _ERRS
+            is_inexact_op = self._kinds[op] in _INEXACT_KINDS
             floats = [var for var in op.inputs if is_inexact(var.dtype)]
-            if errs or not self.noisy.isdisjoint(op.inputs):
+            if is_inexact_op or not self.noisy.isdisjoint(op.inputs):
                 self.noisy.update(op.outputs)
-            is_coarse = op in self._narrowing or (errs and min(roundoff_of(op), self._coarsest) > FLOAT32)
+            is_coarse = op in self._narrowing or (
+                is_inexact_op and min(roundoff_of(op), self._coarsest) > FLOAT32
+            )
             if is_coarse or not self.coarse.isdisjoint(floats):
                 self.coarse.update(op.outputs)
             gives_whole = rule_of(op).gives_whole
             if gives_whole is None:
                 # Arithmetic needs all its operands whole. A selection may be whole from any one of them.
-                gives_whole = not floats or (all if errs else any)(map(self._may_be_whole, floats))
+                gives_whole = not floats or (all if is_inexact_op else any)(map(self._may_be_whole, floats))
             if not gives_whole:
                 self._fractional.update(op.outputs)
             if op.name == "bitcast_convert_type":
@@ -97,14 +99,14 @@ class Facts:
         count = -1
         while count != (count := len(self.noisy) + len(self.coarse)):
             for body in op.bodies:
-                self._flow(op.inputs, body.inputs)
-                self._flow(op.bodies[-1].outputs[: op.carried], body.inputs)
+                self._propagate(op.inputs, body.inputs)
+                self._propagate(op.bodies[-1].outputs[: op.carried], body.inputs)
                 self._visit(body)
         for body in op.bodies[-1:] if op.name == "while" else op.bodies:
-            self._flow(body.outputs, op.outputs)
-        self._flow(op.inputs[: op.carried], op.outputs)
+            self._propagate(body.outputs, op.outputs)
+        self._propagate(op.inputs[: op.carried], op.outputs)
 
-    def _flow(self, sources: Sequence[Var], targets: Sequence[Var]) -> None:
+    def _propagate(self, sources: Sequence[Var], targets: Sequence[Var]) -> None:
         for known in (self.noisy, self.coarse):
             known.update(target for source, target in zip(sources, targets, strict=False) if source in known)
 
@@ -131,5 +133,5 @@ def is_decimal(var: Var) -> bool:
     if var.literal is None or var.dtype not in (np.float32, np.float64):
         return False
     value = float(var.literal)
-    is_meant = value.is_integer() or (math.frexp(value)[0] * 2**_MEANT_BITS).is_integer()
-    return math.isfinite(value) and not is_meant
+    is_exact = value.is_integer() or (math.frexp(value)[0] * 2**_EXACT_CONSTANT_BITS).is_integer()
+    return math.isfinite(value) and not is_exact

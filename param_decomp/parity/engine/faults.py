@@ -43,25 +43,27 @@ class Switches(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plant:
+class OpFaults:
     """The faults of one operation. Its dial has the `Switches` of each."""
 
     faults: tuple[tuple[Form, int], ...]
 
-    def __call__(self, op: Op, compute: Compute, operands: list[Any], dial: list[Switches]) -> Sequence[Any]:
-        for (form, i), switch in zip(self.faults, dial, strict=True):
+    def __call__(
+        self, op: Op, compute: Compute, operands: list[Any], op_controls: list[Switches]
+    ) -> Sequence[Any]:
+        for (form, i), switch in zip(self.faults, op_controls, strict=True):
             if form is Form.CONSTANT:
-                operands[i] = _scaled(switch, operands[i])
+                operands[i] = _scale_if_active(switch, operands[i])
             elif form is Form.DROPPED and op.name == "select_n":
-                operands[0] = _either(switch, i - 1, operands[0])
+                operands[0] = _replace_if_active(switch, i - 1, operands[0])
             elif form is Form.DROPPED:
-                operands[i] = _either(switch, rule_of(op).neutral, operands[i])
+                operands[i] = _replace_if_active(switch, rule_of(op).neutral, operands[i])
         results = compute(operands)
-        for (form, _), switch in zip(self.faults, dial, strict=True):
+        for (form, _), switch in zip(self.faults, op_controls, strict=True):
             if form is Form.SCALED:
-                results[0] = _scaled(switch, results[0])
+                results[0] = _scale_if_active(switch, results[0])
             elif form is Form.ROUNDED:
-                results[0] = _either(switch, lax.reduce_precision(results[0], 8, 7), results[0])
+                results[0] = _replace_if_active(switch, lax.reduce_precision(results[0], 8, 7), results[0])
         return results
 
 
@@ -69,34 +71,34 @@ class Faults:
     """Every fault that can be planted in an operation that has a real result and a line of the user's."""
 
     def __init__(self, block: Block) -> None:
-        self.numbers = {fault: number for number, fault in enumerate(_possible(block))}
-        self._of: dict[Op, list[Fault]] = collections.defaultdict(list)
+        self.numbers = {fault: number for number, fault in enumerate(_possible_faults(block))}
+        self._by_op: dict[Op, list[Fault]] = collections.defaultdict(list)
         for fault in self.numbers:
-            self._of[fault.op].append(fault)
+            self._by_op[fault.op].append(fault)
 
     def switches(self, fault: Fault | None, size: float) -> Switches:
         """The controls that plant one fault alone, at a relative size."""
         active = np.arange(len(self.numbers)) == (self.numbers[fault] if fault else -1)
         return Switches(active, np.where(active, 1 + size, 1).astype(np.float32))
 
-    def edit(self, op: Op) -> Plant | None:
-        return Plant(tuple(fault[1:] for fault in self._of[op])) if self._of[op] else None
+    def override_for(self, op: Op) -> OpFaults | None:
+        return OpFaults(tuple(fault[1:] for fault in self._by_op[op])) if self._by_op[op] else None
 
-    def dial(self, op: Op, switches: Switches) -> list[Switches]:
-        numbers = (self.numbers[fault] for fault in self._of[op])
+    def controls_for(self, op: Op, switches: Switches) -> list[Switches]:
+        numbers = (self.numbers[fault] for fault in self._by_op[op])
         return [
             Switches(*(lax.index_in_dim(x, number, keepdims=False) for x in switches)) for number in numbers
         ]
 
 
-def _possible(block: Block) -> list[Fault]:
+def _possible_faults(block: Block) -> list[Fault]:
     # JAX's own guards against NaN and its arithmetic on constants are not the user's to exercise.
-    settled: set[Var] = set()
+    fixed: set[Var] = set()
     shifts, faults = maxima(block), []
     for op in (op for op in block.walk() if not op.bodies):
-        live = [var.literal is None and var not in settled for var in op.inputs]
+        live = [var.literal is None and var not in fixed for var in op.inputs]
         if op.name in ("is_finite", "ne", "eq") or not any(live):
-            settled.update(op.outputs)
+            fixed.update(op.outputs)
         if op.source is None or op.name == "name" or not op.outputs or not _is_real(op.outputs[0]):
             continue
         faults.append(Fault(op, Form.SCALED))
@@ -113,12 +115,12 @@ def _possible(block: Block) -> list[Fault]:
     return faults
 
 
-def _scaled(switch: Switches, value: Any) -> Any:
+def _scale_if_active(switch: Switches, value: Any) -> Any:
     wide = value if value.dtype.itemsize >= 4 else value.astype(np.float32)
     return (wide * switch.factor).astype(value.dtype)
 
 
-def _either(switch: Switches, faulty: Any, value: Any) -> Any:
+def _replace_if_active(switch: Switches, faulty: Any, value: Any) -> Any:
     return jnp.where(switch.active, jnp.asarray(faulty).astype(value.dtype), value)
 
 

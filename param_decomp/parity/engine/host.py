@@ -30,7 +30,7 @@ def real_device() -> Accelerator | None:
 
 def host_for(program: Program) -> Any:
     """The CPU device that the program should move to; None if it is there already, or cannot move."""
-    if default_device().platform == "cpu" or any(map(_is_bound, program.block.walk())):
+    if default_device().platform == "cpu" or any(map(_needs_its_device, program.block.walk())):
         return None
     if any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in program.inputs):
         return None
@@ -40,7 +40,7 @@ def host_for(program: Program) -> Any:
         return None
 
 
-def _is_bound(op: Op) -> bool:
+def _needs_its_device(op: Op) -> bool:
     """Whether an operation names its devices, or may be a kernel that only they have."""
     if op.name == "device_put":
         return any(device is not None for device in op.params["devices"])

@@ -60,7 +60,7 @@ def branch_for_platform(op: Op, platform: str | None = None) -> Block | None:
 
 
 @contextlib.contextmanager
-def own_settings(x64: bool, host: Any = None) -> Iterator[None]:
+def engine_settings(x64: bool, host: Any = None) -> Iterator[None]:
     """A suite may run under JAX's strict modes. They are for the user's code, and ours would trip them.
 
     With a `host`, that device does the work.

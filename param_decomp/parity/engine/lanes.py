@@ -27,10 +27,10 @@ class Lane(NamedTuple):
     fine_gain: Any  # Multiplies the noise of float32 and float64 operations.
     coarse_gain: Any  # Multiplies the noise of narrower ones.
     modes: Any  # int8[decisions]: a `Mode` for each.
-    heard: Any = None  # bool[operations]: which of them make noise, if not all do.
+    enabled_ops: Any = None  # bool[operations]: which of them make noise, if not all do.
 
 
-class Dial(NamedTuple):
+class OpControls(NamedTuple):
     """What one lane does at one operation."""
 
     seed: Any
@@ -48,28 +48,28 @@ def seeds(first: int, count: int) -> np.ndarray:
 
 
 @custom_vmap
-def clean(value: Any) -> Any:
+def lane_zero(value: Any) -> Any:
     """Lane 0's value."""
     return value
 
 
-@clean.def_vmap
-def _clean(lanes: int, batched: Sequence[bool], value: Any) -> tuple[Any, bool]:
+@lane_zero.def_vmap
+def _batch_lane_zero(lanes: int, batched: Sequence[bool], value: Any) -> tuple[Any, bool]:
     return lax.index_in_dim(value, 0, keepdims=False), False
 
 
 @custom_vmap
-def before(value: Any) -> Any:
+def previous_lane(value: Any) -> Any:
     """The value in the lane before this one."""
     return value
 
 
-@before.def_vmap
-def _before(lanes: int, batched: Sequence[bool], value: Any) -> tuple[Any, bool]:
+@previous_lane.def_vmap
+def _batch_previous_lane(lanes: int, batched: Sequence[bool], value: Any) -> tuple[Any, bool]:
     return lax.concatenate([value[:1], value[:-1]], 0), True
 
 
-def draw(like: Any, seed: Any, axes: tuple[int, ...] = ()) -> Any:
+def uniform_like(like: Any, seed: Any, axes: tuple[int, ...] = ()) -> Any:
     """Uniform numbers of mean 0 and variance 1, one for each element of `like`.
 
     They are a hash of the element's value, since rounding is a function of the value: equal elements
@@ -104,7 +104,7 @@ def _uniform(bits: Any, seed: Any, axes: tuple[int, ...], dtype: Any) -> Any:
     return lax.mul(signed, np.asarray(math.sqrt(3) / 2**31, dtype))
 
 
-def finite(value: Any) -> Any:
+def clamp_to_finite(value: Any) -> Any:
     """Infinities as the largest finite number, so that an infinity plus its noise is not NaN."""
     if jnp.iscomplexobj(value):
         return jnp.where(jnp.isfinite(value), value, 0)
@@ -113,11 +113,13 @@ def finite(value: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="axes")
-def shaken(value: Any, size: Any, share: Any, gain: Any, seed: Any, salt: Any, axes: tuple[int, ...]) -> Any:
+def add_noise(
+    value: Any, size: Any, share: Any, gain: Any, seed: Any, salt: Any, axes: tuple[int, ...]
+) -> Any:
     """`value` plus noise whose standard deviation is `gain * share` times |`size`|, or its own size."""
     scale = lax.convert_element_type(gain * share, value.dtype)
-    size = finite(value if size is None else size).astype(value.dtype)
-    noise = draw(value, lax.mul(seed, salt), axes)
+    size = clamp_to_finite(value if size is None else size).astype(value.dtype)
+    noise = uniform_like(value, lax.mul(seed, salt), axes)
     if size.shape != value.shape or scale.ndim:
         return value + size * (noise * scale)
     return lax.add(value, lax.mul(size, lax.mul(noise, scale)))

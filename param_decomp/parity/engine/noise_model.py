@@ -11,7 +11,7 @@ from jax.custom_batching import sequential_vmap
 from ..accelerators import Accelerator
 from ..programs.program import Block, Op
 from .facts import Facts
-from .lanes import Dial, Lane, Mode
+from .lanes import Lane, Mode, OpControls
 from .quirks import Compute, Quirk, noisy_quirks
 from .rules.rule import Kind, OpFacts, Step
 from .rules.table import UNKNOWN, kind_of, rule_of
@@ -19,7 +19,7 @@ from .rules.widths import roundoff_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Shake:
+class OpNoise:
     """What noise does to one operation. Operations with equal shakes and signatures share compiled code."""
 
     kind: Kind
@@ -27,7 +27,9 @@ class Shake:
     unit: float = 0.0
     quirk: Quirk | None = None
 
-    def __call__(self, op: Op, compute: Compute, operands: list[Any], dial: Dial) -> Sequence[Any]:
+    def __call__(
+        self, op: Op, compute: Compute, operands: list[Any], op_controls: OpControls
+    ) -> Sequence[Any]:
         rule = UNKNOWN if self.kind is Kind.UNKNOWN else rule_of(op)
         if not rule.batches and operands:
             compute = _lane_by_lane(compute)
@@ -35,8 +37,8 @@ class Shake:
             return compute(operands)
         method = rule.decides if self.kind in (Kind.DECISION, Kind.QUANTISER) else rule.rounds
         assert method is not None, f"The rule for {op.name} has no method for the kind {self.kind.name}."
-        step = Step(op, rule, self.facts, self.unit, operands, compute, dial)
-        return self.quirk.shaken(step, method) if self.quirk else method(step)
+        step = Step(op, rule, self.facts, self.unit, operands, compute, op_controls)
+        return self.quirk.run_with_noise(step, method) if self.quirk else method(step)
 
 
 class NoiseModel:
@@ -58,14 +60,14 @@ class NoiseModel:
     def of_kind(self, *kinds: Kind) -> list[Op]:
         return [op for op, kind in self.kinds.items() if kind in kinds]
 
-    def edit(self, op: Op) -> Shake | None:
+    def override_for(self, op: Op) -> OpNoise | None:
         """None for an operation that runs as it is."""
         kind = self.kinds[op]
         if kind is Kind.EXACT or not all(var.size for var in (*op.inputs, *op.outputs)):
-            return None if rule_of(op).batches else Shake(Kind.EXACT)
-        return Shake(kind, self.facts.of(op), min(roundoff_of(op), self.coarsest), self.quirks.get(op))
+            return None if rule_of(op).batches else OpNoise(Kind.EXACT)
+        return OpNoise(kind, self.facts.of(op), min(roundoff_of(op), self.coarsest), self.quirks.get(op))
 
-    def dial(self, op: Op, lane: Lane) -> Dial:
+    def controls_for(self, op: Op, lane: Lane) -> OpControls:
         """One operation's settings, for one lane or for an axis of them."""
         number, shape = self.numbers[op], np.shape(lane.seed)
         salt = np.full(
@@ -75,9 +77,9 @@ class NoiseModel:
             lane.modes[..., self.decisions[op]] if op in self.decisions else np.full(shape, Mode.OWN, np.int8)
         )
         gains = lane.fine_gain, lane.coarse_gain
-        if lane.heard is not None:
-            gains = gains[0] * lane.heard[..., number], gains[1] * lane.heard[..., number]
-        return Dial(lane.seed, salt, *gains, mode)
+        if lane.enabled_ops is not None:
+            gains = gains[0] * lane.enabled_ops[..., number], gains[1] * lane.enabled_ops[..., number]
+        return OpControls(lane.seed, salt, *gains, mode)
 
 
 def _lane_by_lane(compute: Compute) -> Compute:

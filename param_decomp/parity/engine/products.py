@@ -79,15 +79,15 @@ def product_of(op: Op, device: Accelerator | None, coarsest: float = math.inf) -
         return None
     own = NumberFormat.of(op.inputs[0].dtype), NumberFormat.of(op.inputs[1].dtype)
     precision, bits = op.params["precision"], max(each.bits for each in own)
-    product = _of_algorithm(precision, own) if names_algorithm(op) else None
+    product = _product_for_algorithm(precision, own) if names_algorithm(op) else None
     if product is None or product.unit > coarsest:
         if device is None or bits > _SINGLE.bits:
             return None
         asked = {each.name for each in precision} if type(precision) is tuple else set()
         name = device.highest if "HIGHEST" in asked else device.high if "HIGH" in asked else device.default
         # Operands that the matrix unit can take as they are go there at any precision.
-        is_narrow = bits < _SINGLE.bits and not _of_algorithm(device.default, own).unit
-        product = Product(own) if is_narrow else _of_algorithm(name, own)
+        is_narrow = bits < _SINGLE.bits and not _product_for_algorithm(device.default, own).unit
+        product = Product(own) if is_narrow else _product_for_algorithm(name, own)
     blocks, name = dict(device.blocks if device else ()), max(product.formats, key=lambda x: x.bits).name
     if name.startswith("float8"):  # A device without float8 widens it to half precision.
         name = "float8" if "float8" in blocks else "float16"
@@ -95,7 +95,7 @@ def product_of(op: Op, device: Accelerator | None, coarsest: float = math.inf) -
     return product if product.unit or product.block or product.accumulator.bits < _SINGLE.bits else None
 
 
-def _of_algorithm(algorithm: Any, own: tuple[NumberFormat, NumberFormat]) -> Product:
+def _product_for_algorithm(algorithm: Any, own: tuple[NumberFormat, NumberFormat]) -> Product:
     """For a `lax.DotAlgorithm`, a preset, or the name of one."""
     if isinstance(algorithm, lax.DotAlgorithm):
         lhs, rhs, accumulator = map(NumberFormat.of, algorithm[:3])
@@ -131,7 +131,7 @@ def multiplier(op: Op, others: Sequence[Any]) -> Multiply:
     return lambda a, b: at_highest_precision(real, [a, b, *others], TO_FLOAT32)[0]
 
 
-def by_parts(multiply: Multiply, a: Any, b: Any) -> Any:
+def multiply_by_parts(multiply: Multiply, a: Any, b: Any) -> Any:
     """A product of real or complex operands, from products of float32 ones."""
     if not (jnp.iscomplexobj(a) or jnp.iscomplexobj(b)):
         return multiply(a.astype(np.float32), b.astype(np.float32))
@@ -160,22 +160,22 @@ def simulated_product(op: Op, product: Product, operands: Sequence[Any]) -> Any:
         total = functools.reduce(lax.add, (one_pass(lhs[i], rhs[j]) for i, j in reversed(pairs)))
         # An infinite operand leaves NaN in its later parts.
         total = jnp.where(jnp.isnan(total), one_pass(lhs[0], rhs[0]), total) if len(pairs) > 1 else total
-        return _rounded(total, product.accumulator)
+        return _round_to(total, product.accumulator)
 
-    return by_parts(all_passes, *operands[:2])
+    return multiply_by_parts(all_passes, *operands[:2])
 
 
 def _split(value: Any, to: NumberFormat, product: Product) -> list[Any]:
     if not product.unit:
         return [value]
-    parts = [_rounded(value, to)]
+    parts = [_round_to(value, to)]
     while len(parts) < product.parts:
         value = value - parts[-1]
-        parts.append(_rounded(value, to))
+        parts.append(_round_to(value, to))
     return parts
 
 
-def _rounded(value: Any, to: NumberFormat) -> Any:
+def _round_to(value: Any, to: NumberFormat) -> Any:
     if to.bits >= _SINGLE.bits:
         return value
     if to.tiny == _SINGLE.tiny:
@@ -189,7 +189,7 @@ def _matmul_in_blocks(a: Any, b: Any, like: Any, dimension_numbers: Any, product
     assert product.block is not None
     size = product.block.terms
 
-    def in_blocks(x: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
+    def split_into_blocks(x: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
         """As [blocks, terms, batch, rows]. A short last block is filled with zeros, which add nothing."""
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
         groups = summed, batch, free
@@ -198,7 +198,10 @@ def _matmul_in_blocks(a: Any, b: Any, like: Any, dimension_numbers: Any, product
         return x.reshape(-1, min(size, len(x)), *x.shape[1:])
 
     summed, batch = dimension_numbers
-    lhs, rhs = in_blocks(a, summed[0], batch[0])[..., None], in_blocks(b, summed[1], batch[1])[..., None, :]
+    lhs, rhs = (
+        split_into_blocks(a, summed[0], batch[0])[..., None],
+        split_into_blocks(b, summed[1], batch[1])[..., None, :],
+    )
     start = jnp.zeros_like(like).reshape(*lhs.shape[2:4], -1)
     total = lax.scan(lambda total, xs: (block_sum(*xs, total, product), None), start, (lhs, rhs))[0]
     return total.reshape(like.shape)
@@ -212,10 +215,10 @@ def block_sum(a: Any, b: Any, total: Any, product: Product) -> Any:
     """
     assert product.block is not None
     lhs, rhs = (
-        jnp.where(x == 0, 0, jnp.maximum(_with_bits(jnp.abs(x), 0), np.float32(own.tiny)))
+        jnp.where(x == 0, 0, jnp.maximum(_truncate(jnp.abs(x), 0), np.float32(own.tiny)))
         for x, own in zip((a, b), product.formats, strict=True)
     )
-    largest = jnp.maximum((lhs * rhs).max(0), _with_bits(jnp.abs(total), 0))
+    largest = jnp.maximum((lhs * rhs).max(0), _truncate(jnp.abs(total), 0))
     step = jnp.maximum(largest * np.float32(2.0**-product.block.bits), np.float32(_SINGLE.tiny))
     counts, carried = jnp.trunc(a * b / step), jnp.trunc(total / step)
     upper, upper_carried = (jnp.floor(x / _HALVES) * _HALVES for x in (counts, carried))
@@ -224,10 +227,10 @@ def block_sum(a: Any, b: Any, total: Any, product: Product) -> Any:
     nearest = high + low
     went_up = ((high - nearest) + low) * nearest < 0
     towards_zero = (nearest.view(np.uint32) - went_up.astype(np.uint32)).view(np.float32)
-    return _with_bits(towards_zero, product.block.sum_bits) * step
+    return _truncate(towards_zero, product.block.sum_bits) * step
 
 
-def _with_bits(value: Any, bits: int) -> Any:
+def _truncate(value: Any, bits: int) -> Any:
     """A float32 truncated to so many fraction bits."""
     return (value.view(np.uint32) & np.uint32(2**32 - 2 ** (_SINGLE.bits - bits))).view(np.float32)
 
@@ -241,7 +244,7 @@ def mean_truncation(op: Op, product: Product, multiply: Multiply, a: Any, b: Any
     """
     assert product.block is not None
     block, terms, (which, axes), factors = product.block, terms_of(op), summed_axes(op), [a, b]
-    factors[which] = factors[which] * along(factors[which], axes, 1 - np.arange(terms) / terms)
+    factors[which] = factors[which] * broadcast_along(factors[which], axes, 1 - np.arange(terms) / terms)
     running, surplus = multiply(*factors), multiply(jnp.sign(a), jnp.sign(b))
     of_blocks = math.ceil(terms / block.terms) * max(2.0**-block.sum_bits - 2.0**-block.bits, 0) / 2
     step = jnp.abs(running) * np.float32(POWER_BELOW * 2.0**-block.bits)
@@ -252,7 +255,7 @@ def mean_truncation(op: Op, product: Product, multiply: Multiply, a: Any, b: Any
     return -running * np.float32(POWER_BELOW * of_blocks) - surplus * of_term
 
 
-def along(like: Any, axes: Sequence[int], values: np.ndarray) -> np.ndarray:
+def broadcast_along(like: Any, axes: Sequence[int], values: np.ndarray) -> np.ndarray:
     """A value for each term of a sum, in a shape that broadcasts against the operand."""
     shape = [size if axis in axes else 1 for axis, size in enumerate(like.shape)]
     ordered = values.reshape([like.shape[axis] for axis in axes]).transpose(np.argsort(axes))

@@ -15,14 +15,14 @@ from jax import lax
 
 from ..accelerators import Accelerator
 from ..programs.program import Block, Op
-from .lanes import clean, draw
+from .lanes import lane_zero, uniform_like
 from .products import (
     POWER_BELOW,
     Product,
-    along,
-    by_parts,
+    broadcast_along,
     mean_truncation,
     multiplier,
+    multiply_by_parts,
     product_of,
     simulated_product,
     summed_axes,
@@ -52,7 +52,7 @@ _LEAST_FLOAT16 = np.finfo(np.float16).tiny
 
 @dataclasses.dataclass(frozen=True)
 class Quirk:
-    """How a device departs from a CPU in one operation. As an `Edit`, it simulates that."""
+    """How a device departs from a CPU in one operation. As an `Override`, it simulates that."""
 
     product: Product | None = None
     ulps: float = 0.0
@@ -60,10 +60,11 @@ class Quirk:
     log_ulps: float = 0.0
     flushes: bool = False  # Whether subnormal float16 operands and results become zero.
 
-    def __call__(self, op: Op, compute: Compute, operands: list[Any], dial: None) -> Sequence[Any]:
+    def __call__(self, op: Op, compute: Compute, operands: list[Any], op_controls: None) -> Sequence[Any]:
         if self.flushes:
             operands = [
-                _flushed(x) if v.dtype == np.float16 else x for x, v in zip(operands, op.inputs, strict=True)
+                _flush_float16(x) if v.dtype == np.float16 else x
+                for x, v in zip(operands, op.inputs, strict=True)
             ]
         if self.product:
             results = [simulated_product(op, self.product, operands).astype(op.outputs[0].dtype)]
@@ -71,18 +72,18 @@ class Quirk:
             operands = [
                 x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in operands
             ]
-            results = [self._inexact(op, compute(operands)[0]).astype(op.outputs[0].dtype)]
+            results = [self._add_ulp_error(op, compute(operands)[0]).astype(op.outputs[0].dtype)]
         else:
             results = compute(operands)
-        return [_flushed(x) if self.flushes and x.dtype == np.float16 else x for x in results]
+        return [_flush_float16(x) if self.flushes and x.dtype == np.float16 else x for x in results]
 
-    def _inexact(self, op: Op, value: Any) -> Any:
+    def _add_ulp_error(self, op: Op, value: Any) -> Any:
         """Only the largest error is published, so the errors are spread evenly up to it."""
         ulp = (value.view(np.uint32) & np.uint32(0x7F800000)).view(np.float32) * np.float32(2 * FLOAT32)
-        share = draw(value, np.uint32(0x9E3779B9)) / np.float32(math.sqrt(3))
+        share = uniform_like(value, np.uint32(0x9E3779B9)) / np.float32(math.sqrt(3))
         # Whole results, such as exp(0) and a saturated tanh, are right on any device.
         is_right = is_whole(value) & (jnp.abs(value) <= 1) | ~jnp.isfinite(value)
-        return _bounded(op, jnp.where(is_right, value, value + ulp * share * self._ulps_at(value)))
+        return _clip_to_bounds(op, jnp.where(is_right, value, value + ulp * share * self._ulps_at(value)))
 
     def _ulps_at(self, value: Any) -> Any:
         if not self.log_ulps:
@@ -94,7 +95,7 @@ class Quirk:
         """Whether its noise is of half precision's size."""
         return self.product is not None and max(self.product.unit, _unit_of_sum(self.product)) >= _COARSE
 
-    def beyond_noise(self, op: Op) -> "Quirk | None":
+    def beyond_cpu_noise(self, op: Op) -> "Quirk | None":
         """The part of it that the operation's noise on a CPU does not cover."""
         unit, product = roundoff_of(op), self.product
         truncation = terms_of(op) * 2.0**-product.block.bits if product and product.block else 0.0
@@ -102,26 +103,28 @@ class Quirk:
             product = dataclasses.replace(product, block=None)
         if product and not product.block and product.unit <= FLOAT32 and not _unit_of_sum(product):
             product = None
-        is_faint = 2 * FLOAT32 * (self.ulps + self.log_ulps) < _NEGLIGIBLE * unit
-        if is_faint or self.ulps <= _ORDINARY_ULPS:
+        is_negligible = 2 * FLOAT32 * (self.ulps + self.log_ulps) < _NEGLIGIBLE * unit
+        if is_negligible or self.ulps <= _ORDINARY_ULPS:
             return Quirk(product, flushes=self.flushes) if product or self.flushes else None
         return self
 
-    def shaken(self, step: Step, method: Method) -> Sequence[Any]:
+    def run_with_noise(self, step: Step, method: Method) -> Sequence[Any]:
         """The results of the operation's own `method`, with this noise too."""
         if self.flushes:
             pairs = zip(step.operands, step.op.inputs, strict=True)
-            operands = [_maybe_flushed(step, x) if var.dtype == np.float16 else x for x, var in pairs]
+            operands = [_add_flushing_noise(step, x) if var.dtype == np.float16 else x for x, var in pairs]
             step = dataclasses.replace(step, operands=operands)
         results = [_noisy_product(step, method, self.product)] if self.product else list(method(step))
         if self.ulps:
             # An ulp is 2 roundoffs of the power of two below. An approximation's error is smooth, so half
             # as much again is shared by all elements, and does not average out in a sum.
             roundoffs = 2 * POWER_BELOW / math.sqrt(3) * self._ulps_at(results[0])
-            value = step.shake(results[0], roundoffs, unit=FLOAT32, stream=5)
-            results = [_bounded(step.op, value * (1 + _shared(step) * roundoffs / 2))]
+            value = step.perturb(results[0], roundoffs, unit=FLOAT32, stream=5)
+            results = [_clip_to_bounds(step.op, value * (1 + _lane_wide_error(step) * roundoffs / 2))]
         pairs = zip(results, step.op.outputs, strict=True)
-        return [_maybe_flushed(step, x) if self.flushes and v.dtype == np.float16 else x for x, v in pairs]
+        return [
+            _add_flushing_noise(step, x) if self.flushes and v.dtype == np.float16 else x for x, v in pairs
+        ]
 
 
 def quirks_of(block: Block, device: Accelerator | None, coarsest: float = math.inf) -> dict[Op, Quirk]:
@@ -132,7 +135,7 @@ def quirks_of(block: Block, device: Accelerator | None, coarsest: float = math.i
 
 def noisy_quirks(block: Block, device: Accelerator | None, coarsest: float = math.inf) -> dict[Op, Quirk]:
     """Those of the quirks that add to a CPU's noise."""
-    found = ((op, quirk.beyond_noise(op)) for op, quirk in quirks_of(block, device, coarsest).items())
+    found = ((op, quirk.beyond_cpu_noise(op)) for op, quirk in quirks_of(block, device, coarsest).items())
     return {op: quirk for op, quirk in found if quirk and all(var.size for var in op.outputs)}
 
 
@@ -162,36 +165,38 @@ class Simulation:
         # Devices that do the same to a program share its compilation.
         self.key = platform, tuple(map(quirks.get, block.walk()))
 
-    def edit(self, op: Op) -> Quirk | None:
+    def override_for(self, op: Op) -> Quirk | None:
         return self.quirks.get(op)
 
-    def dial(self, op: Op, controls: None) -> None:
+    def controls_for(self, op: Op, controls: None) -> None:
         return None
 
 
-def _bounded(op: Op, value: Any) -> Any:
+def _clip_to_bounds(op: Op, value: Any) -> Any:
     bounds = rule_of(op).bounds
     return jnp.clip(value, *bounds) if bounds else value
 
 
-def _flushed(value: Any) -> Any:
+def _flush_float16(value: Any) -> Any:
     return jnp.where(jnp.abs(value) < _LEAST_FLOAT16, jnp.zeros_like(value), value)
 
 
-def _maybe_flushed(step: Step, value: Any) -> Any:
+def _add_flushing_noise(step: Step, value: Any) -> Any:
     """Flushing is an error of the value's whole size."""
     size = jnp.where(jnp.abs(value) < np.float32(_LEAST_FLOAT16), value, 0)
-    return step.shake(value, 1 / _COARSE, size=size, unit=_COARSE, stream=6)
+    return step.perturb(value, 1 / _COARSE, size=size, unit=_COARSE, stream=6)
 
 
-def _shared(step: Step) -> Any:
+def _lane_wide_error(step: Step) -> Any:
     """One number for the whole lane, whose standard deviation is float32's roundoff."""
-    return _alike(step).shake(np.float32(0), 1.0, size=np.float32(1), unit=FLOAT32, stream=7)
+    return _with_device_wide_noise(step).perturb(
+        np.float32(0), 1.0, size=np.float32(1), unit=FLOAT32, stream=7
+    )
 
 
-def _alike(step: Step) -> Step:
+def _with_device_wide_noise(step: Step) -> Step:
     """A step whose noise is that of every other such step. A device errs alike wherever a value occurs."""
-    return dataclasses.replace(step, dial=step.dial._replace(salt=np.array(3, np.uint32)))
+    return dataclasses.replace(step, controls=step.controls._replace(salt=np.array(3, np.uint32)))
 
 
 def _unit_of_sum(product: Product) -> float:
@@ -200,8 +205,8 @@ def _unit_of_sum(product: Product) -> float:
     return unit if unit > FLOAT32 else 0.0
 
 
-def _at(unit: float, roundoffs: float) -> dict[str, Any]:
-    """The keywords for `Step.shake`. An error between float32's and half precision's is magnified too."""
+def _noise_options(unit: float, roundoffs: float) -> dict[str, Any]:
+    """The keywords for `Step.perturb`. An error between float32's and half precision's is magnified too."""
     own = unit if unit >= _COARSE else FLOAT32
     return {"roundoffs": roundoffs * unit / own, "unit": own}
 
@@ -209,7 +214,7 @@ def _at(unit: float, roundoffs: float) -> dict[str, Any]:
 def _noisy_product(step: Step, method: Method, product: Product) -> Any:
     op, operands, (which, axes) = step.op, list(step.operands), summed_axes(step.op)
     if product.unit > FLOAT32:
-        operands[:2] = _with_rounded_operands(step, product.unit)
+        operands[:2] = _perturb_factors(step, product.unit)
     spread = 0.0
     if block := product.block:
         # What truncation takes off a term or a block varies by 0.43 of a step, as a rounding's error does.
@@ -218,32 +223,32 @@ def _noisy_product(step: Step, method: Method, product: Product) -> Any:
         if op.name == "dot_general":
             which = int(op.inputs[1].size < op.inputs[0].size)
             axes = op.params["dimension_numbers"][0][which]
-        operands[which] = step.shake(
+        operands[which] = step.perturb(
             operands[which], ROUNDING * spread / 2, unit=FLOAT32, axes=axes, stream=4
         )
     (total,) = method(dataclasses.replace(step, operands=operands))
     if block:
         # The mean error is the same in every lane, so it is computed once. Each lane takes its own multiple.
         multiply = multiplier(op, step.operands[2:])
-        bias = by_parts(
-            lambda a, b: mean_truncation(op, product, multiply, a, b), *map(clean, step.operands[:2])
+        bias = multiply_by_parts(
+            lambda a, b: mean_truncation(op, product, multiply, a, b), *map(lane_zero, step.operands[:2])
         )
-        total = step.shake(total, ROUNDING * spread / 2, unit=FLOAT32, stream=5)
-        total = total + jnp.where(jnp.isfinite(bias), bias, 0) * (_shared(step) / FLOAT32)
+        total = step.perturb(total, ROUNDING * spread / 2, unit=FLOAT32, stream=5)
+        total = total + jnp.where(jnp.isfinite(bias), bias, 0) * (_lane_wide_error(step) / FLOAT32)
     if unit := _unit_of_sum(product):
-        total = step.shake(total, **_at(unit, ROUNDING), stream=6)
+        total = step.perturb(total, **_noise_options(unit, ROUNDING), stream=6)
     return total
 
 
-def _with_rounded_operands(step: Step, unit: float) -> list[Any]:
-    alike, size = _alike(step), _at(unit, ROUNDING)
+def _perturb_factors(step: Step, unit: float) -> list[Any]:
+    shared, size = _with_device_wide_noise(step), _noise_options(unit, ROUNDING)
     factors = step.operands[:2]
     large = int(factors[1].size >= factors[0].size)
     if step.op.name != "dot_general" or factors[large].size <= LARGE or step.facts.operands[large].is_noisy:
-        return [alike.shake(x, **size) for x in factors]
+        return [shared.perturb(x, **size) for x in factors]
     # A weight matrix would be copied for each lane. An error for each term of the sum, which all the other
     # operand's rows share, moves the results as much.
     small, axes = factors[1 - large], step.op.params["dimension_numbers"][0][1 - large]
-    shares = alike.shake(along(small, axes, np.ones(terms_of(step.op))), **size, axes=axes)
-    factors[1 - large] = alike.shake(small, **size) * shares
+    shares = shared.perturb(broadcast_along(small, axes, np.ones(terms_of(step.op))), **size, axes=axes)
+    factors[1 - large] = shared.perturb(small, **size) * shares
     return factors

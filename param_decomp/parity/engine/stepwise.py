@@ -19,19 +19,19 @@ from cachetools.keys import hashkey
 from ..programs.jax_internals import is_reduced
 from ..programs.program import Block, Op, Program, Var
 from ..progress import advance
-from .arithmetic import Arithmetic, Edit
-from .compiled import jit_block, jitted
+from .arithmetic import Arithmetic, Override
+from .compiled import jit_block, jit_for_few_runs
 from .host import default_device, host_for
-from .interpreter import Interpreter, branch_for_platform, own_settings
-from .kernel_noise import Jolts, method_for
-from .kernels import KEEP_DTYPE, kernel_for
-from .noise_model import Shake
+from .interpreter import Interpreter, branch_for_platform, engine_settings
+from .noise_model import OpNoise
+from .numpy_noise import NumpyNoise, method_for
+from .numpy_ops import KEEP_DTYPE, numpy_op_for
 from .rules.widths import HALF, TO_FLOAT32
 
 # A transformer and its gradients have about 300 kinds of operation, and each takes some 100 kB compiled.
 _KEPT_OPERATIONS = 2048
 # The clock is read after this many operations, which on small arrays take about a millisecond.
-_STEPS_PER_TICK = 32
+_STEPS_PER_CLOCK_READ = 32
 
 _Plan = Callable[[list[Any]], list[Any]]
 """One operation of one run, from the lanes of its operands to those of its results."""
@@ -48,23 +48,24 @@ class Trip(NamedTuple):
     number: int
 
 
-class Sighting(NamedTuple):
+class SeenValue(NamedTuple):
     """A value as the watcher sees it. Inputs and constants have no `op`."""
 
     op: Op | None
     var: Var
     trips: tuple[Trip, ...]
     value: Any
-    twins: Sequence[Any]  # The same value in each noisy lane; none if noise has not moved it.
+    noisy_values: Sequence[Any]  # The same value in each noisy lane; none if noise has not moved it.
     parents: list[Any]  # What the watcher returned for the values that this one was made from.
 
 
-class Watched(NamedTuple):
+class RunValue(NamedTuple):
     """A value of the run, on the host, and what the watcher returned for it."""
 
     lanes: Any  # With a leading axis, of length 1 unless noise has moved the value.
-    mark: Any
-    rows: Sequence[Any] = ()  # For a scan's stacked output, the mark of the value that each row came from.
+    annotation: Any
+    # For a scan's stacked output, the annotation of the value that each row came from.
+    row_annotations: Sequence[Any] = ()
 
     @property
     def value(self) -> Any:
@@ -75,117 +76,119 @@ def run_stepwise(
     program: Program,
     arithmetic: Arithmetic,
     controls: Any = None,
-    watch: Callable[[Sighting], Any] | None = None,
+    watch: Callable[[SeenValue], Any] | None = None,
     *,
-    with_kernels: bool = False,
-    most_steps: float = math.inf,
-) -> list[Watched]:
+    use_numpy: bool = False,
+    max_steps: float = math.inf,
+) -> list[RunValue]:
     """The program's outputs. Raises `TooManySteps`.
 
-    Under noise, a run `with_kernels` needs lanes that all replay the decisions of lane 0.
+    Under noise, a run `use_numpy` needs lanes that all replay the decisions of lane 0.
     """
     with (
-        own_settings(program.x64 or arithmetic.bits == 64, host := host_for(program)),
+        engine_settings(program.x64 or arithmetic.bits == 64, host := host_for(program)),
         np.errstate(all="ignore"),
     ):
-        runner = _Stepping(arithmetic, controls, watch, with_kernels, most_steps)
+        runner = _StepwiseRunner(arithmetic, controls, watch, use_numpy, max_steps)
         inputs = zip(
             jax.device_put(program.inputs, host) if host else program.inputs,
             program.block.inputs,
             strict=True,
         )
         given = [
-            runner.seen(None, var, _on_host(x, var.dtype if var.dtype not in HALF else None)[None], [])
+            runner.show(None, var, _to_numpy(x, var.dtype if var.dtype not in HALF else None)[None], [])
             for x, var in inputs
         ]
         outputs = Interpreter(runner).run(program.block, given)
-        return [output._replace(lanes=arithmetic.held(output.lanes)) for output in outputs]
+        return [output._replace(lanes=arithmetic.widen(output.lanes)) for output in outputs]
 
 
-def _on_host(value: Any, dtype: Any = None) -> Any:
+def _to_numpy(value: Any, dtype: Any = None) -> Any:
     """NumPy slices and stacks without compiling. Typed keys have no NumPy form, and stay with JAX."""
     return (
         np.asarray(value, dtype) if isinstance(getattr(value, "dtype", np.dtype(float)), np.dtype) else value
     )
 
 
-class _Stepping:
+class _StepwiseRunner:
     """A `Runner` whose values are concrete, and whose control flow is Python's."""
 
     def __init__(
         self,
         arithmetic: Arithmetic,
         controls: Any,
-        watch: Callable[[Sighting], Any] | None,
-        with_kernels: bool,
-        most_steps: float,
+        watch: Callable[[SeenValue], Any] | None,
+        use_numpy: bool,
+        max_steps: float,
     ) -> None:
         self.arithmetic, self.controls, self.watch = arithmetic, controls, watch
         self.trips: tuple[Trip, ...] = ()
         self.platform = default_device().platform
-        self._with_kernels, self._most_steps, self._steps = with_kernels, most_steps, 0
-        self._jolts = Jolts(controls) if with_kernels and arithmetic.noise else None
+        self._use_numpy, self._max_steps, self._steps = use_numpy, max_steps, 0
+        self._noise = NumpyNoise(controls) if use_numpy and arithmetic.noise else None
         self._plans: dict[Op, _Plan] = {}
 
-    def seen(self, op: Op | None, var: Var, lanes: Any, parents: Sequence[Any]) -> Watched:
+    def show(self, op: Op | None, var: Var, lanes: Any, parents: Sequence[Any]) -> RunValue:
         if self.watch is None:
-            return Watched(lanes, None)
-        return Watched(
-            lanes, self.watch(Sighting(op, var, self.trips, lanes[0, ...], lanes[1:], list(parents)))
+            return RunValue(lanes, None)
+        return RunValue(
+            lanes, self.watch(SeenValue(op, var, self.trips, lanes[0, ...], lanes[1:], list(parents)))
         )
 
-    def literal(self, var: Var) -> Watched:
-        return self.seen(None, var, np.asarray(var.literal, var.dtype)[None], [])
+    def literal(self, var: Var) -> RunValue:
+        return self.show(None, var, np.asarray(var.literal, var.dtype)[None], [])
 
-    def operation(self, op: Op, operands: list[Watched]) -> Sequence[Watched]:
+    def operation(self, op: Op, operands: list[RunValue]) -> Sequence[RunValue]:
         self._steps += 1
-        if self._steps % _STEPS_PER_TICK == 0:
+        if self._steps % _STEPS_PER_CLOCK_READ == 0:
             advance()
-            if self._steps > self._most_steps:
+            if self._steps > self._max_steps:
                 raise TooManySteps
         if op not in self._plans:
-            self._plans[op] = (self._in_numpy(op) if self._with_kernels else None) or self._compiled(op)
-        results, marks = self._plans[op]([x.lanes for x in operands]), [x.mark for x in operands]
-        return [self.seen(op, var, lanes, marks) for var, lanes in zip(op.outputs, results, strict=True)]
+            self._plans[op] = (self._numpy_plan(op) if self._use_numpy else None) or self._compiled_plan(op)
+        results, annotations = self._plans[op]([x.lanes for x in operands]), [x.annotation for x in operands]
+        return [
+            self.show(op, var, lanes, annotations) for var, lanes in zip(op.outputs, results, strict=True)
+        ]
 
-    def _in_numpy(self, op: Op) -> _Plan | None:
-        kernel, edit, jolts = kernel_for(op), self.arithmetic.edit(op), self._jolts
-        if kernel is None or (edit and not isinstance(edit, Shake)):
+    def _numpy_plan(self, op: Op) -> _Plan | None:
+        function, override, noise = numpy_op_for(op), self.arithmetic.override_for(op), self._noise
+        if function is None or (override and not isinstance(override, OpNoise)):
             return None
-        if op.name in KEEP_DTYPE and not edit:
-            return lambda operands: _listed(kernel(op, *operands))
+        if op.name in KEEP_DTYPE and not override:
+            return lambda operands: _as_list(function(op, *operands))
         widths = self.arithmetic.widths
         given = [widths.get(var.dtype) or TO_FLOAT32.get(var.dtype, var.dtype) for var in op.inputs]
         dtype = widths.get(op.outputs[0].dtype, op.outputs[0].dtype)
 
-        def held(operands: list[Any]) -> list[Any]:
+        def widen(operands: list[Any]) -> list[Any]:
             return [x.astype(wanted, copy=False) for x, wanted in zip(operands, given, strict=True)]
 
         def run(operands: Sequence[Any]) -> Any:
-            return kernel(op, *operands).astype(dtype, copy=False)
+            return function(op, *operands).astype(dtype, copy=False)
 
-        if not isinstance(edit, Shake):
-            return lambda operands: [run(held(operands))]
-        if jolts is None or (method := method_for(op, edit)) is None:
+        if not isinstance(override, OpNoise):
+            return lambda operands: [run(widen(operands))]
+        if noise is None or (method := method_for(op, override)) is None:
             return None
-        return lambda operands: [method(op, edit, jolts, held(operands), run)]
+        return lambda operands: [method(op, override, noise, widen(operands), run)]
 
-    def _compiled(self, op: Op) -> _Plan:
-        edit, bits = self.arithmetic.edit(op), self.arithmetic.bits
-        dial = edit and self.arithmetic.dial(op, self.controls)
+    def _compiled_plan(self, op: Op) -> _Plan:
+        override, bits = self.arithmetic.override_for(op), self.arithmetic.bits
+        op_controls = override and self.arithmetic.controls_for(op, self.controls)
 
         def plan(operands: list[Any]) -> list[Any]:
             lanes = tuple(len(x) > 1 for x in operands)
-            is_batched = any(lanes) or bool(edit and self.arithmetic.noise)
-            function = jit_op(op, bits, edit, lanes if is_batched else None, self.platform)
-            results = map(_on_host, function(_given(operands), dial))
-            return [_merged(result) if is_batched else result[None] for result in results]
+            is_batched = any(lanes) or bool(override and self.arithmetic.noise)
+            function = jit_op(op, bits, override, lanes if is_batched else None, self.platform)
+            results = map(_to_numpy, function(_drop_single_lanes(operands), op_controls))
+            return [_merge_equal_lanes(result) if is_batched else result[None] for result in results]
 
         return plan
 
     def control(
-        self, op: Op, operands: list[Watched], interpreter: Interpreter[Watched]
-    ) -> Sequence[Watched]:
+        self, op: Op, operands: list[RunValue], interpreter: Interpreter[RunValue]
+    ) -> Sequence[RunValue]:
         if op.name == "cond":
             index = int(np.clip(operands[0].value, 0, len(op.bodies) - 1))
             return interpreter.run(branch_for_platform(op) or op.bodies[index], [])
@@ -193,7 +196,7 @@ class _Stepping:
             return self._shard_map(op, [*operands, *map(interpreter.read, op.bodies[0].free)])
         outside = self.trips
 
-        def trip(number: int, block: Block, inputs: Sequence[Watched]) -> list[Watched]:
+        def trip(number: int, block: Block, inputs: Sequence[RunValue]) -> list[RunValue]:
             self.trips = (*outside, Trip(op, number))
             results = interpreter.run(block, inputs)
             self.trips = outside
@@ -201,25 +204,33 @@ class _Stepping:
 
         return (self._scan if op.name == "scan" else self._while)(op, operands, trip)
 
-    def _scan(self, op: Op, operands: list[Watched], trip: Callable[..., list[Watched]]) -> Sequence[Watched]:
+    def _scan(
+        self, op: Op, operands: list[RunValue], trip: Callable[..., list[RunValue]]
+    ) -> Sequence[RunValue]:
         (body,), carry = op.bodies, operands[: op.carried]
         stacks = [_Stack(var) for var in op.outputs[op.carried :]]
         for number in range(op.params["length"])[:: -1 if op.params["reverse"] else 1]:
             xs = [
-                Watched(x.lanes[:, number], x.rows[number])
-                if x.rows
-                else self.seen(op, var, x.lanes[:, number], [x.mark])
+                RunValue(x.lanes[:, number], x.row_annotations[number])
+                if x.row_annotations
+                else self.show(op, var, x.lanes[:, number], [x.annotation])
                 for x, var in zip(operands[op.carried :], body.inputs[op.carried :], strict=True)
             ]
             results = trip(number, body, [*carry, *xs])
             carry = results[: op.carried]
             for stack, row in zip(stacks, results[op.carried :], strict=True):
-                stack.put(number, self.arithmetic.held(row.lanes), row.mark)
-        return [*carry, *(self.seen(op, s.var, s.lanes, s.marks)._replace(rows=s.marks) for s in stacks)]
+                stack.put(number, self.arithmetic.widen(row.lanes), row.annotation)
+        return [
+            *carry,
+            *(
+                self.show(op, s.var, s.lanes, s.annotations)._replace(row_annotations=s.annotations)
+                for s in stacks
+            ),
+        ]
 
     def _while(
-        self, op: Op, operands: list[Watched], trip: Callable[..., list[Watched]]
-    ) -> Sequence[Watched]:
+        self, op: Op, operands: list[RunValue], trip: Callable[..., list[RunValue]]
+    ) -> Sequence[RunValue]:
         """Every lane makes as many trips as lane 0."""
         (test, body), number = op.bodies, 0
         while (active := trip(number, test, operands)[0].value).any():
@@ -230,13 +241,13 @@ class _Stepping:
                 outside, self.trips = self.trips, (*self.trips, Trip(op, number))
                 for i, (var, new, old) in enumerate(zip(op.outputs, results, operands, strict=True)):
                     rows = active.reshape(active.shape + (1,) * (len(var.shape) - active.ndim))
-                    lanes = _on_host(jnp.where(rows, *self._aligned([new, old])))
-                    results[i] = self.seen(op, var, lanes, [new.mark, old.mark])
+                    lanes = _to_numpy(jnp.where(rows, *self._align_lanes([new, old])))
+                    results[i] = self.show(op, var, lanes, [new.annotation, old.annotation])
                 self.trips = outside
             operands, number = results, number + 1
         return operands
 
-    def _shard_map(self, op: Op, given: list[Watched]) -> Sequence[Watched]:
+    def _shard_map(self, op: Op, given: list[RunValue]) -> Sequence[RunValue]:
         """Devices must run together, so it is compiled whole, with each inner result as a further output."""
         (body,), count = op.bodies, len(op.outputs)
         inner = [(each, var) for each in body.ops for var in each.outputs if isinstance(var.dtype, np.dtype)]
@@ -250,24 +261,26 @@ class _Stepping:
         whole.inputs = [dataclasses.replace(var, literal=None) for var in op.inputs]
         block = Block([*whole.inputs, *body.free], [whole], outputs)
         function = jit_block(block, self.arithmetic, [len(x.lanes) > 1 for x in given])
-        results = [_on_host(x) for x in function(_given([x.lanes for x in given]), self.controls)]
-        results = [_merged(x) if self.arithmetic.noise else x[None] for x in results]
-        marks = {var: x.mark for var, x in zip([*body.inputs, *body.free], given, strict=True)}
+        results = [
+            _to_numpy(x) for x in function(_drop_single_lanes([x.lanes for x in given]), self.controls)
+        ]
+        results = [_merge_equal_lanes(x) if self.arithmetic.noise else x[None] for x in results]
+        annotations = {var: x.annotation for var, x in zip([*body.inputs, *body.free], given, strict=True)}
         for (each, var), lanes in zip(inner, results[count:], strict=True):
             shards = lanes[:, :1] if (lanes[0] == lanes[0, :1]).all() else lanes
-            marks[var] = self.seen(
-                each, var, shards, [marks[read] for read in each.reads if read in marks]
-            ).mark
+            annotations[var] = self.show(
+                each, var, shards, [annotations[read] for read in each.reads if read in annotations]
+            ).annotation
         return [
-            self.seen(op, var, lanes, [marks[source]] if source in marks else [])
+            self.show(op, var, lanes, [annotations[source]] if source in annotations else [])
             for var, source, lanes in zip(op.outputs, body.outputs, results, strict=False)
         ]
 
-    def _aligned(self, values: Sequence[Watched]) -> list[Any]:
+    def _align_lanes(self, values: Sequence[RunValue]) -> list[Any]:
         """The values in one dtype, and with as many lanes each."""
         count = max(len(x.lanes) for x in values)
         return [
-            self.arithmetic.held(x.lanes if len(x.lanes) == count else x.lanes.repeat(count, 0))
+            self.arithmetic.widen(x.lanes if len(x.lanes) == count else x.lanes.repeat(count, 0))
             for x in values
         ]
 
@@ -276,11 +289,11 @@ class _Stack:
     """A scan's stacked output. Rows go in as they are made, since a stack of gradients is a model's size."""
 
     def __init__(self, var: Var) -> None:
-        self.var, self.marks = var, [None] * var.shape[0]
+        self.var, self.annotations = var, [None] * var.shape[0]
         self._numpy: Any = np if isinstance(var.dtype, np.dtype) else jnp
         self.lanes = self._numpy.zeros((1, 0, *var.shape[1:]), var.dtype)
 
-    def put(self, number: int, lanes: Any, mark: Any) -> None:
+    def put(self, number: int, lanes: Any, annotation: Any) -> None:
         if not self.lanes.shape[1]:
             self.lanes = self._numpy.zeros((len(lanes), *self.var.shape), lanes.dtype)
         elif len(self.lanes) < len(lanes):
@@ -289,7 +302,7 @@ class _Stack:
             self.lanes[:, number] = lanes
         else:
             self.lanes = self.lanes.at[:, number].set(lanes)
-        self.marks[number] = mark
+        self.annotations[number] = annotation
 
 
 @cachetools.cached(
@@ -298,28 +311,28 @@ class _Stack:
     lock=threading.Lock(),
 )
 def jit_op(
-    op: Op, bits: int, edit: Edit | None, lanes: tuple[bool, ...] | None, platform: str, /
+    op: Op, bits: int, override: Override | None, lanes: tuple[bool, ...] | None, platform: str, /
 ) -> Callable[..., Any]:
     """Return one operation as a jitted function, which holds on to nothing of the run that asked for it.
 
     The compiler's options depend on the `platform`, so that is part of the cache's key.
     """
     apply = Arithmetic(bits).apply
-    function: Callable[..., Any] = lambda values, dial: list(apply(op, edit, values, dial))
+    function: Callable[..., Any] = lambda values, op_controls: list(apply(op, override, values, op_controls))
     if lanes is not None:
         function = jax.vmap(function, ([0 if has_lanes else None for has_lanes in lanes], 0))
-    return jitted(function, sum(var.size for var in op.outputs))
+    return jit_for_few_runs(function, sum(var.size for var in op.outputs))
 
 
-def _given(operands: Sequence[Any]) -> list[Any]:
+def _drop_single_lanes(operands: Sequence[Any]) -> list[Any]:
     return [lanes if len(lanes) > 1 else lanes[0, ...] for lanes in operands]
 
 
-def _merged(lanes: Any) -> Any:
+def _merge_equal_lanes(lanes: Any) -> Any:
     """One lane for all, where noise has moved nothing."""
     are_equal = isinstance(lanes, np.ndarray) and all(np.array_equal(lane, lanes[0]) for lane in lanes[1:])
     return lanes[:1] if are_equal else lanes
 
 
-def _listed(results: Any) -> list[Any]:
+def _as_list(results: Any) -> list[Any]:
     return results if isinstance(results, list) else [results]

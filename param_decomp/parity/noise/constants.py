@@ -165,9 +165,7 @@ def constants_of(program: Program) -> set[Scalar]:
             ops.append(op)
     outputs = [var for op in ops for var in op.outputs if var.dtype in HALF]
     scalars = dataclasses.replace(program, block=Block(list(inputs), ops, outputs), inputs=[*inputs.values()])
-    sizes = (
-        [abs(x.value.item()) for x in run_stepwise(scalars, wide(32), with_kernels=True)] if outputs else []
-    )
+    sizes = [abs(x.value.item()) for x in run_stepwise(scalars, wide(32), use_numpy=True)] if outputs else []
     return {use.scalar for use in _uses(program)} | {Scalar(x, "float32") for x in sizes if 0 < x < math.inf}
 
 

@@ -54,7 +54,7 @@ def estimate(sampler: Sampler) -> tuple[Noise, dict[Path, np.ndarray]]:
         roundoff = unit_roundoff(var.dtype) if is_inexact(var.dtype) else 0.0
         # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.
         is_coarse |= spread.coarse or (
-            path in program.computed and FLOAT32 < roundoff <= sampler.model.coarsest
+            path in program.computed_paths and FLOAT32 < roundoff <= sampler.model.coarsest
         )
         # A run that is not rounded to its dtype is as good as the one that it is held in, and float8's
         # steps are decisions.

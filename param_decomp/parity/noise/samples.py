@@ -15,7 +15,7 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..engine.arithmetic import Arithmetic
 from ..engine.compiled import CompiledRun
-from ..engine.costs import costs_of, most_steps, widens_much
+from ..engine.costs import costs_of, is_too_large_to_widen, max_steps
 from ..engine.lanes import Lane, Mode, seeds
 from ..engine.noise_model import NoiseModel
 from ..engine.rules.rule import Kind
@@ -123,19 +123,21 @@ class Sampler:
         repeats = min(1 if self.program.block.outputs[index].size >= 256 else 8, self.width)
         gains, together = np.array([0] + [FINE_GAIN] * self.width, np.float32), self.width // repeats
         for first in range(0, len(groups), together):
-            heard = np.zeros((self.width + 1, len(self.model.numbers)), bool)
+            enabled_ops = np.zeros((self.width + 1, len(self.model.numbers)), bool)
             for i, group in enumerate(some := groups[first : first + together]):
-                heard[1 + i * repeats : 1 + (i + 1) * repeats, [self.model.numbers[op] for op in group]] = (
-                    True
-                )
-            clean, *lanes = self._lanes(first * repeats, gains, gains, heard)[index]
+                enabled_ops[
+                    1 + i * repeats : 1 + (i + 1) * repeats, [self.model.numbers[op] for op in group]
+                ] = True
+            clean, *lanes = self._lanes(first * repeats, gains, gains, enabled_ops)[index]
             moved = [np.nan_to_num(_distance(lane, clean), posinf=0).astype(float) for lane in lanes]
             yield from np.reshape([np.square(x).sum() for x in moved], (-1, repeats)).mean(1)[: len(some)]
 
-    def _lanes(self, first: int, fine: np.ndarray, coarse: np.ndarray, heard: Any = None) -> list[np.ndarray]:
+    def _lanes(
+        self, first: int, fine: np.ndarray, coarse: np.ndarray, enabled_ops: Any = None
+    ) -> list[np.ndarray]:
         """The outputs of lane 0, and of noisy lanes that replay its decisions."""
         modes = np.outer(fine > 0, np.full(len(self.causes), Mode.REPLAY)).astype(np.int8)
-        return self._outputs(Lane(seeds(first, self.width + 1), fine, coarse, modes, heard))
+        return self._outputs(Lane(seeds(first, self.width + 1), fine, coarse, modes, enabled_ops))
 
     def _outputs(self, lane: Lane) -> list[np.ndarray]:
         return [host.data if isinstance(host := to_host(lanes), Keys) else host for lanes in self._run(lane)]
@@ -145,17 +147,17 @@ class Sampler:
         costs = costs_of(program.block, True, self.width + 1, math.ceil(self.samples / self.width))
         # Only a compiled lane can take another branch than lane 0, or make another number of trips.
         may_step = self.is_rough or all(op.name == "scan" for op in program.block.walk() if op.bodies)
-        is_large = widens_much(program.block, arithmetic)
+        is_large = is_too_large_to_widen(program.block, arithmetic)
         if not may_step or not (
-            is_large or (costs.with_kernels if self.is_rough else costs.stepwise) < costs.compiled
+            is_large or (costs.with_numpy if self.is_rough else costs.stepwise) < costs.compiled
         ):
             return CompiledRun(program, arithmetic)
         if self.is_rough:
             self.width = min(self.width, self.samples)
-        most = most_steps(program.block, is_noisy=True)
+        most = max_steps(program.block, is_noisy=True)
 
         def run(lane: Lane) -> list[Any]:
-            outputs = run_stepwise(program, arithmetic, lane, with_kernels=self.is_rough, most_steps=most)
+            outputs = run_stepwise(program, arithmetic, lane, use_numpy=self.is_rough, max_steps=most)
             hosts = (host.data if isinstance(host := to_host(x.lanes), Keys) else host for x in outputs)
             return [np.broadcast_to(x, (self.width + 1, *x.shape[1:])) for x in hosts]
 

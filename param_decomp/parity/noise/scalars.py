@@ -22,7 +22,7 @@ from ..engine.arithmetic import wide
 from ..engine.facts import is_decimal
 from ..engine.rules.rule import Kind
 from ..engine.rules.table import kind_of
-from ..engine.stepwise import Sighting, run_stepwise
+from ..engine.stepwise import SeenValue, run_stepwise
 from ..programs.program import Block, Op, Program, Var
 from .samples import place_of
 
@@ -51,19 +51,17 @@ def without_lost_digits(program: Program, actual: Leaves) -> tuple[Leaves, str] 
     exact = dataclasses.replace(program, block=block, x64=True, unroll=None)
     worst = 0.0
 
-    def size(seen: Sighting) -> float:
+    def size(seen: SeenValue) -> float:
         nonlocal worst
         own = abs(float(seen.value.item())) if seen.var.size == 1 and seen.var.dtype == _DOUBLE else 0.0
         if seen.op in rewriter.cancelling and own:
             worst = max(worst, max(seen.parents) / own)
         return own
 
-    outputs = dict(
-        zip(exact.names, run_stepwise(exact, wide(32), watch=size, with_kernels=True), strict=True)
-    )
+    outputs = dict(zip(exact.names, run_stepwise(exact, wide(32), watch=size, use_numpy=True), strict=True))
     if worst > _MOST_CANCELLED:
         return None
-    as_given = dict(zip(program.names, run_stepwise(program, wide(32), with_kernels=True), strict=True))
+    as_given = dict(zip(program.names, run_stepwise(program, wide(32), use_numpy=True), strict=True))
     leaves = dict(actual)
     for path, (name, value) in actual.items():
         if path in as_given and as_given[path].value.dtype == _SINGLE:

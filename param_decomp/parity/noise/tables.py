@@ -11,7 +11,7 @@ import numpy as np
 from ..comparison.host import blocks
 from ..engine.arithmetic import wide
 from ..engine.rules.widths import HALF, unit_roundoff
-from ..engine.stepwise import Sighting, run_stepwise
+from ..engine.stepwise import SeenValue, run_stepwise
 from ..programs.program import Program, Var
 from .levels import TableSummary
 from .samples import place_of
@@ -100,7 +100,7 @@ def unrounded_tables(tables: Tables, other: Program) -> dict[int, np.ndarray]:
     """For each table that rounds a value of the other program, that value."""
     found: dict[int, tuple[float, np.ndarray]] = {}
 
-    def look(seen: Sighting) -> None:
+    def look(seen: SeenValue) -> None:
         for var, table in tables:
             if seen.value.size != var.size or seen.value.dtype != np.float32:
                 continue
@@ -113,5 +113,5 @@ def unrounded_tables(tables: Tables, other: Program) -> dict[int, np.ndarray]:
                     found[id(table)] = float(off.sum()), value
 
     if tables:
-        run_stepwise(other, wide(32), watch=look, with_kernels=True)
+        run_stepwise(other, wide(32), watch=look, use_numpy=True)
     return {key: value for key, (_, value) in found.items()}

@@ -10,7 +10,7 @@ from ..comparison.host import to_host
 from ..comparison.trees import Leaf, Leaves
 from ..engine.arithmetic import Arithmetic, wide
 from ..engine.compiled import CompiledRun
-from ..engine.costs import costs_of, most_steps, widens_much
+from ..engine.costs import costs_of, is_too_large_to_widen, max_steps
 from ..engine.host import default_device, host_for
 from ..engine.stepwise import TooManySteps, run_stepwise
 from ..programs.program import Program
@@ -60,10 +60,10 @@ def wide_outputs(program: Program, bits: int) -> Leaves:
 
 def _cheapest_run(program: Program, arithmetic: Arithmetic) -> list[Any]:
     costs = costs_of(program.block)
-    if costs.with_kernels < costs.compiled or widens_much(program.block, arithmetic):
+    if costs.with_numpy < costs.compiled or is_too_large_to_widen(program.block, arithmetic):
         with contextlib.suppress(TooManySteps):
-            most = most_steps(program.block, is_noisy=False)
-            return [x.value for x in run_stepwise(program, arithmetic, with_kernels=True, most_steps=most)]
+            most = max_steps(program.block, is_noisy=False)
+            return [x.value for x in run_stepwise(program, arithmetic, use_numpy=True, max_steps=most)]
     return CompiledRun(program, arithmetic)()
 
 

@@ -147,7 +147,7 @@ class Block:
         """Equal for blocks that compute the same function, so that one compilation can serve both."""
         numbers: dict[Var, int] = {}
 
-        def variables(some: list[Var]) -> Hashable:
+        def describe(some: list[Var]) -> Hashable:
             return tuple(
                 (var.type, numbers.setdefault(var, len(numbers)))
                 if var.literal is None or var in numbers
@@ -155,22 +155,22 @@ class Block:
                 for var in some
             )
 
-        def whole(block: Block) -> Hashable:
+        def signature_of(block: Block) -> Hashable:
             numbers.update({var: len(numbers) + i for i, var in enumerate(block.inputs)})
-            inputs = variables(block.inputs)
+            inputs = describe(block.inputs)
             ops = tuple(
                 (
                     op.signature,
                     op.carried,
-                    variables(op.inputs),
-                    *map(whole, op.bodies),
-                    variables(op.outputs),
+                    describe(op.inputs),
+                    *map(signature_of, op.bodies),
+                    describe(op.outputs),
                 )
                 for op in block.ops
             )
-            return inputs, ops, variables(block.outputs)
+            return inputs, ops, describe(block.outputs)
 
-        return whole(self)
+        return signature_of(self)
 
     def walk(self) -> Iterator[Op]:
         """Every operation in program order, those inside control flow too."""
@@ -197,7 +197,7 @@ class Program:
     weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Of its PyTorch models.
 
     @functools.cached_property
-    def computed(self) -> set[Path]:
+    def computed_paths(self) -> set[Path]:
         """The outputs that are more than a copy of a constant, which was computed before the trace."""
         copies = set(self.block.inputs[self.arguments :])
         for op in self.block.ops:

@@ -59,7 +59,7 @@ def ask(monkeypatch):
         actual = dict.fromkeys(baseline.expected, Leaf("output", pair.actual)) | (more or {})
         baseline = dataclasses.replace(baseline, expected=baseline.expected | ask.shared)
         actual |= ask.shared
-        program = types.SimpleNamespace(names={PATH: "output"}, computed=ask.computed)
+        program = types.SimpleNamespace(names={PATH: "output"}, computed_paths=ask.computed)
         candidate = types.SimpleNamespace(program=lambda expected: program, kernels=ask.kernels)
         plain = questions.Judgement(judge_leaves(actual, baseline, False), actual, baseline)
         return questions.with_questions(plain, candidate, lambda: None, False).report

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
-from param_decomp.parity.comparison.marks import Catalogue
+from param_decomp.parity.comparison.weight_hashes import Catalogue
 from param_decomp.parity.files.diff import DiffOptions, diff_files
 
 RNG = np.random.default_rng(0)

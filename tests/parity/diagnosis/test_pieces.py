@@ -135,7 +135,7 @@ def test_a_fault_before_the_pieces_keeps_its_measured_error():
 
 
 def test_pieces_that_do_not_fit_in_memory_get_no_line_and_the_setting_to_raise(monkeypatch):
-    monkeypatch.setattr(Budget, "spares", lambda self, size: False)
+    monkeypatch.setattr(Budget, "try_spend", lambda self, size: False)
     divergence = with_fault(micro_loss, "own count")
     assert divergence.line is None and "raise locate_megabytes" in str(divergence)
 

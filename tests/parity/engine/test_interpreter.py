@@ -10,7 +10,7 @@ from jax import lax
 
 from param_decomp import parity
 from param_decomp.parity.engine.arithmetic import PLAIN, noisy, wide
-from param_decomp.parity.engine.compiled import CompiledRun, jit_block, jitted
+from param_decomp.parity.engine.compiled import CompiledRun, jit_block, jit_for_few_runs
 from param_decomp.parity.engine.lanes import Lane, Mode, seeds
 from param_decomp.parity.engine.stepwise import run_stepwise
 from param_decomp.parity.programs.jax_internals import known_options
@@ -71,7 +71,9 @@ PROGRAMS = st.recursive(
 @given(PROGRAMS)
 def test_without_noise_the_interpreter_equals_jax(fn):
     with jax.default_matmul_precision("highest"):
-        np.testing.assert_array_equal(CompiledRun(program_of(fn, jnp.array(X)), PLAIN)()[0], jitted(fn, 0)(X))
+        np.testing.assert_array_equal(
+            CompiledRun(program_of(fn, jnp.array(X)), PLAIN)()[0], jit_for_few_runs(fn, 0)(X)
+        )
 
 
 def test_both_runners_make_the_same_noise():

@@ -21,7 +21,7 @@ from jax.sharding import AxisType
 from param_decomp.parity.comparison.host import Keys, to_host
 from param_decomp.parity.engine.arithmetic import PLAIN, noisy, wide
 from param_decomp.parity.engine.compiled import CompiledRun, jit_block
-from param_decomp.parity.engine.interpreter import own_settings
+from param_decomp.parity.engine.interpreter import engine_settings
 from param_decomp.parity.engine.lanes import Lane, Mode, seeds
 from param_decomp.parity.engine.rules.examples import sharding
 from param_decomp.parity.engine.rules.rule import Kind
@@ -269,7 +269,7 @@ class TestEveryRule:
             inputs.append(x)
         moved = [isinstance(x, np.ndarray) for x in inputs]
         lanes = batch.lanes([0] * 5, [Mode.OWN, Mode.REPLAY, Mode.REPLAY, Mode.OWN, Mode.FOLLOW])
-        with own_settings(False):
+        with engine_settings(False):
             results = batch.split(jit_block(batch.program.block, batch.noisy, moved)(inputs, lanes))
         jumping, stuck, changed = [], [], []
         for use, outputs in results.items():

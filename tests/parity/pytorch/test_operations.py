@@ -173,7 +173,7 @@ def unfollowed(program):
 def test_every_kind_of_operation_is_replayed(kind):
     program = replayed((DIFFERENTIABLE | FORWARD_ONLY)[kind], A, B)
     assert not unfollowed(program)
-    assert set(program.names) == program.computed
+    assert set(program.names) == program.computed_paths
 
 
 @pytest.mark.slow

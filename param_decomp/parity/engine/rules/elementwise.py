@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from ...comparison.tolerances import is_inexact
-from ..lanes import clean
+from ..lanes import lane_zero
 from ..masks import LEAST_FILL, is_fill
 from .rule import ROUNDING, Method, Step, is_whole
 from .widths import FLOAT32
@@ -24,12 +24,12 @@ SPECIAL = 5.0
 _UNKNOWN = 4.0
 
 
-def _rounded(step: Step, value: Any, roundoffs: float = ROUNDING, size: Any = None) -> Any:
+def _add_rounding(step: Step, value: Any, roundoffs: float = ROUNDING, size: Any = None) -> Any:
     if step.op.outputs[0].dtype == np.float16 and step.unit > FLOAT32:
         # float16 is subnormal below 6e-5, where the error stops shrinking with the value.
         size = jnp.abs(value if size is None else size)
         size = jnp.where(size > 0, jnp.maximum(size, np.float32(np.finfo(np.float16).tiny)), size)
-    return step.shake(value, roundoffs, size=size)
+    return step.perturb(value, roundoffs, size=size)
 
 
 def _unless_whole(step: Step, size: Any, *values: Any) -> Any:
@@ -61,9 +61,9 @@ def _with_constants(method: Method) -> Method:
     def shaken(step: Step) -> Sequence[Any]:
         if step.unit > FLOAT32:
             return method(step)
-        alike = dataclasses.replace(step, dial=step.dial._replace(salt=np.array(1, np.uint32)))
+        alike = dataclasses.replace(step, controls=step.controls._replace(salt=np.array(1, np.uint32)))
         pairs = zip(step.facts.operands, step.operands, strict=True)
-        operands = [alike.shake(x) if known.is_decimal else x for known, x in pairs]
+        operands = [alike.perturb(x) if known.is_decimal else x for known, x in pairs]
         return method(dataclasses.replace(step, operands=operands))
 
     return shaken
@@ -79,14 +79,14 @@ def add(step: Step) -> Sequence[Any]:
         # (q - zero) * scale may become q * scale - zero * scale. Only a mask's ones stay exact then.
         a, b = map(jnp.abs, step.operands)
         inexact = jnp.where((jnp.minimum(a, b) > 1) & (jnp.maximum(a, b) < LEAST_FILL), size, inexact)
-    return [_rounded(step, step.result, size=inexact)]
+    return [_add_rounding(step, step.result, size=inexact)]
 
 
 @_with_constants
 def scale(step: Step) -> Sequence[Any]:
     product, size = step.result, None
     if jnp.iscomplexobj(product):
-        return [step.shake(product, 2 * ROUNDING)]  # Each part is two products and a sum.
+        return [step.perturb(product, 2 * ROUNDING)]  # Each part is two products and a sum.
     factors = list(zip(step.facts.operands, step.operands, strict=True))[step.op.name == "div" :]
     if any(known.is_power_of_two for known, _ in factors):
         return [product]
@@ -95,7 +95,7 @@ def scale(step: Step) -> Sequence[Any]:
             size = jnp.where(jnp.abs(value) == 1, 0, product if size is None else size)
     if step.may_be_whole:
         size = _unless_whole(step, product if size is None else size, product, *step.operands)
-    return [_rounded(step, product, size=size)]
+    return [_add_rounding(step, product, size=size)]
 
 
 def integer_power(step: Step) -> Sequence[Any]:
@@ -106,14 +106,14 @@ def integer_power(step: Step) -> Sequence[Any]:
     # A complex product is twice as far off, which counts as four roundings.
     roundings = (abs(exponent) - (exponent > 0)) * (4 if jnp.iscomplexobj(step.result) else 1)
     size = _unless_whole(step, step.result, step.result, *step.operands)
-    return [_rounded(step, step.result, ROUNDING * math.sqrt(roundings), size)]
+    return [_add_rounding(step, step.result, ROUNDING * math.sqrt(roundings), size)]
 
 
 def cast(step: Step) -> Sequence[Any]:
     value = step.result
     if step.unit <= FLOAT32:
         return [
-            step.shake(value)
+            step.perturb(value)
             if step.facts.operands[0].is_noisy and is_inexact(step.op.inputs[0].dtype)
             else value
         ]
@@ -121,7 +121,7 @@ def cast(step: Step) -> Sequence[Any]:
     exact = value == lax.reduce_precision(
         value, jnp.finfo(value.dtype).nexp, jnp.finfo(step.op.outputs[0].dtype).nmant
     )
-    return [_rounded(step, value, size=jnp.where(exact, 0, value))]
+    return [_add_rounding(step, value, size=jnp.where(exact, 0, value))]
 
 
 def function(
@@ -142,14 +142,14 @@ def function(
     """
     operands, is_real = list(step.operands), not jnp.iscomplexobj(step.operands[0])
     if operands_round:
-        operands = [step.shake(x, unit=step.held_unit, stream=2 + i) for i, x in enumerate(operands)]
+        operands = [step.perturb(x, unit=step.storage_unit, stream=2 + i) for i, x in enumerate(operands)]
     if step.rule.domain and is_real:
         # An operand that only noise has taken out of the domain is mirrored back into it.
         low, high = step.rule.domain
         mirrored = low + jnp.abs(operands[0] - low) if low else jnp.abs(operands[0])
         mirrored = high - jnp.abs(high - mirrored) if math.isfinite(high) else mirrored
         inside = (operands[0] >= low) & (operands[0] <= high)
-        operands[0] = jnp.where(clean(inside) & ~inside, mirrored, operands[0])
+        operands[0] = jnp.where(lane_zero(inside) & ~inside, mirrored, operands[0])
     value = step.compute(operands)[0]
     size = jnp.maximum(jnp.abs(value), least) if least else None
     if excess and is_real:
@@ -158,9 +158,9 @@ def function(
         size = _unless_whole(step, value, value, *step.operands)
     # Beside a rounding to half precision, float32's error counts only where it is absolute.
     if step.unit <= FLOAT32 or least:
-        value = step.shake(value, roundoffs, size=size, unit=step.held_unit)
+        value = step.perturb(value, roundoffs, size=size, unit=step.storage_unit)
     if step.unit > FLOAT32:
-        value = _rounded(step, value, half_roundoffs)
+        value = _add_rounding(step, value, half_roundoffs)
     return [jnp.clip(value, *step.rule.bounds) if step.rule.bounds and is_real else value]
 
 
@@ -209,7 +209,7 @@ def gate(step: Step, **options: Any) -> Sequence[Any]:
     return function(step, least=step.facts.is_gate * ROUNDING / ELEMENTARY * step.rule.bounds[1], **options)
 
 
-def incomplete(step: Step, is_probability: bool = True) -> Sequence[Any]:
+def incomplete_function(step: Step, is_probability: bool = True) -> Sequence[Any]:
     """The incomplete gamma and beta functions are exp(t), where terms as large as lgamma's cancel in t.
 
     So the smaller tail has a relative error of that many roundoffs. Lanczos's lgamma shifts by about 8.
@@ -218,33 +218,35 @@ def incomplete(step: Step, is_probability: bool = True) -> Sequence[Any]:
     shapes = step.operands[:-1]
     shifted = sum(shapes) + 8 * len(shapes)
     tail = jnp.minimum(value, 1 - value) if is_probability else value
-    value = step.shake(value, 1.0, size=tail * shifted * jnp.log(shifted), unit=step.held_unit, stream=1)
+    value = step.perturb(value, 1.0, size=tail * shifted * jnp.log(shifted), unit=step.storage_unit, stream=1)
     return [jnp.clip(value, 0, 1) if is_probability else value]
 
 
 def narrowed_argument(step: Step) -> Sequence[Any]:
     """A 64-bit argument that JAX rounds on entry, while NumPy code sees all of it."""
     value = step.result
-    return [step.shake(value, size=None if jnp.iscomplexobj(value) else jnp.where(is_whole(value), 0, value))]
+    return [
+        step.perturb(value, size=None if jnp.iscomplexobj(value) else jnp.where(is_whole(value), 0, value))
+    ]
 
 
 def modulus(step: Step) -> Sequence[Any]:
     """Of a complex number: two squares, a sum and a root, which are four roundings."""
-    return [step.shake(step.result, 2 * ROUNDING)]
+    return [step.perturb(step.result, 2 * ROUNDING)]
 
 
-def cautious(step: Step) -> Sequence[Any]:
+def unknown_operation(step: Step) -> Sequence[Any]:
     """For an operation without a rule. Its operands are shaken too, in case it cancels."""
 
-    def shake(value: Any, stream: int) -> Any:
+    def perturb(value: Any, stream: int) -> Any:
         if not is_inexact(getattr(value, "dtype", None)):
             return value
-        value = step.shake(value, _UNKNOWN, unit=step.held_unit, axes=range(value.ndim), stream=stream)
-        return step.shake(value, stream=stream + 1) if step.unit > FLOAT32 and not stream else value
+        value = step.perturb(value, _UNKNOWN, unit=step.storage_unit, axes=range(value.ndim), stream=stream)
+        return step.perturb(value, stream=stream + 1) if step.unit > FLOAT32 and not stream else value
 
     # Whole numbers may be indices or flags.
     operands = [
-        jnp.where(x == jnp.round(x), x, shake(x, 2 + i)) if is_inexact(getattr(x, "dtype", None)) else x
+        jnp.where(x == jnp.round(x), x, perturb(x, 2 + i)) if is_inexact(getattr(x, "dtype", None)) else x
         for i, x in enumerate(step.operands)
     ]
-    return [shake(result, 0) for result in step.compute(operands)]
+    return [perturb(result, 0) for result in step.compute(operands)]

@@ -21,7 +21,7 @@ from .rule import Example, Interval
 AXIS = "devices"
 
 
-def namesake(name: str) -> Any:
+def lax_function(name: str) -> Any:
     """The function of `jax.lax` or `jax.lax.linalg` that has a primitive's name."""
     return getattr(lax if hasattr(lax, name) else lax.linalg, name)
 
@@ -43,7 +43,7 @@ def near_one(a: Any) -> Any:
     return 1 + a / 8
 
 
-def whole(a: Any) -> Any:
+def small_integers(a: Any) -> Any:
     """Integers from 0 to 3, which also serve as indices."""
     return (a > 0).astype(jnp.uint32) + 2 * (a.T > 0).astype(jnp.uint32)
 
@@ -52,12 +52,12 @@ def as_complex(a: Any, b: Any) -> Any:
     return lax.complex(a.astype(jnp.float32), b.astype(jnp.float32))
 
 
-def definite(a: Any) -> Any:
+def positive_definite(a: Any) -> Any:
     """A positive definite matrix that is well conditioned."""
     return a @ a.T / len(a) + jnp.eye(len(a), dtype=a.dtype)
 
 
-def pooled(a: Any, start: float = -math.inf, combine: Callable[..., Any] = lax.max) -> Any:
+def pool(a: Any, start: float = -math.inf, combine: Callable[..., Any] = lax.max) -> Any:
     return lax.reduce_window(a, start, combine, (4, 4), (2, 2), "VALID")
 
 
@@ -70,9 +70,9 @@ def key_operations(a: Any, b: Any) -> Any:
     return jax.random.bits(jax.random.split(jax.random.fold_in(rewrapped, 1))[0], (4,))
 
 
-def hashed(name: str, words: int, a: Any, b: Any) -> Any:
+def hash_words(name: str, words: int, a: Any, b: Any) -> Any:
     """A random generator's hash of so many words of key and counter."""
-    return primitives()[name].bind(*whole(a)[:words])
+    return primitives()[name].bind(*small_integers(a)[:words])
 
 
 def total_orders(a: Any, b: Any) -> Any:
@@ -93,12 +93,12 @@ def reflections(a: Any) -> tuple[Any, Any]:
     return vectors.T, scales
 
 
-def laid_out(a: Any, function: str) -> Any:
+def with_layout(a: Any, function: str) -> Any:
     layout = import_module("jax.experimental.layout")
     return private(f"pjit.{function}")(a, layout.Layout((1, 0)))
 
 
-def resharded(a: Any) -> Any:
+def reshard(a: Any) -> Any:
     return private("pjit.reshard")(a, sharding(AxisType.Explicit))
 
 
@@ -123,14 +123,14 @@ def reduced_types(a: Any, b: Any) -> Any:
 
     def shard(rows: Any, shared: Any) -> Any:
         reduced = (
-            namesake("all_gather")(rows, AXIS, to="reduced"),
-            namesake("pcast")(shared, AXIS, to="reduced"),
+            lax_function("all_gather")(rows, AXIS, to="reduced"),
+            lax_function("pcast")(shared, AXIS, to="reduced"),
         )
-        return [namesake("pcast")(x, AXIS, to="varying") for x in reduced]
+        return [lax_function("pcast")(x, AXIS, to="varying") for x in reduced]
 
     rows = sharding(AxisType.Explicit)
     specs: dict[str, Any] = {"in_specs": (rows.spec, PartitionSpec()), "out_specs": rows.spec}
-    return jax.shard_map(shard, mesh=rows.mesh, **specs)(resharded(a), b)
+    return jax.shard_map(shard, mesh=rows.mesh, **specs)(reshard(a), b)
 
 
 def in_kernel(function: Callable[[Any, Any], Any]) -> Example:
@@ -170,7 +170,7 @@ def equinox_operations(a: Any, b: Any) -> Any:
     options = {"max_steps": 2, "buffers": lambda state: state[1], "kind": "lax"}
     return (
         internal.while_loop(lambda state: state[0] < 2, trip, (0, b[:2]), **options),
-        (internal.unvmap_all(a > 0), internal.unvmap_any(a > 0), internal.unvmap_max(whole(a))),
+        (internal.unvmap_all(a > 0), internal.unvmap_any(a > 0), internal.unvmap_max(small_integers(a))),
         internal.nontraceable(internal.nonbatchable(internal.nondifferentiable_backward(a))),
         jax.vmap(negated.bind)(a),
         internal.announce_transform(a, announce=lambda text: None),
@@ -179,4 +179,4 @@ def equinox_operations(a: Any, b: Any) -> Any:
 
 def lineax_solve(a: Any, b: Any) -> Any:
     lineax = import_module("lineax")
-    return lineax.linear_solve(lineax.MatrixLinearOperator(definite(a)), b[0]).value
+    return lineax.linear_solve(lineax.MatrixLinearOperator(positive_definite(a)), b[0]).value

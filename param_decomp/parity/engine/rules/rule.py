@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...programs.program import Op
-from ..lanes import Dial, Mode, before, clean, shaken
-from .widths import FLOAT32, Widen, retyped
+from ..lanes import Mode, OpControls, add_noise, lane_zero, previous_lane
+from .widths import FLOAT32, Widen, with_wider_dtypes
 
 # The relative error of rounding to nearest has a standard deviation of 0.43 unit roundoffs, averaged
 # over significands that follow Benford's law.
@@ -50,7 +50,7 @@ class Rule:
     domain: Interval | None = None
     bounds: Interval | None = None
     # How it is computed on operands that are held in a wider dtype than it was traced for.
-    widen: Widen = retyped
+    widen: Widen = with_wider_dtypes
     # Gives a plain JAX function that it equals. That function is then traced in its place.
     definition: Callable[[Op], Callable[..., Any] | None] | None = None
     # Whether a device runs it on its matrix unit, which may round the operands and adds in float32.
@@ -97,10 +97,10 @@ class Step:
     unit: float
     operands: list[Any]
     compute: Callable[[Sequence[Any]], list[Any]]
-    dial: Dial
+    controls: OpControls
 
     @property
-    def held_unit(self) -> float:
+    def storage_unit(self) -> float:
         """The unit roundoff of the dtype that the values are held in, which is also that of accumulators."""
         return min(self.unit, FLOAT32)
 
@@ -114,7 +114,7 @@ class Step:
         """The first result, without this operation's noise."""
         return self.compute(self.operands)[0]
 
-    def shake(
+    def perturb(
         self,
         value: Any,
         roundoffs: Any = ROUNDING,
@@ -130,15 +130,19 @@ class Step:
         get independent noise if their `stream` differs.
         """
         unit = unit or self.unit
-        gain = self.dial.coarse_gain if unit > FLOAT32 else self.dial.fine_gain
-        salt = self.dial.salt + np.array(stream * 0x3C6EF372 % 2**32, np.uint32)  # Twice the golden ratio.
-        return shaken(value, size, roundoffs * np.float32(unit), gain, self.dial.seed, salt, tuple(axes))
+        gain = self.controls.coarse_gain if unit > FLOAT32 else self.controls.fine_gain
+        salt = self.controls.salt + np.array(
+            stream * 0x3C6EF372 % 2**32, np.uint32
+        )  # Twice the golden ratio.
+        return add_noise(
+            value, size, roundoffs * np.float32(unit), gain, self.controls.seed, salt, tuple(axes)
+        )
 
     def decide(self, own: Any) -> Any:
         """The outcome of a decision that this lane, left to itself, would make as `own`."""
-        original, leaders = clean(own), before(own)
-        followed = jnp.where((self.dial.mode == Mode.FOLLOW) & (leaders != original), leaders, own)
-        return jnp.where(self.dial.mode == Mode.REPLAY, original, followed)
+        original, leaders = lane_zero(own), previous_lane(own)
+        followed = jnp.where((self.controls.mode == Mode.FOLLOW) & (leaders != original), leaders, own)
+        return jnp.where(self.controls.mode == Mode.REPLAY, original, followed)
 
 
 def is_whole(*values: Any) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from ...programs.program import Op
-from ..lanes import clean
+from ..lanes import lane_zero
 from .rule import ROUNDING, OpFacts, Step, is_whole
 from .widths import FLOAT32
 
@@ -35,29 +35,29 @@ def run_length(terms: int, block: int) -> float:
     return max(min(terms, block), min(terms / block, math.sqrt(terms)))
 
 
-def _summed(step: Step, run: float, which: int, axes: Sequence[int], unit: float) -> Any:
+def _noisy_sum(step: Step, run: float, which: int, axes: Sequence[int], unit: float) -> Any:
     """The result, with operand `which` shaken along the summed `axes`, and then the total."""
     inexact: Any = 1.0
     if step.may_be_whole:
-        inexact = 1.0 - _is_exact(step.result, 1 / unit, *step.operands)
+        inexact = 1.0 - _is_exact_sum(step.result, 1 / unit, *step.operands)
     operands = list(step.operands)
     terms = inexact * ROUNDING * math.sqrt(run / 6 + 1)
     if step.unit > unit:
         # A product in half precision may be split, as across devices, and then its parts round too.
-        operands[which] = step.shake(operands[which], inexact * ROUNDING, axes=axes, stream=1)
+        operands[which] = step.perturb(operands[which], inexact * ROUNDING, axes=axes, stream=1)
     else:
-        operands[which] = step.shake(operands[which], terms, unit=unit, axes=axes, stream=1)
+        operands[which] = step.perturb(operands[which], terms, unit=unit, axes=axes, stream=1)
     total = step.compute(operands)[0]
-    total = step.shake(total, inexact * ROUNDING * math.sqrt(run / 3 + 1), unit=unit)
+    total = step.perturb(total, inexact * ROUNDING * math.sqrt(run / 3 + 1), unit=unit)
     if run <= _SHORT_RUN:
         return total
     # Equal terms all round the same way, so their errors add up, and do so alike in every row.
     bias = inexact * _terms_are_alike(*step.operands) * np.float32(ROUNDING * run / 8)
-    return total * step.shake(np.ones((), jnp.finfo(total.dtype).dtype), bias, unit=unit, stream=3)
+    return total * step.perturb(np.ones((), jnp.finfo(total.dtype).dtype), bias, unit=unit, stream=3)
 
 
 @jax.jit
-def _is_exact(total: Any, largest: Any, *operands: Any) -> Any:
+def _is_exact_sum(total: Any, largest: Any, *operands: Any) -> Any:
     """Whether whole numbers were summed, all small enough for every order to give the same total.
 
     Partial sums may exceed a total that cancels, so the terms must leave four bits of the significand free.
@@ -69,7 +69,7 @@ def _is_exact(total: Any, largest: Any, *operands: Any) -> Any:
 @jax.jit
 def _terms_are_alike(*operands: Any) -> Any:
     """Reading a weight matrix costs as much as the product, so that waits until the small operand is."""
-    small, *large = (jnp.real(clean(x)) for x in sorted(operands, key=jnp.size))
+    small, *large = (jnp.real(lane_zero(x)) for x in sorted(operands, key=jnp.size))
     if not large:
         # It is enough that most terms are the least or the greatest, as in smoothed labels. Zeros round
         # nothing. Three quarters is a choice: it lies midway between a bare majority and all.
@@ -88,12 +88,16 @@ def _terms_are_alike(*operands: Any) -> Any:
 
 def matrix_product(step: Step) -> Sequence[Any]:
     contracted = step.op.params["dimension_numbers"][0]
-    return _product(step, math.prod(step.op.inputs[0].shape[axis] for axis in contracted[0]), contracted)
+    return _noisy_product(
+        step, math.prod(step.op.inputs[0].shape[axis] for axis in contracted[0]), contracted
+    )
 
 
 def convolution(step: Step) -> Sequence[Any]:
-    kernel = step.op.inputs[1]
-    return _product(step, kernel.size // kernel.shape[step.op.params["dimension_numbers"].rhs_spec[0]])
+    filters = step.op.inputs[1]
+    return _noisy_product(
+        step, filters.size // filters.shape[step.op.params["dimension_numbers"].rhs_spec[0]]
+    )
 
 
 def ragged_product(step: Step) -> Sequence[Any]:
@@ -101,7 +105,7 @@ def ragged_product(step: Step) -> Sequence[Any]:
     numbers, shape = step.op.params["ragged_dot_dimension_numbers"], step.op.inputs[0].shape
     contracted, (ragged,) = numbers.dot_dimension_numbers[0], numbers.lhs_ragged_dimensions
     terms = math.prod(shape[axis] for axis in contracted[0])
-    (total,) = _product(step, terms, contracted)
+    (total,) = _noisy_product(step, terms, contracted)
     if ragged not in contracted[0] or step.unit > FLOAT32:
         return [total]
     # The sizes are known only at run time, so the noise of the longest possible sum is scaled down.
@@ -112,7 +116,7 @@ def ragged_product(step: Step) -> Sequence[Any]:
     return [jnp.where(jnp.isfinite(total), scaled, total)]
 
 
-def shaken_factor(op: Op, facts: OpFacts) -> int:
+def factor_to_perturb(op: Op, facts: OpFacts) -> int:
     """Which operand of a product gets the noise of its terms.
 
     The same shaken operand serves a whole row of results, so it should be the one with more rows: the
@@ -124,32 +128,34 @@ def shaken_factor(op: Op, facts: OpFacts) -> int:
     return int((rhs.size > lhs.size) == (noisy[0] or max(lhs.size, rhs.size) <= LARGE))
 
 
-def _product(step: Step, terms: int, axes: Sequence[Sequence[int]] | None = None) -> Sequence[Any]:
+def _noisy_product(step: Step, terms: int, axes: Sequence[Sequence[int]] | None = None) -> Sequence[Any]:
     """Sums of so many products, along `axes` of each operand. Half precision is added in float32."""
     op = step.op
     lhs, rhs = op.inputs[:2]
     axes = axes or (range(len(lhs.shape)), range(len(rhs.shape)))
     if not all(jnp.issubdtype(var.dtype, jnp.inexact) for var in (lhs, rhs)):
-        return [step.shake(step.result)]
-    which = shaken_factor(op, step.facts)
-    total = _summed(step, run_length(terms, DOT_BLOCK), which, axes[which], step.held_unit)
+        return [step.perturb(step.result)]
+    which = factor_to_perturb(op, step.facts)
+    total = _noisy_sum(step, run_length(terms, DOT_BLOCK), which, axes[which], step.storage_unit)
     if step.unit > FLOAT32:
         exact = total == lax.reduce_precision(total, 8, jnp.finfo(op.outputs[0].dtype).nmant)
-        total = step.shake(total, size=jnp.where(exact, 0, total), stream=2)
+        total = step.perturb(total, size=jnp.where(exact, 0, total), stream=2)
     return [total]
 
 
 def reduction(step: Step) -> Sequence[Any]:
     axes = step.op.params["axes"]
-    return _reduced(step, math.prod(step.op.inputs[0].shape[axis] for axis in axes), axes)
+    return _noisy_reduction(step, math.prod(step.op.inputs[0].shape[axis] for axis in axes), axes)
 
 
 def window(step: Step) -> Sequence[Any]:
-    return _reduced(step, math.prod(step.op.params["window_dimensions"]), range(step.operands[0].ndim))
+    return _noisy_reduction(
+        step, math.prod(step.op.params["window_dimensions"]), range(step.operands[0].ndim)
+    )
 
 
-def _reduced(step: Step, terms: int, axes: Sequence[int]) -> Sequence[Any]:
-    return [_summed(step, run_length(terms, SUM_BLOCK), 0, axes, step.unit) if terms > 1 else step.result]
+def _noisy_reduction(step: Step, terms: int, axes: Sequence[int]) -> Sequence[Any]:
+    return [_noisy_sum(step, run_length(terms, SUM_BLOCK), 0, axes, step.unit) if terms > 1 else step.result]
 
 
 def across_devices(step: Step) -> Sequence[Any]:
@@ -158,23 +164,23 @@ def across_devices(step: Step) -> Sequence[Any]:
     shape = step.op.inputs[0].shape
     terms = math.prod(shape[name] if isinstance(name, int) else lax.axis_size(name) for name in names)
 
-    def shake(value: Any, roundoffs: float, stream: int) -> Any:
+    def perturb(value: Any, roundoffs: float, stream: int) -> Any:
         if not jnp.issubdtype(value.dtype, jnp.inexact):
             return value
         whole = is_whole(value) & (jnp.abs(value) < 1 / step.unit) if step.may_be_whole else False
-        return step.shake(value, ROUNDING * roundoffs, size=jnp.where(whole, 0, value), stream=stream)
+        return step.perturb(value, ROUNDING * roundoffs, size=jnp.where(whole, 0, value), stream=stream)
 
-    totals = step.compute([shake(x, math.sqrt(terms / 6), 1) for x in step.operands])
-    return [shake(total, math.sqrt(terms / 3 + 1), 0) for total in totals]
+    totals = step.compute([perturb(x, math.sqrt(terms / 6), 1) for x in step.operands])
+    return [perturb(total, math.sqrt(terms / 3 + 1), 0) for total in totals]
 
 
 def running_sum(step: Step) -> Sequence[Any]:
     """Each partial sum is rounded, and all later ones inherit the error, as in a plain loop."""
     totals, axis = step.result, step.op.params["axis"]
-    inexact = 1.0 - _is_exact(totals, 1 / step.unit, *step.operands) if step.may_be_whole else 1.0
-    terms = step.shake(step.operands[0], inexact * ROUNDING, size=totals, axes=[axis], stream=1)
+    inexact = 1.0 - _is_exact_sum(totals, 1 / step.unit, *step.operands) if step.may_be_whole else 1.0
+    terms = step.perturb(step.operands[0], inexact * ROUNDING, size=totals, axes=[axis], stream=1)
     # A tree of partial sums does not share its last few roundings between neighbours.
-    return [step.shake(step.compute([terms])[0], inexact * 2 * ROUNDING)]
+    return [step.perturb(step.compute([terms])[0], inexact * 2 * ROUNDING)]
 
 
 def multiplication(step: Step, which: int = 0) -> Sequence[Any]:
@@ -182,7 +188,7 @@ def multiplication(step: Step, which: int = 0) -> Sequence[Any]:
     operands = list(step.operands)
     factors = operands[which]
     size = jnp.where(jnp.abs(factors) == 1, 0, factors) if step.may_be_whole else None
-    operands[which] = step.shake(factors, size=size, axes=range(factors.ndim))
+    operands[which] = step.perturb(factors, size=size, axes=range(factors.ndim))
     return step.compute(operands)
 
 
@@ -190,20 +196,20 @@ def running_logsumexp(step: Step) -> Sequence[Any]:
     """Each step has four roundings: a difference, an exponential, a logarithm and a sum."""
     length = step.op.inputs[0].shape[step.op.params["axis"]]
     size = jnp.maximum(jnp.abs(step.result), 1)
-    return [step.shake(step.result, 2 * ROUNDING * math.sqrt(run_length(length, SUM_BLOCK)), size=size)]
+    return [step.perturb(step.result, 2 * ROUNDING * math.sqrt(run_length(length, SUM_BLOCK)), size=size)]
 
 
 def scatter_add(step: Step) -> Sequence[Any]:
     """Updates arrive one by one, and only the indices tell how many each element gets."""
     operand, indices, updates = step.operands
-    inexact = 1.0 - _is_exact(step.result, 1 / step.unit, operand, updates) if step.may_be_whole else 1.0
+    inexact = 1.0 - _is_exact_sum(step.result, 1 / step.unit, operand, updates) if step.may_be_whole else 1.0
     nothing = jnp.zeros_like(operand)
     count = jnp.abs(step.compute([nothing, indices, jnp.ones_like(updates)])[0]) - (operand == 0)
     count = jnp.maximum(count, 0)
-    errors = step.shake(updates, 16 * ROUNDING, axes=range(updates.ndim), stream=1) - updates
+    errors = step.perturb(updates, 16 * ROUNDING, axes=range(updates.ndim), stream=1) - updates
     errors = jnp.where(jnp.isfinite(errors), errors / 16, 0)  # Drawn 16 times larger, to survive rounding.
     total = step.result + step.compute([nothing, indices, errors])[0] * (inexact * jnp.sqrt(count / 6))
-    return [step.shake(total, inexact * ROUNDING * jnp.sqrt(count / 3 + (count > 0)))]
+    return [step.perturb(total, inexact * ROUNDING * jnp.sqrt(count / 3 + (count > 0)))]
 
 
 def fourier(step: Step) -> Sequence[Any]:
@@ -211,5 +217,5 @@ def fourier(step: Step) -> Sequence[Any]:
     signal, lengths = step.operands[0], step.op.params["fft_lengths"]
     roundoffs = 2 * ROUNDING * math.sqrt(math.log2(max(math.prod(lengths), 2)))
     axes = range(signal.ndim - len(lengths), signal.ndim)
-    spectrum = step.compute([step.shake(signal, roundoffs, axes=axes, stream=1)])[0]
-    return [step.shake(spectrum, roundoffs / 2)]
+    spectrum = step.compute([step.perturb(signal, roundoffs, axes=axes, stream=1)])[0]
+    return [step.perturb(spectrum, roundoffs / 2)]

@@ -24,14 +24,14 @@ from .elementwise import ELEMENTARY, SPECIAL
 from .examples import (
     AXIS,
     as_complex,
-    definite,
     in_kernel,
     key,
     near_one,
     on_devices,
-    pooled,
+    pool,
     positive,
-    whole,
+    positive_definite,
+    small_integers,
 )
 from .rule import ROUNDING, Example, Interval, Kind, Method, Rule
 
@@ -72,11 +72,11 @@ def _factorisation(method: Callable[..., Any], **options: Any) -> Template:
     return _rounds(functools.partial(method, **options), gives_whole=False, batches=False)
 
 
-def _defined(definition: Callable[[Op], Callable[..., Any] | None] | None) -> Template:
+def _defined_by(definition: Callable[[Op], Callable[..., Any] | None] | None) -> Template:
     """Where `definition` gives no function, the operation is treated with caution."""
     return _rule(
         Kind.UNKNOWN,
-        rounds=elementwise.cautious,
+        rounds=elementwise.unknown_operation,
         widen=widths.as_traced,
         batches=False,
         definition=definition,
@@ -85,7 +85,7 @@ def _defined(definition: Callable[[Op], Callable[..., Any] | None] | None) -> Te
 
 def _equals(function: Callable[..., Any]) -> Template:
     """`function` takes the operands, and the parameters as keywords."""
-    return _defined(lambda op: functools.partial(function, **op.params))
+    return _defined_by(lambda op: functools.partial(function, **op.params))
 
 
 def _each(names: str, template: Template, call: Callable[..., Any] | None = None) -> dict[str, Rule]:
@@ -96,7 +96,7 @@ def _each(names: str, template: Template, call: Callable[..., Any] | None = None
     use = call or functools.partial(examples.elementwise, domain=template.keywords.get("domain"))
 
     def example(name: str) -> Example:
-        return lambda a, b: use(examples.namesake(name), a, b)
+        return lambda a, b: use(examples.lax_function(name), a, b)
 
     return {name: template(example(name)) for name in names.split()}
 
@@ -144,12 +144,12 @@ def _reciprocal(x: Any, *, approx: bool, full_range: bool = True) -> Any:
 
 _EXACT = _rule(Kind.EXACT)
 _FUSED = _rounds(functools.partial(elementwise.function, roundoffs=ROUNDING, operands_round=True))
-_ELIMINATION = _factorisation(factorisations.eliminated)
-_ROTATION = _factorisation(factorisations.rotated)
-_QR = _factorisation(factorisations.rotated, mixed=(-2,))
-_IMPLEMENTED = _defined(lambda op: jax_internals.own_implementation(op.primitive, op.params))
+_ELIMINATION = _factorisation(factorisations.elimination)
+_ROTATION = _factorisation(factorisations.rotation)
+_QR = _factorisation(factorisations.rotation, mixed=(-2,))
+_IMPLEMENTED = _defined_by(lambda op: jax_internals.own_implementation(op.primitive, op.params))
 
-UNKNOWN = _defined(None)(lambda a, b: jax.pure_callback(np.subtract, jax.typeof(a), a, b))
+UNKNOWN = _defined_by(None)(lambda a, b: jax.pure_callback(np.subtract, jax.typeof(a), a, b))
 """The rule of an operation that has none: a callback, a custom call, a new primitive."""
 
 RULES: dict[str, Rule] = {
@@ -169,11 +169,11 @@ RULES: dict[str, Rule] = {
     "dynamic_update_slice": _EXACT(lambda a, b: lax.dynamic_update_slice(a, b[:2], (1, 0))),
     "empty": _EXACT(lambda a, b: lax.empty((0,), a.dtype)),
     "empty2": _EXACT(lambda a, b: private("lax.lax.empty2")(a.dtype, memory_space=jax.memory.Space.Device)),
-    "gather": _EXACT(lambda a, b: a[whole(b)[0]]),
+    "gather": _EXACT(lambda a, b: a[small_integers(b)[0]]),
     "iota": _EXACT(lambda a, b: lax.iota(a.dtype, 8)),
     "pad": _EXACT(lambda a, b: jnp.pad(a, 1)),
-    "reduce_window_max": _EXACT(lambda a, b: pooled(a)),
-    "reduce_window_min": _EXACT(lambda a, b: pooled(a, math.inf, lax.min)),
+    "reduce_window_max": _EXACT(lambda a, b: pool(a)),
+    "reduce_window_min": _EXACT(lambda a, b: pool(a, math.inf, lax.min)),
     "reshape": _EXACT(lambda a, b: a.ravel()),
     "select_n": _EXACT(lambda a, b: jnp.where(a > 0, a, b)),
     "slice": _EXACT(lambda a, b: lax.slice(a, (1, 2), (3, 4))),
@@ -193,8 +193,12 @@ RULES: dict[str, Rule] = {
         lambda op: Kind.UNKNOWN if op.hidden else Kind.EXACT,
         widen=widths.scatter(lax.scatter),
     ),
-    "scatter-max": _EXACT(lambda a, b: a.at[whole(b)[0]].max(b), widen=widths.scatter(lax.scatter_max)),
-    "scatter-min": _EXACT(lambda a, b: a.at[whole(b)[0]].min(b), widen=widths.scatter(lax.scatter_min)),
+    "scatter-max": _EXACT(
+        lambda a, b: a.at[small_integers(b)[0]].max(b), widen=widths.scatter(lax.scatter_max)
+    ),
+    "scatter-min": _EXACT(
+        lambda a, b: a.at[small_integers(b)[0]].min(b), widen=widths.scatter(lax.scatter_min)
+    ),
     "name": Rule(
         lambda a, b: ad_checkpoint.checkpoint_name(a, "kept"),
         lambda op: Kind.ROUNDING if op.params["name"] == NARROWED else Kind.EXACT,
@@ -211,14 +215,14 @@ RULES: dict[str, Rule] = {
     "axis_index": _EXACT(on_devices(lambda x: lax.axis_index(AXIS)[None])),
     "ppermute": _EXACT(on_devices(lambda x: lax.ppermute(x, AXIS, [(0, 1), (1, 0)]))),
     "pvary": _EXACT(on_devices(lambda x: lax.pmax(x, AXIS) < x)),
-    "reshard": _EXACT(lambda a, b: examples.resharded(a)),
+    "reshard": _EXACT(lambda a, b: examples.reshard(a)),
     "sharding_constraint": _EXACT(lambda a, b: lax.with_sharding_constraint(a, examples.sharding())),
-    "layout_constraint": _EXACT(lambda a, b: examples.laid_out(a, "with_layout_constraint")),
+    "layout_constraint": _EXACT(lambda a, b: examples.with_layout(a, "with_layout_constraint")),
     # Integers and random bits.
     **_each(
         "clz mulhi population_count shift_left shift_right_arithmetic shift_right_logical",
         _EXACT,
-        lambda f, a, b: examples.elementwise(f, whole(a), whole(b)),
+        lambda f, a, b: examples.elementwise(f, small_integers(a), small_integers(b)),
     ),
     **_each("reduce_and reduce_or reduce_xor", _EXACT, lambda f, a, b: f(a > 0, (1,))),
     **_all("and not or xor", _EXACT(lambda a, b: ~(a > 0) & (b > 0) | (a > 1) ^ (b > 1))),
@@ -227,11 +231,11 @@ RULES: dict[str, Rule] = {
         _EXACT(examples.key_operations),
     ),
     **{
-        name: _EXACT(functools.partial(examples.hashed, name, words))
+        name: _EXACT(functools.partial(examples.hash_words, name, words))
         for name, words in {"threefry2x32": 4, "threefry4x32": 8, "philox2x32": 3, "philox4x32": 6}.items()
     },
     "lu_pivots_to_permutation": _EXACT(
-        lambda a, b: lax.linalg.lu_pivots_to_permutation(whole(a)[0].astype(jnp.int32), len(a))
+        lambda a, b: lax.linalg.lu_pivots_to_permutation(small_integers(a)[0].astype(jnp.int32), len(a))
     ),
     "platform_index": _EXACT(lambda a, b: lax.platform_dependent(a, cpu=jnp.sin, default=jnp.cos)),
     # Arithmetic.
@@ -281,17 +285,17 @@ RULES: dict[str, Rule] = {
         lambda a, b: lax.zeta(1 + positive(a), positive(b))
     ),
     "polygamma": _function(roundoffs=SPECIAL, excess=elementwise.excess_of_polygamma)(
-        lambda a, b: lax.polygamma(1 + whole(a).astype(a.dtype), positive(b))
+        lambda a, b: lax.polygamma(1 + small_integers(a).astype(a.dtype), positive(b))
     ),
     **_each(
         "igamma igammac",
-        _function(method=elementwise.incomplete),
+        _function(method=elementwise.incomplete_function),
         lambda f, a, b: f(positive(a), positive(b)),
     ),
-    "igamma_grad_a": _function(method=elementwise.incomplete, is_probability=False)(
+    "igamma_grad_a": _function(method=elementwise.incomplete_function, is_probability=False)(
         lambda a, b: lax.igamma_grad_a(positive(a), positive(b))
     ),
-    "regularized_incomplete_beta": _function(method=elementwise.incomplete)(
+    "regularized_incomplete_beta": _function(method=elementwise.incomplete_function)(
         lambda a, b: lax.betainc(positive(a), positive(b), lax.logistic(a.T))
     ),
     # Sums and products of many terms.
@@ -301,7 +305,7 @@ RULES: dict[str, Rule] = {
     ),
     "ragged_dot_general": _product(sums.ragged_product, batches=False)(examples.ragged_gradients),
     "reduce_sum": _rounds(sums.reduction)(lambda a, b: lax.reduce_sum(a, (1,))),
-    "reduce_window_sum": _rounds(sums.window)(lambda a, b: pooled(a, 0.0, lax.add)),
+    "reduce_window_sum": _rounds(sums.window)(lambda a, b: pool(a, 0.0, lax.add)),
     "psum": _rounds(sums.across_devices)(on_devices(lambda x: lax.psum(x, AXIS), check_vma=False)),
     "psum_invariant": _rounds(sums.across_devices)(on_devices(lambda x: lax.psum(x, AXIS))),
     "reduce_scatter": _rounds(sums.across_devices)(
@@ -310,21 +314,22 @@ RULES: dict[str, Rule] = {
     "reduce_prod": _rounds(sums.multiplication)(lambda a, b: lax.reduce_prod(near_one(a), (1,))),
     "cumprod": _rounds(sums.multiplication)(lambda a, b: lax.cumprod(near_one(a), 1)),
     "scatter-mul": _rounds(functools.partial(sums.multiplication, which=2))(
-        lambda a, b: a[:4].at[whole(b)[0]].multiply(near_one(b)), widen=widths.scatter(lax.scatter_mul)
+        lambda a, b: a[:4].at[small_integers(b)[0]].multiply(near_one(b)),
+        widen=widths.scatter(lax.scatter_mul),
     ),
     "scatter-add": _rounds(sums.scatter_add)(
-        lambda a, b: a.at[whole(b)[0]].add(b), widen=widths.scatter(lax.scatter_add)
+        lambda a, b: a.at[small_integers(b)[0]].add(b), widen=widths.scatter(lax.scatter_add)
     ),
     "scatter-sub": _rounds(sums.scatter_add)(
-        lambda a, b: a.at[whole(b)[0]].subtract(b), widen=widths.scatter(lax.scatter_sub)
+        lambda a, b: a.at[small_integers(b)[0]].subtract(b), widen=widths.scatter(lax.scatter_sub)
     ),
     "cumsum": _rounds(sums.running_sum)(lambda a, b: lax.cumsum(a, 1)),
     "cumlogsumexp": _rounds(sums.running_logsumexp)(lambda a, b: lax.cumlogsumexp(a, 1)),
     "fft": _rounds(sums.fourier)(lambda a, b: jnp.fft.fft(as_complex(a, b))),
     # Linear algebra.
-    **_each("cholesky lu", _ELIMINATION, lambda f, a, b: f(definite(a))),
-    **_each("cholesky_update", _QR, lambda f, a, b: f(jnp.triu(definite(a)), b[0] / 8)),
-    **_each("triangular_solve", _ELIMINATION, lambda f, a, b: f(definite(a), b)),
+    **_each("cholesky lu", _ELIMINATION, lambda f, a, b: f(positive_definite(a))),
+    **_each("cholesky_update", _QR, lambda f, a, b: f(jnp.triu(positive_definite(a)), b[0] / 8)),
+    **_each("triangular_solve", _ELIMINATION, lambda f, a, b: f(positive_definite(a), b)),
     **_each("tridiagonal_solve", _ELIMINATION, lambda f, a, b: f(a[0] / 4, 2 + positive(a[1]), a[2] / 4, b)),
     **_each("qr", _QR),
     "geqrf": _QR(lambda a, b: jnp.linalg.qr(a, mode="raw")),
@@ -334,23 +339,23 @@ RULES: dict[str, Rule] = {
     **_each("eig schur", _ROTATION, lambda f, a, b: f(a.reshape(-1, 2, 2))),
     **_each("householder_product", _ELIMINATION, lambda f, a, b: f(*examples.reflections(a))),
     **_each("ormqr", _ELIMINATION, lambda f, a, b: f(*examples.reflections(a), b)),
-    **_each("eigh", _factorisation(factorisations.rotated, realign=factorisations.eigenvectors)),
-    **_each("svd", _factorisation(factorisations.rotated, realign=factorisations.singular_vectors)),
+    **_each("eigh", _factorisation(factorisations.rotation, realign=factorisations.align_eigenvectors)),
+    **_each("svd", _factorisation(factorisations.rotation, realign=factorisations.align_singular_vectors)),
     # Decisions.
     **_each("lt le gt ge", _decides(decisions.comparison)),
-    **_each("eq", _decides(decisions.replayed), lambda f, a, b: f(a, a.T)),
-    **_all("lt_to le_to eq_to", _decides(decisions.replayed)(examples.total_orders)),
+    **_each("eq", _decides(decisions.plain_decision), lambda f, a, b: f(a, a.T)),
+    **_all("lt_to le_to eq_to", _decides(decisions.plain_decision)(examples.total_orders)),
     # x != x is the test for NaN.
     "ne": Rule(
         lambda a, b: (a != a.T, a != a),
         lambda op: Kind.EXACT if op.inputs[0] is op.inputs[1] else Kind.DECISION,
-        decides=decisions.replayed,
+        decides=decisions.plain_decision,
     ),
     "sign": Rule(
         lambda a, b: (lax.sign(a), lax.sign(as_complex(a, b))),
         _rounds_if_complex(Kind.DECISION),
         elementwise.modulus,
-        decisions.replayed,
+        decisions.plain_decision,
         gives_whole=True,
     ),
     **_each("floor ceil", _decides(decisions.to_grid, gives_whole=True)),
@@ -359,11 +364,9 @@ RULES: dict[str, Rule] = {
     "top_k": _decides(decisions.top)(lambda a, b: lax.top_k(a, 3)),
     "approx_top_k": _decides(decisions.top)(lambda a, b: lax.approx_max_k(a, 3)),
     "sort": Rule(lambda a, b: (jnp.sort(a), jnp.argsort(a)), _kind_of_sort, decides=decisions.sort),
-    "select_and_scatter_add": _decides(decisions.pooled_gradient)(
-        lambda a, b: jax.vjp(pooled, a)[1](pooled(b))
-    ),
-    "select_and_gather_add": _decides(decisions.pooled_gradient)(lambda a, b: jax.jvp(pooled, (a,), (b,))),
-    "random_poisson": _decides(decisions.replayed, widen=widths.as_traced)(
+    "select_and_scatter_add": _decides(decisions.pooled_gradient)(lambda a, b: jax.vjp(pool, a)[1](pool(b))),
+    "select_and_gather_add": _decides(decisions.pooled_gradient)(lambda a, b: jax.jvp(pool, (a,), (b,))),
+    "random_poisson": _decides(decisions.plain_decision, widen=widths.as_traced)(
         lambda a, b: jax.random.poisson(key(), 8 + a[0])
     ),
     # Quantisers. Casts to integers and to float8 are among them.
@@ -372,11 +375,11 @@ RULES: dict[str, Rule] = {
         lambda a, b: (lax.reduce_precision(a, 5, 3), lax.reduce_precision(a, 8, 23)),
         lambda op: Kind.QUANTISER if widths.drops_bits(op) else Kind.EXACT,
         decides=decisions.to_grid,
-        widen=widths.reduced_precision,
+        widen=widths.reduce_precision,
     ),
     # Operations that we look inside.
     # `vmap` cannot carry a layout in a value's type, so it is left out.
-    "relayout": _equals(lambda x, dst_layout: x)(lambda a, b: examples.laid_out(a * b, "relayout")),
+    "relayout": _equals(lambda x, dst_layout: x)(lambda a, b: examples.with_layout(a * b, "relayout")),
     "polynomial": _equals(_horner)(lambda a, b: jnp.polyval(b[0, :4], a)),
     "reciprocal": _equals(_reciprocal)(in_kernel(lambda pallas, x: pallas.reciprocal(x))),
     **_each("symmetric_product", _equals(lambda a, c, alpha, beta: alpha * (a @ a.mT) + beta * c)),
@@ -384,10 +387,10 @@ RULES: dict[str, Rule] = {
         lambda a, b: jax.random.gamma(key(), positive(a[0]))
     ),
     # JAX's high-level operations, such as `jnp.nonzero` in its newer versions.
-    "call_hi_primitive": _defined(
+    "call_hi_primitive": _defined_by(
         lambda op: jax_internals.expansion(op.primitive, op.params) if _has_only_arrays(op) else None
     )(lambda a, b: jax_internals.as_high_level(jnp.multiply, a, b)),
-    "pallas_call": _defined(
+    "pallas_call": _defined_by(
         lambda op: jax_internals.interpreted_kernel(op.params) if op.params["interpret"] else None
     )(in_kernel(lambda pallas, x: x @ x)),
     **_all(
@@ -395,7 +398,7 @@ RULES: dict[str, Rule] = {
         bcoo_spdot_general bcoo_sum_duplicates bcoo_todense bcoo_transpose bcsr_dot_general bcsr_extract
         bcsr_fromdense bcsr_todense coo_fromdense coo_matmat coo_matvec coo_todense csr_fromdense csr_matmat
         csr_matvec csr_todense""",
-        _defined(lambda op: jax_internals.sparse_implementation(op.name, op.params))(
+        _defined_by(lambda op: jax_internals.sparse_implementation(op.name, op.params))(
             examples.sparse_operations
         ),
     ),

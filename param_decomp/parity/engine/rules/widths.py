@@ -40,7 +40,7 @@ def roundoff_of(op: Op) -> float:
     return 0.0 if dtype is None else unit_roundoff(dtype)
 
 
-def retyped(op: Op, operands: Sequence[Any], widths: Widths, **changes: Any) -> Sequence[Any]:
+def with_wider_dtypes(op: Op, operands: Sequence[Any], widths: Widths, **changes: Any) -> Sequence[Any]:
     """The same primitive, with any dtype among its parameters widened too."""
     params = {key: widths.get(x, x) if isinstance(x, np.dtype) else x for key, x in op.params.items()}
     return op.primitive(operands, params | changes)
@@ -64,13 +64,13 @@ def names_algorithm(op: Op) -> bool:
 
 def at_highest_precision(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
     """A product's precision or algorithm would round the operands again."""
-    return retyped(op, operands, widths, precision=(lax.Precision.HIGHEST,) * 2)
+    return with_wider_dtypes(op, operands, widths, precision=(lax.Precision.HIGHEST,) * 2)
 
 
 def cast(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
     """A cast between ordinary floats is dropped, and one to float8 or narrower is kept."""
     if op.outputs[0].dtype not in TINY:
-        return retyped(op, operands, widths)
+        return with_wider_dtypes(op, operands, widths)
     # XLA may skip a cast down that a cast up follows.
     return [lax.optimization_barrier(op.primitive(operands, op.params)[0])]
 
@@ -81,8 +81,8 @@ def drops_bits(op: Op) -> bool:
     return bool(op.params["mantissa_bits"] < own.nmant or op.params["exponent_bits"] < own.nexp)
 
 
-def reduced_precision(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
-    return retyped(op, operands, widths) if drops_bits(op) else operands
+def reduce_precision(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
+    return with_wider_dtypes(op, operands, widths) if drops_bits(op) else operands
 
 
 def scatter(function: Callable[..., Any]) -> Widen:

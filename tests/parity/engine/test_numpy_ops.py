@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from param_decomp.parity.engine import kernels
+from param_decomp.parity.engine import numpy_ops
 from param_decomp.parity.engine.arithmetic import PLAIN, wide
 from param_decomp.parity.engine.compiled import CompiledRun
 from param_decomp.parity.engine.rules.table import RULES, definition_of
@@ -17,7 +17,7 @@ from param_decomp.parity.programs.jax_internals import primitives
 from param_decomp.parity.programs.trace import trace
 
 A, B = np.random.default_rng(0).standard_normal((2, 32, 32))
-NAMES = sorted(kernels.NUMPY_OPS.keys() & RULES.keys() & primitives().keys())
+NAMES = sorted(numpy_ops.NUMPY_OPS.keys() & RULES.keys() & primitives().keys())
 
 
 def corners(a, b):
@@ -49,8 +49,8 @@ def program_of(function, dtype):
 def test_each_kernel_gives_what_xla_gives(dtype, arithmetic):
     examples = {name: RULES[name].example for name in NAMES} | {"corners": corners}
     program = program_of(lambda a, b: {name: f(a, b) for name, f in examples.items()}, dtype)
-    assert {op.name for op in program.block.ops if kernels.kernel_for(op)} >= set(NAMES) - {"copy"}
-    ours = run_stepwise(program, arithmetic, with_kernels=True)
+    assert {op.name for op in program.block.ops if numpy_ops.numpy_op_for(op)} >= set(NAMES) - {"copy"}
+    ours = run_stepwise(program, arithmetic, use_numpy=True)
     for name, own, other in zip(
         program.names.values(), ours, CompiledRun(program, arithmetic)(), strict=True
     ):

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ..programs.program import Op
-from .kernels import aligned
 from .lanes import Lane
 from .masks import is_fill
-from .noise_model import Shake
+from .noise_model import OpNoise
+from .numpy_ops import align_scalars
 from .rules import elementwise, sums
 from .rules.rule import ROUNDING, Kind, OpFacts
 from .rules.table import rule_of
@@ -28,7 +28,7 @@ Run = Callable[[Sequence[np.ndarray]], np.ndarray]
 """An operation's kernel, which gives its one result."""
 
 
-class Jolts:
+class NumpyNoise:
     """The random errors of one run. All its lanes but the first have the same gains."""
 
     def __init__(self, lane: Lane) -> None:
@@ -37,10 +37,10 @@ class Jolts:
         self._places: list[int] = []
         self._decimals: dict[float, np.ndarray] = {}
 
-    def shake(
+    def perturb(
         self, value: np.ndarray, roundoffs: float, unit: float, size: np.ndarray | None = None
     ) -> np.ndarray:
-        """As `Step.shake`. A `size` has one lane, and is finite."""
+        """As `Step.perturb`. A `size` has one lane, and is finite."""
         scale = roundoffs * unit * self._gains[unit > FLOAT32]
         table = _draws(scale, float(size is None), value.dtype)
         result = np.empty((self.lanes, *value.shape[1:]), value.dtype)
@@ -62,7 +62,7 @@ class Jolts:
         """A constant such as 0.1 has one error in each lane, wherever it occurs."""
         number = float(value.flat[0])
         if number not in self._decimals:
-            self._decimals[number] = self.shake(np.ones(1, value.dtype), ROUNDING, unit)
+            self._decimals[number] = self.perturb(np.ones(1, value.dtype), ROUNDING, unit)
         return value * self._decimals[number].astype(value.dtype).reshape(-1, *[1] * (value.ndim - 1))
 
     def _place(self) -> int:
@@ -81,16 +81,16 @@ def _uniform() -> np.ndarray:
     return np.random.default_rng(0).uniform(-math.sqrt(3), math.sqrt(3), 2 * _CHUNK)
 
 
-Method = Callable[[Op, Shake, Jolts, list[np.ndarray], Run], np.ndarray]
+Method = Callable[[Op, OpNoise, NumpyNoise, list[np.ndarray], Run], np.ndarray]
 
 
-def method_for(op: Op, shake: Shake) -> Method | None:
+def method_for(op: Op, perturb: OpNoise) -> Method | None:
     """None where the rule's own method must run."""
-    if shake.quirk or any(
+    if perturb.quirk or any(
         var.dtype == np.float16 or var.dtype.kind == "c" for var in (*op.inputs, *op.outputs)
     ):
         return None
-    if shake.kind in (Kind.DECISION, Kind.QUANTISER):
+    if perturb.kind in (Kind.DECISION, Kind.QUANTISER):
         return _replayed
     rounds = rule_of(op).rounds
     if isinstance(rounds, functools.partial) and rounds.func in (elementwise.function, elementwise.gate):
@@ -98,28 +98,34 @@ def method_for(op: Op, shake: Shake) -> Method | None:
     return _METHODS.get(rounds) if all(var.dtype.kind not in "biu" for var in op.inputs) else None
 
 
-def _facts(shake: Shake) -> OpFacts:
-    assert shake.facts is not None
-    return shake.facts
+def _facts(perturb: OpNoise) -> OpFacts:
+    assert perturb.facts is not None
+    return perturb.facts
 
 
-def _replayed(op: Op, shake: Shake, jolts: Jolts, operands: list[np.ndarray], run: Run) -> np.ndarray:
+def _replayed(
+    op: Op, perturb: OpNoise, jolts: NumpyNoise, operands: list[np.ndarray], run: Run
+) -> np.ndarray:
     return run([x[:1] for x in operands])
 
 
-def _with_decimals(op: Op, shake: Shake, jolts: Jolts, operands: list[np.ndarray]) -> list[np.ndarray]:
-    pairs = zip(_facts(shake).operands, aligned(op, operands), strict=True)
+def _with_decimals(
+    op: Op, perturb: OpNoise, jolts: NumpyNoise, operands: list[np.ndarray]
+) -> list[np.ndarray]:
+    pairs = zip(_facts(perturb).operands, align_scalars(op, operands), strict=True)
     return [
-        jolts.decimal(x, shake.unit) if x_facts.is_decimal and shake.unit <= FLOAT32 else x
+        jolts.decimal(x, perturb.unit) if x_facts.is_decimal and perturb.unit <= FLOAT32 else x
         for x_facts, x in pairs
     ]
 
 
-def _unless_whole(shake: Shake, result: np.ndarray, operands: Sequence[np.ndarray], size: Any = None) -> Any:
+def _unless_whole(
+    perturb: OpNoise, result: np.ndarray, operands: Sequence[np.ndarray], size: Any = None
+) -> Any:
     """The size of the noise, which is nothing where whole numbers give an exact result."""
-    if not all(operand.may_be_whole for operand in _facts(shake).operands):
+    if not all(operand.may_be_whole for operand in _facts(perturb).operands):
         return size
-    is_exact = np.abs(result[:1]) <= 1 / shake.unit
+    is_exact = np.abs(result[:1]) <= 1 / perturb.unit
     for x in (result, *operands):
         is_exact &= x[:1] == np.floor(x[:1])
         if not is_exact.any():
@@ -131,94 +137,108 @@ def _finite(value: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(value[:1]), value[:1], 0)
 
 
-def _add(op: Op, shake: Shake, jolts: Jolts, operands: list[np.ndarray], run: Run) -> np.ndarray:
-    if _facts(shake).operands[0].is_from_bits:
+def _add(op: Op, perturb: OpNoise, jolts: NumpyNoise, operands: list[np.ndarray], run: Run) -> np.ndarray:
+    if _facts(perturb).operands[0].is_from_bits:
         return run(operands)
-    a, b = operands = _with_decimals(op, shake, jolts, operands)
+    a, b = operands = _with_decimals(op, perturb, jolts, operands)
     result = run(operands)
     total, smaller = np.abs(result[:1]), np.minimum(np.abs(a[:1]), np.abs(b[:1]))
     size = np.maximum(total, smaller)
     size[(smaller == 0) | is_fill(total, smaller, total.dtype) | ~np.isfinite(size)] = 0
-    return jolts.shake(result, ROUNDING, shake.unit, _unless_whole(shake, result, operands, size))
+    return jolts.perturb(result, ROUNDING, perturb.unit, _unless_whole(perturb, result, operands, size))
 
 
-def _scale(op: Op, shake: Shake, jolts: Jolts, operands: list[np.ndarray], run: Run) -> np.ndarray:
-    operands = _with_decimals(op, shake, jolts, operands)
+def _scale(op: Op, perturb: OpNoise, jolts: NumpyNoise, operands: list[np.ndarray], run: Run) -> np.ndarray:
+    operands = _with_decimals(op, perturb, jolts, operands)
     result, size = run(operands), None
-    factors = list(zip(_facts(shake).operands, operands, strict=True))[op.name == "div" :]
+    factors = list(zip(_facts(perturb).operands, operands, strict=True))[op.name == "div" :]
     if any(known.is_power_of_two for known, _ in factors):
         return result
     for known, value in factors:
         if known.may_be_whole and not known.is_literal and (ones := np.abs(value[:1]) == 1).any():
             size = np.where(ones, 0, _finite(result) if size is None else size)
-    return jolts.shake(result, ROUNDING, shake.unit, _unless_whole(shake, result, operands, size))
+    return jolts.perturb(result, ROUNDING, perturb.unit, _unless_whole(perturb, result, operands, size))
 
 
-def _integer_power(op: Op, shake: Shake, jolts: Jolts, operands: list[np.ndarray], run: Run) -> np.ndarray:
+def _integer_power(
+    op: Op, perturb: OpNoise, jolts: NumpyNoise, operands: list[np.ndarray], run: Run
+) -> np.ndarray:
     exponent, result = op.params.get("y", 2), run(operands)
     roundoffs = ROUNDING * math.sqrt(abs(exponent) - (exponent > 0))
-    return jolts.shake(result, roundoffs, shake.unit, _unless_whole(shake, result, operands))
+    return jolts.perturb(result, roundoffs, perturb.unit, _unless_whole(perturb, result, operands))
 
 
-def _cast(op: Op, shake: Shake, jolts: Jolts, operands: list[np.ndarray], run: Run) -> np.ndarray:
+def _cast(op: Op, perturb: OpNoise, jolts: NumpyNoise, operands: list[np.ndarray], run: Run) -> np.ndarray:
     result = run(operands)
-    if shake.unit <= FLOAT32:
-        return jolts.shake(result, ROUNDING, shake.unit) if _facts(shake).operands[0].is_noisy else result
-    return _stored(op, shake, jolts, result)
+    if perturb.unit <= FLOAT32:
+        return (
+            jolts.perturb(result, ROUNDING, perturb.unit) if _facts(perturb).operands[0].is_noisy else result
+        )
+    return _stored(op, perturb, jolts, result)
 
 
-def _stored(op: Op, shake: Shake, jolts: Jolts, value: np.ndarray) -> np.ndarray:
+def _stored(op: Op, perturb: OpNoise, jolts: NumpyNoise, value: np.ndarray) -> np.ndarray:
     """A value that is rounded to half precision, unless that holds it exactly."""
     is_exact = value[:1].astype(op.outputs[0].dtype).astype(value.dtype) == value[:1]
     size = np.where(is_exact, 0, _finite(value)) if is_exact.any() else None
-    return value if is_exact.all() else jolts.shake(value, ROUNDING, shake.unit, size)
+    return value if is_exact.all() else jolts.perturb(value, ROUNDING, perturb.unit, size)
 
 
-def _function(op: Op, shake: Shake, jolts: Jolts, operands: list[np.ndarray], run: Run) -> np.ndarray:
-    rule, held_unit = rule_of(op), min(shake.unit, FLOAT32)
+def _function(
+    op: Op, perturb: OpNoise, jolts: NumpyNoise, operands: list[np.ndarray], run: Run
+) -> np.ndarray:
+    rule, storage_unit = rule_of(op), min(perturb.unit, FLOAT32)
     options = getattr(rule.rounds, "keywords", {})
     roundoffs = {"sqrt": ROUNDING, "pow": 2 * elementwise.ELEMENTARY}.get(op.name, elementwise.ELEMENTARY)
     if op.name == "pow":
-        operands = _with_decimals(op, shake, jolts, operands)
+        operands = _with_decimals(op, perturb, jolts, operands)
     if options.get("operands_round"):
-        operands = [jolts.shake(x, ROUNDING, held_unit) for x in operands]
+        operands = [jolts.perturb(x, ROUNDING, storage_unit) for x in operands]
     if rule.domain and len(x := operands[0]) > 1 and (x < rule.domain[0]).any():
         operands = [np.where(x[:1] >= rule.domain[0], rule.domain[0] + np.abs(x - rule.domain[0]), x)]
     result = run(operands)
-    size = _unless_whole(shake, result, operands) if op.name in ("sqrt", "pow") else None
-    is_gate = getattr(rule.rounds, "func", None) is elementwise.gate and _facts(shake).is_gate
+    size = _unless_whole(perturb, result, operands) if op.name in ("sqrt", "pow") else None
+    is_gate = getattr(rule.rounds, "func", None) is elementwise.gate and _facts(perturb).is_gate
     if is_gate and rule.bounds:
         size = np.maximum(np.abs(_finite(result)), ROUNDING / elementwise.ELEMENTARY * rule.bounds[1])
-    if shake.unit <= FLOAT32 or is_gate:
-        result = jolts.shake(result, roundoffs, held_unit, size)
-    if shake.unit > FLOAT32:
-        result = jolts.shake(result, options.get("half_roundoffs", ROUNDING), shake.unit)
+    if perturb.unit <= FLOAT32 or is_gate:
+        result = jolts.perturb(result, roundoffs, storage_unit, size)
+    if perturb.unit > FLOAT32:
+        result = jolts.perturb(result, options.get("half_roundoffs", ROUNDING), perturb.unit)
     return np.clip(result, *rule.bounds, out=result) if rule.bounds else result
 
 
 def _summed(
-    shake: Shake, jolts: Jolts, operands: list[np.ndarray], run: Run, length: float, which: int, unit: float
+    perturb: OpNoise,
+    jolts: NumpyNoise,
+    operands: list[np.ndarray],
+    run: Run,
+    length: float,
+    which: int,
+    unit: float,
 ) -> np.ndarray:
     # The smaller operand is the quicker to show a fraction.
     are_whole = ((x[0] == np.floor(x[0])).all() for x in sorted(operands, key=np.size))
-    if all(known.may_be_whole for known in _facts(shake).operands) and all(are_whole):
+    if all(known.may_be_whole for known in _facts(perturb).operands) and all(are_whole):
         return run(operands)
-    terms = (ROUNDING, shake.unit) if shake.unit > unit else (ROUNDING * math.sqrt(length / 6 + 1), unit)
-    operands[which] = jolts.shake(operands[which], *terms)
-    return jolts.shake(run(operands), ROUNDING * math.sqrt(length / 3 + 1), unit)
+    terms = (ROUNDING, perturb.unit) if perturb.unit > unit else (ROUNDING * math.sqrt(length / 6 + 1), unit)
+    operands[which] = jolts.perturb(operands[which], *terms)
+    return jolts.perturb(run(operands), ROUNDING * math.sqrt(length / 3 + 1), unit)
 
 
-def _product(op: Op, shake: Shake, jolts: Jolts, operands: list[np.ndarray], run: Run) -> np.ndarray:
+def _product(op: Op, perturb: OpNoise, jolts: NumpyNoise, operands: list[np.ndarray], run: Run) -> np.ndarray:
     terms = math.prod(op.inputs[0].shape[axis] for axis in op.params["dimension_numbers"][0][0])
-    length, which = sums.run_length(terms, sums.DOT_BLOCK), sums.shaken_factor(op, _facts(shake))
-    total = _summed(shake, jolts, operands, run, length, which, min(shake.unit, FLOAT32))
-    return _stored(op, shake, jolts, total) if shake.unit > FLOAT32 else total
+    length, which = sums.run_length(terms, sums.DOT_BLOCK), sums.factor_to_perturb(op, _facts(perturb))
+    total = _summed(perturb, jolts, operands, run, length, which, min(perturb.unit, FLOAT32))
+    return _stored(op, perturb, jolts, total) if perturb.unit > FLOAT32 else total
 
 
-def _reduction(op: Op, shake: Shake, jolts: Jolts, operands: list[np.ndarray], run: Run) -> np.ndarray:
+def _reduction(
+    op: Op, perturb: OpNoise, jolts: NumpyNoise, operands: list[np.ndarray], run: Run
+) -> np.ndarray:
     terms = op.inputs[0].size // op.outputs[0].size
     length = sums.run_length(terms, sums.SUM_BLOCK)
-    return _summed(shake, jolts, operands, run, length, 0, shake.unit) if terms > 1 else run(operands)
+    return _summed(perturb, jolts, operands, run, length, 0, perturb.unit) if terms > 1 else run(operands)
 
 
 _METHODS: dict[Any, Method] = {

@@ -1,7 +1,7 @@
 """Finding a checkpoint's weights in other arrays by value, whatever their names and layouts.
 
 A loader transposes, stacks, splits, fuses and reshapes, but it leaves whole the lines along some axis of a
-matrix, and short runs of a vector. So a weight is known by the hashes of a few of those, its `Marks`.
+matrix, and short runs of a vector. So a weight is known by the hashes of a few of those, its `WeightHashes`.
 """
 
 import collections
@@ -25,11 +25,11 @@ _MOST_FOR_RUNS = 1 << 20
 _WINDOW = 16
 
 
-class Marks(msgspec.Struct, frozen=True, array_like=True):
+class WeightHashes(msgspec.Struct, frozen=True, array_like=True):
     """Hashes of a weight, from which its values cannot be had back."""
 
     shape: tuple[int, ...]
-    whole: int  # Of all its elements, in any order.
+    total_hash: int  # Of all its elements, in any order.
     # By axis. A vector has runs under its one axis, and a kernel has one hash for each axis of its window.
     samples: dict[int, tuple[int, ...]]
 
@@ -42,7 +42,7 @@ class Marks(msgspec.Struct, frozen=True, array_like=True):
         return max(self.shape) == self.size
 
 
-class Find(NamedTuple):
+class WeightMatch(NamedTuple):
     """An array holds about this `share` of a weight. `axes` gives the array's axis for some of the weight's.
 
     With no axes, it has the values of a matrix but none of its rows or columns.
@@ -53,102 +53,108 @@ class Find(NamedTuple):
     axes: Mapping[int, int]
 
 
-def marks_of(weight: np.ndarray) -> Marks | None:
+def hash_weight(weight: np.ndarray) -> WeightHashes | None:
     """None for an array that its values do not tell from others, such as a new layer's zeros."""
     if not is_inexact(weight.dtype) or weight.dtype.kind == "c" or weight.size < 2:
         return None
-    hashes = _hashed(weight)
-    if hashes.min() == hashes.max():
+    elements = _hash_elements(weight)
+    if elements.min() == elements.max():
         return None
     if max(weight.shape) == weight.size:
-        flat = hashes.ravel()
+        flat = elements.ravel()
         is_varied = np.convolve(flat[1:] != flat[:-1], np.ones(min(_RUN, flat.size) - 1), "valid") > 0
-        samples = {0: _sampled(_runs(flat, min(_RUN, flat.size))[is_varied])}
+        samples = {0: _sample(_hash_runs(flat, min(_RUN, flat.size))[is_varied])}
     else:
-        samples = {axis: _sampled(lines) for axis, lines in _lines(hashes).items()}
-    return Marks(weight.shape, int(hashes.sum(dtype=np.uint32)), samples)
+        samples = {axis: _sample(lines) for axis, lines in _hash_lines(elements).items()}
+    return WeightHashes(weight.shape, int(elements.sum(dtype=np.uint32)), samples)
 
 
 class Catalogue:
     """The marks of a checkpoint's weights, to look arrays up in."""
 
-    def __init__(self, marks: Mapping[str, Marks]) -> None:
-        self.marks = marks
+    def __init__(self, hashes: Mapping[str, WeightHashes]) -> None:
+        self.hashes = hashes
         self._owners: dict[int, list[tuple[str, int]]] = collections.defaultdict(list)
-        for name, own in marks.items():
+        for name, own in hashes.items():
             for axis, samples in own.samples.items():
                 for sample in samples:
                     self._owners[sample].append((name, axis))
         self._samples = np.array([0, *sorted(self._owners)], np.uint32)
-        vectors = [own.size for own in marks.values() if own.is_vector]
+        vectors = [own.size for own in hashes.values() if own.is_vector]
         self._run_lengths = {min(_RUN, size) for size in vectors}
 
     @classmethod
     def of(cls, weights: Mapping[str, np.ndarray]) -> "Catalogue":
-        return cls({name: marks for name, weight in weights.items() if (marks := marks_of(weight))})
+        return cls({name: hashes for name, weight in weights.items() if (hashes := hash_weight(weight))})
 
-    def find(self, array: np.ndarray) -> list[Find]:
+    def find(self, array: np.ndarray) -> list[WeightMatch]:
         """The weights that an array holds, in whole or in part."""
-        if not self.marks or not is_inexact(array.dtype) or array.dtype.kind == "c" or array.size < 2:
+        if not self.hashes or not is_inexact(array.dtype) or array.dtype.kind == "c" or array.size < 2:
             return []
-        hashes = _hashed(array)
-        units = list(_lines(hashes).items()) if max(array.shape) < array.size else []
+        elements = _hash_elements(array)
+        groups = list(_hash_lines(elements).items()) if max(array.shape) < array.size else []
         if array.size <= _MOST_FOR_RUNS:
-            units += [(-1, _runs(hashes.ravel(), n)) for n in self._run_lengths if n <= array.size]
+            groups += [(-1, _hash_runs(elements.ravel(), n)) for n in self._run_lengths if n <= array.size]
         hits: collections.Counter[tuple[str, int, int]] = collections.Counter()
-        for axis, values in units:
+        for axis, values in groups:
             nearest = self._samples[np.searchsorted(self._samples, values, "right") - 1]
             for sample in set(values[nearest == values].tolist()):
                 hits.update((name, own, axis) for name, own in self._owners.get(sample, ()))
-        found: dict[str, Find] = {}
+        found: dict[str, WeightMatch] = {}
         for (name, own, axis), count in sorted(hits.items(), key=lambda item: item[1]):
-            total = len(self.marks[name].samples[own])
-            is_of_a_kind = axis >= 0 or self.marks[name].is_vector
+            total = len(self.hashes[name].samples[own])
+            is_of_a_kind = axis >= 0 or self.hashes[name].is_vector
             if is_of_a_kind and count >= min(2, total):  # One hash among millions may agree by chance.
-                earlier = found.get(name, Find(name, 0.0, {}))
-                found[name] = Find(name, max(count / total, earlier.share), {**earlier.axes, own: axis})
-        whole = int(hashes.sum(dtype=np.uint32))
-        equal = [name for name, own in self.marks.items() if (own.whole, own.size) == (whole, array.size)]
+                earlier = found.get(name, WeightMatch(name, 0.0, {}))
+                found[name] = WeightMatch(
+                    name, max(count / total, earlier.share), {**earlier.axes, own: axis}
+                )
+        total_hash = int(elements.sum(dtype=np.uint32))
+        equal = [
+            name
+            for name, own in self.hashes.items()
+            if (own.total_hash, own.size) == (total_hash, array.size)
+        ]
         if equal:
-            return [Find(name, 1.0, found[name].axes if name in found else {}) for name in equal]
+            return [WeightMatch(name, 1.0, found[name].axes if name in found else {}) for name in equal]
         # Weights that have hardly moved from their first values share some of their runs.
-        best = max((find.share for find in found.values()), default=0.0)
-        return [find for find in found.values() if best < 1 or find.share == 1]
+        best = max((match.share for match in found.values()), default=0.0)
+        return [match for match in found.values() if best < 1 or match.share == 1]
 
 
-def _hashed(array: np.ndarray) -> np.ndarray:
+def _hash_elements(array: np.ndarray) -> np.ndarray:
     """A hash of each element's value in float32. Zero stays zero, so padding adds nothing to a sum."""
     with np.errstate(over="ignore"):
-        hashes = array.astype(np.float32, order="K").view(np.uint32)
-    flat = hashes.ravel(order="K")
+        elements = array.astype(np.float32, order="K").view(np.uint32)
+    flat = elements.ravel(order="K")
     for start in range(0, flat.size, BLOCK):
         bits = flat[start : start + BLOCK]
         for factor in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's.
             bits ^= bits >> np.uint32(16)
             bits *= np.uint32(factor)
-    return hashes
+    return elements
 
 
-def _lines(hashes: np.ndarray) -> dict[int, np.ndarray]:
+def _hash_lines(elements: np.ndarray) -> dict[int, np.ndarray]:
     """For each of the longest axes, a hash of each line along it. For a window's, one of all its slices."""
-    shape, second = hashes.shape, sorted(hashes.shape)[-2]
-    units = {}
+    shape, second = elements.shape, sorted(elements.shape)[-2]
+    groups = {}
     for axis, length in enumerate(shape):
         if length >= second and (length > _WINDOW or len(shape) < 4 or length == max(shape)):
-            units[axis] = hashes.sum(axis, np.uint32).ravel()
+            groups[axis] = elements.sum(axis, np.uint32).ravel()
         elif 1 < length <= _WINDOW and len(shape) >= 4:
-            slices = hashes.sum(tuple(i for i in range(len(shape)) if i != axis), np.uint32)
-            units[axis] = np.square(slices).sum(dtype=np.uint32, keepdims=True)
-    return units
+            slices = elements.sum(tuple(i for i in range(len(shape)) if i != axis), np.uint32)
+            groups[axis] = np.square(slices).sum(dtype=np.uint32, keepdims=True)
+    return groups
 
 
-def _runs(flat: np.ndarray, length: int) -> np.ndarray:
+def _hash_runs(flat: np.ndarray, length: int) -> np.ndarray:
     """A hash of each run of so many neighbours."""
     totals = np.cumsum(np.append(np.uint32(0), flat), dtype=np.uint32)
     return totals[length:] - totals[:-length]
 
 
-def _sampled(units: np.ndarray) -> tuple[int, ...]:
-    units = units[units != 0]
-    places = (np.arange(_SAMPLES) + 0.5) * units.size / _SAMPLES
-    return tuple(dict.fromkeys(units[places.astype(int)].tolist())) if units.size else ()
+def _sample(groups: np.ndarray) -> tuple[int, ...]:
+    groups = groups[groups != 0]
+    places = (np.arange(_SAMPLES) + 0.5) * groups.size / _SAMPLES
+    return tuple(dict.fromkeys(groups[places.astype(int)].tolist())) if groups.size else ()

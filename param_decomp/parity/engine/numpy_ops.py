@@ -17,41 +17,41 @@ from ..programs.jax_internals import JaxPrimitive
 from ..programs.program import Op
 from .rules.widths import HALF, names_algorithm
 
-Kernel = Callable[..., Any]
+NumpyOp = Callable[..., Any]
 
 KEEP_DTYPE = moves.COPIES | moves.LABELS | moves.REARRANGES | moves.SELECTS | {"rev"}
 """These move the values of one array, so a weight can stay in half precision until it is computed with."""
 
 
-def kernel_for(op: Op) -> Kernel | None:
+def numpy_op_for(op: Op) -> NumpyOp | None:
     """None for an operation that only XLA can run."""
     if not isinstance(op.primitive, JaxPrimitive) or names_algorithm(op):
         return None
     for var in (*op.inputs, *op.outputs):
         if not (isinstance(var.dtype, np.dtype) and (var.dtype.kind in "biufc" or var.dtype in HALF)):
             return None
-        if (var.dtype.kind == "c" and op.name not in _ON_COMPLEX) or not var.size:
+        if (var.dtype.kind == "c" and op.name not in _SAFE_ON_COMPLEX) or not var.size:
             return None
         if var.dtype.itemsize == 1 and var.dtype.kind == "f":
             return None
     return NUMPY_OPS.get(op.name)
 
 
-def aligned(op: Op, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+def align_scalars(op: Op, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The operands of an operation on single elements, with axes added to its scalars."""
     rank = 1 + len(op.outputs[0].shape)
     return [x if x.ndim == rank else x.reshape(x.shape + (1,) * (rank - x.ndim)) for x in operands]
 
 
-def _single(function: Callable[..., Any]) -> Kernel:
-    return lambda op, *operands: function(*aligned(op, operands))
+def _elementwise(function: Callable[..., Any]) -> NumpyOp:
+    return lambda op, *operands: function(*align_scalars(op, operands))
 
 
-def _divided(a: np.ndarray, b: np.ndarray) -> Any:
+def _divide(a: np.ndarray, b: np.ndarray) -> Any:
     return np.where(b == 0, -1, (a - np.fmod(a, b)) // b) if a.dtype.kind in "iu" else a / b
 
 
-def _flushed(x: np.ndarray) -> np.ndarray:
+def _flush_subnormals(x: np.ndarray) -> np.ndarray:
     """XLA gives zero for a subnormal number. Those come from exponentials, and show in a logarithm."""
     x[x < np.finfo(x.dtype).tiny] = 0
     return x
@@ -74,18 +74,18 @@ def _cast(op: Op, x: np.ndarray) -> Any:
     return x
 
 
-def _selected(which: np.ndarray, *cases: np.ndarray) -> Any:
+def _select(which: np.ndarray, *cases: np.ndarray) -> Any:
     if which.dtype == bool and len(cases) == 2:
         return np.where(which, cases[1], cases[0])
     return np.choose(which, cases, mode="clip")
 
 
-def _shifted(axes: Sequence[int]) -> tuple[int, ...]:
+def _skip_lane_axis(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(axis + 1 for axis in axes)
 
 
-def _reduction(ufunc: np.ufunc) -> Kernel:
-    return lambda op, x: ufunc.reduce(x, _shifted(op.params["axes"]))
+def _reduction(ufunc: np.ufunc) -> NumpyOp:
+    return lambda op, x: ufunc.reduce(x, _skip_lane_axis(op.params["axes"]))
 
 
 def _accumulator(x: np.ndarray) -> Any:
@@ -95,22 +95,22 @@ def _accumulator(x: np.ndarray) -> Any:
 
 def _running_sum(op: Op, x: np.ndarray) -> Any:
     axis = op.params["axis"] + 1
-    turned = (lambda y: np.flip(y, axis)) if op.params["reverse"] else np.asarray
-    return turned(np.cumsum(turned(x), axis, _accumulator(x)))
+    orient = (lambda y: np.flip(y, axis)) if op.params["reverse"] else np.asarray
+    return orient(np.cumsum(orient(x), axis, _accumulator(x)))
 
 
 def _product(op: Op, a: np.ndarray, b: np.ndarray) -> Any:
     (summed_a, summed_b), (batch_a, batch_b) = op.params["dimension_numbers"]
 
-    def arranged(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
+    def arrange(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
         """As [lanes, batch, free, summed]."""
         free = [axis for axis in range(x.ndim - 1) if axis not in (*summed, *batch)]
-        groups = [_shifted(axes) for axes in (batch, free, summed)]
+        groups = [_skip_lane_axis(axes) for axes in (batch, free, summed)]
         sizes = [math.prod(x.shape[axis] for axis in axes) for axes in groups]
         return x.transpose(0, *groups[0], *groups[1], *groups[2]).reshape(len(x), *sizes)
 
     dtype = np.result_type(a, b, np.float32 if op.outputs[0].dtype in HALF else op.outputs[0].dtype)
-    a, b = arranged(a, summed_a, batch_a).astype(dtype, copy=False), arranged(b, summed_b, batch_b)
+    a, b = arrange(a, summed_a, batch_a).astype(dtype, copy=False), arrange(b, summed_b, batch_b)
     b = b.astype(dtype, copy=False)
     # A weight matrix is read once for all lanes, if their rows are put together.
     if a.shape[1] == 1 and len(b) == 1:
@@ -122,9 +122,9 @@ def _product(op: Op, a: np.ndarray, b: np.ndarray) -> Any:
     return result.reshape(-1, *op.outputs[0].shape)
 
 
-def _reshaped(op: Op, x: np.ndarray) -> Any:
+def _reshape(op: Op, x: np.ndarray) -> Any:
     order = op.params.get("dimensions") if op.name == "reshape" else None
-    return (x.transpose(0, *_shifted(order)) if order else x).reshape(len(x), *op.outputs[0].shape)
+    return (x.transpose(0, *_skip_lane_axis(order)) if order else x).reshape(len(x), *op.outputs[0].shape)
 
 
 def _broadcast(op: Op, x: np.ndarray) -> Any:
@@ -133,12 +133,12 @@ def _broadcast(op: Op, x: np.ndarray) -> Any:
     return x if x.shape[1:] == shape else np.broadcast_to(x, (len(x), *shape))
 
 
-def _in_step(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _broadcast_lanes(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     lanes = max(map(len, arrays))
     return [x if len(x) == lanes else np.broadcast_to(x, (lanes, *x.shape[1:])) for x in arrays]
 
 
-def _sliced(op: Op, x: np.ndarray) -> Any:
+def _slice(op: Op, x: np.ndarray) -> Any:
     steps = op.params["strides"] or [1] * (x.ndim - 1)
     return x[:, *map(slice, op.params["start_indices"], op.params["limit_indices"], steps)]
 
@@ -151,13 +151,13 @@ def _window(x: np.ndarray, starts: Sequence[np.ndarray], sizes: Sequence[int]) -
     return slice(None), *(slice(first, first + size) for first, size in zip(firsts, sizes, strict=True))
 
 
-def _updated(op: Op, x: np.ndarray, update: np.ndarray, *starts: np.ndarray) -> Any:
-    result = _in_step([x, update])[0].copy()
+def _update_slice(op: Op, x: np.ndarray, update: np.ndarray, *starts: np.ndarray) -> Any:
+    result = _broadcast_lanes([x, update])[0].copy()
     result[_window(x, starts, update.shape[1:])] = update
     return result
 
 
-def _padded(op: Op, x: np.ndarray, fill: np.ndarray) -> Any:
+def _pad(op: Op, x: np.ndarray, fill: np.ndarray) -> Any:
     config, shape = op.params["padding_config"], op.outputs[0].shape
     result = np.empty(
         (
@@ -166,7 +166,7 @@ def _padded(op: Op, x: np.ndarray, fill: np.ndarray) -> Any:
         ),
         x.dtype,
     )
-    result[...] = aligned(op, [fill])[0]
+    result[...] = align_scalars(op, [fill])[0]
     ends = zip(result.shape[1:], config, strict=True)
     result[:, *(slice(max(low, 0), n - max(high, 0), gap + 1) for n, (low, high, gap) in ends)] = x
     return result[
@@ -174,14 +174,14 @@ def _padded(op: Op, x: np.ndarray, fill: np.ndarray) -> Any:
     ]
 
 
-def _counted(op: Op) -> Any:
+def _iota(op: Op) -> Any:
     shape, axis = op.outputs[0].shape, op.params["dimension"]
     return np.broadcast_to(np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1)), (1, *shape))
 
 
-_SAME: Kernel = lambda op, *operands: list(operands)
+_IDENTITY: NumpyOp = lambda op, *operands: list(operands)
 
-_ON_ELEMENTS: dict[str, Callable[..., Any]] = {
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in "add abs expm1 log log1p sqrt square".split()},
     **{
         name: getattr(np, name)
@@ -191,16 +191,16 @@ _ON_ELEMENTS: dict[str, Callable[..., Any]] = {
     "add_any": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    "div": _divided,
+    "div": _divide,
     "pow": np.power,
     "neg": np.negative,
     "max": np.maximum,
     "min": np.minimum,
     "clamp": lambda low, x, high: np.minimum(np.maximum(low, x), high),
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "exp": lambda x: _flushed(np.exp(x)),
-    "exp2": lambda x: _flushed(np.exp2(x)),
-    "logistic": lambda x: _flushed(1 / (1 + np.exp(-x))),
+    "exp": lambda x: _flush_subnormals(np.exp(x)),
+    "exp2": lambda x: _flush_subnormals(np.exp2(x)),
+    "logistic": lambda x: _flush_subnormals(1 / (1 + np.exp(-x))),
     "erf": special.erf,
     "erfc": special.erfc,
     "is_finite": np.isfinite,
@@ -210,27 +210,27 @@ _ON_ELEMENTS: dict[str, Callable[..., Any]] = {
     "le": np.less_equal,
     "gt": np.greater,
     "ge": np.greater_equal,
-    "select_n": _selected,
+    "select_n": _select,
 }
-NUMPY_OPS: dict[str, Kernel] = {
-    **dict.fromkeys(moves.COPIES | moves.LABELS, _SAME),
-    **dict.fromkeys(("reshape", "squeeze"), _reshaped),
+NUMPY_OPS: dict[str, NumpyOp] = {
+    **dict.fromkeys(moves.COPIES | moves.LABELS, _IDENTITY),
+    **dict.fromkeys(("reshape", "squeeze"), _reshape),
     "broadcast_in_dim": _broadcast,
-    "transpose": lambda op, x: x.transpose(0, *_shifted(op.params["permutation"])),
-    "rev": lambda op, x: np.flip(x, _shifted(op.params["dimensions"])),
-    "slice": _sliced,
+    "transpose": lambda op, x: x.transpose(0, *_skip_lane_axis(op.params["permutation"])),
+    "rev": lambda op, x: np.flip(x, _skip_lane_axis(op.params["dimensions"])),
+    "slice": _slice,
     "dynamic_slice": lambda op, x, *starts: x[_window(x, starts, op.params["slice_sizes"])],
     "split": lambda op, x: np.split(x, np.cumsum(op.params["sizes"])[:-1], op.params["axis"] + 1),
     "unstack": lambda op, x: list(np.moveaxis(x, op.params["axis"] + 1, 0)),
-    **{name: _single(function) for name, function in _ON_ELEMENTS.items()},
+    **{name: _elementwise(function) for name, function in _ELEMENTWISE.items()},
     "integer_pow": _integer_power,
     "convert_element_type": _cast,
-    "iota": _counted,
-    "concatenate": lambda op, *parts: np.concatenate(_in_step(parts), op.params["dimension"] + 1),
-    "stack": lambda op, *parts: np.stack(_in_step(parts), op.params["axis"] + 1),
-    "dynamic_update_slice": _updated,
-    "pad": _padded,
-    "reduce_sum": lambda op, x: x.sum(_shifted(op.params["axes"]), _accumulator(x)),
+    "iota": _iota,
+    "concatenate": lambda op, *parts: np.concatenate(_broadcast_lanes(parts), op.params["dimension"] + 1),
+    "stack": lambda op, *parts: np.stack(_broadcast_lanes(parts), op.params["axis"] + 1),
+    "dynamic_update_slice": _update_slice,
+    "pad": _pad,
+    "reduce_sum": lambda op, x: x.sum(_skip_lane_axis(op.params["axes"]), _accumulator(x)),
     "reduce_max": _reduction(np.maximum),
     "reduce_min": _reduction(np.minimum),
     "reduce_and": _reduction(np.bitwise_and),
@@ -241,4 +241,7 @@ NUMPY_OPS: dict[str, Kernel] = {
     "dot_general": _product,
 }
 # Functions of complex numbers have branch cuts, on whose sides two libraries may differ.
-_ON_COMPLEX = {*KEEP_DTYPE, *"add add_any sub mul neg conj real imag select_n concatenate reduce_sum".split()}
+_SAFE_ON_COMPLEX = {
+    *KEEP_DTYPE,
+    *"add add_any sub mul neg conj real imag select_n concatenate reduce_sum".split(),
+}
