@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from .rules.widths import FLOAT32
+
 
 class Mode:
     """How a lane makes a decision."""
@@ -38,6 +40,18 @@ class OpControls(NamedTuple):
     fine_gain: Any
     coarse_gain: Any
     mode: Any
+
+    def perturb(
+        self, value: Any, size: Any, roundoffs: Any, unit: float, axes: Sequence[int], stream: int
+    ) -> Any:
+        """Return `value` plus noise. `Step.perturb` describes the arguments."""
+        gain = self.coarse_gain if unit > FLOAT32 else self.fine_gain
+        salt = self.salt + np.array(stream * 0x3C6EF372 % 2**32, np.uint32)  # Twice the golden ratio.
+        return _add_noise(value, size, roundoffs * np.float32(unit), gain, self.seed, salt, tuple(axes))
+
+    def perturb_constant(self, value: Any, roundoffs: float, unit: float) -> Any:
+        """Return a constant with the one error that it has in this lane, wherever it occurs."""
+        return self._replace(salt=np.array(1, np.uint32)).perturb(value, None, roundoffs, unit, (), 0)
 
 
 def seeds(first: int, count: int) -> np.ndarray:
@@ -113,7 +127,7 @@ def clamp_to_finite(value: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="axes")
-def add_noise(
+def _add_noise(
     value: Any, size: Any, share: Any, gain: Any, seed: Any, salt: Any, axes: tuple[int, ...]
 ) -> Any:
     """`value` plus noise whose standard deviation is `gain * share` times |`size`|, or its own size."""

@@ -12,6 +12,7 @@ from ..accelerators import Accelerator
 from ..programs.program import Block, Op
 from .facts import Facts
 from .lanes import Lane, Mode, OpControls
+from .namespaces import JAX
 from .quirks import Compute, Quirk, noisy_quirks
 from .rules.rule import Kind, OpFacts, Step
 from .rules.table import UNKNOWN, kind_of, rule_of
@@ -37,7 +38,7 @@ class OpNoise:
             return compute(operands)
         method = rule.decides if self.kind in (Kind.DECISION, Kind.QUANTISER) else rule.rounds
         assert method is not None, f"The rule for {op.name} has no method for the kind {self.kind.name}."
-        step = Step(op, rule, self.facts, self.unit, operands, compute, op_controls)
+        step = Step(op, rule, self.facts, self.unit, operands, compute, op_controls, JAX)
         return self.quirk.run_with_noise(step, method) if self.quirk else method(step)
 
 

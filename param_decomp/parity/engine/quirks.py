@@ -113,7 +113,7 @@ class Quirk:
         if self.flushes:
             pairs = zip(step.operands, step.op.inputs, strict=True)
             operands = [_add_flushing_noise(step, x) if var.dtype == np.float16 else x for x, var in pairs]
-            step = dataclasses.replace(step, operands=operands)
+            step = step.with_operands(operands)
         results = [_noisy_product(step, method, self.product)] if self.product else list(method(step))
         if self.ulps:
             # An ulp is 2 roundoffs of the power of two below. An approximation's error is smooth, so half
@@ -226,7 +226,7 @@ def _noisy_product(step: Step, method: Method, product: Product) -> Any:
         operands[which] = step.perturb(
             operands[which], ROUNDING * spread / 2, unit=FLOAT32, axes=axes, stream=4
         )
-    (total,) = method(dataclasses.replace(step, operands=operands))
+    (total,) = method(step.with_operands(operands))
     if block:
         # The mean error is the same in every lane, so it is computed once. Each lane takes its own multiple.
         multiply = multiplier(op, step.operands[2:])

@@ -24,7 +24,7 @@ from .compiled import jit_block, jit_for_few_runs
 from .host import default_device, host_for
 from .interpreter import Interpreter, branch_for_platform, engine_settings
 from .noise_model import OpNoise
-from .numpy_noise import NumpyNoise, method_for
+from .numpy_noise import NumpyNoise, with_noise
 from .numpy_ops import KEEP_DTYPE, numpy_op_for
 from .rules.widths import HALF, TO_FLOAT32
 
@@ -33,7 +33,7 @@ _KEPT_OPERATIONS = 2048
 # The clock is read after this many operations, which on small arrays take about a millisecond.
 _STEPS_PER_CLOCK_READ = 32
 
-_Plan = Callable[[list[Any]], list[Any]]
+_Plan = Callable[[list[Any]], Sequence[Any]]
 """One operation of one run, from the lanes of its operands to those of its results."""
 
 
@@ -161,17 +161,17 @@ class _StepwiseRunner:
         given = [widths.get(var.dtype) or TO_FLOAT32.get(var.dtype, var.dtype) for var in op.inputs]
         dtype = widths.get(op.outputs[0].dtype, op.outputs[0].dtype)
 
-        def widen(operands: list[Any]) -> list[Any]:
-            return [x.astype(wanted, copy=False) for x, wanted in zip(operands, given, strict=True)]
+        def compute(operands: Sequence[Any]) -> list[Any]:
+            return [function(op, *operands).astype(dtype, copy=False)]
 
-        def run(operands: Sequence[Any]) -> Any:
-            return function(op, *operands).astype(dtype, copy=False)
-
-        if not isinstance(override, OpNoise):
-            return lambda operands: [run(widen(operands))]
-        if noise is None or (method := method_for(op, override)) is None:
+        run: _Plan | None = compute
+        if isinstance(override, OpNoise):
+            run = with_noise(op, override, noise, compute) if noise else None
+        if run is None:
             return None
-        return lambda operands: [method(op, override, noise, widen(operands), run)]
+        return lambda operands: run(
+            [x.astype(wanted, copy=False) for x, wanted in zip(operands, given, strict=True)]
+        )
 
     def _compiled_plan(self, op: Op) -> _Plan:
         override, bits = self.arithmetic.override_for(op), self.arithmetic.bits

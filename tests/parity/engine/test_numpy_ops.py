@@ -1,4 +1,4 @@
-"""NumPy's kernels give what XLA gives, and their noise is that of the rules."""
+"""Operations give in NumPy what they give in XLA, and the rules' methods give them the same noise."""
 
 import jax
 import jax.numpy as jnp
@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from jax import lax
 
-from param_decomp.parity.engine import numpy_ops
-from param_decomp.parity.engine.arithmetic import PLAIN, wide
+from param_decomp.parity.engine import numpy_ops, stepwise
+from param_decomp.parity.engine.arithmetic import PLAIN, noisy, wide
 from param_decomp.parity.engine.compiled import CompiledRun
+from param_decomp.parity.engine.lanes import Lane, Mode, seeds
 from param_decomp.parity.engine.rules.table import RULES, definition_of
 from param_decomp.parity.engine.stepwise import run_stepwise
-from param_decomp.parity.noise.samples import Sampler
+from param_decomp.parity.noise.samples import COARSE_GAIN, FINE_GAIN
 from param_decomp.parity.programs.calls import Call
 from param_decomp.parity.programs.jax_internals import primitives
 from param_decomp.parity.programs.trace import trace
@@ -46,7 +47,7 @@ def program_of(function, dtype):
 
 
 @pytest.mark.parametrize("dtype, arithmetic", [(jnp.float32, PLAIN), (jnp.bfloat16, wide(32))])
-def test_each_kernel_gives_what_xla_gives(dtype, arithmetic):
+def test_each_operation_gives_in_numpy_what_xla_gives(dtype, arithmetic):
     examples = {name: RULES[name].example for name in NAMES} | {"corners": corners}
     program = program_of(lambda a, b: {name: f(a, b) for name, f in examples.items()}, dtype)
     assert {op.name for op in program.block.ops if numpy_ops.numpy_op_for(op)} >= set(NAMES) - {"copy"}
@@ -62,6 +63,7 @@ def test_each_kernel_gives_what_xla_gives(dtype, arithmetic):
 
 def rounding(a, b):
     steps, mask = jnp.floor(3 * b), (b > 0).astype(a.dtype)
+    equal = jnp.full((256, 32), 0.3, a.dtype)
     return {
         "sum": a + b,
         "cancelling": (a + 50) - 50,
@@ -71,18 +73,57 @@ def rounding(a, b):
         "powers": (a**3, a**-2, abs(a) ** b, jnp.sqrt(abs(a))),
         "functions": (jnp.exp(a), jnp.tanh(a), jnp.log(abs(a)), lax.rsqrt(abs(a)), jnp.sinh(a)),
         "gates": (jax.nn.silu(4 * a), jax.nn.gelu(3 * a, approximate=False)),
-        "sums": (a @ b, lax.reduce_sum(a, (1,)), jnp.tile(a, 8) @ jnp.tile(b, (8, 1)), jax.nn.softmax(a)),
+        "sums": (
+            a @ b,
+            lax.reduce_sum(a, (1,)),
+            jnp.hstack([a] * 8) @ jnp.vstack([b] * 8),
+            jax.nn.softmax(a),
+        ),
+        "zero point": (steps - 2) * a,
+        "equal terms": (lax.reduce_sum(equal, (0,)), equal.T @ equal),
+        "near a pole": jnp.log1p(jnp.tanh(a) / 2),
         "cast": (a.astype(jnp.float32) * b).astype(jnp.bfloat16),
     }
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_their_noise_is_the_rules_and_never_more(dtype):
-    program = program_of(rounding, dtype)
-    rough, full = Sampler(program, samples=32), Sampler(program)
-    assert not isinstance(rough._run, CompiledRun)
-    for name, ours, theirs in zip(program.names.values(), rough.spreads(), full.spreads(), strict=True):
-        is_noisy = theirs.sigma > 0
-        assert np.mean((ours.sigma > 0) != is_noisy) < 0.02, name
+def noisy_lanes(program, count, use_numpy):
+    """Each output in lane 0 and in `count` noisy lanes."""
+    arithmetic, gains = noisy(program.block), np.float32([0, *[1] * count])
+    modes = np.full((count + 1, len(arithmetic.noise.decisions)), Mode.REPLAY, np.int8)
+    lane = Lane(seeds(0, count + 1), gains * FINE_GAIN, gains * COARSE_GAIN, modes)
+    if use_numpy:
+        return [x.lanes for x in run_stepwise(program, arithmetic, lane, use_numpy=True)]
+    return [np.asarray(x) for x in CompiledRun(program, arithmetic)(lane)]
+
+
+def sigma(lanes):
+    return np.sqrt(np.mean(np.square(lanes - lanes[0], dtype=float), 0))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+def test_each_method_gives_the_same_noise_in_numpy_and_in_jax(dtype):
+    with jax.enable_x64(dtype == "float64"):
+        program = program_of(rounding, dtype)
+    in_numpy, in_jax = (map(sigma, noisy_lanes(program, 256, use_numpy)) for use_numpy in (True, False))
+    for name, ours, theirs in zip(program.names.values(), in_numpy, in_jax, strict=True):
+        is_noisy = theirs > 0
+        assert np.mean((ours > 0) != is_noisy) < 0.02, name
         if is_noisy.any():
-            assert 0.8 < np.median(ours.sigma[is_noisy] / theirs.sigma[is_noisy]) < 1.12, name
+            assert 0.88 < np.median(ours[is_noisy] / theirs[is_noisy]) < 1.12, name
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_common_operations_get_their_noise_without_compiling(dtype):
+    program = program_of(rounding, dtype)
+    stepwise.jit_op.cache_clear()
+    noisy_lanes(program, 4, use_numpy=True)
+    assert not stepwise.jit_op.cache
+
+
+def test_noise_in_numpy_makes_no_nan_of_an_infinity_or_at_the_edge_of_a_domain():
+    def edges(a, b):
+        overflow, zero = jnp.where(b > 0, a, jnp.inf), a * b - a * b
+        return overflow + b, overflow * b, jax.nn.silu(overflow), jnp.sqrt(zero)
+
+    for lanes in noisy_lanes(program_of(edges, "float32"), 8, use_numpy=True):
+        assert not np.isnan(lanes).any()

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from ...programs.program import Op
-from ..lanes import Mode, OpControls, add_noise, lane_zero, previous_lane
+from ..lanes import Mode, lane_zero, previous_lane
+from ..namespaces import JAX, ArrayNamespace
 from .widths import FLOAT32, Widen, with_wider_dtypes
 
 # The relative error of rounding to nearest has a standard deviation of 0.43 unit roundoffs, averaged
@@ -29,7 +29,7 @@ class Kind(enum.Enum):
 
 
 Method = Callable[["Step"], Sequence[Any]]
-"""Gives an operation's results in one lane of a noisy run."""
+"""A function that returns an operation's results with their noise."""
 Example = Callable[[Any, Any], Any]
 """A JAX function of two square matrices."""
 Interval = tuple[float, float]
@@ -83,9 +83,9 @@ class OpFacts(NamedTuple):
     is_gate: bool  # And that something is never a constant, as with the sigmoid in x * sigmoid(x).
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Step:
-    """One operation in one lane of a noisy run.
+    """One operation of a noisy run, as its method sees it: one lane in JAX, and all lanes in NumPy.
 
     A float that is narrower than float32 is held as float32, and only its noise is coarse. `unit` is the
     unit roundoff of that noise, and `compute` gives the operation's results for any such operands.
@@ -97,7 +97,8 @@ class Step:
     unit: float
     operands: list[Any]
     compute: Callable[[Sequence[Any]], list[Any]]
-    controls: OpControls
+    controls: Any  # The source of random errors: `OpControls` in JAX, and `NumpyNoise` in NumPy.
+    xp: ArrayNamespace
 
     @property
     def storage_unit(self) -> float:
@@ -129,14 +130,11 @@ class Step:
         Equal elements get equal noise, unless they lie apart along one of `axes`. Two calls on one value
         get independent noise if their `stream` differs.
         """
-        unit = unit or self.unit
-        gain = self.controls.coarse_gain if unit > FLOAT32 else self.controls.fine_gain
-        salt = self.controls.salt + np.array(
-            stream * 0x3C6EF372 % 2**32, np.uint32
-        )  # Twice the golden ratio.
-        return add_noise(
-            value, size, roundoffs * np.float32(unit), gain, self.controls.seed, salt, tuple(axes)
-        )
+        return self.controls.perturb(value, size, roundoffs, unit or self.unit, axes, stream)
+
+    def with_operands(self, operands: list[Any]) -> "Step":
+        """Return the same step on other operands."""
+        return Step(self.op, self.rule, self.facts, self.unit, operands, self.compute, self.controls, self.xp)
 
     def decide(self, own: Any) -> Any:
         """The outcome of a decision that this lane, left to itself, would make as `own`."""
@@ -145,6 +143,6 @@ class Step:
         return jnp.where(self.controls.mode == Mode.REPLAY, original, followed)
 
 
-def is_whole(*values: Any) -> Any:
-    """Where all the values are whole numbers."""
-    return functools.reduce(jnp.logical_and, (value == jnp.floor(value) for value in values))
+def is_whole(*values: Any, xp: ArrayNamespace = JAX) -> Any:
+    """Return where all the values are whole numbers."""
+    return functools.reduce(xp.logical_and, [value == xp.floor(value) for value in values])

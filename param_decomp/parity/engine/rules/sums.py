@@ -9,13 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ...programs.program import Op
-from ..lanes import lane_zero
+from ..namespaces import ArrayNamespace
+from .elementwise import size_of_narrowing
 from .rule import ROUNDING, OpFacts, Step, is_whole
 from .widths import FLOAT32
 
@@ -36,54 +36,65 @@ def run_length(terms: int, block: int) -> float:
 
 
 def _noisy_sum(step: Step, run: float, which: int, axes: Sequence[int], unit: float) -> Any:
-    """The result, with operand `which` shaken along the summed `axes`, and then the total."""
-    inexact: Any = 1.0
-    if step.may_be_whole:
-        inexact = 1.0 - _is_exact_sum(step.result, 1 / unit, *step.operands)
-    operands = list(step.operands)
-    terms = inexact * ROUNDING * math.sqrt(run / 6 + 1)
+    """Return the sum, with noise added to operand `which` along the summed `axes`, and then to the total."""
+    inexact, operands = _inexactness(step, unit, step.operands), list(step.operands)
     if step.unit > unit:
         # A product in half precision may be split, as across devices, and then its parts round too.
         operands[which] = step.perturb(operands[which], inexact * ROUNDING, axes=axes, stream=1)
     else:
-        operands[which] = step.perturb(operands[which], terms, unit=unit, axes=axes, stream=1)
+        roundoffs = inexact * ROUNDING * math.sqrt(run / 6 + 1)
+        operands[which] = step.perturb(operands[which], roundoffs, unit=unit, axes=axes, stream=1)
     total = step.compute(operands)[0]
     total = step.perturb(total, inexact * ROUNDING * math.sqrt(run / 3 + 1), unit=unit)
     if run <= _SHORT_RUN:
         return total
+    are_alike = step.xp.derive(_terms_are_alike, *step.operands)
+    if not step.xp.may_hold(lambda: are_alike):
+        return total
     # Equal terms all round the same way, so their errors add up, and do so alike in every row.
-    bias = inexact * _terms_are_alike(*step.operands) * np.float32(ROUNDING * run / 8)
-    return total * step.perturb(np.ones((), jnp.finfo(total.dtype).dtype), bias, unit=unit, stream=3)
+    bias = inexact * are_alike * np.float32(ROUNDING * run / 8)
+    one = np.ones((1,) * total.ndim, np.finfo(total.dtype).dtype)
+    return total * step.perturb(one, bias, unit=unit, stream=3)
 
 
-@jax.jit
-def _is_exact_sum(total: Any, largest: Any, *operands: Any) -> Any:
-    """Whether whole numbers were summed, all small enough for every order to give the same total.
+def _inexactness(step: Step, unit: float, terms: Sequence[Any]) -> Any:
+    """Return a factor for a sum's noise: 0 if the sum is exact in any order, and else 1."""
+
+    def are_whole() -> bool:
+        # The smallest operand is the quickest to show a fraction.
+        return all(step.xp.derive(_is_all_whole, x) for x in sorted(terms, key=np.size))
+
+    if not (step.may_be_whole and step.xp.may_hold(are_whole)):
+        return 1.0
+    return 1.0 - step.xp.derive(_is_exact_sum, step.result, 1 / unit, *terms)
+
+
+def _is_all_whole(xp: ArrayNamespace, x: Any) -> Any:
+    return is_whole(x, xp=xp).all()
+
+
+def _is_exact_sum(xp: ArrayNamespace, total: Any, largest: Any, *operands: Any) -> Any:
+    """Return 1 if whole numbers were summed, all small enough for every order to give the same total.
 
     Partial sums may exceed a total that cancels, so the terms must leave four bits of the significand free.
     """
-    small = [jnp.all(is_whole(x) & (jnp.abs(x) < largest / 16)) for x in operands]
-    return jnp.all(jnp.array([*small, jnp.all(jnp.abs(total) <= largest)])).astype(np.float32)
+    small = [xp.all(is_whole(x, xp=xp) & (xp.abs(x) < largest / 16)) for x in operands]
+    return xp.all(xp.array([*small, xp.all(xp.abs(total) <= largest)])).astype(np.float32)
 
 
-@jax.jit
-def _terms_are_alike(*operands: Any) -> Any:
-    """Reading a weight matrix costs as much as the product, so that waits until the small operand is."""
-    small, *large = (jnp.real(lane_zero(x)) for x in sorted(operands, key=jnp.size))
-    if not large:
-        # It is enough that most terms are the least or the greatest, as in smoothed labels. Zeros round
-        # nothing. Three quarters is a choice: it lies midway between a bare majority and all.
-        return (
-            jnp.mean(((small == small.min()) | (small == small.max())) & (small != 0), dtype="float32") > 0.75
-        )
-    constant = jnp.ptp(small) == 0
-
-    def both() -> Any:
-        return constant & (jnp.ptp(large[0]) == 0)
-
-    if large[0].size <= LARGE or jax.sharding.get_abstract_mesh().manual_axes:
-        return both()  # Under shard_map the branches of a cond could differ in type.
-    return lax.cond(constant, both, lambda: constant)
+def _terms_are_alike(xp: ArrayNamespace, *operands: Any) -> Any:
+    """Return whether the terms of a sum or a product are mostly equal."""
+    small, *large = (xp.lane_zero(x).real for x in sorted(operands, key=lambda x: x.size))
+    least, greatest = small.min(), small.max()
+    if large:
+        # Reading a weight matrix costs as much as the product, so the small operand is tested first.
+        return xp.lazy_and(greatest - least == 0, lambda: xp.ptp(large[0]) == 0, large[0].size > LARGE)
+    # It is enough that most terms are the least or the greatest, as in smoothed labels. Zeros round
+    # nothing. Three quarters is a choice: it lies midway between a bare majority and all.
+    is_extreme = (small == least) | (small == greatest)
+    if not xp.may_hold(lambda: xp.count_nonzero(is_extreme) > small.size / 2):
+        return False
+    return xp.mean(is_extreme & (small != 0), dtype="float32") > 0.75
 
 
 def matrix_product(step: Step) -> Sequence[Any]:
@@ -138,8 +149,7 @@ def _noisy_product(step: Step, terms: int, axes: Sequence[Sequence[int]] | None 
     which = factor_to_perturb(op, step.facts)
     total = _noisy_sum(step, run_length(terms, DOT_BLOCK), which, axes[which], step.storage_unit)
     if step.unit > FLOAT32:
-        exact = total == lax.reduce_precision(total, 8, jnp.finfo(op.outputs[0].dtype).nmant)
-        total = step.perturb(total, size=jnp.where(exact, 0, total), stream=2)
+        total = step.perturb(total, size=size_of_narrowing(step, total), stream=2)
     return [total]
 
 
@@ -177,7 +187,7 @@ def across_devices(step: Step) -> Sequence[Any]:
 def running_sum(step: Step) -> Sequence[Any]:
     """Each partial sum is rounded, and all later ones inherit the error, as in a plain loop."""
     totals, axis = step.result, step.op.params["axis"]
-    inexact = 1.0 - _is_exact_sum(totals, 1 / step.unit, *step.operands) if step.may_be_whole else 1.0
+    inexact = _inexactness(step, step.unit, step.operands)
     terms = step.perturb(step.operands[0], inexact * ROUNDING, size=totals, axes=[axis], stream=1)
     # A tree of partial sums does not share its last few roundings between neighbours.
     return [step.perturb(step.compute([terms])[0], inexact * 2 * ROUNDING)]
@@ -202,7 +212,7 @@ def running_logsumexp(step: Step) -> Sequence[Any]:
 def scatter_add(step: Step) -> Sequence[Any]:
     """Updates arrive one by one, and only the indices tell how many each element gets."""
     operand, indices, updates = step.operands
-    inexact = 1.0 - _is_exact_sum(step.result, 1 / step.unit, operand, updates) if step.may_be_whole else 1.0
+    inexact = _inexactness(step, step.unit, [operand, updates])
     nothing = jnp.zeros_like(operand)
     count = jnp.abs(step.compute([nothing, indices, jnp.ones_like(updates)])[0]) - (operand == 0)
     count = jnp.maximum(count, 0)

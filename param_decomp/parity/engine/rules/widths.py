@@ -1,5 +1,6 @@
 """The widths of floats, and the ways to compute an operation in a wider one than it was traced for."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ TO_FLOAT64: Widths = {
 }
 
 
+@functools.cache
 def unit_roundoff(dtype: Any) -> float:
     """Half the distance from 1 to the next number."""
     return float(jnp.finfo(dtype).eps) / 2
