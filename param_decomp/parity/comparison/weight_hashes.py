@@ -21,16 +21,16 @@ _SAMPLES = 12
 _RUN = 8
 # Runs are looked for in arrays up to this size, which is a stack of 100 layers' widest biases.
 _MOST_FOR_RUNS = 1 << 20
-# A kernel's window is at most this wide.
+# A convolution's window is at most this wide.
 _WINDOW = 16
 
 
 class WeightHashes(msgspec.Struct, frozen=True, array_like=True):
-    """Hashes of a weight, from which its values cannot be had back."""
+    """Hashes of a weight, from which its values cannot be recovered."""
 
     shape: tuple[int, ...]
     total_hash: int  # Of all its elements, in any order.
-    # By axis. A vector has runs under its one axis, and a kernel has one hash for each axis of its window.
+    # By axis. A vector has runs under its one axis, and a filter has one hash for each axis of its window.
     samples: dict[int, tuple[int, ...]]
 
     @property
@@ -54,7 +54,7 @@ class WeightMatch(NamedTuple):
 
 
 def hash_weight(weight: np.ndarray) -> WeightHashes | None:
-    """None for an array that its values do not tell from others, such as a new layer's zeros."""
+    """Hash a weight. Return None if its values do not identify it, as with a new layer's zeros."""
     if not is_inexact(weight.dtype) or weight.dtype.kind == "c" or weight.size < 2:
         return None
     elements = _hash_elements(weight)
@@ -70,7 +70,7 @@ def hash_weight(weight: np.ndarray) -> WeightHashes | None:
 
 
 class Catalogue:
-    """The marks of a checkpoint's weights, to look arrays up in."""
+    """The hashes of a checkpoint's weights, in which arrays can be looked up."""
 
     def __init__(self, hashes: Mapping[str, WeightHashes]) -> None:
         self.hashes = hashes
@@ -88,7 +88,7 @@ class Catalogue:
         return cls({name: hashes for name, weight in weights.items() if (hashes := hash_weight(weight))})
 
     def find(self, array: np.ndarray) -> list[WeightMatch]:
-        """The weights that an array holds, in whole or in part."""
+        """Return the weights that an array holds, in whole or in part."""
         if not self.hashes or not is_inexact(array.dtype) or array.dtype.kind == "c" or array.size < 2:
             return []
         elements = _hash_elements(array)
@@ -123,7 +123,7 @@ class Catalogue:
 
 
 def _hash_elements(array: np.ndarray) -> np.ndarray:
-    """A hash of each element's value in float32. Zero stays zero, so padding adds nothing to a sum."""
+    """Hash each element's value in float32. Zero stays zero, so padding adds nothing to a sum."""
     with np.errstate(over="ignore"):
         elements = array.astype(np.float32, order="K").view(np.uint32)
     flat = elements.ravel(order="K")
@@ -136,7 +136,10 @@ def _hash_elements(array: np.ndarray) -> np.ndarray:
 
 
 def _hash_lines(elements: np.ndarray) -> dict[int, np.ndarray]:
-    """For each of the longest axes, a hash of each line along it. For a window's, one of all its slices."""
+    """Hash each line along each of the longest axes.
+
+    An axis of a convolution's window gets one hash, of all its slices.
+    """
     shape, second = elements.shape, sorted(elements.shape)[-2]
     groups = {}
     for axis, length in enumerate(shape):
@@ -149,12 +152,13 @@ def _hash_lines(elements: np.ndarray) -> dict[int, np.ndarray]:
 
 
 def _hash_runs(flat: np.ndarray, length: int) -> np.ndarray:
-    """A hash of each run of so many neighbours."""
+    """Hash each run of `length` neighbouring elements."""
     totals = np.cumsum(np.append(np.uint32(0), flat), dtype=np.uint32)
     return totals[length:] - totals[:-length]
 
 
 def _sample(groups: np.ndarray) -> tuple[int, ...]:
+    """Pick evenly spaced hashes from those that are not zero."""
     groups = groups[groups != 0]
     places = (np.arange(_SAMPLES) + 0.5) * groups.size / _SAMPLES
     return tuple(dict.fromkeys(groups[places.astype(int)].tolist())) if groups.size else ()

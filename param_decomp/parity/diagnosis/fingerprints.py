@@ -15,7 +15,7 @@ _BINS = 32
 # Sorting every slice of the weights would take longer than the run. No rounding touches them, so above this
 # size (a 512 by 512 matrix) a checksum stands for them.
 _CHECKSUM_ABOVE = 1 << 18
-# Whether two arrays lie alike needs fewer sums, and a pin keeps them for every layout of every value.
+# Comparing two arrays' order needs fewer sums, and a pin keeps them for every layout of every value.
 _ORDER_BINS = 4
 
 
@@ -42,13 +42,13 @@ class Fingerprint:
         return self.family[0] < 0
 
     def sigmas_from(self, reference: "Fingerprint") -> float:
-        """How many times the reference's noise the two differ by, whatever their layouts."""
+        """Return how many times the reference's noise the two differ by, whatever their layouts."""
         if self.family != reference.family:
             return math.inf
         return float(in_sigmas(self.bins, reference.bins, reference.sigma))
 
     def has_same_order(self, reference: "Fingerprint") -> bool:
-        """Whether two arrays of like values also have them in the same order."""
+        """Return whether two arrays of similar values also have them in the same order."""
         if self.family != reference.family:
             return False
         # A permutation changes `order` by about the size of the values, far beyond eight times their errors.
@@ -57,14 +57,14 @@ class Fingerprint:
 
 
 def in_sigmas(bins: np.ndarray, others: np.ndarray, sigma: np.ndarray) -> np.ndarray:
-    """The root mean square of the bins' differences over their noise, along the last axis."""
+    """Return the root mean square of the bins' differences over their noise, along the last axis."""
     with np.errstate(all="ignore"):
         ratios = np.where(bins == others, 0, (bins - others) / sigma)
         return np.sqrt(np.mean(np.square(ratios), -1))  # type: ignore[no-any-return]
 
 
 def relative_error(one: Fingerprint, others: np.ndarray) -> np.ndarray:
-    """An estimate of the elements' relative error, against each row of bins. Strangers come out near 1."""
+    """Estimate the elements' relative error against each row of bins. Unrelated arrays come out near 1."""
     with np.errstate(all="ignore"):
         bins, rows = one.bins / one.norm, others / one.norm
         # A common factor moves a bin by its whole sum, and scattered errors only by their root.
@@ -85,7 +85,10 @@ def fingerprint_of(
     is_copied: bool,
     for_pin: bool = False,
 ) -> Fingerprint:
-    """`noisy_values` are the same value from runs with `gain` times the noise. `unit` is its roundoff."""
+    """Summarise a value whose unit roundoff is `unit`.
+
+    `noisy_values` are the same value from runs with `gain` times the noise.
+    """
     # The bins of a short array are its values, and no weight may reach a pin.
     if is_copied and (value.size > _CHECKSUM_ABOVE or (for_pin and 1 < value.size <= 2 * _BINS)):
         return _checksum(value)
@@ -98,7 +101,7 @@ def fingerprint_of(
     sigma, peak, squares = np.zeros_like(bins), 0.0, 0.0
     scale = float(max(-ordered[0], ordered[-1])) or 1.0
     norm = scale * math.sqrt(np.square(ordered / scale).sum(dtype=np.float64))
-    # Two runs both make errors, so the variance of their difference is twice what a twin shows.
+    # Two runs both make errors, so the variance of their difference is twice what one noisy run shows.
     for noisy in noisy_values:
         other = _finite_elements(noisy)[0]
         if other.size == noisy.size:  # Noise that leaves the finite numbers says nothing about its size.
@@ -123,13 +126,13 @@ def fingerprint_of(
 
 
 def sorted_elements(value: np.ndarray) -> np.ndarray:
-    """The elements as reals in rising order, without those that a mask hides. NaN counts as infinite."""
+    """Return the elements as sorted reals, without those that a mask hides. NaN counts as infinite."""
     flat = _reals(value)
     return np.sort(np.where(np.isnan(flat), np.inf, flat)[~(flat <= -LEAST_FILL)])
 
 
 def masks_as_infinite(value: np.ndarray) -> np.ndarray:
-    """A mask's fill, such as -1e9, would drown all else in a sum. It stands for minus infinity."""
+    """Replace a mask's fill, such as -1e9, by minus infinity. It would drown all else in a sum."""
     if value.dtype.kind not in "fV" or not is_inexact(value.dtype) or value.size < 2:
         return value
     if not -math.inf < float(value.min()) <= -LEAST_FILL:
@@ -138,7 +141,7 @@ def masks_as_infinite(value: np.ndarray) -> np.ndarray:
 
 
 def _random_signs(count: int) -> np.ndarray:
-    """Fixed random signs."""
+    """Return so many random signs, the same in every run."""
     table = _sign_table()
     return table[:count] if count <= table.size else np.resize(table, count)
 
@@ -157,7 +160,7 @@ def _reals(value: np.ndarray) -> np.ndarray:
 
 
 def _finite_elements(value: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
-    """The elements as flat reals with zero for the special ones, and how many of those there are."""
+    """Return the elements as flat reals with zero for NaNs and infinities, and the counts of those."""
     flat = _reals(value)
     usable = np.isfinite(flat)
     if usable.all():

@@ -31,7 +31,10 @@ class LayoutFault(NamedTuple):
 def find_layout_fault(
     node: Node, missing: Sequence[Node], matcher: Matcher, budget: Budget
 ) -> LayoutFault | None:
-    """None unless the reference does the same to the same values, in some layout, with another result."""
+    """Return the moves that may have misplaced a wrong value's operands.
+
+    Return None unless the reference does the same to the same values, in some layout, with another result.
+    """
     if node.op is None or node.is_exact:
         return None
     chains = [_chain_of_moves(parent) for parent in node.parents]
@@ -52,7 +55,7 @@ def find_layout_fault(
 
 
 def _chain_of_moves(node: Node) -> list[Node]:
-    """A value, and those from which it was only moved, cast or repeated, back to the computed one."""
+    """Return a value and those from which it was only moved, cast or repeated, back to the computed one."""
     chain = [node]
     while len(set(node.parents)) == 1 and node.op and is_exact_or_cast(node.op):
         chain.append(node := node.parents[0])
@@ -60,7 +63,7 @@ def _chain_of_moves(node: Node) -> list[Node]:
 
 
 def _reads(theirs: Node, known: list[set[Node]]) -> bool:
-    """Whether an operation of the reference has these values as its operands, in either order."""
+    """Return whether an operation of the reference has these values as its operands, in either order."""
     chains = [_chain_of_moves(parent) for parent in theirs.parents]
     return len(chains) == len(known) and any(
         not any(map(set.isdisjoint, known, order)) for order in (chains, chains[::-1])
@@ -80,13 +83,13 @@ def _is_from_another_expression(move: Node, reader: Node) -> bool:
 
 
 def _regroups(move: Node) -> bool:
-    """Whether it splits, merges or repeats axes. Any other move can be made up for by the reader's axes."""
+    """Return whether a move splits, merges or repeats axes. The reader's axes can make up for any other."""
     before, after = (sorted(n for n in x.var.shape if n > 1) for x in (move.parents[0], move))
     return before != after
 
 
 def _some_axes_fit(product: Node, counterparts: Sequence[Node], budget: Budget) -> bool:
-    """Whether these operands give the reference's result along some axes. True if that cannot be tried."""
+    """Return whether the operands give the reference's result along some axes, or that cannot be tried."""
     a, b = (parent.value for parent in product.parents)
     if a is None or b is None:
         return True
@@ -111,6 +114,7 @@ def _some_axes_fit(product: Node, counterparts: Sequence[Node], budget: Budget) 
 
 
 def _pairings(left: Sequence[int], right: Sequence[int], chosen: _Pairing = ()) -> Iterator[_Pairing]:
+    """Yield every way to pair axes of equal length in two shapes."""
     yield chosen
     taken = {j for _, j, _ in chosen}
     for i in range(chosen[-1][0] + 1 if chosen else 0, len(left)):

@@ -40,7 +40,7 @@ class _Family:
 
 
 class Matcher:
-    """Matches in both directions. The noise is always the reference's."""
+    """Finds each run's values in the other run. The noise is always the reference's."""
 
     def __init__(self, candidate: Trail, reference: Trail) -> None:
         self._candidates, self._references = _families(candidate), _families(reference)
@@ -52,7 +52,7 @@ class Matcher:
                 self.readers[parent].append(node)
 
     def _matches(self, node: Node) -> list[Node]:
-        """The other run's values that equal this one, in any layout."""
+        """Return the other run's values that equal this one, in any layout."""
         ours = node in self._is_candidate
         family = (self._references if ours else self._candidates).get(node.fingerprint.family)
         if family is None:
@@ -68,9 +68,9 @@ class Matcher:
         return [] if known and min(known) > MATCH else others
 
     def is_repeated(self, node: Node) -> bool:
-        """Whether the reference has a candidate's value several times over, or a part that it repeats.
+        """Return whether the reference has a candidate's value several times over, or a part that repeats.
 
-        So it is with a table of angles that is doubled, a mask that is broadcast, or keys for several heads.
+        Examples are a table of angles that is doubled, a mask that is broadcast, and keys for several heads.
         """
         sizes, moments = self._moments
         size, own = node.fingerprint.family[0], _moments_of(node)
@@ -87,11 +87,11 @@ class Matcher:
         )
 
     def in_place(self, node: Node) -> bool:
-        """Whether a candidate's value has a match with its elements in the same order."""
+        """Return whether a candidate's value has a match with its elements in the same order."""
         return any(node.fingerprint.has_same_order(other.fingerprint) for other in self.matches(node))
 
     def nearest(self, node: Node) -> Nearest | None:
-        """Of equally near values, one from the same kind of operation, and else the first."""
+        """Return the reference's nearest value. Ties go to the same kind of operation, then to the first."""
         family = self._references.get(node.fingerprint.family)
         if family is None:
             return None
@@ -105,20 +105,23 @@ class Matcher:
 
 
 def _moments_of(node: Node) -> np.ndarray:
-    """The mean and the root mean square, which do not change when an array is repeated."""
+    """Return the mean and the root mean square, which do not change when an array is repeated."""
     size = max(node.fingerprint.family[0], 1)
     return np.array([node.fingerprint.bins.sum() / size, node.fingerprint.norm / math.sqrt(size)])
 
 
 def sigmas(candidate: Node, reference: Node) -> float:
-    """How many times the noise two values differ by."""
+    """Return how many times the noise two values differ by."""
     return max(
         candidate.fingerprint.sigmas_from(reference.fingerprint), _by_element(candidate, reference) or 0.0
     )
 
 
 def _by_element(candidate: Node, reference: Node) -> float | None:
-    """Sums drown one bad element or a faint drift, so kept arrays that lie alike are compared in full."""
+    """Return how many sigmas two values differ by element by element, if both are kept and in one order.
+
+    The sums of a fingerprint would drown one bad element or a faint drift.
+    """
     ours, theirs, fingerprint = candidate.value, reference.value, reference.fingerprint
     if (
         ours is None

@@ -53,7 +53,10 @@ class PieceLink(NamedTuple):
 
 
 class PiecePair(NamedTuple):
-    """A piece and the whole that it should be of. Its `other_iterations` stand in its place on every iteration."""
+    """A piece and the whole that it should be part of.
+
+    `other_iterations` are the values in the piece's place on every iteration, its own included.
+    """
 
     piece: Node
     whole: Node
@@ -77,9 +80,10 @@ def blame_in_pieces(
     matcher: Matcher,
     budget: Budget,
 ) -> Blame | None:
-    """None if no work in pieces is involved, so that the `difference` of the plain search stands.
+    """Locate a fault in work that is done in pieces. Return None if the plain search's answer stands.
 
-    `trails`, the failing `outputs` and their `find_unmatched` are the candidate's and then the reference's.
+    `trails`, the failing `outputs`, and the `walks` that `find_unmatched` gives for them are the candidate's
+    and then the reference's.
     """
     unmatched = lambda node: not matcher.matches(node)
     cuts = [_find_cuts(walks[side], trails[side], trails[1 - side]) for side in (0, 1)]
@@ -110,7 +114,7 @@ def blame_in_pieces(
 
 
 def _find_cuts(unmatched: list[Node], run: Trail, other: Trail) -> dict[Node, int]:
-    """The slices of right values that the other run does not take, each with how many like it there are."""
+    """Return the slices of right values that the other run does not take, each with its number of repeats."""
     computed: set[Node] = set()
     for node in unmatched:
         if not (node.is_copied or node.is_exact) or not computed.isdisjoint(node.parents):
@@ -148,7 +152,7 @@ class _Pieces:
         self._norms = np.array([node.fingerprint.norm for node in self._wholes])
         self._unmasked = {x for node in other.nodes if node.name == "select_n" for x in node.parents}
         self.made_by: dict[object, list[Node]] = collections.defaultdict(list)
-        # The values that one expression makes in one shape when called from one place, and each one's turn.
+        # The values that one expression makes in one shape when called from one place, and each one's index.
         self._series: dict[object, list[Node]] = collections.defaultdict(list)
         self._occurrence_of: dict[Node, tuple[object, int]] = {}
         for node in run.nodes:
@@ -161,24 +165,24 @@ class _Pieces:
     def first_wrong(
         self, nodes: Sequence[Node], ignore: Callable[[Node], bool] = lambda _: False
     ) -> Node | None:
-        """Of the values on the way to these that are no piece of anything, the one where that starts."""
+        """Return the first value on the way to these that is no piece of anything."""
         wrong = walk_back(nodes, lambda node: not (node.is_copied or ignore(node) or self.links(node)))
         return deepest_root(wrong, set()) if wrong else None
 
     def is_backward_seed(self, node: Node) -> bool:
-        """Whether a backward pass starts with this number on every iteration, which only scales it."""
+        """Return whether a backward pass starts with this number on every iteration, which scales it."""
         node = _skip_layout_changes(node)
         return node.is_backward and node.var.size == 1 and not self._varies(node)
 
     def lies_in(self, piece: Node, whole: Node, may_be_padded: bool = True) -> bool:
-        """Whether a whole has every element of a piece. Padding is made of zeros."""
+        """Return whether a whole has every element of a piece. Padding is made of zeros."""
         self._budget.spend()
         values = self.elements(piece)
         values = values[values != 0] if may_be_padded else values
         return _contains_all(values, self.elements(whole), max(_peak_noise(piece), _peak_noise(whole)))
 
     def covers_whole(self, pair: PiecePair) -> bool:
-        """Whether a piece, with its kin, amounts to the whole and leaves nothing of it out."""
+        """Return whether a piece, over all iterations, amounts to the whole and leaves nothing out."""
         piece, whole, other_iterations = pair
         links = [link for link in self.links(piece) if _skip_layout_changes(link.whole) is whole]
         if any(link.part is not Part.SLICE or link.factor != 1 for link in links):
@@ -198,14 +202,13 @@ class _Pieces:
         if piece.name in JOINS and piece.name != whole.name:  # A cache must hold it all in the end.
             return any(_contains_all(wanted, self.elements(cache), noise) for cache in inside)
         joined = np.sort(np.concatenate([wanted[:0], *map(self.elements, inside)]))
-        if (
-            joined.size == wanted.size
-        ):  # Then how often each value occurs counts too, which tells masks apart.
+        if joined.size == wanted.size:
+            # Then how often each value occurs counts too, which tells masks apart.
             return not (np.abs(joined - wanted) > _NOISE_MARGIN * noise).any()
         return joined.size > wanted.size and _contains_all(wanted, joined, noise)
 
     def best_link(self, node: Node) -> PieceLink | None:
-        """The likeliest account of a value."""
+        """Return the likeliest link from a value to a whole."""
 
         def rank(link: PieceLink) -> tuple[int, ...]:
             is_alike = link.whole.name == node.name
@@ -225,6 +228,7 @@ class _Pieces:
         return np.zeros(0) if node.value is None else sorted_elements(node.value)
 
     def _links(self, node: Node) -> list[PieceLink]:
+        """Return every whole that a value is a piece of."""
         self._budget.spend()
         links = [
             PieceLink(whole, Part.SLICE)
@@ -245,7 +249,7 @@ class _Pieces:
         return links
 
     def _wholes_containing(self, node: Node) -> Iterator[Node]:
-        """The wholes that a value lies in."""
+        """Yield the wholes that have every element of a value."""
         values = np.unique(self.elements(node))
         values = values[values != 0] if values.any() else values
         if not values.size:
@@ -265,7 +269,7 @@ class _Pieces:
                 yield whole
 
     def _combine(self, key: object, occurrences: range) -> list[PieceLink]:
-        """The wholes that some values of one expression give when joined or summed, or by their last."""
+        """Return the wholes that some values of one expression give when joined or summed, or by the last."""
         nodes = [self._series[key][occurrence] for occurrence in occurrences]
         arrays = np.stack([node.value for node in nodes if node.value is not None])
         noise = math.hypot(*(_peak_noise(node) for node in nodes))
@@ -281,7 +285,7 @@ class _Pieces:
         ]
 
     def _multiples(self, array: np.ndarray, noise: float) -> Iterator[tuple[Node, float]]:
-        """The wholes that an array is a multiple of, in any layout."""
+        """Yield the wholes that an array is a multiple of, in any layout, each with the factor."""
         values = sorted_elements(array).astype(float)
         alike = np.flatnonzero((self._sizes == values.size) & (self._norms > 0) & values.any())
         factors = [np.ones_like(self._norms)]
@@ -298,14 +302,14 @@ class _Pieces:
 
 
 def _contains_all(values: np.ndarray, among: np.ndarray, noise: float) -> bool:
-    """Whether each value is, within rounding, in a sorted array."""
+    """Return whether each value is, within rounding, in a sorted array."""
     values = values.astype(float) if among.dtype == float else values
     room = values.dtype.type(_NOISE_MARGIN * noise)
     return bool((among.searchsorted(values - room) < among.searchsorted(values + room, "right")).all())
 
 
 def _loop_groups(occurrence: int, total: int) -> Iterator[range]:
-    """Each set of an expression's turns that one loop could make, where other loops lie around and in it."""
+    """Yield each set of an expression's occurrences that one loop could make, among nested loops."""
     yield range(occurrence, occurrence + 1)
     for span in (span for span in range(2, total + 1) if total % span == 0):
         for step in (step for step in range(1, span) if span % step == 0):
@@ -324,7 +328,7 @@ class _PieceSearch:
                 self.readers[_skip_layout_changes(parent)].append(node)
 
     def blame(self, root: Node | None, output: Node, whole_output: Node) -> Blame:
-        """`root` is the first wrong value, or None if even the output is a piece of something."""
+        """Name the fault's place. `root` is the first wrong value, or None if the output is a piece too."""
         read = [output] if root is None else root.parents
         links = {node: link for node in read if (link := self.pieces.best_link(node))}
         if term := next((link for link in links.values() if link.part is Part.TERM), None):
@@ -356,7 +360,7 @@ class _PieceSearch:
         return _no_line(f"those are right up to {place}. From there the two work too differently to compare")
 
     def _adds_unequal_means(self, root: Node) -> bool:
-        """Whether each piece's backward pass starts from its own number, and the results are simply added."""
+        """Return whether each piece's backward pass starts from its own number, and they are just added."""
         seeds = [
             self.pieces.made_by[expression(_skip_layout_changes(x))]
             for x in root.parents
@@ -369,7 +373,7 @@ class _PieceSearch:
         )
 
     def _blame_at(self, piece: Node, whole: Node, summary: str) -> Blame:
-        """In a backward pass, a gradient that only one run stops is the likelier cause."""
+        """Blame a piece, or in a backward pass a gradient that only one run stops, which is likelier."""
         own = {x: {link.whole for link in self.pieces.links(x)} for x in self.pieces.run.stops}
         theirs = self.pieces.other.stops
         lone = [(stop, whole) for stop, wholes in own.items() if wholes.isdisjoint(theirs)]
@@ -382,7 +386,7 @@ class _PieceSearch:
         )
 
     def _origin_of_factor(self, node: Node) -> Node:
-        """Where a value became a multiple of its whole."""
+        """Return the value at which a piece became a multiple of its whole."""
         best = self.pieces.best_link
         while link := best(node):
             scaled = [(x, before.factor) for x in node.parents if (before := best(x)) and before.factor != 1]
@@ -397,11 +401,11 @@ class _PieceSearch:
         return node
 
     def _counts(self, node: Node) -> set[int]:
-        """How many pieces a value may be the sum of."""
+        """Return the numbers of pieces that a value may be the sum of."""
         return {link.occurrences for link in self.pieces.links(node) if link.part is Part.STATE}
 
     def _counterpart(self, node: Node) -> Node | None:
-        """The other run's operation on the wholes of the operands: one of the same kind, if there is one."""
+        """Return the other run's operation on the operands' wholes, preferring one of the same kind."""
         wholes = [
             {_skip_layout_changes(link.whole) for link in self.pieces.links(_skip_layout_changes(x))}
             for x in node.parents
@@ -419,9 +423,9 @@ class _PieceSearch:
         return max(readers, key=likeness, default=None)
 
     def _trace_back(self, root: Node, counterpart: Node | None) -> Iterator[tuple[Node, Node | None]]:
-        """Step back through both runs along the operands that do not make up their wholes.
+        """Step back through both runs along the operands that do not cover their wholes.
 
-        Gives each piece at which that ends, with its whole, or with None if the piece may well be innocent.
+        Yield each piece at which that ends, with its whole, or with None if the piece may well be right.
         """
         pieces, seen = self.pieces, set()
         steps = [PiecePair(root, counterpart, pieces.made_by[expression(root)])] if counterpart else []
@@ -456,7 +460,7 @@ class _PieceSearch:
     def _compare_operands(
         self, piece: Node, whole: Node, mismatched: list[PiecePair]
     ) -> Generator[tuple[Node, Node | None], None, list[PiecePair]]:
-        """For two like operations with `mismatched` operands: the end, if it is here, and what to follow further."""
+        """Yield two like operations if the search ends at them, and return the operands to follow."""
         for x, y, other_iterations in mismatched:
             earlier = (
                 PiecePair(x, _skip_layout_changes(z), other_iterations)
@@ -481,7 +485,7 @@ class _PieceSearch:
 
 
 def _peak_noise(node: Node) -> float:
-    """A value that the candidate rounds to half precision must not bring that roundoff as its tolerance."""
+    """Return a value's largest noise, or 0 in half precision, whose roundoff must not become a tolerance."""
     return node.fingerprint.peak_noise if node.value is not None and node.value.itemsize >= 4 else 0.0
 
 
@@ -496,12 +500,12 @@ def _scales(node: Node) -> bool:
 
 
 def _is_widened(node: Node) -> bool:
-    """Whether a half-precision value is held in float32, so that a cast to it has changed nothing."""
+    """Return whether a half-precision value is held in float32, so that a cast to it has changed nothing."""
     return node.var.dtype in HALF and node.value is not None and node.value.dtype == np.float32
 
 
 def _skip_layout_changes(node: Node) -> Node:
-    """The value from before any changes of layout."""
+    """Return the value from before any changes of layout."""
     while node.name in LAYOUT_CHANGES and node.parents and (node.is_exact or _is_widened(node)):
         node = node.parents[0]
     return node

@@ -1,7 +1,8 @@
-"""A reference's `Trail` as the few kilobytes that a pin keeps, to locate by when the reference cannot run.
+"""Storing a reference's `Trail` in a few kilobytes of a pin, to locate faults when the reference cannot run.
 
-The `_Kept` classes are the schema, in MessagePack. A trail that is over its cap keeps its beginning whole,
-since a wrong line is mostly wrong in every layer. Of the rest it keeps landmarks.
+The `_Stored` classes are the schema, in MessagePack. A trail that is over its cap keeps all of its beginning,
+since a wrong line is mostly wrong in every layer. Of the rest it keeps key nodes: those that read a weight or
+are read more than once.
 """
 
 import collections
@@ -44,7 +45,7 @@ class _StoredOp(Struct, frozen=True, array_like=True):
 
 
 class _StoredFingerprint(Struct, frozen=True, array_like=True):
-    """A fingerprint but for its order, so that the layouts of one array share it."""
+    """A fingerprint without its `order`, so that the layouts of one array share it."""
 
     family: tuple[int, ...]
     dtype: str  # Of `bins`, and of the orders that go with it.
@@ -68,6 +69,8 @@ class _StoredNode(Struct, array_like=True):
 
 
 class _StoredTrail(Struct):
+    """A whole trail. The keys of its fields are part of the pin format."""
+
     lines: list[tuple[str, int, str, int]]
     words: list[str]
     ops: list[_StoredOp]
@@ -92,7 +95,10 @@ class _Numbering(Generic[T]):
 
 
 def pack_trail(trail: Trail, root: File, cap: int) -> bytes:
-    """At most `cap` bytes; none if not even the outputs fit. Files are named from the project's `root`."""
+    """Encode a trail in at most `cap` bytes, or in none if not even its outputs fit.
+
+    Files are named relative to the project's `root`.
+    """
     readers = collections.Counter(parent for node in trail.nodes for parent in set(node.parents))
     key_nodes = [x for x in trail.nodes if not x.is_copied and (x.uses or readers[x] > 1)]
     complete_until, stride = len(trail.nodes), 1
@@ -105,7 +111,7 @@ def pack_trail(trail: Trail, root: File, cap: int) -> bytes:
             return content
         if complete_until == 0:
             return b""
-        # The beginning gives way until it has no more nodes than the landmarks, and then both do.
+        # Shorten the beginning until it has no more nodes than there are key nodes, and then thin both.
         if 2 * complete_until <= len(chosen):
             stride *= 2
         complete_until = int(complete_until * min(0.9, cap / len(content)))
@@ -113,11 +119,8 @@ def pack_trail(trail: Trail, root: File, cap: int) -> bytes:
 
 def _encode_trail(trail: Trail, nodes: list[Node], complete_until: int, root: File) -> _StoredTrail:
     lines, words = _Numbering[tuple[str, int, str, int]](), _Numbering[str]()
-    ops, kinds, values = (
-        _Numbering[_StoredOp](),
-        _Numbering[tuple[str, Any]](),
-        _Numbering[_StoredFingerprint](),
-    )
+    ops, kinds = _Numbering[_StoredOp](), _Numbering[tuple[str, Any]]()
+    values = _Numbering[_StoredFingerprint]()
     numbers = {node: number for number, node in enumerate(nodes)}
 
     def line_number(source: Source) -> int:
@@ -172,9 +175,8 @@ def _encode_fingerprint(fingerprint: Fingerprint) -> _StoredFingerprint:
     with np.errstate(over="ignore"):
         is_short = (np.abs(fingerprint.bins.astype(np.float32) - fingerprint.bins) <= fingerprint.sigma).all()
     dtype = "<f4" if is_short and fingerprint.sigma.any() else "<f8"
-    sigma = Levels.of(
-        np.maximum(fingerprint.sigma, fingerprint.sigma.max() * 2.0**-60)
-    )  # That range fits in a byte.
+    # A range of 60 bits fits in a byte.
+    sigma = Levels.of(np.maximum(fingerprint.sigma, fingerprint.sigma.max() * 2.0**-60))
     sizes = np.array([fingerprint.norm, fingerprint.peak_noise, fingerprint.mean_noise], "<f8").tobytes()
     codes = sigma.codes.clip(max=255).astype(np.uint8).tobytes()
     return _StoredFingerprint(
@@ -183,7 +185,7 @@ def _encode_fingerprint(fingerprint: Fingerprint) -> _StoredFingerprint:
 
 
 def _portable_path(file: File, root: File) -> str:
-    """A pin is shared, so it holds no path of the machine that wrote it."""
+    """Shorten a path so that a pin, which is shared, holds nothing of the machine that wrote it."""
     for marker in ("site-packages", "dist-packages"):
         if marker in file.parts:
             return "/".join(file.parts[file.parts.index(marker) + 1 :])
@@ -191,7 +193,7 @@ def _portable_path(file: File, root: File) -> str:
 
 
 def unpack_trail(content: bytes) -> Trail:
-    """The trail again, with operations that can be named but not run."""
+    """Decode a trail. Its operations can be named, but not run."""
     stored = msgspec.msgpack.decode(content, type=_StoredTrail)
     lines = [Source(*line) for line in stored.lines]
     nodes: list[Node] = []

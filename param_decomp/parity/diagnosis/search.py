@@ -1,4 +1,4 @@
-"""Finding the value at which two runs part.
+"""Finding the first value in which two runs differ.
 
 Walk back from the failing outputs through values that match nothing in the other run: a harmless
 rewrite rejoins the reference, and a fault never does. The earliest near miss on that walk is downstream
@@ -28,7 +28,7 @@ _REWRITTEN_PRODUCTS = 2
 
 @dataclasses.dataclass(frozen=True)
 class FirstDifference:
-    """The first wrong value, the reference's value in its place, and the wrong values from there on."""
+    """The first wrong value, the reference's value in its place, and the wrong values downstream of it."""
 
     candidate: Node
     reference: Node
@@ -39,7 +39,7 @@ class FirstDifference:
 
 
 def find_unmatched(outputs: Sequence[list[Node]], matcher: Matcher, budget: Budget) -> list[list[Node]]:
-    """For each run, the values that lead to its failing outputs and match nothing in the other run."""
+    """Return, for each run, the values that lead to its failing outputs and match nothing in the other."""
     return [walk_back(nodes, functools.partial(_is_unmatched, matcher, budget)) for nodes in outputs]
 
 
@@ -55,9 +55,10 @@ def find_first_difference(
     matcher: Matcher,
     budget: Budget,
 ) -> FirstDifference | None:
-    """None if the fault is too faint.
+    """Return the first wrong value, or None if the fault is too small to stand out of the noise.
 
-    The failing `outputs` and their `find_unmatched` are the candidate's and then the reference's.
+    The failing `outputs`, and the `walks` that `find_unmatched` gives for them, are the candidate's and then
+    the reference's.
     """
     (ours, theirs), (wrong, missing) = outputs, walks
     unmatched = functools.partial(_is_unmatched, matcher, budget)
@@ -107,6 +108,7 @@ def find_first_difference(
 
 
 def descendants(node: Node, nodes: Sequence[Node]) -> list[Node]:
+    """Return a value, and those of `nodes` that are computed from it."""
     reached = {node: None}
     for other in nodes:
         if any(parent in reached for parent in other.parents):
@@ -115,6 +117,7 @@ def descendants(node: Node, nodes: Sequence[Node]) -> list[Node]:
 
 
 def _is_near(node: Node, matcher: Matcher) -> bool:
+    """Return whether the reference has a value that is probably the same quantity."""
     nearest = matcher.nearest(node)
     if nearest is None:
         return False
@@ -124,7 +127,7 @@ def _is_near(node: Node, matcher: Matcher) -> bool:
 
 
 def _follows_gross_error(node: Node, unmatched: Callable[[Node], bool]) -> bool:
-    """Whether a value lies behind several products in a row that match nothing, or a weight's wrong operand.
+    """Return whether a value follows several unmatched products in a row, or a weight's wrong operand.
 
     A few huge elements, as language models have, can make a value look near long after a gross error.
     """
@@ -140,6 +143,10 @@ def _follows_gross_error(node: Node, unmatched: Callable[[Node], bool]) -> bool:
 
 
 def _first_near_miss(wrong: list[Node], matcher: Matcher, budget: Budget) -> tuple[Node | None, Node | None]:
+    """Return the first wrong value that is near one of the reference's, and that one.
+
+    One that stands clear of the noise is preferred to any that does not.
+    """
     unclear: tuple[Node | None, Node | None] = None, None
     for node in wrong:
         budget.spend()
@@ -160,7 +167,7 @@ def operand_orders(node: Node, op: Op) -> list[list[Node]]:
 
 
 def _operand_pairs(ours: Node, theirs: Node) -> list[tuple[Node, Node]] | None:
-    """For two like operations, the pairs of operands that differ."""
+    """Return the pairs of operands that differ, or None if the two operations are not of one kind."""
     if ours.op is None or ours.name != theirs.name or len(ours.parents) != len(theirs.parents):
         return None
     orders = operand_orders(theirs, ours.op)
@@ -171,7 +178,7 @@ def _operand_pairs(ours: Node, theirs: Node) -> list[tuple[Node, Node]] | None:
 
 
 def _step_back(ours: Node, theirs: Node, matcher: Matcher) -> tuple[Node, Node]:
-    """The earliest pair of like operations that differ, on the way back from these two."""
+    """Step back from two values to the earliest pair of like operations that differ."""
     steps = [(ours, theirs), *_steps_back(ours, theirs, matcher)]
     is_identical = [_has_identical_step(node, matcher) for node, _ in steps]
     if is_identical[-1] and not _picks_wrong_input(steps, matcher):
@@ -182,12 +189,12 @@ def _step_back(ours: Node, theirs: Node, matcher: Matcher) -> tuple[Node, Node]:
 
 
 def _has_identical_step(node: Node, matcher: Matcher) -> bool:
-    """Whether the reference does the same to the same operands."""
+    """Return whether the reference does the same to the same operands."""
     return any(_operand_pairs(node, match) == [] for match in matcher.matches(node))
 
 
 def _picks_wrong_input(steps: list[tuple[Node, Node]], matcher: Matcher) -> bool:
-    """Whether the steps end at another argument, or part of an array, which only the wrong reader uses."""
+    """Return whether the steps end at an argument, or part of an array, that only the wrong reader uses."""
     pairs = _operand_pairs(*steps[-1])
     if pairs is None or any(ours.op and is_inexact(ours.var.dtype) for ours, _ in pairs):
         return False
@@ -200,6 +207,7 @@ def _picks_wrong_input(steps: list[tuple[Node, Node]], matcher: Matcher) -> bool
 
 
 def _steps_back(ours: Node, theirs: Node, matcher: Matcher) -> Iterator[tuple[Node, Node]]:
+    """Yield ever earlier pairs of differing operands, while both runs do the same operations."""
     while pairs := _operand_pairs(ours, theirs):
         alike = all(a.fingerprint.family[0] == b.fingerprint.family[0] for a, b in pairs)
         if not alike or (len(pairs) > 1 and any(a.name != b.name for a, b in pairs)):
@@ -216,7 +224,7 @@ def _steps_back(ours: Node, theirs: Node, matcher: Matcher) -> Iterator[tuple[No
 
 
 def _is_parallel(ours: Node, theirs: Node) -> bool:
-    """The same operation, and on the same trip if both are in loops."""
+    """Return whether two values come from the same operation, on the same trip if both are in loops."""
     return ours.name == theirs.name and _on_one_trip(ours, theirs)
 
 
@@ -225,7 +233,7 @@ def _on_one_trip(ours: Node, theirs: Node) -> bool:
 
 
 def expression(node: Node) -> object:
-    """Equal for the values that one piece of source code makes, on any iteration and in any layer."""
+    """Return a key that is equal for the values that one piece of source makes, on any trip or layer."""
     source = node.op and node.op.source
     return source, source and source.offset, node.name, node.is_backward
 
@@ -233,7 +241,7 @@ def expression(node: Node) -> object:
 def _harmless_expressions(
     candidate: Trail, wrong: list[Node], unmatched: Callable[[Node], bool]
 ) -> set[object]:
-    """Expressions whose values matched nothing and yet rejoined the reference, as in an earlier layer."""
+    """Return the expressions whose values matched nothing and yet rejoined, as in an earlier layer."""
     on_walk = set(wrong)
     rejoined = [node for node in candidate.nodes if node.op and not unmatched(node)]
     detours = walk_back(
@@ -243,9 +251,10 @@ def _harmless_expressions(
 
 
 def _has_counterpart(node: Node, missing: list[Node], matcher: Matcher) -> bool:
-    """Whether the reference takes the very same arrays to another result.
+    """Return whether the reference takes the very same arrays to another result.
 
-    One array has many uses, so there it must be by the same kind of operation. Two seldom meet twice.
+    One array has many uses, so for a single operand the kind of operation must agree too. Two arrays are
+    seldom combined twice.
     """
     if node.is_weight and node.parents:  # The two pick different rows of one table.
         tables = set(matcher.matches(node.parents[0]))
@@ -261,7 +270,7 @@ def _has_counterpart(node: Node, missing: list[Node], matcher: Matcher) -> bool:
 def deepest_root(
     region: list[Node], harmless: set[object], is_plainly_wrong: Callable[[Node], bool] = lambda _: False
 ) -> Node:
-    """Of the values whose operands are all still right, the one that lies deepest in the program."""
+    """Return the value that lies deepest in the program, of those whose operands are all still right."""
     inside = set(region)
     suspects: set[Node] = set()
     roots = []
@@ -292,14 +301,14 @@ def _are_equal(one: Node, other: Node) -> bool:
 
 
 def unmatched_ancestors(node: Node, matcher: Matcher) -> list[Node]:
-    """The values on the way to this one that stand nowhere in the other run, and so could not be checked."""
+    """Return the values on the way to this one that match nothing, and so could not be checked."""
     return [x for x in walk_back([node], lambda x: not matcher.matches(x)) if x.op and not x.is_copied]
 
 
 def _same_step(node: Node, missing: list[Node], matcher: Matcher) -> Node | None:
-    """The reference's first unmatched value that is the same operation on some of the same operands.
+    """Return the reference's first unmatched value from the same operation on some of the same operands.
 
-    Failing that, it is the same expression, where the two sides share their code.
+    Failing that, return one from the same expression, where the two sides share their code.
     """
     operands = {match for parent in node.parents if parent.op for match in matcher.matches(parent)}
     operands = operands or {match for parent in node.parents for match in matcher.matches(parent)}
@@ -320,7 +329,7 @@ def _same_step(node: Node, missing: list[Node], matcher: Matcher) -> Node | None
 def _reference_step(
     node: Node, counterpart: Node | None, missing: list[Node], matcher: Matcher
 ) -> Node | None:
-    """What the reference does at this point."""
+    """Return what the reference computes in place of a wrong value."""
     if counterpart is not None and (counterpart in missing or _is_parallel(node, counterpart)):
         return counterpart
     known = {counterpart} | {
@@ -339,7 +348,7 @@ def _reference_step(
 
 
 def _misplaced_operand(ours: Node, theirs: Node, matcher: Matcher) -> Node | None:
-    """An operand with the right values in the wrong order, where nothing else differs."""
+    """Return an operand that has the right values in the wrong order, if nothing else differs."""
     if _operand_pairs(ours, theirs) != []:
         return None
     pairs = list(zip(ours.parents, theirs.parents, strict=True))
@@ -361,7 +370,7 @@ def _first_misplaced_value(node: Node, matcher: Matcher) -> Node:
 
 
 def _from_matched_output(ours: Node, theirs: Node, missing: list[Node], matcher: Matcher) -> FirstDifference:
-    """The output stands somewhere in the reference: it is permuted, or it is an earlier value."""
+    """Locate the fault when the output matches some value of the reference: a permuted or earlier one."""
     if sigmas(ours, theirs) <= MATCH and not ours.fingerprint.has_same_order(theirs.fingerprint):
         return FirstDifference(_first_misplaced_value(ours, matcher), theirs, None, [], permuted=True)
     if not _has_identical_step(ours, matcher):
@@ -380,7 +389,7 @@ class Blame(NamedTuple):
 def find_misplaced_stop(
     difference: FirstDifference, candidate: Trail, reference: Trail, matcher: Matcher
 ) -> Blame | None:
-    """The `stop_gradient` on one side only that explains a parting in the backward pass, if one does.
+    """Blame a `stop_gradient` that only one side has, if it explains a difference in the backward pass.
 
     A stop changes no value where it stands, so the search passes it by.
     """
@@ -403,6 +412,6 @@ def find_misplaced_stop(
 
 
 def _lone_stops(trail: Trail, matcher: Matcher) -> list[Node]:
-    """Stops of values that the other side has too, and never stops."""
+    """Return the stops of values that the other side has too, and never stops."""
     names = {stop: {match.name for match in matcher.matches(stop)} for stop in trail.stops}
     return [stop for stop, its in names.items() if its and "stop_gradient" not in its]

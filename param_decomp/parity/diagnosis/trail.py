@@ -33,7 +33,7 @@ from ..programs.source import Source
 from .fingerprints import Fingerprint, fingerprint_of, masks_as_infinite
 from .uses import WeightTracker, WeightUse
 
-# The noisy lanes beside the clean one. Fingerprints pool the noise of many elements, so a few are enough.
+# The noisy lanes beside lane 0. Fingerprints pool the noise of many elements, so a few are enough.
 _NOISY_LANES = 4
 # A node and its fingerprint's three arrays of 32 numbers take about this much.
 _NODE_BYTES = 2048
@@ -45,7 +45,7 @@ class OverBudget(Exception):
 
 @dataclasses.dataclass
 class Budget:
-    """Counts down from its creation."""
+    """The time and memory that locating may take. Its clock starts when it is created."""
 
     seconds: float
     megabytes: float
@@ -54,7 +54,7 @@ class Budget:
     _spent: float = 0.0
 
     def spend(self, size: int = 0) -> None:
-        """Account for `size` bytes that must be held."""
+        """Account for `size` bytes that must be held. Raise `OverBudget` if time or memory has run out."""
         self._spent += size
         if time.monotonic() - self._start > self.seconds:
             raise OverBudget(f"it took over {self.seconds:g} s; raise locate_seconds in [tool.parity]")
@@ -62,7 +62,7 @@ class Budget:
             raise OverBudget(f"it took over {self.megabytes:g} MB; raise locate_megabytes in [tool.parity]")
 
     def try_spend(self, size: int) -> bool:
-        """Account for `size` bytes that only sharpen the answer, while half of the memory is left."""
+        """Account for `size` optional bytes and return True, unless that passes half of the memory."""
         if not self.keeps_values or self._spent + size > self.megabytes * 2**19:
             return False
         self._spent += size
@@ -117,9 +117,10 @@ class Trail:
 def trail_of(
     program: Program, arithmetic: Arithmetic, budget: Budget, catalogue: Catalogue, for_pin: bool = False
 ) -> Trail:
-    """Run a program one operation at a time. In a noisy arithmetic its fingerprints carry their noise.
+    """Run a program one operation at a time, and record its values.
 
-    A trail that goes into a pin, or is compared with one from there, is `for_pin`.
+    In a noisy arithmetic the fingerprints carry their noise. Set `for_pin` if the trail goes into a pin, or
+    is compared with one from there.
     """
     nodes: list[Node] = []
     noise = arithmetic.noise
@@ -136,10 +137,8 @@ def trail_of(
             array = masks_as_infinite(array)
         noisy_values = seen.noisy_values if is_inexact(array.dtype) else ()
         if (mask := _mask_for(array, program.masks)) is not None:
-            array, noisy_values = (
-                np.where(mask, array, array.dtype.type(0)),
-                [np.where(mask, x, 0) for x in noisy_values],
-            )
+            array = np.where(mask, array, array.dtype.type(0))
+            noisy_values = [np.where(mask, x, 0) for x in noisy_values]
         is_coarse = noise is not None and var in noise.facts.coarse
         dtype = var.dtype if is_coarse else array.dtype
         unit = min(unit_roundoff(dtype), noise.coarsest if noise else math.inf) if is_inexact(dtype) else 0.0
@@ -148,9 +147,8 @@ def trail_of(
         )
         keep = not fingerprint.is_checksum and (op is None or budget.try_spend(array.nbytes))
         depth = 1 + max((parent.depth for parent in seen.parents), default=-1)
-        kept = (
-            (array.copy() if len(noisy_values) else array) if keep else None
-        )  # A view would keep the twins too.
+        # A view would keep the noisy lanes alive too.
+        kept = (array.copy() if len(noisy_values) else array) if keep else None
         nodes.append(Node(op, var, seen.parents, seen.trips, fingerprint, is_copied, len(nodes), depth, kept))
         if catalogue.hashes and is_copied:
             nodes[-1].is_weight = tracker.note_copy(nodes[-1], op, var, host, seen.parents, fingerprint)
@@ -160,18 +158,13 @@ def trail_of(
 
     lane = None
     if noise:
-        # Lane 0 is clean. The twins take its decisions, so that their values stay comparable with it.
+        # Lane 0 has no noise. The others replay its decisions, so that their values stay comparable with it.
         is_noisy = np.arange(_NOISY_LANES + 1, dtype=np.float32).clip(max=1)
         modes = np.outer(is_noisy, np.full(len(noise.decisions), Mode.REPLAY)).astype(np.int8)
         lane = Lane(seeds(0, _NOISY_LANES + 1), is_noisy * FINE_GAIN, is_noisy * COARSE_GAIN, modes)
     with np.errstate(all="ignore"):
-        outputs = dict(
-            zip(
-                program.names,
-                run_stepwise(program, arithmetic, lane, record_value, use_numpy=True),
-                strict=True,
-            )
-        )
+        results = run_stepwise(program, arithmetic, lane, record_value, use_numpy=True)
+    outputs = dict(zip(program.names, results, strict=True))
     output_nodes = {path: output.annotation for path, output in outputs.items()}
     values = {path: output.value for path, output in outputs.items()}
     shifts = maxima(program.block)
@@ -182,7 +175,7 @@ def trail_of(
 
 
 def _mask_for(value: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarray | None:
-    """The `where=` mask over a value whose leading axes are the masked ones, apart or flattened into one.
+    """Return the `where=` mask for a value whose leading axes are the masked ones, apart or flattened.
 
     The two sides may hold any garbage at padded positions, long before their outputs.
     """
@@ -191,7 +184,7 @@ def _mask_for(value: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarray | No
 
 
 def walk_back(starts: Iterable[Node], through: Callable[[Node], bool]) -> list[Node]:
-    """The results of operations that `starts` reach backward through such values, in program order."""
+    """Return the computed values that `starts` reach by walking back while `through` holds, in run order."""
     found: set[Node] = set()
     stack = list(starts)
     while stack:
@@ -211,7 +204,7 @@ class Iteration(NamedTuple):
 
 
 def _iterations(nodes: list[Node]) -> dict[Node, Iteration]:
-    """The outermost scan or while loop around each value, or else the outermost Python loop."""
+    """Return each value's trip of the outermost scan or while loop, or else of the outermost Python loop."""
     counts: dict[Op, int] = {}
     for node in nodes:
         if node.trips:
@@ -237,7 +230,10 @@ def _iterations(nodes: list[Node]) -> dict[Node, Iteration]:
 
 
 def _python_trips(header: Source, ops: list[Op]) -> dict[Op, Iteration]:
-    """Tracing leaves no mark of a Python loop, but most expressions in it run once on each trip."""
+    """Infer which trip of a Python loop each operation belongs to.
+
+    Tracing leaves no sign of such a loop, but most expressions in it run once on each trip.
+    """
 
     def place(op: Op) -> list[tuple[int, int]]:
         return [(line.line, line.offset) for line in reversed(op.stack)]
@@ -278,7 +274,7 @@ def _loop_around(line: Source) -> Source | None:
 
 @functools.lru_cache(maxsize=32)
 def _loop_spans(code: str) -> list[tuple[int, int]]:
-    """The first and last lines of each loop statement, outermost first."""
+    """Return the first and last lines of each loop statement, outermost first."""
     try:
         statements = ast.walk(ast.parse(code))
     except (SyntaxError, ValueError):

@@ -37,7 +37,7 @@ class WeightTracker:
     """Follows the weights through the operations of one run that only move them."""
 
     def __init__(self, catalogue: Catalogue, operands: set[Var]) -> None:
-        """`operands` are the values that something computes with."""
+        """Start a run, whose `operands` are the values that something computes with."""
         self._catalogue, self._operands = catalogue, operands
         self._matches: dict[Any, tuple[Var, list[WeightMatch]]] = {}
 
@@ -50,7 +50,10 @@ class WeightTracker:
         parents: Sequence[Any],
         fingerprint: Fingerprint,
     ) -> bool:
-        """Whether a value that is only moved from the inputs holds weights. The nodes serve as keys."""
+        """Record a value that is only moved from the inputs, and return whether it holds weights.
+
+        `node` and `parents` serve only as keys.
+        """
         if not is_inexact(var.dtype) or var.size < 2:
             return False
         earlier = [
@@ -72,17 +75,15 @@ class WeightTracker:
         return bool(matches)
 
     def _look_up(self, value: np.ndarray, fingerprint: Fingerprint) -> list[WeightMatch]:
-        """Both runs hold the largest tables in one layout, and those take longest to look up."""
-        known, key = (
-            _lookups.setdefault(self._catalogue, {}),
-            (value.shape, *fingerprint.bins, *fingerprint.order),
-        )
+        """Look an array up once for both runs, which hold the largest and slowest tables in one layout."""
+        known = _lookups.setdefault(self._catalogue, {})
+        key = value.shape, *fingerprint.bins, *fingerprint.order
         if key not in known:
             known[key] = self._catalogue.find(value)
         return known[key]
 
     def uses(self, op: Op, parents: Sequence[Any]) -> tuple[WeightUse, ...]:
-        """What an operation that computes reads."""
+        """Return the weights that a computing operation reads."""
         uses = []
         for i, (var, matches) in ((i, self._matches[x]) for i, x in enumerate(parents) if x in self._matches):
             roles = _roles(op, i)
@@ -91,11 +92,13 @@ class WeightTracker:
                 is_matrix = bool(roles) and not hashes.is_vector
                 own = {axis: roles[at] for axis, at in match.axes.items() if is_matrix and at in roles}
                 uses.append(WeightUse(match.name, hashes.size, own, is_matrix and not match.axes))
-            uses += [] if matches else [WeightUse("", var.size)]
+            if not matches:
+                uses.append(WeightUse("", var.size))
         return tuple(uses)
 
 
 def _roles(op: Op, operand: int) -> dict[int, str]:
+    """Return what a product or a convolution does with each axis of one operand."""
     if op.name == "dot_general":
         summed = op.params["dimension_numbers"][0][operand]
         return {axis: "summed" if axis in summed else "kept" for axis in range(len(op.inputs[operand].shape))}

@@ -30,7 +30,11 @@ class WrongWeight(NamedTuple):
 def find_wrong_weight(
     trails: Sequence[Trail], walks: Sequence[list[Node]], difference: FirstDifference, matcher: Matcher
 ) -> WrongWeight | None:
-    """`trails` and their `find_unmatched` are the candidate's and then the reference's."""
+    """Return the weight that the port gets wrong, if that explains the failure.
+
+    `trails`, and the `walks` that `find_unmatched` gives for them, are the candidate's and then the
+    reference's.
+    """
     if not any(use.name for node in trails[0].nodes for use in node.uses):
         return None
     search = _WeightSearch(trails, walks, difference, matcher)
@@ -43,7 +47,7 @@ def find_wrong_weight(
 
 
 class _WeightSearch:
-    """`walks` are the values of each run that lead to the failure and match nothing in the other."""
+    """Looks for each kind of wrong weight. `walks` are each run's unmatched values before the failure."""
 
     def __init__(
         self,
@@ -58,7 +62,7 @@ class _WeightSearch:
         self.counts = [collections.Counter(use.name for _, use in _uses(trail.nodes)) for trail in trails]
 
     def find_wrong_axes(self) -> WrongWeight | None:
-        """The right weight, with its axes in other roles than in the reference."""
+        """Find the right weight used with its axes in other roles than in the reference."""
         for name in (name for name in self.ours if name in self.theirs):
             if fault := self._describe_wrong_axes(name, self.ours[name][1]):
                 later = {
@@ -82,7 +86,7 @@ class _WeightSearch:
         return "used transposed" if wanted and not any(agree) else None
 
     def find_replacement(self) -> WrongWeight | None:
-        """Another array in a weight's place, or none."""
+        """Find a weight that has another array in its place, or none."""
         ours, theirs = self.counts
         overused = {use.name: (node, use) for node, use in reversed(list(_uses(self.trails[0].nodes)))}
         overused = {name: first for name, first in overused.items() if name and ours[name] > theirs[name] > 0}
@@ -110,7 +114,7 @@ class _WeightSearch:
         return None
 
     def _reads_alike(self, ours: Node, theirs: Node) -> bool:
-        """Whether two operations are of one kind, and apply their weights to the same value."""
+        """Return whether two operations are of one kind, and apply their weights to the same value."""
         operands = {match for x in ours.parents if not x.is_copied for match in self.matcher.matches(x)}
         return ours.name == theirs.name and not operands.isdisjoint(theirs.parents)
 
@@ -122,7 +126,10 @@ class _WeightSearch:
         return f"{name} is never loaded, or never used: the port uses {other} in its place"
 
     def _find_absence(self, name: str, place: Node) -> WrongWeight | None:
-        """A loader may fold or rescale weights on purpose, and then most are absent and many harmlessly."""
+        """Report a weight that the port never reads, if its absence does harm.
+
+        A loader may fold or rescale weights on purpose, and then most are absent and many harmlessly.
+        """
         missing = set(self.walks[1])
         is_usual = any(
             not self.counts[0][use.name] and node not in missing for node, use in _uses(self.trails[1].nodes)
@@ -145,7 +152,10 @@ class _WeightSearch:
         return WrongWeight(name, sentence, self.difference.candidate, place)
 
     def find_swap(self) -> WrongWeight | None:
-        """Two weights that read the same value, as a gate and its input do. Both results are then right."""
+        """Find two swapped weights that read one value, as a gate and its input do.
+
+        Both results then match something in the reference.
+        """
         upstream = [_upstream_weights(trail) for trail in self.trails]
         firsts = []
         for side in (0, 1):
@@ -161,7 +171,7 @@ class _WeightSearch:
         return min((node.position for node, _ in self.ours.values()), default=np.inf)
 
     def find_transposed_product(self) -> WrongWeight | None:
-        """Queries for keys leave every score right, but transposed."""
+        """Find swapped queries and keys, which leave every score right but transposed."""
         roots = [x for x in self.walks[0] if x.position <= self._first_use_position()]
         node = next(
             (parent for root in roots for parent in root.parents if self._is_transposed(parent)), None
@@ -213,7 +223,7 @@ def _has_data(node: Node) -> bool:
 
 
 def _first_uses(walk: list[Node]) -> dict[str, tuple[Node, WeightUse]]:
-    """The weights that these values read before any of them has read another."""
+    """Return the weights that these values read before any of them has read another."""
     later: set[Node] = set()
     found: dict[str, tuple[Node, WeightUse]] = {}
     for node in walk:
@@ -226,7 +236,7 @@ def _first_uses(walk: list[Node]) -> dict[str, tuple[Node, WeightUse]]:
 
 
 def _upstream_weights(trail: Trail) -> Mapping[Node, frozenset[str]]:
-    """For each value, all the weights that went into it."""
+    """Return, for each value, all the weights that went into it."""
     upstream: dict[Node, frozenset[str]] = {}
     for node in trail.nodes:
         sets = sorted((upstream[parent] for parent in node.parents), key=len) or [frozenset()]

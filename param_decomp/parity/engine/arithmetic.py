@@ -15,9 +15,10 @@ from .rules.table import kind_of, rule_of
 from .rules.widths import TO_FLOAT32, TO_FLOAT64, Widths, names_algorithm
 
 Override = Callable[[Op, Compute, list[Any], Any], Sequence[Any]]
-"""What an arithmetic does to one operation: given how to compute it, its operands and a dial, its results.
+"""What an arithmetic does to one operation.
 
-An edit is a hashable value that is fixed before the run. Its dial holds whatever overridess between runs.
+It takes the operation, a function that computes it, its operands and its controls, and returns its results.
+An override is a hashable value that is fixed before the run. Its controls hold whatever changes between runs.
 """
 
 
@@ -35,7 +36,7 @@ class Arithmetic:
 
     @property
     def key(self) -> Hashable:
-        """Equal for arithmetics that do the same to programs of one signature."""
+        """Return a key that is equal for arithmetics that do the same to programs of one signature."""
         return self.bits, self.noise and self.noise.key, self.faults, self.simulation and self.simulation.key
 
     @property
@@ -43,31 +44,34 @@ class Arithmetic:
         return {0: {}, 32: TO_FLOAT32, 64: TO_FLOAT64}[self.bits]
 
     def widen(self, value: Any) -> Any:
-        """A value in the dtype that this arithmetic holds it in."""
+        """Cast a value to the dtype that this arithmetic holds it in."""
         dtype = self.widths.get(getattr(value, "dtype", None))
         return value if dtype is None else value.astype(dtype)
 
     def override_for(self, op: Op) -> Override | None:
+        """Return what this arithmetic does to an operation, or None if it runs as it is."""
         overrides = self.noise or self.faults or self.simulation
         return overrides.override_for(op) if overrides else None
 
     def controls_for(self, op: Op, controls: Any) -> Any:
+        """Return the part of a run's controls that one operation's override takes."""
         overrides = self.noise or self.faults or self.simulation
         return overrides.controls_for(op, controls) if overrides else None
 
     def apply(
         self, op: Op, override: Override | None, operands: Sequence[Any], op_controls: Any
     ) -> Sequence[Any]:
-        """The results of an operation that is not control flow."""
+        """Compute the results of an operation that is not control flow."""
         compute, values = functools.partial(self._compute, op), [self.widen(x) for x in operands]
         with op.primitive.context():
             return override(op, compute, values, op_controls) if override else compute(values)
 
     def can_widen(self, op: Op) -> bool:
-        """False for an operation without a rule, which must run on the narrow floats it was traced for."""
+        """Return False for an operation without a rule, which must run on the floats it was traced for."""
         return bool(op.bodies) or kind_of(op) is not Kind.UNKNOWN or not self.widens(op)
 
     def widens(self, op: Op) -> bool:
+        """Return whether the operation runs at a higher precision than it was traced for."""
         widths = self.widths
         is_narrow = any(var.dtype in widths for var in (*op.inputs, *op.outputs))
         return is_narrow or bool(self.bits and names_algorithm(op))
@@ -83,13 +87,14 @@ PLAIN = Arithmetic()
 
 
 def wide(bits: int) -> Arithmetic:
-    """Nothing is rounded below float32 or float64, except by a quantiser."""
+    """Return the arithmetic in which only a quantiser rounds below float32, or below float64."""
     return Arithmetic(bits)
 
 
 def noisy(block: Block, coarsest: float = math.inf) -> Arithmetic:
-    """Each operation makes the random error that its rule gives it, but none coarser than `coarsest`.
+    """Return the arithmetic in which each operation makes the random error that its rule gives it.
 
-    Half precision is held in float32 and only its noise is coarse, since XLA may skip any of its roundings.
+    No error is coarser than `coarsest`. Half precision is held in float32 and only its noise is coarse, since
+    XLA may skip any of its roundings.
     """
     return Arithmetic(32, noise=NoiseModel(block, coarsest))

@@ -54,7 +54,7 @@ class CompiledRun:
             ]
 
     def __call__(self, controls: Any = None) -> list[Any]:
-        """The outputs. Under noise each has a leading axis of lanes."""
+        """Run the program and return its outputs. Under noise each has a leading axis of lanes."""
         with engine_settings(self._x64, self._host):
             given = self.inputs, controls
             key = jax.tree.structure(given), *map(_type_and_placement, jax.tree.leaves(given))
@@ -89,7 +89,10 @@ def jit_block(block: Block, arithmetic: Arithmetic, lanes: Sequence[bool] = ()) 
 
 
 def jit_for_few_runs(function: Callable[..., Any], elements: float) -> Callable[..., Any]:
-    """`jax.jit`, for programs that run a few times only. `elements` is an operation's mean work."""
+    """Jit a function with options that favour compiling quickly over running quickly.
+
+    `elements` is the mean number of elements that one of its operations writes.
+    """
     if default_device().platform != "cpu":
         return jax.jit(function)
     effort = _UNOPTIMISED if elements < _OPTIMISE_FROM_ELEMENTS else _OPTIMISED
@@ -97,13 +100,17 @@ def jit_for_few_runs(function: Callable[..., Any], elements: float) -> Callable[
 
 
 def _elements_per_op(block: Block) -> Iterator[float]:
+    """Yield the number of elements that each operation writes, over all the trips of its bodies."""
     for op in block.ops:
         inner = sum(sum(_elements_per_op(body)) for body in op.bodies)
         yield sum(var.size for var in op.outputs) + op.likely_trips * inner
 
 
 def _has_io(op: Op) -> bool:
-    """Lanes that part ways all run both ways. That must not happen to an effect, so they follow lane 0."""
+    """Return whether control flow contains an effect, in which case all lanes must follow lane 0.
+
+    Lanes that take different branches all run both of them, which must not happen to an effect.
+    """
     return any(each.name == "io_callback" for body in op.bodies for each in body.walk())
 
 
@@ -190,7 +197,7 @@ class _TracingRunner:
         return results
 
     def _shard_map(self, op: Op, operands: list[Any]) -> Sequence[Any]:
-        """Outputs of the body beyond those that have a spec come out with a leading axis of shards."""
+        """Run a shard_map. Outputs of its body that have no spec get a leading axis of shards."""
         specs, count = op.params["out_specs"], len(op.params["out_specs"])
         across = jax.sharding.PartitionSpec(tuple(sorted(op.params["axis_names"])))
 

@@ -19,13 +19,13 @@ _VIEWS = moves.REARRANGES | {"slice"}
 
 
 class _Rates(NamedTuple):
-    compile_program: float  # Compiling any program at all,
-    compile_each_op: float  # and each operation in it.
+    compile_program: float  # Compiling any program at all.
+    compile_each_op: float  # What each operation in it adds to that.
     compile_single_op: float  # Compiling one operation by itself.
-    call: float  # Calling that.
-    numpy_call: float  # Calling a NumPy kernel.
-    element: float  # Each element of a lane, in compiled code,
-    numpy_element: float  # and in NumPy.
+    call: float  # Calling such an operation.
+    numpy_call: float  # Calling an operation in NumPy.
+    element: float  # Each element of a lane, in compiled code.
+    numpy_element: float  # Each element of a lane, in NumPy.
 
 
 _PLAIN = _Rates(0.03, 1.5e-3, 0.015, 1e-4, 2e-5, 5e-10, 1e-9)
@@ -44,15 +44,14 @@ class Costs(NamedTuple):
 
 
 def costs_of(block: Block, is_noisy: bool = False, lanes: int = 1, runs: int = 1) -> Costs:
-    """For so many runs, of so many lanes each."""
+    """Estimate the seconds that each runner needs for so many runs, of so many lanes each."""
     rates, steps = _NOISY if is_noisy else _PLAIN, list(_ops_with_trips(block, 1))
     elements = runs * lanes * sum(trips * _elements_written(op) for op, trips in steps)
     others = [(op, trips) for op, trips in steps if not numpy_op_for(op)]
 
     def cost_of_single_ops(some: list[tuple[Op, int]]) -> float:
-        return rates.compile_single_op * len({op.signature for op, _ in some}) + rates.call * runs * sum(
-            n for _, n in some
-        )
+        kinds, calls = len({op.signature for op, _ in some}), sum(trips for _, trips in some)
+        return rates.compile_single_op * kinds + rates.call * runs * calls
 
     calls = rates.numpy_call * runs * sum(trips for _, trips in steps)
     return Costs(
@@ -64,18 +63,19 @@ def costs_of(block: Block, is_noisy: bool = False, lanes: int = 1, runs: int = 1
 
 
 def is_too_large_to_widen(block: Block, arithmetic: Arithmetic) -> bool:
-    """Whether memory rules out a compiled run, which may widen all the weights at once."""
+    """Return whether memory rules out a compiled run, which may widen all the weights at once."""
     return sum(var.size for var in block.inputs if var.dtype in arithmetic.widths) > _MOST_WIDENED
 
 
 def max_steps(block: Block, is_noisy: bool) -> int:
-    """After this many operations, a stepwise run has cost twice as much as compiling would have."""
+    """Return the number of operations after which a stepwise run has cost twice as much as compiling."""
     if not any(op.name == "while" for op in block.walk()):
         return sys.maxsize  # Its cost was known.
     return int(2 * costs_of(block, is_noisy).compiling / (_NOISY if is_noisy else _PLAIN).numpy_call)
 
 
 def _ops_with_trips(block: Block, trips: int) -> Iterator[tuple[Op, int]]:
+    """Yield each operation that is not control flow, with how often it runs."""
     for op in block.ops:
         if not op.bodies:
             yield op, trips
@@ -84,5 +84,5 @@ def _ops_with_trips(block: Block, trips: int) -> Iterator[tuple[Op, int]]:
 
 
 def _elements_written(op: Op) -> int:
-    """Moving a weight costs next to nothing with either runner."""
+    """Count an operation's output elements. A view of a weight costs next to nothing with either runner."""
     return 0 if op.name in _VIEWS else sum(var.size for var in op.outputs)

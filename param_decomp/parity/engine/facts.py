@@ -39,7 +39,7 @@ class Facts:
                 self._readers[var].append(op)
 
     def of(self, op: Op) -> OpFacts:
-        """What the operation's rule may know."""
+        """Return what the operation's rule may know."""
         factors = self._factors_of(op.outputs[0])
         is_gate = bool(factors) and all(var.literal is None for var in factors)
         return OpFacts(tuple(map(self._of_operand, op.inputs)), bool(factors), is_gate)
@@ -56,7 +56,7 @@ class Facts:
         )
 
     def _factors_of(self, var: Var) -> list[Var]:
-        """What a value is multiplied or divided by, if that is all that is done with it."""
+        """Return what a value is multiplied or divided by, if that is all that is done with it."""
         readers = self._readers[var]
         if any(op.name not in ("mul", "div") or (op.name == "div" and op.inputs[1] is var) for op in readers):
             return []
@@ -95,7 +95,7 @@ class Facts:
                 self._decimals.update(op.outputs)
 
     def _visit_control(self, op: Op) -> None:
-        """A loop's results feed its next trip, so its bodies are visited until nothing more is learnt."""
+        """Visit the bodies until nothing more is learnt, since a loop's results feed its next trip."""
         count = -1
         while count != (count := len(self.noisy) + len(self.coarse)):
             for body in op.bodies:
@@ -112,7 +112,7 @@ class Facts:
 
 
 def maxima(block: Block) -> set[Var]:
-    """Each maximum, and the values that only move or select it.
+    """Return each maximum, and the values that only move or select it.
 
     Softmax subtracts one to stay in range. That is meant to change nothing, and to have no gradient.
     """
@@ -129,7 +129,7 @@ def _passes_values_on(op: Op) -> bool:
 
 
 def is_decimal(var: Var) -> bool:
-    """Whether it is a constant that no float holds exactly, such as 0.1."""
+    """Return whether a variable is a constant that no float holds exactly, such as 0.1."""
     if var.literal is None or var.dtype not in (np.float32, np.float64):
         return False
     value = float(var.literal)

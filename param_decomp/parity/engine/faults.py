@@ -44,7 +44,7 @@ class Switches(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OpFaults:
-    """The faults of one operation. Its dial has the `Switches` of each."""
+    """The `Override` that plants one operation's faults. Its controls are the `Switches` of each fault."""
 
     faults: tuple[tuple[Form, int], ...]
 
@@ -77,7 +77,7 @@ class Faults:
             self._by_op[fault.op].append(fault)
 
     def switches(self, fault: Fault | None, size: float) -> Switches:
-        """The controls that plant one fault alone, at a relative size."""
+        """Return the controls that plant one fault alone, at a relative size."""
         active = np.arange(len(self.numbers)) == (self.numbers[fault] if fault else -1)
         return Switches(active, np.where(active, 1 + size, 1).astype(np.float32))
 

@@ -17,19 +17,19 @@ _NAMES_DEVICES = ("shard_map", "sharding_constraint", "reshard")
 
 
 def default_device() -> Any:
-    """The device on which JAX computes now."""
+    """Return the device on which JAX computes now."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 
 def real_device() -> Accelerator | None:
-    """The arithmetic of that device; None for a CPU."""
+    """Return the description of the default device's arithmetic, or None for a CPU."""
     device = default_device()
     return None if device.platform == "cpu" else recognised(device.platform, device.device_kind, settings())
 
 
 def host_for(program: Program) -> Any:
-    """The CPU device that the program should move to; None if it is there already, or cannot move."""
+    """Return the CPU device that the program should move to, or None if it is there or cannot move."""
     if default_device().platform == "cpu" or any(map(_needs_its_device, program.block.walk())):
         return None
     if any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in program.inputs):
@@ -41,7 +41,7 @@ def host_for(program: Program) -> Any:
 
 
 def _needs_its_device(op: Op) -> bool:
-    """Whether an operation names its devices, or may be a kernel that only they have."""
+    """Return whether an operation names its devices, or may be a custom kernel that only they have."""
     if op.name == "device_put":
         return any(device is not None for device in op.params["devices"])
     return op.name in _NAMES_DEVICES or (not op.bodies and rule_of(op).kind is Kind.UNKNOWN)

@@ -13,7 +13,7 @@ Value = TypeVar("Value")
 
 
 class Runner(Protocol[Value]):
-    """There are two: `compiled` stages a whole program, and `stepwise` runs one operation at a time."""
+    """Carries out operations. `compiled` traces a whole program, and `stepwise` runs one at a time."""
 
     def literal(self, var: Var) -> Value: ...
 
@@ -32,7 +32,7 @@ class Interpreter(Generic[Value]):
         self._values: dict[Var, Value] = {}
 
     def run(self, block: Block, inputs: Sequence[Value]) -> list[Value]:
-        """The block's outputs."""
+        """Run a block and return its outputs."""
         self._values.update(zip(block.inputs, inputs, strict=True))
         for op in block.ops:
             operands = [self.read(var) for var in op.inputs]
@@ -53,7 +53,10 @@ class Interpreter(Generic[Value]):
 
 
 def branch_for_platform(op: Op, platform: str | None = None) -> Block | None:
-    """The branch of `lax.platform_dependent` for a platform, or for this one. Others may not compile here."""
+    """Return the branch of `lax.platform_dependent` for a platform, by default this one.
+
+    The other branches may not compile here.
+    """
     backend = platform or default_device().platform.replace("gpu", "cuda")
     branches = zip(op.params["platforms"] or (), op.bodies, strict=False)
     return next((branch for names, branch in branches if names is None or backend in names), None)
@@ -61,7 +64,7 @@ def branch_for_platform(op: Op, platform: str | None = None) -> Block | None:
 
 @contextlib.contextmanager
 def engine_settings(x64: bool, host: Any = None) -> Iterator[None]:
-    """A suite may run under JAX's strict modes. They are for the user's code, and ours would trip them.
+    """Turn off JAX's strict modes, which a suite sets for the user's code and which ours would trip.
 
     With a `host`, that device does the work.
     """

@@ -33,7 +33,7 @@ class Lane(NamedTuple):
 
 
 class OpControls(NamedTuple):
-    """What one lane does at one operation."""
+    """What one lane does at one operation. In JAX it is the source of that operation's random errors."""
 
     seed: Any
     salt: Any  # uint32, which makes this operation's noise independent of any other's.
@@ -55,7 +55,7 @@ class OpControls(NamedTuple):
 
 
 def seeds(first: int, count: int) -> np.ndarray:
-    """Odd seeds for the lanes from number `first` on, from the first round of SplitMix64."""
+    """Return odd seeds for the lanes from number `first` on, from the first round of SplitMix64."""
     bits = np.arange(first + 1, first + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     return np.asarray(bits >> np.uint64(32) | np.uint64(1), np.uint32)
@@ -63,7 +63,7 @@ def seeds(first: int, count: int) -> np.ndarray:
 
 @custom_vmap
 def lane_zero(value: Any) -> Any:
-    """Lane 0's value."""
+    """Return the value in lane 0."""
     return value
 
 
@@ -74,7 +74,7 @@ def _batch_lane_zero(lanes: int, batched: Sequence[bool], value: Any) -> tuple[A
 
 @custom_vmap
 def previous_lane(value: Any) -> Any:
-    """The value in the lane before this one."""
+    """Return the value in the lane before this one."""
     return value
 
 
@@ -84,7 +84,7 @@ def _batch_previous_lane(lanes: int, batched: Sequence[bool], value: Any) -> tup
 
 
 def uniform_like(like: Any, seed: Any, axes: tuple[int, ...] = ()) -> Any:
-    """Uniform numbers of mean 0 and variance 1, one for each element of `like`.
+    """Draw uniform numbers of mean 0 and variance 1, one for each element of `like`.
 
     They are a hash of the element's value, since rounding is a function of the value: equal elements
     get equal errors, replicas agree, and loops and shards need no counter. Positions along `axes` are
@@ -119,7 +119,7 @@ def _uniform(bits: Any, seed: Any, axes: tuple[int, ...], dtype: Any) -> Any:
 
 
 def clamp_to_finite(value: Any) -> Any:
-    """Infinities as the largest finite number, so that an infinity plus its noise is not NaN."""
+    """Replace infinities by the largest finite number, so that an infinity plus its noise is not NaN."""
     if jnp.iscomplexobj(value):
         return jnp.where(jnp.isfinite(value), value, 0)
     largest = np.finfo(value.dtype).max
@@ -130,7 +130,7 @@ def clamp_to_finite(value: Any) -> Any:
 def _add_noise(
     value: Any, size: Any, share: Any, gain: Any, seed: Any, salt: Any, axes: tuple[int, ...]
 ) -> Any:
-    """`value` plus noise whose standard deviation is `gain * share` times |`size`|, or its own size."""
+    """Add noise whose standard deviation is `gain * share` times |`size`|, or times the value's own size."""
     scale = lax.convert_element_type(gain * share, value.dtype)
     size = clamp_to_finite(value if size is None else size).astype(value.dtype)
     noise = uniform_like(value, lax.mul(seed, salt), axes)

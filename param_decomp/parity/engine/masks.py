@@ -16,11 +16,11 @@ SAMPLE = 16381
 
 
 def is_fill(size: Any, data: Any, dtype: Any = np.float32) -> Any:
-    """Where a magnitude is a fill, beside data of another magnitude. Takes NumPy or JAX arrays."""
+    """Return where a magnitude is a fill, beside data of another magnitude. Takes NumPy or JAX arrays."""
     return (size >= LEAST_FILL) & (data < size * (np.finfo(dtype).eps / 2))
 
 
 def fills(sizes: np.ndarray) -> np.ndarray:
-    """Which of an array's magnitudes are fills. A fill repeats, so the data is the median distinct one."""
+    """Return which magnitudes are fills. A fill repeats, so the median distinct one stands for the data."""
     distinct = np.unique(sizes.reshape(-1)[:: sizes.size // SAMPLE + 1])
     return np.asarray(is_fill(sizes, distinct[(distinct.size - 1) // 2]))

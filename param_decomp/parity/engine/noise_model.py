@@ -21,7 +21,10 @@ from .rules.widths import roundoff_of
 
 @dataclasses.dataclass(frozen=True)
 class OpNoise:
-    """What noise does to one operation. Operations with equal shakes and signatures share compiled code."""
+    """The `Override` that adds one operation's noise.
+
+    Operations with equal overrides and signatures share compiled code.
+    """
 
     kind: Kind
     facts: OpFacts | None = None
@@ -62,18 +65,17 @@ class NoiseModel:
         return [op for op, kind in self.kinds.items() if kind in kinds]
 
     def override_for(self, op: Op) -> OpNoise | None:
-        """None for an operation that runs as it is."""
+        """Return an operation's noise, or None if it runs as it is."""
         kind = self.kinds[op]
         if kind is Kind.EXACT or not all(var.size for var in (*op.inputs, *op.outputs)):
             return None if rule_of(op).batches else OpNoise(Kind.EXACT)
         return OpNoise(kind, self.facts.of(op), min(roundoff_of(op), self.coarsest), self.quirks.get(op))
 
     def controls_for(self, op: Op, lane: Lane) -> OpControls:
-        """One operation's settings, for one lane or for an axis of them."""
+        """Return one operation's controls, for one lane or for an axis of them."""
         number, shape = self.numbers[op], np.shape(lane.seed)
-        salt = np.full(
-            shape, ((number + 1) * 0x9E3779B9 | 1) % 2**32, np.uint32
-        )  # The golden ratio, made odd.
+        # The golden ratio, made odd.
+        salt = np.full(shape, ((number + 1) * 0x9E3779B9 | 1) % 2**32, np.uint32)
         mode = (
             lane.modes[..., self.decisions[op]] if op in self.decisions else np.full(shape, Mode.OWN, np.int8)
         )

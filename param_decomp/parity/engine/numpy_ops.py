@@ -1,7 +1,7 @@
 """The commonest operations in NumPy, so that the stepwise runner need not compile them.
 
-Operands and results have a leading axis of lanes, of length 1 where all lanes agree. A kernel takes the
-operation and then its operands, in which no float is narrower than float32, and the runner casts its results.
+Operands and results have a leading axis of lanes, of length 1 where all lanes agree. Each function takes the
+operation and then its operands, in which no float is narrower than float32. The runner casts its results.
 """
 
 import functools
@@ -24,7 +24,7 @@ KEEP_DTYPE = moves.COPIES | moves.LABELS | moves.REARRANGES | moves.SELECTS | {"
 
 
 def numpy_op_for(op: Op) -> NumpyOp | None:
-    """None for an operation that only XLA can run."""
+    """Return the NumPy function for an operation, or None if only XLA can run it."""
     if not isinstance(op.primitive, JaxPrimitive) or names_algorithm(op):
         return None
     for var in (*op.inputs, *op.outputs):
@@ -38,7 +38,7 @@ def numpy_op_for(op: Op) -> NumpyOp | None:
 
 
 def align_scalars(op: Op, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The operands of an operation on single elements, with axes added to its scalars."""
+    """Add axes to the scalar operands of an elementwise operation, so that they broadcast lane by lane."""
     rank = 1 + len(op.outputs[0].shape)
     return [x if x.ndim == rank else x.reshape(x.shape + (1,) * (rank - x.ndim)) for x in operands]
 
@@ -52,7 +52,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> Any:
 
 
 def _flush_subnormals(x: np.ndarray) -> np.ndarray:
-    """XLA gives zero for a subnormal number. Those come from exponentials, and show in a logarithm."""
+    """Set subnormal numbers to zero, as XLA does. They come from exponentials, and show in a logarithm."""
     x[x < np.finfo(x.dtype).tiny] = 0
     return x
 
@@ -66,7 +66,7 @@ def _integer_power(op: Op, x: np.ndarray) -> Any:
 
 
 def _cast(op: Op, x: np.ndarray) -> Any:
-    """XLA saturates where NumPy wraps around."""
+    """Saturate a cast to integers as XLA does, where NumPy would wrap around."""
     target = op.outputs[0].dtype
     if x.dtype.kind == "f" and target.kind in "iu":
         limits = np.iinfo(target)
@@ -89,7 +89,10 @@ def _reduction(ufunc: np.ufunc) -> NumpyOp:
 
 
 def _accumulator(x: np.ndarray) -> Any:
-    """NumPy adds along most axes one by one, which in float32 loses far more than any compiler's order."""
+    """Return a wide dtype in which to sum.
+
+    NumPy adds along most axes one by one, which in float32 loses far more than any compiler's order.
+    """
     return np.result_type(x, np.float64) if x.dtype.kind in "fc" else x.dtype
 
 
@@ -103,7 +106,7 @@ def _product(op: Op, a: np.ndarray, b: np.ndarray) -> Any:
     (summed_a, summed_b), (batch_a, batch_b) = op.params["dimension_numbers"]
 
     def arrange(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
-        """As [lanes, batch, free, summed]."""
+        """Reshape an operand to [lanes, batch, free, summed]."""
         free = [axis for axis in range(x.ndim - 1) if axis not in (*summed, *batch)]
         groups = [_skip_lane_axis(axes) for axes in (batch, free, summed)]
         sizes = [math.prod(x.shape[axis] for axis in axes) for axes in groups]
@@ -144,7 +147,7 @@ def _slice(op: Op, x: np.ndarray) -> Any:
 
 
 def _window(x: np.ndarray, starts: Sequence[np.ndarray], sizes: Sequence[int]) -> tuple[slice, ...]:
-    """Lanes replay their decisions, so they agree on every index."""
+    """Return the slices at lane 0's start indices. Lanes replay its decisions, so they agree on them."""
     firsts = [
         min(max(int(at[0]), 0), n - size) for at, n, size in zip(starts, x.shape[1:], sizes, strict=True)
     ]

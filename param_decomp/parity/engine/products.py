@@ -74,7 +74,10 @@ class Product:
 
 
 def product_of(op: Op, device: Accelerator | None, coarsest: float = math.inf) -> Product | None:
-    """None if it is computed as on a CPU. An algorithm coarser than `coarsest` counts as not asked for."""
+    """Return how a device computes a product, or None if it does so as a CPU does.
+
+    An algorithm that is coarser than `coarsest` counts as not asked for.
+    """
     if not all(is_inexact(var.dtype) and var.size for var in op.inputs[:2]):
         return None
     own = NumberFormat.of(op.inputs[0].dtype), NumberFormat.of(op.inputs[1].dtype)
@@ -96,7 +99,7 @@ def product_of(op: Op, device: Accelerator | None, coarsest: float = math.inf) -
 
 
 def _product_for_algorithm(algorithm: Any, own: tuple[NumberFormat, NumberFormat]) -> Product:
-    """For a `lax.DotAlgorithm`, a preset, or the name of one."""
+    """Return the product that a `lax.DotAlgorithm`, a preset, or the name of one asks for."""
     if isinstance(algorithm, lax.DotAlgorithm):
         lhs, rhs, accumulator = map(NumberFormat.of, algorithm[:3])
         passes = algorithm.num_primitive_operations
@@ -111,7 +114,7 @@ def _product_for_algorithm(algorithm: Any, own: tuple[NumberFormat, NumberFormat
 
 
 def summed_axes(op: Op) -> tuple[int, Sequence[int]]:
-    """An operand in which each sum runs along whole axes, and those axes."""
+    """Return the number of an operand in which each sum runs along whole axes, and those axes."""
     if op.name == "conv_general_dilated":
         return 1, op.params["dimension_numbers"].rhs_spec[1:]
     if op.name == "dot_general":
@@ -120,19 +123,22 @@ def summed_axes(op: Op) -> tuple[int, Sequence[int]]:
 
 
 def terms_of(op: Op) -> int:
-    """How many terms each of a product's sums has, at most."""
+    """Return the largest number of terms in one of a product's sums."""
     which, axes = summed_axes(op)
     return math.prod(op.inputs[which].shape[axis] for axis in axes)
 
 
 def multiplier(op: Op, others: Sequence[Any]) -> Multiply:
-    """`others` are the operands after the two factors, such as the sizes of ragged groups."""
+    """Return an operation as a function of its two factors.
+
+    `others` are its further operands, such as the sizes of ragged groups.
+    """
     real = dataclasses.replace(op, params={**op.params, "preferred_element_type": np.dtype(np.float32)})
     return lambda a, b: at_highest_precision(real, [a, b, *others], TO_FLOAT32)[0]
 
 
 def multiply_by_parts(multiply: Multiply, a: Any, b: Any) -> Any:
-    """A product of real or complex operands, from products of float32 ones."""
+    """Multiply real or complex operands, using only products of float32 ones."""
     if not (jnp.iscomplexobj(a) or jnp.iscomplexobj(b)):
         return multiply(a.astype(np.float32), b.astype(np.float32))
     (p, q), (r, s) = ((jnp.real(x).astype(np.float32), jnp.imag(x).astype(np.float32)) for x in (a, b))
@@ -140,7 +146,7 @@ def multiply_by_parts(multiply: Multiply, a: Any, b: Any) -> Any:
 
 
 def simulated_product(op: Op, product: Product, operands: Sequence[Any]) -> Any:
-    """The operation's result as the device gives it, in float32 or complex64."""
+    """Return the operation's result as the device gives it, in float32 or complex64."""
     multiply = multiplier(op, operands[2:])
 
     def one_pass(a: Any, b: Any) -> Any:
@@ -190,7 +196,7 @@ def _matmul_in_blocks(a: Any, b: Any, like: Any, dimension_numbers: Any, product
     size = product.block.terms
 
     def split_into_blocks(x: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
-        """As [blocks, terms, batch, rows]. A short last block is filled with zeros, which add nothing."""
+        """Reshape to [blocks, terms, batch, rows]. A short last block is filled with zeros."""
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
         groups = summed, batch, free
         x = x.transpose(*summed, *batch, *free).reshape([math.prod(x.shape[i] for i in g) for g in groups])
@@ -208,7 +214,7 @@ def _matmul_in_blocks(a: Any, b: Any, like: Any, dimension_numbers: Any, product
 
 
 def block_sum(a: Any, b: Any, total: Any, product: Product) -> Any:
-    """`total` plus the products of `a` and `b` along their first axis, as one step of a tensor core gives it.
+    """Add the products of `a` and `b` along their first axis to `total`, as one step of a tensor core does.
 
     All are float32, which holds each product exactly. A product's exponent is the sum of its factors', and
     is not normalised.
@@ -231,12 +237,12 @@ def block_sum(a: Any, b: Any, total: Any, product: Product) -> Any:
 
 
 def _truncate(value: Any, bits: int) -> Any:
-    """A float32 truncated to so many fraction bits."""
+    """Truncate a float32 to so many fraction bits."""
     return (value.view(np.uint32) & np.uint32(2**32 - 2 ** (_SINGLE.bits - bits))).view(np.float32)
 
 
 def mean_truncation(op: Op, product: Product, multiply: Multiply, a: Any, b: Any) -> Any:
-    """What truncation adds to each sum on average, from two more products.
+    """Estimate what truncation adds to each sum on average, from two more products.
 
     Each block takes half a last digit off the running sum, and each term loses half a step of the alignment.
     Both are in proportion to the running sum, whose mean is the product with each term weighted by the share
@@ -256,7 +262,7 @@ def mean_truncation(op: Op, product: Product, multiply: Multiply, a: Any, b: Any
 
 
 def broadcast_along(like: Any, axes: Sequence[int], values: np.ndarray) -> np.ndarray:
-    """A value for each term of a sum, in a shape that broadcasts against the operand."""
+    """Reshape one value for each term of a sum so that it broadcasts against the operand `like`."""
     shape = [size if axis in axes else 1 for axis, size in enumerate(like.shape)]
     ordered = values.reshape([like.shape[axis] for axis in axes]).transpose(np.argsort(axes))
     return ordered.reshape(shape).astype(np.float32)

@@ -78,7 +78,7 @@ class Quirk:
         return [_flush_float16(x) if self.flushes and x.dtype == np.float16 else x for x in results]
 
     def _add_ulp_error(self, op: Op, value: Any) -> Any:
-        """Only the largest error is published, so the errors are spread evenly up to it."""
+        """Add errors that are spread evenly up to the largest, which is the only one that is published."""
         ulp = (value.view(np.uint32) & np.uint32(0x7F800000)).view(np.float32) * np.float32(2 * FLOAT32)
         share = uniform_like(value, np.uint32(0x9E3779B9)) / np.float32(math.sqrt(3))
         # Whole results, such as exp(0) and a saturated tanh, are right on any device.
@@ -92,11 +92,11 @@ class Quirk:
 
     @property
     def is_coarse(self) -> bool:
-        """Whether its noise is of half precision's size."""
+        """Return whether its noise is as large as half precision's."""
         return self.product is not None and max(self.product.unit, _unit_of_sum(self.product)) >= _COARSE
 
     def beyond_cpu_noise(self, op: Op) -> "Quirk | None":
-        """The part of it that the operation's noise on a CPU does not cover."""
+        """Return the part of this quirk that the operation's noise on a CPU does not cover."""
         unit, product = roundoff_of(op), self.product
         truncation = terms_of(op) * 2.0**-product.block.bits if product and product.block else 0.0
         if product and truncation < _NEGLIGIBLE * max(unit, product.unit):
@@ -109,7 +109,7 @@ class Quirk:
         return self
 
     def run_with_noise(self, step: Step, method: Method) -> Sequence[Any]:
-        """The results of the operation's own `method`, with this noise too."""
+        """Return the results of the operation's own `method`, with this quirk's noise added."""
         if self.flushes:
             pairs = zip(step.operands, step.op.inputs, strict=True)
             operands = [_add_flushing_noise(step, x) if var.dtype == np.float16 else x for x, var in pairs]
@@ -128,13 +128,16 @@ class Quirk:
 
 
 def quirks_of(block: Block, device: Accelerator | None, coarsest: float = math.inf) -> dict[Op, Quirk]:
-    """The operations in which a device departs from a CPU. With None, those that name a dot algorithm."""
+    """Return the operations in which a device departs from a CPU, each with its quirk.
+
+    With no device, they are those that name a dot algorithm.
+    """
     found = ((op, _quirk_of(op, device, coarsest)) for op in block.walk() if not op.bodies)
     return {op: quirk for op, quirk in found if quirk != Quirk()}
 
 
 def noisy_quirks(block: Block, device: Accelerator | None, coarsest: float = math.inf) -> dict[Op, Quirk]:
-    """Those of the quirks that add to a CPU's noise."""
+    """Return the quirks that add to a CPU's noise."""
     found = ((op, quirk.beyond_cpu_noise(op)) for op, quirk in quirks_of(block, device, coarsest).items())
     return {op: quirk for op, quirk in found if quirk and all(var.size for var in op.outputs)}
 
@@ -182,31 +185,34 @@ def _flush_float16(value: Any) -> Any:
 
 
 def _add_flushing_noise(step: Step, value: Any) -> Any:
-    """Flushing is an error of the value's whole size."""
+    """Give each float16 subnormal an error of its whole size, since it may be flushed to zero."""
     size = jnp.where(jnp.abs(value) < np.float32(_LEAST_FLOAT16), value, 0)
     return step.perturb(value, 1 / _COARSE, size=size, unit=_COARSE, stream=6)
 
 
 def _lane_wide_error(step: Step) -> Any:
-    """One number for the whole lane, whose standard deviation is float32's roundoff."""
+    """Draw one number for the whole lane, whose standard deviation is float32's roundoff."""
     return _with_device_wide_noise(step).perturb(
         np.float32(0), 1.0, size=np.float32(1), unit=FLOAT32, stream=7
     )
 
 
 def _with_device_wide_noise(step: Step) -> Step:
-    """A step whose noise is that of every other such step. A device errs alike wherever a value occurs."""
+    """Return a step that draws the same errors as every other such step.
+
+    A device makes the same error wherever a value occurs.
+    """
     return dataclasses.replace(step, controls=step.controls._replace(salt=np.array(3, np.uint32)))
 
 
 def _unit_of_sum(product: Product) -> float:
-    """The roundoff of an accumulator that is narrower than float32, and else 0."""
+    """Return the roundoff of an accumulator that is narrower than float32, and else 0."""
     unit = 2.0 ** -(product.accumulator.bits + 1)
     return unit if unit > FLOAT32 else 0.0
 
 
 def _noise_options(unit: float, roundoffs: float) -> dict[str, Any]:
-    """The keywords for `Step.perturb`. An error between float32's and half precision's is magnified too."""
+    """Return the keywords for `Step.perturb`. An error below half precision's is magnified too."""
     own = unit if unit >= _COARSE else FLOAT32
     return {"roundoffs": roundoffs * unit / own, "unit": own}
 

@@ -60,7 +60,7 @@ class SeenValue(NamedTuple):
 
 
 class RunValue(NamedTuple):
-    """A value of the run, on the host, and what the watcher returned for it."""
+    """A value of the run, on the host. Its `annotation` is what the watcher returned for it."""
 
     lanes: Any  # With a leading axis, of length 1 unless noise has moved the value.
     annotation: Any
@@ -81,9 +81,9 @@ def run_stepwise(
     use_numpy: bool = False,
     max_steps: float = math.inf,
 ) -> list[RunValue]:
-    """The program's outputs. Raises `TooManySteps`.
+    """Run a program and return its outputs. Raise `TooManySteps` after `max_steps` operations.
 
-    Under noise, a run `use_numpy` needs lanes that all replay the decisions of lane 0.
+    Under noise, `use_numpy` needs lanes that all replay the decisions of lane 0.
     """
     with (
         engine_settings(program.x64 or arithmetic.bits == 64, host := host_for(program)),
@@ -104,7 +104,7 @@ def run_stepwise(
 
 
 def _to_numpy(value: Any, dtype: Any = None) -> Any:
-    """NumPy slices and stacks without compiling. Typed keys have no NumPy form, and stay with JAX."""
+    """Convert to NumPy, which slices and stacks without compiling. Typed keys must stay with JAX."""
     return (
         np.asarray(value, dtype) if isinstance(getattr(value, "dtype", np.dtype(float)), np.dtype) else value
     )
@@ -129,6 +129,7 @@ class _StepwiseRunner:
         self._plans: dict[Op, _Plan] = {}
 
     def show(self, op: Op | None, var: Var, lanes: Any, parents: Sequence[Any]) -> RunValue:
+        """Show a value to the watcher, and keep what that returns."""
         if self.watch is None:
             return RunValue(lanes, None)
         return RunValue(
@@ -152,6 +153,7 @@ class _StepwiseRunner:
         ]
 
     def _numpy_plan(self, op: Op) -> _Plan | None:
+        """Return a plan that runs the operation in NumPy, or None if it needs JAX."""
         function, override, noise = numpy_op_for(op), self.arithmetic.override_for(op), self._noise
         if function is None or (override and not isinstance(override, OpNoise)):
             return None
@@ -231,13 +233,12 @@ class _StepwiseRunner:
     def _while(
         self, op: Op, operands: list[RunValue], trip: Callable[..., list[RunValue]]
     ) -> Sequence[RunValue]:
-        """Every lane makes as many trips as lane 0."""
+        """Run a while loop. Every lane makes as many trips as lane 0."""
         (test, body), number = op.bodies, 0
         while (active := trip(number, test, operands)[0].value).any():
             results = trip(number, body, operands)
-            if (
-                not active.all()
-            ):  # A vmapped loop has a predicate for each row, and finished rows stand still.
+            # A vmapped loop has a predicate for each row, and finished rows stand still.
+            if not active.all():
                 outside, self.trips = self.trips, (*self.trips, Trip(op, number))
                 for i, (var, new, old) in enumerate(zip(op.outputs, results, operands, strict=True)):
                     rows = active.reshape(active.shape + (1,) * (len(var.shape) - active.ndim))
@@ -248,7 +249,7 @@ class _StepwiseRunner:
         return operands
 
     def _shard_map(self, op: Op, given: list[RunValue]) -> Sequence[RunValue]:
-        """Devices must run together, so it is compiled whole, with each inner result as a further output."""
+        """Compile a shard_map whole, as its devices run together, and expose each inner result."""
         (body,), count = op.bodies, len(op.outputs)
         inner = [(each, var) for each in body.ops for var in each.outputs if isinstance(var.dtype, np.dtype)]
         inner = [(each, var) for each, var in inner if not is_reduced(var.type)]  # JAX cannot stack those.
@@ -277,7 +278,7 @@ class _StepwiseRunner:
         ]
 
     def _align_lanes(self, values: Sequence[RunValue]) -> list[Any]:
-        """The values in one dtype, and with as many lanes each."""
+        """Return the values in one dtype, and with equally many lanes."""
         count = max(len(x.lanes) for x in values)
         return [
             self.arithmetic.widen(x.lanes if len(x.lanes) == count else x.lanes.repeat(count, 0))
@@ -329,7 +330,7 @@ def _drop_single_lanes(operands: Sequence[Any]) -> list[Any]:
 
 
 def _merge_equal_lanes(lanes: Any) -> Any:
-    """One lane for all, where noise has moved nothing."""
+    """Keep only one lane if noise has moved nothing."""
     are_equal = isinstance(lanes, np.ndarray) and all(np.array_equal(lane, lanes[0]) for lane in lanes[1:])
     return lanes[:1] if are_equal else lanes
 

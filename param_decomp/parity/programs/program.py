@@ -25,7 +25,7 @@ class Primitive(Protocol):
     def __call__(self, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]: ...
 
     def context(self) -> AbstractContextManager[Any]:
-        """The settings under which the operation was traced, such as its mesh."""
+        """Return the settings under which the operation was traced, such as its mesh."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,12 +83,12 @@ class Op:
 
     @functools.cached_property
     def reads(self) -> list[Var]:
-        """The inputs, and what the bodies read from outside."""
+        """Return the inputs, and the variables that the bodies read from outside."""
         return [*self.inputs, *(var for body in self.bodies for var in body.free)]
 
     @functools.cached_property
     def stack(self) -> list[Source]:
-        """The user's lines that led here, innermost first."""
+        """Return the user's lines that led here, innermost first."""
         return list(self.origin.stack) if self.origin else self.find_stack()
 
     @property
@@ -97,7 +97,7 @@ class Op:
 
     @property
     def is_backward(self) -> bool:
-        """Whether the operation belongs to a backward pass."""
+        """Return whether the operation belongs to a backward pass."""
         return self.origin.is_backward if self.origin else "transpose(" in self.scope
 
     @property
@@ -109,7 +109,7 @@ class Op:
 
     @functools.cached_property
     def signature(self) -> Hashable:
-        """Equal for operations that do the same to operands of the same types."""
+        """Return a key that is equal for operations that do the same to operands of the same types."""
         types = tuple(var.type for var in self.inputs)
         try:
             return self.name, self.primitive, frozenset(self.params.items()), types
@@ -127,14 +127,14 @@ class Block:
 
     @functools.cached_property
     def free(self) -> list[Var]:
-        """The variables that this block reads from the blocks around it."""
+        """Return the variables that this block reads from the blocks around it."""
         own = {*self.inputs, *(var for op in self.ops for var in op.outputs)}
         read = dict.fromkeys([*(var for op in self.ops for var in op.reads), *self.outputs])
         return [var for var in read if var not in own and var.literal is None]
 
     @functools.cached_property
     def last_reads(self) -> dict[Op, list[Var]]:
-        """For each operation, the block's own results that nothing needs after it."""
+        """Return, for each operation, the block's own results that nothing needs after it."""
         last = {var: op for op in self.ops for var in op.outputs}
         last |= {var: op for op in self.ops for var in op.reads if var in last}
         done: dict[Op, list[Var]] = {op: [] for op in self.ops}
@@ -144,7 +144,7 @@ class Block:
 
     @functools.cached_property
     def signature(self) -> Hashable:
-        """Equal for blocks that compute the same function, so that one compilation can serve both."""
+        """Return a key that is equal for blocks that compute one function, so that they compile once."""
         numbers: dict[Var, int] = {}
 
         def describe(some: list[Var]) -> Hashable:
@@ -173,7 +173,7 @@ class Block:
         return signature_of(self)
 
     def walk(self) -> Iterator[Op]:
-        """Every operation in program order, those inside control flow too."""
+        """Yield every operation in program order, those inside control flow too."""
         for op in self.ops:
             yield op
             for body in op.bodies:
@@ -198,7 +198,10 @@ class Program:
 
     @functools.cached_property
     def computed_paths(self) -> set[Path]:
-        """The outputs that are more than a copy of a constant, which was computed before the trace."""
+        """Return the paths of the outputs that the program computes.
+
+        Any other output is only a copy of a constant, which was computed before the trace.
+        """
         copies = set(self.block.inputs[self.arguments :])
         for op in self.block.ops:
             if op.name in moves.COPIES | moves.CASTS and copies.issuperset(op.inputs):
@@ -208,5 +211,5 @@ class Program:
 
     @functools.cached_property
     def unrolled(self) -> "Program":
-        """The same program with every call of a jitted function in its own place, as the user wrote it."""
+        """Return the program with every call of a jitted function in its own place, as the user wrote it."""
         return self.unroll() if self.unroll else self

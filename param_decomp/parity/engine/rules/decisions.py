@@ -16,13 +16,14 @@ from .rule import Step, is_whole
 
 
 def _nudge(step: Step, value: Any, exact: Any) -> Any:
+    """Add one rounding's noise to a value, except where it is `exact`."""
     if jnp.iscomplexobj(value):
         return value
     return jnp.where(exact, value, step.perturb(value, unit=step.storage_unit))
 
 
 def _break_ties(step: Step, value: Any, axis: int) -> Any:
-    """Equal scores in some order: a correct program may break a tie either way."""
+    """Put equal scores in a random order, since a correct program may break a tie either way."""
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return value
     size = jnp.maximum(jnp.abs(value), np.finfo(value.dtype).tiny / step.storage_unit**2)
@@ -36,6 +37,7 @@ def comparison(step: Step) -> Sequence[Any]:
 
 
 def plain_decision(step: Step) -> Sequence[Any]:
+    """Decide on the operands as they are, without nudging them."""
     return [step.decide(step.result)]
 
 
@@ -73,7 +75,7 @@ def sort(step: Step) -> Sequence[Any]:
 
 
 def pooled_gradient(step: Step) -> Sequence[Any]:
-    """The gradient of a max pool goes to each window's winner, which the second operand decides."""
+    """Send a max pool's gradient to each window's winner, which the second operand decides."""
     source, scores = step.operands
     chosen = jnp.where(
         step.controls.mode == Mode.FOLLOW,

@@ -25,6 +25,7 @@ _UNKNOWN = 4.0
 
 
 def _add_rounding(step: Step, value: Any, roundoffs: float = ROUNDING, size: Any = None) -> Any:
+    """Add the noise of rounding a value to the operation's own dtype."""
     if step.op.outputs[0].dtype == np.float16 and step.unit > FLOAT32:
         # float16 is subnormal below 6e-5, where the error stops shrinking with the value.
         size = jnp.abs(value if size is None else size)
@@ -174,7 +175,7 @@ def function(
     excess: Callable[[ArrayNamespace, Any], Any] | None = None,
     is_exact_if_whole: bool = False,
 ) -> Sequence[Any]:
-    """A function whose result is off by so many roundoffs, or by that many of `least` if it is smaller.
+    """Apply a function that is off by so many roundoffs of its result, or of `least` if that is larger.
 
     Half precision is computed in float32 and rounded, which leaves `half_roundoffs`. With `operands_round`,
     the function first scales or squares its operands, which acts as an error in them. `excess` gives
@@ -250,14 +251,15 @@ def square_root(step: Step) -> Sequence[Any]:
 
 @_with_constants
 def power(step: Step) -> Sequence[Any]:
-    """It counts as two elementary functions, a logarithm and an exponential."""
+    """Raise to a real power, which counts as two elementary functions: a logarithm and an exponential."""
     return function(step, 2 * ELEMENTARY, is_exact_if_whole=True)
 
 
 def gate(step: Step, **options: Any) -> Sequence[Any]:
-    """Where a function gates a value, as in GELU and SiLU, it is as often written 1 + erf or 1 + tanh.
+    """Apply a function that may gate a value, as in GELU and SiLU.
 
-    That form has an absolute error, of one rounding of the function's upper bound.
+    There it is as often written 1 + erf or 1 + tanh. That form has an absolute error, of one rounding of the
+    function's upper bound.
     """
     assert step.rule.bounds is not None
     least = ROUNDING / ELEMENTARY * step.rule.bounds[1] if step.facts.is_gate else 0.0
@@ -265,9 +267,10 @@ def gate(step: Step, **options: Any) -> Sequence[Any]:
 
 
 def incomplete_function(step: Step, is_probability: bool = True) -> Sequence[Any]:
-    """The incomplete gamma and beta functions are exp(t), where terms as large as lgamma's cancel in t.
+    """Apply an incomplete gamma or beta function.
 
-    So the smaller tail has a relative error of that many roundoffs. Lanczos's lgamma shifts by about 8.
+    These are exp(t), where terms as large as lgamma's cancel in t. So the smaller tail has a relative error
+    of that many roundoffs. Lanczos's lgamma shifts by about 8.
     """
     value = function(step, SPECIAL, operands_round=True)[0]
     shapes = step.operands[:-1]
@@ -278,7 +281,7 @@ def incomplete_function(step: Step, is_probability: bool = True) -> Sequence[Any
 
 
 def narrowed_argument(step: Step) -> Sequence[Any]:
-    """A 64-bit argument that JAX rounds on entry, while NumPy code sees all of it."""
+    """Add the noise of a 64-bit argument that JAX rounds on entry, while NumPy code sees all of it."""
     value = step.result
     return [
         step.perturb(value, size=None if jnp.iscomplexobj(value) else jnp.where(is_whole(value), 0, value))
@@ -286,12 +289,12 @@ def narrowed_argument(step: Step) -> Sequence[Any]:
 
 
 def modulus(step: Step) -> Sequence[Any]:
-    """Of a complex number: two squares, a sum and a root, which are four roundings."""
+    """Take a complex number's modulus, with four roundings: two squares, a sum and a root."""
     return [step.perturb(step.result, 2 * ROUNDING)]
 
 
 def unknown_operation(step: Step) -> Sequence[Any]:
-    """For an operation without a rule. Its operands are shaken too, in case it cancels."""
+    """Run an operation that has no rule. Its operands get noise too, in case it cancels."""
 
     def perturb(value: Any, stream: int) -> Any:
         if not is_inexact(getattr(value, "dtype", None)):

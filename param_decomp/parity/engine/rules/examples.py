@@ -22,12 +22,12 @@ AXIS = "devices"
 
 
 def lax_function(name: str) -> Any:
-    """The function of `jax.lax` or `jax.lax.linalg` that has a primitive's name."""
+    """Return the function of `jax.lax` or `jax.lax.linalg` that has a primitive's name."""
     return getattr(lax if hasattr(lax, name) else lax.linalg, name)
 
 
 def elementwise(function: Callable[..., Any], a: Any, b: Any, domain: Interval | None = None) -> Any:
-    """A function called on as many matrices as it needs, with the first moved into its domain."""
+    """Call a function on as many matrices as it needs, with the first moved into its domain."""
     if domain:
         a = domain[0] + jnp.exp(a) if math.isinf(domain[1]) else jnp.clip(a / 4, *domain)
     needed = [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
@@ -39,12 +39,12 @@ def positive(a: Any) -> Any:
 
 
 def near_one(a: Any) -> Any:
-    """Factors whose product neither overflows nor vanishes."""
+    """Return factors whose product neither overflows nor vanishes."""
     return 1 + a / 8
 
 
 def small_integers(a: Any) -> Any:
-    """Integers from 0 to 3, which also serve as indices."""
+    """Return integers from 0 to 3, which also serve as indices."""
     return (a > 0).astype(jnp.uint32) + 2 * (a.T > 0).astype(jnp.uint32)
 
 
@@ -53,7 +53,7 @@ def as_complex(a: Any, b: Any) -> Any:
 
 
 def positive_definite(a: Any) -> Any:
-    """A positive definite matrix that is well conditioned."""
+    """Return a positive definite matrix that is well conditioned."""
     return a @ a.T / len(a) + jnp.eye(len(a), dtype=a.dtype)
 
 
@@ -71,24 +71,24 @@ def key_operations(a: Any, b: Any) -> Any:
 
 
 def hash_words(name: str, words: int, a: Any, b: Any) -> Any:
-    """A random generator's hash of so many words of key and counter."""
+    """Apply a random generator's hash to so many words of key and counter."""
     return primitives()[name].bind(*small_integers(a)[:words])
 
 
 def total_orders(a: Any, b: Any) -> Any:
-    """The comparisons that `jnp.searchsorted` and `jnp.unique` use, which put NaN in order too."""
+    """Apply the comparisons that `jnp.searchsorted` and `jnp.unique` use, which put NaN in order too."""
     return [primitives()[name].bind(a, a.T) for name in ("lt_to", "le_to", "eq_to")]
 
 
 def ragged_gradients(a: Any, b: Any) -> Any:
-    """A product by groups of rows, and its gradients. That of the weights adds up each group's rows."""
+    """Return a product by groups of rows, and its gradients. That of the weights sums each group's rows."""
     sizes = jnp.array([3, len(a) - 3], jnp.int32)
     product, backward = jax.vjp(lambda x, w: lax.ragged_dot(x, w, sizes), a, jnp.stack([b, b.T]))
     return product, backward(b)
 
 
 def reflections(a: Any) -> tuple[Any, Any]:
-    """Householder vectors and their scales."""
+    """Return Householder vectors and their scales."""
     vectors, scales = jnp.linalg.qr(a, mode="raw")
     return vectors.T, scales
 
@@ -103,12 +103,12 @@ def reshard(a: Any) -> Any:
 
 
 def sharding(kind: AxisType = AxisType.Auto) -> NamedSharding:
-    """Rows spread over all devices."""
+    """Return a sharding that spreads rows over all devices."""
     return NamedSharding(jax.make_mesh((jax.device_count(),), (AXIS,), (kind,)), PartitionSpec(AXIS))
 
 
 def on_devices(function: Callable[[Any], Any], check_vma: bool = True) -> Example:
-    """An example in which each device calls `function` on its share of the rows."""
+    """Return an example in which each device calls `function` on its share of the rows."""
 
     def example(a: Any, b: Any) -> Any:
         rows = sharding()
@@ -119,7 +119,7 @@ def on_devices(function: Callable[[Any], Any], check_vma: bool = True) -> Exampl
 
 
 def reduced_types(a: Any, b: Any) -> Any:
-    """Values whose type says that their gradient is yet to be summed over the devices."""
+    """Make values whose type says that their gradient is yet to be summed over the devices."""
 
     def shard(rows: Any, shared: Any) -> Any:
         reduced = (
@@ -134,7 +134,7 @@ def reduced_types(a: Any, b: Any) -> Any:
 
 
 def in_kernel(function: Callable[[Any, Any], Any]) -> Example:
-    """An example in which a Pallas kernel calls `function` on the `pallas` module and a matrix."""
+    """Return an example in which a Pallas kernel calls `function` on the `pallas` module and a matrix."""
 
     def example(a: Any, b: Any) -> Any:
         pallas = import_module("jax.experimental.pallas")
@@ -145,7 +145,7 @@ def in_kernel(function: Callable[[Any, Any], Any]) -> Example:
 
 
 def sparse_operations(a: Any, b: Any) -> Any:
-    """Every operation of `jax.experimental.sparse`, on three by three matrices."""
+    """Apply every operation of `jax.experimental.sparse` to three by three matrices."""
     sparse, a, b = import_module("jax.experimental.sparse"), a[:3, :3], b[:3, :3]
     layouts = sparse.BCOO, sparse.BCSR, sparse.COO, sparse.CSR
     bcoo, bcsr, coo, csr = [layout.fromdense(a, nse=a.size) for layout in layouts]
@@ -160,7 +160,7 @@ def sparse_operations(a: Any, b: Any) -> Any:
 
 
 def equinox_operations(a: Any, b: Any) -> Any:
-    """Every primitive of `equinox.internal`."""
+    """Apply every primitive of `equinox.internal`."""
     internal = import_module("equinox.internal")
 
     def trip(state: Any) -> Any:

@@ -19,7 +19,7 @@ def _order(step: Step) -> int:
 
 
 def elimination(step: Step) -> Sequence[Any]:
-    """Elimination and substitution: each entry is a sum of up to n terms, so its error is relative.
+    """Eliminate or substitute. Each entry is a sum of up to n terms, so its error is relative.
 
     The sum counts as n/3 + 1 roundings, as any does, and the division by the pivot as one more.
     """
@@ -32,7 +32,7 @@ def elimination(step: Step) -> Sequence[Any]:
 
 
 def _root_mean_square(matrix: Any, axes: tuple[int, ...]) -> Any:
-    """The root mean square along `axes`, rescaled so that squaring cannot overflow."""
+    """Return the root mean square along `axes`, rescaled so that squaring cannot overflow."""
     peak = jnp.max(jnp.abs(matrix), axes, keepdims=True, initial=0)
     scaled = jnp.abs(matrix) / jnp.where(peak > 0, peak, 1)
     return peak * jnp.sqrt(jnp.mean(scaled * scaled, axes, keepdims=True))
@@ -41,7 +41,7 @@ def _root_mean_square(matrix: Any, axes: tuple[int, ...]) -> Any:
 def rotation(
     step: Step, mixed: tuple[int, ...] = (-2, -1), realign: Callable[[list[Any]], list[Any]] = list
 ) -> Sequence[Any]:
-    """Reflections and rotations mix the entries along some axes: a column's in QR, and else the matrix's.
+    """Reflect or rotate, which mixes entries along some axes: a column's in QR, and else the matrix's.
 
     Each of the n reflections rounds an entry four times, and so does each of four steps that build one:
     the squares, their root, the shift and the scaling.
@@ -63,7 +63,7 @@ def rotation(
 
 
 def _signs_toward_lane_zero(vectors: Any) -> Any:
-    """The sign that turns each column toward lane 0's. An arbitrary sign is not noise."""
+    """Return the sign that turns each column toward lane 0's, since an arbitrary sign is not noise."""
     overlap = jnp.sum(jnp.conj(vectors) * lane_zero(vectors), -2, keepdims=True)
     return jnp.where(overlap == 0, 1, jnp.sign(overlap))
 

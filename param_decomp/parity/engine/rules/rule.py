@@ -102,17 +102,17 @@ class Step:
 
     @property
     def storage_unit(self) -> float:
-        """The unit roundoff of the dtype that the values are held in, which is also that of accumulators."""
+        """Return the unit roundoff of the dtype that values and accumulators are held in."""
         return min(self.unit, FLOAT32)
 
     @property
     def may_be_whole(self) -> bool:
-        """Whether the operands could all be whole numbers."""
+        """Return whether the operands could all be whole numbers."""
         return all(operand.may_be_whole for operand in self.facts.operands)
 
     @functools.cached_property
     def result(self) -> Any:
-        """The first result, without this operation's noise."""
+        """Compute the first result, without this operation's noise."""
         return self.compute(self.operands)[0]
 
     def perturb(
@@ -125,10 +125,10 @@ class Step:
         axes: Sequence[int] = (),
         stream: int = 0,
     ) -> Any:
-        """`value` plus noise, whose standard deviation is so many unit roundoffs of `size` or of itself.
+        """Add noise whose standard deviation is so many unit roundoffs of `size`, or of `value` itself.
 
-        Equal elements get equal noise, unless they lie apart along one of `axes`. Two calls on one value
-        get independent noise if their `stream` differs.
+        In JAX, equal elements get equal noise unless they lie apart along one of `axes`, and two calls on one
+        value get independent noise only if their `stream` differs.
         """
         return self.controls.perturb(value, size, roundoffs, unit or self.unit, axes, stream)
 
@@ -137,7 +137,7 @@ class Step:
         return Step(self.op, self.rule, self.facts, self.unit, operands, self.compute, self.controls, self.xp)
 
     def decide(self, own: Any) -> Any:
-        """The outcome of a decision that this lane, left to itself, would make as `own`."""
+        """Return the outcome of a decision that this lane, left to itself, would make as `own`."""
         original, leaders = lane_zero(own), previous_lane(own)
         followed = jnp.where((self.controls.mode == Mode.FOLLOW) & (leaders != original), leaders, own)
         return jnp.where(self.controls.mode == Mode.REPLAY, original, followed)

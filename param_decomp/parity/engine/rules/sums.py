@@ -1,8 +1,8 @@
-"""Methods for operations that add many terms, in an order that the kernel chooses.
+"""Methods for operations that add many terms, in an order that the backend chooses.
 
 Adding K terms t one by one to a total y has an error variance of (0.43 u)² (K (Σt²/6 + y²/3) + y²).
-Shaking each term by a relative amount gives the Σt² part, and shaking the total gives the rest. So no
-rule squares anything, and none needs a second matrix product.
+Perturbing each term by a relative amount gives the Σt² part, and perturbing the total gives the rest. So
+no rule squares anything, and none needs a second matrix product.
 """
 
 import math
@@ -19,10 +19,10 @@ from .elementwise import size_of_narrowing
 from .rule import ROUNDING, OpFacts, Step, is_whole
 from .widths import FLOAT32
 
-# Kernels add in blocks and then add the blocks, so a run of roundings is at most about this long.
+# Backends add in blocks and then add the blocks, so a run of roundings is at most about this long.
 DOT_BLOCK = 512
 SUM_BLOCK = 64
-# Shaking an operand copies it for each lane. Above this many elements, that is likely a weight matrix.
+# Perturbing an operand copies it for each lane. Above this many elements, that is likely a weight matrix.
 LARGE = 1 << 16
 # Equal terms all round the same way while the total stays between two powers of two. A run of n of them
 # is then off by up to n/4 roundoffs, and typically by 0.43 n/8. Up to this length, that is no more than
@@ -31,7 +31,7 @@ _SHORT_RUN = 32
 
 
 def run_length(terms: int, block: int) -> float:
-    """How many roundings follow one another in a sum of so many terms."""
+    """Return how many roundings follow one another in a sum of so many terms."""
     return max(min(terms, block), min(terms / block, math.sqrt(terms)))
 
 
@@ -112,7 +112,7 @@ def convolution(step: Step) -> Sequence[Any]:
 
 
 def ragged_product(step: Step) -> Sequence[Any]:
-    """Where the groups lie along the summed axis, as in a weight gradient, each adds only its own terms."""
+    """Multiply by groups. Groups along the summed axis, as in a weight gradient, add only their own terms."""
     numbers, shape = step.op.params["ragged_dot_dimension_numbers"], step.op.inputs[0].shape
     contracted, (ragged,) = numbers.dot_dimension_numbers[0], numbers.lhs_ragged_dimensions
     terms = math.prod(shape[axis] for axis in contracted[0])
@@ -128,9 +128,9 @@ def ragged_product(step: Step) -> Sequence[Any]:
 
 
 def factor_to_perturb(op: Op, facts: OpFacts) -> int:
-    """Which operand of a product gets the noise of its terms.
+    """Return which operand of a product gets the noise of its terms.
 
-    The same shaken operand serves a whole row of results, so it should be the one with more rows: the
+    The same perturbed operand serves a whole row of results, so it should be the one with more rows: the
     activations, whose errors then average out over a batch as the real ones do.
     """
     (lhs, rhs), noisy = op.inputs[:2], [operand.is_noisy for operand in facts.operands[:2]]
@@ -140,7 +140,7 @@ def factor_to_perturb(op: Op, facts: OpFacts) -> int:
 
 
 def _noisy_product(step: Step, terms: int, axes: Sequence[Sequence[int]] | None = None) -> Sequence[Any]:
-    """Sums of so many products, along `axes` of each operand. Half precision is added in float32."""
+    """Sum so many products, along `axes` of each operand. Half precision is added in float32."""
     op = step.op
     lhs, rhs = op.inputs[:2]
     axes = axes or (range(len(lhs.shape)), range(len(rhs.shape)))
@@ -185,7 +185,7 @@ def across_devices(step: Step) -> Sequence[Any]:
 
 
 def running_sum(step: Step) -> Sequence[Any]:
-    """Each partial sum is rounded, and all later ones inherit the error, as in a plain loop."""
+    """Round each partial sum, so that all later ones inherit its error, as in a plain loop."""
     totals, axis = step.result, step.op.params["axis"]
     inexact = _inexactness(step, step.unit, step.operands)
     terms = step.perturb(step.operands[0], inexact * ROUNDING, size=totals, axes=[axis], stream=1)
@@ -194,7 +194,7 @@ def running_sum(step: Step) -> Sequence[Any]:
 
 
 def multiplication(step: Step, which: int = 0) -> Sequence[Any]:
-    """Each factor brings one relative rounding. Ones and zeros bring none."""
+    """Multiply many factors, each of which brings one relative rounding. Ones and zeros bring none."""
     operands = list(step.operands)
     factors = operands[which]
     size = jnp.where(jnp.abs(factors) == 1, 0, factors) if step.may_be_whole else None
@@ -203,14 +203,14 @@ def multiplication(step: Step, which: int = 0) -> Sequence[Any]:
 
 
 def running_logsumexp(step: Step) -> Sequence[Any]:
-    """Each step has four roundings: a difference, an exponential, a logarithm and a sum."""
+    """Count four roundings for each step: a difference, an exponential, a logarithm and a sum."""
     length = step.op.inputs[0].shape[step.op.params["axis"]]
     size = jnp.maximum(jnp.abs(step.result), 1)
     return [step.perturb(step.result, 2 * ROUNDING * math.sqrt(run_length(length, SUM_BLOCK)), size=size)]
 
 
 def scatter_add(step: Step) -> Sequence[Any]:
-    """Updates arrive one by one, and only the indices tell how many each element gets."""
+    """Add updates one by one. Only the indices tell how many each element gets."""
     operand, indices, updates = step.operands
     inexact = _inexactness(step, step.unit, [operand, updates])
     nothing = jnp.zeros_like(operand)
@@ -223,7 +223,7 @@ def scatter_add(step: Step) -> Sequence[Any]:
 
 
 def fourier(step: Step) -> Sequence[Any]:
-    """Each of the log N stages has a twiddle and a sum, whose errors spread over the whole transform."""
+    """Count a twiddle and a sum for each of the log N stages. Their errors spread over the transform."""
     signal, lengths = step.operands[0], step.op.params["fft_lengths"]
     roundoffs = 2 * ROUNDING * math.sqrt(math.log2(max(math.prod(lengths), 2)))
     axes = range(signal.ndim - len(lengths), signal.ndim)

@@ -59,7 +59,7 @@ def _function(
     method: Callable[..., Any] = elementwise.function,
     **options: Any,
 ) -> Template:
-    """A function of single elements. `options` are those of `elementwise.function`."""
+    """Return the template for an elementwise function. `options` are those of `elementwise.function`."""
     return _rounds(functools.partial(method, **options), domain=domain, bounds=bounds, gives_whole=False)
 
 
@@ -73,7 +73,10 @@ def _factorisation(method: Callable[..., Any], **options: Any) -> Template:
 
 
 def _defined_by(definition: Callable[[Op], Callable[..., Any] | None] | None) -> Template:
-    """Where `definition` gives no function, the operation is treated with caution."""
+    """Return the template for an operation that is traced as the function that `definition` gives.
+
+    Where that gives no function, the operation counts as one without a rule.
+    """
     return _rule(
         Kind.UNKNOWN,
         rounds=elementwise.unknown_operation,
@@ -84,12 +87,12 @@ def _defined_by(definition: Callable[[Op], Callable[..., Any] | None] | None) ->
 
 
 def _equals(function: Callable[..., Any]) -> Template:
-    """`function` takes the operands, and the parameters as keywords."""
+    """Return the template for an operation that equals `function(*operands, **parameters)`."""
     return _defined_by(lambda op: functools.partial(function, **op.params))
 
 
 def _each(names: str, template: Template, call: Callable[..., Any] | None = None) -> dict[str, Rule]:
-    """Rows whose examples are `call(f, a, b)`, where `f` is the function of `jax.lax` of the same name.
+    """Return rows whose examples are `call(f, a, b)`, with `f` the function of `jax.lax` of that name.
 
     By default `f` is called on as many of the matrices as it needs, within the rule's domain.
     """
@@ -102,7 +105,7 @@ def _each(names: str, template: Template, call: Callable[..., Any] | None = None
 
 
 def _all(names: str, rule: Rule) -> dict[str, Rule]:
-    """Rows that share one example, which uses them all."""
+    """Return rows that share one example, which uses them all."""
     return dict.fromkeys(names.split(), rule)
 
 
@@ -124,7 +127,7 @@ def _rounds_if_complex(otherwise: Kind) -> Callable[[Op], Kind]:
 
 
 def _kind_of_sort(op: Op) -> Kind:
-    """Sorted values alone move smoothly. Only what is carried along with them jumps."""
+    """Count a sort as a decision only if it carries other arrays along. Sorted values move smoothly."""
     has_float_key = any(is_inexact(key.dtype) for key in op.inputs[: op.params["num_keys"]])
     return Kind.DECISION if has_float_key and len(op.inputs) > 1 else Kind.EXACT
 
@@ -138,7 +141,7 @@ def _horner(x: Any, *coefficients: Any, unroll: int | None = None) -> Any:
 
 
 def _reciprocal(x: Any, *, approx: bool, full_range: bool = True) -> Any:
-    """Pallas's, whose approximation is bfloat16 wherever the kernel is interpreted."""
+    """Compute Pallas's reciprocal, whose approximation is bfloat16 wherever the kernel is interpreted."""
     return (1 / x.astype(jnp.bfloat16)).astype(jnp.float32) if approx else 1 / x
 
 
@@ -480,7 +483,7 @@ def rule_of(op: Op) -> Rule:
 
 
 def kind_of(op: Op) -> Kind:
-    """How an operation that is not control flow responds to rounding."""
+    """Return how an operation that is not control flow responds to rounding."""
     takes_floats = any(is_inexact(var.dtype) for var in op.inputs)
     gives_floats = any(is_inexact(var.dtype) for var in op.outputs)
     if not (takes_floats or gives_floats):
@@ -500,13 +503,13 @@ def is_exact_or_cast(op: Op) -> bool:
 
 
 def registered_name(op: Op) -> str | None:
-    """The name under which the user has registered a function for this operation, if they have."""
+    """Return the name under which the user has registered a function for this operation, if any."""
     name = jax_internals.target_of(op.name, op.params)[0]
     return name if name in _registered else None
 
 
 def definition_of(op: Op) -> Callable[..., Any] | None:
-    """The plain JAX function that should be traced in an operation's place, if there is one."""
+    """Return the plain JAX function that should be traced in an operation's place, if there is one."""
     name, params = jax_internals.target_of(op.name, op.params)
     if name in _registered:
         return functools.partial(_registered[name], **params)

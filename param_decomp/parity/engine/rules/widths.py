@@ -29,7 +29,7 @@ TO_FLOAT64: Widths = {
 
 @functools.cache
 def unit_roundoff(dtype: Any) -> float:
-    """Half the distance from 1 to the next number."""
+    """Return half the distance from 1 to the next number."""
     return float(jnp.finfo(dtype).eps) / 2
 
 
@@ -37,19 +37,19 @@ FLOAT32 = unit_roundoff(np.float32)
 
 
 def roundoff_of(op: Op) -> float:
-    """The unit roundoff of an operation's result, or of its operands if it has no inexact result."""
+    """Return the unit roundoff of an operation's result, or of its operands if no result is inexact."""
     dtype = next((var.dtype for var in (*op.outputs, *op.inputs) if is_inexact(var.dtype)), None)
     return 0.0 if dtype is None else unit_roundoff(dtype)
 
 
 def with_wider_dtypes(op: Op, operands: Sequence[Any], widths: Widths, **changes: Any) -> Sequence[Any]:
-    """The same primitive, with any dtype among its parameters widened too."""
+    """Apply the same primitive, with any dtype among its parameters widened too."""
     params = {key: widths.get(x, x) if isinstance(x, np.dtype) else x for key, x in op.params.items()}
     return op.primitive(operands, params | changes)
 
 
 def as_traced(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
-    """The operands are narrowed again, for an operation that reads their bits or hands them to other code."""
+    """Narrow the operands again, for an operation that reads their bits or hands them to other code."""
     narrowed = [
         lax.convert_element_type(operand, var.dtype) if var.dtype in widths else operand
         for operand, var in zip(operands, op.inputs, strict=True)
@@ -58,19 +58,19 @@ def as_traced(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
 
 
 def names_algorithm(op: Op) -> bool:
-    """Whether a product's `precision` is a dot algorithm, which says itself how the operands are rounded."""
+    """Return whether a product's `precision` is a dot algorithm, which says how its operands round."""
     precision = op.params.get("precision")
     is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
     return is_algorithm and precision != lax.DotAlgorithmPreset.DEFAULT
 
 
 def at_highest_precision(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
-    """A product's precision or algorithm would round the operands again."""
+    """Multiply at the highest precision, since the product's own could round the operands again."""
     return with_wider_dtypes(op, operands, widths, precision=(lax.Precision.HIGHEST,) * 2)
 
 
 def cast(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
-    """A cast between ordinary floats is dropped, and one to float8 or narrower is kept."""
+    """Drop a cast between ordinary floats, and keep one to float8 or narrower."""
     if op.outputs[0].dtype not in TINY:
         return with_wider_dtypes(op, operands, widths)
     # XLA may skip a cast down that a cast up follows.
@@ -78,7 +78,7 @@ def cast(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
 
 
 def drops_bits(op: Op) -> bool:
-    """Whether a `reduce_precision` does anything. `jax.checkpoint` adds some that keep every bit."""
+    """Return whether a `reduce_precision` does anything. `jax.checkpoint` adds some that keep every bit."""
     own = jnp.finfo(op.inputs[0].dtype)
     return bool(op.params["mantissa_bits"] < own.nmant or op.params["exponent_bits"] < own.nexp)
 
@@ -88,7 +88,7 @@ def reduce_precision(op: Op, operands: Sequence[Any], widths: Widths) -> Sequenc
 
 
 def scatter(function: Callable[..., Any]) -> Widen:
-    """A scatter holds its combiner as a program for one dtype, so `function` builds it anew."""
+    """Return a `Widen` that rebuilds a scatter with `function`, as its combiner has only one dtype."""
 
     def widen(op: Op, operands: Sequence[Any], widths: Widths) -> Sequence[Any]:
         if op.name == "scatter" and op.hidden:
