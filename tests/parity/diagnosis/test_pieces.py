@@ -22,10 +22,10 @@ WHOLES = {
 }
 
 
-def located(candidate, reference, args, widened=False):
+def located(candidate, reference, args, widened=False, keeps_values=True):
     """Skips the comparison that comes before locating, which would take most of the time."""
     ours, theirs = (trace(Call(fn, args), None).unrolled for fn in (candidate, reference))
-    return diverge(ours, theirs, [*ours.names], Baseline({}, None), Budget(600, 512), widened)
+    return diverge(ours, theirs, [*ours.names], Baseline({}, None), Budget(600, 512, keeps_values), widened)
 
 
 def with_fault(program, fault, **options):
@@ -134,9 +134,9 @@ def test_a_fault_before_the_pieces_keeps_its_measured_error():
     assert "scaled =" in divergence.candidate.text and "relative error" in divergence.summary
 
 
-def test_pieces_that_do_not_fit_in_memory_get_no_line_and_the_setting_to_raise(monkeypatch):
-    monkeypatch.setattr(Budget, "try_spend", lambda self, size: False)
-    divergence = with_fault(micro_loss, "own count")
+def test_pieces_that_do_not_fit_in_memory_get_no_line_and_the_setting_to_raise():
+    candidate = functools.partial(micro_loss, fault="own count")
+    divergence = located(candidate, *WHOLES[micro_loss], keeps_values=False)
     assert divergence.line is None and "raise locate_megabytes" in str(divergence)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -22,6 +23,7 @@ from param_decomp.parity.engine.rules import table
 pytestmark = pytest.mark.filterwarnings("error:no noise could be")
 X = np.random.default_rng(0).standard_normal((16, 16)).astype(np.float32)
 MATRIX = X @ X.T / 16 + np.eye(16, dtype=np.float32)
+SERIAL_NUMBERS = itertools.count()
 BANDED = np.triu(np.tril(X, 2), -2)
 
 
@@ -137,10 +139,9 @@ def test_a_ref_that_is_closed_over_is_followed_and_left_alone(without_diagnosis)
 
 
 @pytest.fixture
-def softened(monkeypatch):
-    """A primitive of a user's own."""
-    monkeypatch.setattr(table, "_registered", {})
-    primitive, plain = Primitive("softened"), lambda x, *, by: jnp.tanh(x / by) * by
+def softened():
+    """A primitive of a user's own. A registered rule is never forgotten, so each has a name of its own."""
+    primitive, plain = Primitive(f"softened_{next(SERIAL_NUMBERS)}"), lambda x, *, by: jnp.tanh(x / by) * by
     primitive.def_impl(plain)
     primitive.def_abstract_eval(lambda x, by: x)
     mlir.register_lowering(primitive, mlir.lower_fun(plain, multiple_results=False))
@@ -154,7 +155,7 @@ def test_a_registered_primitive_is_followed(softened, without_diagnosis):
     assert_followed(fn, rewrite, X)
 
 
-def test_a_registered_ffi_call_is_followed_with_its_attributes(softened, without_diagnosis):
+def test_a_registered_ffi_call_is_followed_with_its_attributes(without_diagnosis):
     def solve(a, b):
         call = jax.ffi.ffi_call("lapack_strsm_ffi", b, input_layouts=[(1, 0)] * 2, output_layouts=(1, 0))
         options = {"side": "L", "uplo": "L", "trans_x": "N", "diag": "N"}
@@ -171,14 +172,14 @@ def test_a_registered_ffi_call_is_followed_with_its_attributes(softened, without
 @pytest.mark.parametrize(
     ("rule", "error", "message"),
     [
-        (lambda x, by: x[0], TypeError, r"softened returns float32\[16\], but the operation returns"),
+        (lambda x, by: x[0], TypeError, r"softened_\d+ returns float32\[16\], but the operation returns"),
         (lambda x, by: jnp.tanh(x), parity.Inconclusive, "disagrees with its own operations"),
         (lambda x, by: by // 0, ZeroDivisionError, "zero"),
         (lambda x, by: np.tanh(x), jax.errors.TracerArrayConversionError, "__array__"),
     ],
 )
 def test_a_wrong_registered_rule_raises(softened, rule, error, message):
-    parity.register_rule("softened", rule)
+    parity.register_rule(softened.name, rule)
     fn = lambda x: softened.bind(x, by=3.0)
     with pytest.raises(error, match=message):
         parity.assert_parity(lambda x: fn(x), fn, jnp.array(X))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from param_decomp.parity.engine import numpy_ops, stepwise
+from param_decomp import parity
+from param_decomp.parity.engine import numpy_ops
 from param_decomp.parity.engine.arithmetic import PLAIN, noisy, wide
 from param_decomp.parity.engine.compiled import CompiledRun
 from param_decomp.parity.engine.lanes import Lane, Mode, seeds
@@ -115,9 +116,8 @@ def test_each_method_gives_the_same_noise_in_numpy_and_in_jax(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_common_operations_get_their_noise_without_compiling(dtype):
     program = program_of(rounding, dtype)
-    stepwise.jit_op.cache_clear()
-    noisy_lanes(program, 4, use_numpy=True)
-    assert not stepwise.jit_op.cache
+    with parity.max_compiles(0):
+        noisy_lanes(program, 4, use_numpy=True)
 
 
 def test_noise_in_numpy_makes_no_nan_of_an_infinity_or_at_the_edge_of_a_domain():

@@ -87,18 +87,14 @@ def test_a_matmul_has_the_bits_of_a_tensor_core(device, dtype, unit):
         ),
     ],
 )
-def test_the_mean_error_and_the_noise_are_those_of_the_exact_model(monkeypatch, device, dtype, mean):
+def test_the_mean_error_and_the_noise_are_those_of_the_exact_model(device, dtype, mean):
     device = DEVICES[device]
-    program = written(
-        in_float32, normal(8, 4096, dtype=dtype, mean=mean), normal(4096, 8, dtype=dtype, mean=mean)
-    )
+    a, b = normal(8, 4096, dtype=dtype, mean=mean), normal(4096, 8, dtype=dtype, mean=mean)
+    program = written(in_float32, a, b)
     (exact,) = errors(device, program)
-    monkeypatch.setattr(products, "EXACT_UP_TO", 0)
-    # Another key keeps it from the compilation above.
-    monkeypatch.setattr(
-        Arithmetic, "key", property(lambda self, key=Arithmetic.key: (key.fget(self), "mean"))
-    )
-    (statistical,) = errors(device, program)
+    # With this many copies of its rows, the product is too large to be simulated exactly.
+    copies = products.EXACT_UP_TO // (a.size * b.shape[1]) + 1
+    statistical = errors(device, written(in_float32, np.tile(a, (copies, 1)), b))[0][: len(a)]
     assert not np.array_equal(exact, statistical)
     assert 0.5 < rms(statistical) / rms(exact) < 2 and rms(statistical - exact) < rms(exact)
     assert 0.25 < rms(exact / Sampler(program, device=device).spreads()[0].sigma) < 1.5
@@ -140,9 +136,9 @@ def test_convolutions_and_complex_and_ragged_products_round_their_operands_too()
 
 
 def test_a_convolution_on_tensor_cores_falls_short_of_a_long_sum():
-    image, kernel = (normal(*shape, dtype="float16", mean=3) for shape in [(1, 256, 6, 6), (2, 256, 4, 4)])
+    image, filters = (normal(*shape, dtype="float16", mean=3) for shape in [(1, 256, 6, 6), (2, 256, 4, 4)])
     convolved = lambda x, k: lax.conv(x, k, (1, 1), "VALID", preferred_element_type=jnp.float32)
-    (error,) = errors(H100, written(convolved, image, kernel))
+    (error,) = errors(H100, written(convolved, image, filters))
     assert (error < -5e-6 * 9 * 4096).all()
 
 

@@ -65,7 +65,8 @@ def test_no_primitive_has_both_a_rule_and_a_reason():
 @functools.cache
 def rows():
     """The rows whose primitive exists here."""
-    for name in [*MODULES, "equinox.internal", *["lineax"] * bool(importlib.util.find_spec("lineax"))]:
+    optional = ["lineax"] if importlib.util.find_spec("lineax") else []
+    for name in [*MODULES, "equinox.internal", *optional]:
         importlib.import_module(name)
     existing = primitives()
     return {name: rule for name, rule in RULES.items() if name in existing}
@@ -172,16 +173,18 @@ class Batch:
     def true(self):
         return self.run(wide(64))
 
-    def shaken(self, gain=1.0, stepwise=False):
+    def noisy_outputs(self, gain=1.0, stepwise=False):
         return self.run(self.noisy, self.lanes([0, *[gain] * (LANES - 1)]), stepwise)
 
     @np.errstate(invalid="ignore")  # An infinity that is right has no error to count.
     def ratios(self, **options):
         """For each use that rounds, the root mean square of its real errors over their predicted size."""
-        shaken, found = self.shaken(**options), {}
+        noisy_outputs, found = self.noisy_outputs(**options), {}
         for use in (use for use in self.uses if use.kind is Kind.ROUNDING):
             gain = COARSE_GAIN if use.block.outputs[0] in self.noisy.noise.facts.coarse else FINE_GAIN
-            sigma = flat(np.sqrt(np.mean(abs(x - x[0]) ** 2, 0) * LANES / (LANES - 1)) for x in shaken[use])
+            sigma = flat(
+                np.sqrt(np.mean(abs(x - x[0]) ** 2, 0) * LANES / (LANES - 1)) for x in noisy_outputs[use]
+            )
             error = abs(flat(self.plain[use]) - flat(self.true[use]))
             counted = (sigma > 0) | (error > 0)
             with np.errstate(divide="ignore"):
@@ -244,9 +247,9 @@ class TestEveryRule:
     def test_an_exact_operation_has_no_error_and_no_noise(self, dtype):
         wrong = []
         for batch in batches(dtype):
-            shaken = batch.shaken(1000)
+            noisy_outputs = batch.noisy_outputs(1000)
             for use in (use for use in batch.uses if use.kind is Kind.EXACT):
-                results = zip(batch.plain[use], batch.true[use], shaken[use], strict=True)
+                results = zip(batch.plain[use], batch.true[use], noisy_outputs[use], strict=True)
                 if not all(
                     (plain == true).all() and (plain == lanes).all() for plain, true, lanes in results
                 ):
@@ -274,10 +277,13 @@ class TestEveryRule:
         jumping, stuck, changed = [], [], []
         for use, outputs in results.items():
             first, up, down, _, follower = (flat(x[lane] for x in outputs) for lane in range(5))
-            jumping += [use.name] * (not np.allclose((up + down) / 2, first, atol=1e-4))
-            stuck += [use.name] * np.allclose(follower, first)
+            if not np.allclose((up + down) / 2, first, atol=1e-4):
+                jumping.append(use.name)
+            if np.allclose(follower, first):
+                stuck.append(use.name)
             others = flat(batch.plain[use]), flat(batch.true[use])
-            changed += [use.name] * (not all(np.allclose(x, first, atol=0.05) for x in others))
+            if not all(np.allclose(x, first, atol=0.05) for x in others):
+                changed.append(use.name)
         assert (jumping, stuck, changed) == ([], [], [])
 
     def test_the_stepwise_runner_agrees(self, dtype):
