@@ -5,12 +5,12 @@ import dataclasses
 
 import numpy as np
 
-from ..comparison.marks import Catalogue
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
+from ..comparison.weight_hashes import Catalogue
 from ..diagnosis.locate import diverge, noisy_trail, unknown
-from ..diagnosis.pinned_trail import packed, unpacked
+from ..diagnosis.pinned_trail import pack_trail, unpack_trail
 from ..diagnosis.precision import nearer_the_truth, where_device_loses_precision, where_precision_is_lost
 from ..diagnosis.trail import Budget, OverBudget
 from ..engine.noise_model import NoiseModel
@@ -86,7 +86,7 @@ def trail_to_pin(standard: Standard, reference: Side) -> tuple[bytes, list[Findi
     try:
         catalogue = Catalogue.of(program.weights)
         trail = noisy_trail(program.unrolled, standard.wide is not None, budget, catalogue, for_pin=True)
-        content = packed(trail, given.root, int(given.trail_kilobytes * 1000))
+        content = pack_trail(trail, given.root, int(given.trail_kilobytes * 1000))
         problem = "its outputs alone are over trail_kilobytes in [tool.parity]"
     except Exception as error:  # Any operation may refuse to run alone, and the pin is good without.
         content, problem = b"", str(error) if isinstance(error, OverBudget) else first_line(error)
@@ -148,7 +148,7 @@ def _find_divergence(
                 answer.reading.apply(program, 32) if answer and is_half else program for program in programs
             ]
         paths = [path for path in paths if _has_wide_result(failure.standard, path) == is_half]
-        theirs = programs[1] if reference else unpacked(failure.standard.trail)
+        theirs = programs[1] if reference else unpack_trail(failure.standard.trail)
         return diverge(programs[0], theirs, paths, standard, budget, is_wide)
     except OverBudget as error:
         return unknown(str(error))

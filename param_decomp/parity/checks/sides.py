@@ -112,7 +112,7 @@ class Side:
             p for p, (_, x) in expected.items() if p[0] == "output" and is_inexact(getattr(x, "dtype", None))
         ]
         is_outside = program.arguments < arrays or program.names.keys().isdisjoint(floats)
-        if floats and program.computed.isdisjoint(floats) and is_outside:
+        if floats and program.computed_paths.isdisjoint(floats) and is_outside:
             raise Untraceable("it computes its outputs outside JAX")
         return program
 

@@ -98,7 +98,7 @@ def rough_standards(reference: Side, candidate: Side) -> Iterator[Standard]:
     try:
         program = reference.measurable_program(expected)
         model, costs = NoiseModel(program.block), costs_of(program.block, is_noisy=True, lanes=SAMPLES + 1)
-        if model.of_kind(rule.Kind.UNKNOWN) or (costs.with_kernels > costs.compiled > 2 * costs.running):
+        if model.of_kind(rule.Kind.UNKNOWN) or (costs.with_numpy > costs.compiled > 2 * costs.running):
             return
         # A test against an infinity is the only decision that no rounding can flip.
         can_flip = not all(

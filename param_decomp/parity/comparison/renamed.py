@@ -9,9 +9,9 @@ import numpy as np
 from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport, Report
 from .host import Unreadable, to_host
-from .marks import Catalogue, Find
 from .tolerances import is_inexact
 from .trees import Leaves, signature
+from .weight_hashes import Catalogue, WeightMatch
 
 # With this many leaves or fewer, the plain list of what is missing and extra says enough.
 _FEW = 2
@@ -27,7 +27,7 @@ def match_by_value(actual: Leaves, expected: Leaves) -> Report | None:
     with np.errstate(over="ignore"):
         catalogue = Catalogue.of({name: x.astype(narrowest, copy=False) for name, x in theirs.items()})
         finds = {name: catalogue.find(x.astype(narrowest, copy=False)) for name, x in ours.items()}
-    holders: dict[str, list[tuple[str, Find]]] = collections.defaultdict(list)
+    holders: dict[str, list[tuple[str, WeightMatch]]] = collections.defaultdict(list)
     for name, some in finds.items():
         for find in some:
             holders[find.name].append((name, find))
@@ -35,7 +35,7 @@ def match_by_value(actual: Leaves, expected: Leaves) -> Report | None:
         return None
 
     matches, faults = [], []
-    for name in catalogue.marks:
+    for name in catalogue.hashes:
         places = [_place(holder, ours[holder], find, theirs[name]) for holder, find in holders.get(name, ())]
         if not places:
             faults.append(Finding(Kind.ARRAY_NOT_FOUND, name=name, signature=signature(theirs[name])))
@@ -45,9 +45,9 @@ def match_by_value(actual: Leaves, expected: Leaves) -> Report | None:
             matches.append((name, places))
     for name in (name for name, some in finds.items() if not some and _varies(ours[name])):
         faults.append(Finding(Kind.ARRAY_UNEXPECTED, name=name, signature=signature(ours[name])))
-    heading = Finding(Kind.NO_SHARED_PATH, matched=len(holders), total=len(catalogue.marks))
+    heading = Finding(Kind.NO_SHARED_PATH, matched=len(holders), total=len(catalogue.hashes))
     notes = [Finding(Kind.MATCHES_BY_VALUE, matches=matches)] if matches else []
-    if unsought := len(expected) - len(catalogue.marks):
+    if unsought := len(expected) - len(catalogue.hashes):
         notes.append(Finding(Kind.NO_MATCH_SOUGHT, count=unsought))
     if len(dtypes) > 1:
         notes.append(Finding(Kind.MATCHED_AFTER_ROUNDING, dtype=str(narrowest)))
@@ -68,7 +68,7 @@ def _varies(array: np.ndarray) -> bool:
     return bool(array.size and (array != array.flat[0]).any())
 
 
-def _place(name: str, array: np.ndarray, find: Find, weight: np.ndarray) -> str:
+def _place(name: str, array: np.ndarray, find: WeightMatch, weight: np.ndarray) -> str:
     if not find.axes:
         return f"{name}, with its rows and columns broken up, as by a reshape in place of a transpose"
     ways = []

@@ -101,7 +101,7 @@ def _as_on(device: Accelerator, program: Program, leaves: Leaves) -> Leaves:
     if not (quirks_of(program.block, device) or _takes_other_branches(program, device)):
         return leaves
     return leaves | {
-        p: leaf for p, leaf in run_on(device, program).items() if p in leaves and p in program.computed
+        p: leaf for p, leaf in run_on(device, program).items() if p in leaves and p in program.computed_paths
     }
 
 
@@ -121,7 +121,7 @@ def _ops_on(platform: str, block: Block) -> Iterator[Op]:
 
 def _obstacle(program: Program, device: Accelerator) -> Finding | None:
     """Say why the program cannot be simulated, if it cannot."""
-    if not program.computed:
+    if not program.computed_paths:
         return Finding(Kind.NOTHING_TO_SIMULATE)
     for op in _ops_on(device.platform, program.block):
         if kind_of(op) is rule.Kind.UNKNOWN:

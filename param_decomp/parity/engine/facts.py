@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..comparison.tolerances import is_inexact
+from ..programs import moves
 from ..programs.program import Block, Op, Var
 from .rules.rule import Kind, OperandFacts, OpFacts
 from .rules.table import rule_of
@@ -14,8 +15,8 @@ from .rules.widths import FLOAT32, roundoff_of
 
 # A constant with more significant bits than half of float32's 24 was rounded when it was written: 0.1 was,
 # and 0.375 was not.
-_MEANT_BITS = 12
-_ERRS = (Kind.ROUNDING, Kind.UNKNOWN)
+_EXACT_CONSTANT_BITS = 12
+_INEXACT_KINDS = (Kind.ROUNDING, Kind.UNKNOWN)
 
 
 class Facts:
@@ -38,7 +39,7 @@ class Facts:
                 self._readers[var].append(op)
 
     def of(self, op: Op) -> OpFacts:
-        """What the operation's rule may know."""
+        """Return what the operation's rule may know."""
         factors = self._factors_of(op.outputs[0])
         is_gate = bool(factors) and all(var.literal is None for var in factors)
         return OpFacts(tuple(map(self._of_operand, op.inputs)), bool(factors), is_gate)
@@ -55,7 +56,7 @@ class Facts:
         )
 
     def _factors_of(self, var: Var) -> list[Var]:
-        """What a value is multiplied or divided by, if that is all that is done with it."""
+        """Return what a value is multiplied or divided by, if that is all that is done with it."""
         readers = self._readers[var]
         if any(op.name not in ("mul", "div") or (op.name == "div" and op.inputs[1] is var) for op in readers):
             return []
@@ -72,62 +73,65 @@ class Facts:
             if op.bodies:
                 self._visit_control(op)
                 continue
-            errs = self._kinds[op] in _ERRS
+            is_inexact_op = self._kinds[op] in _INEXACT_KINDS
             floats = [var for var in op.inputs if is_inexact(var.dtype)]
-            if errs or not self.noisy.isdisjoint(op.inputs):
+            if is_inexact_op or not self.noisy.isdisjoint(op.inputs):
                 self.noisy.update(op.outputs)
-            is_coarse = op in self._narrowing or (errs and min(roundoff_of(op), self._coarsest) > FLOAT32)
+            is_coarse = op in self._narrowing or (
+                is_inexact_op and min(roundoff_of(op), self._coarsest) > FLOAT32
+            )
             if is_coarse or not self.coarse.isdisjoint(floats):
                 self.coarse.update(op.outputs)
             gives_whole = rule_of(op).gives_whole
             if gives_whole is None:
                 # Arithmetic needs all its operands whole. A selection may be whole from any one of them.
-                gives_whole = not floats or (all if errs else any)(map(self._may_be_whole, floats))
+                gives_whole = not floats or (all if is_inexact_op else any)(map(self._may_be_whole, floats))
             if not gives_whole:
                 self._fractional.update(op.outputs)
             if op.name == "bitcast_convert_type":
                 self._from_bits.update(op.outputs)
             self._decimals.update(filter(is_decimal, op.inputs))
-            if len(op.inputs) == 1 and op.inputs[0] in self._decimals and _only_moves(op):
+            if len(op.inputs) == 1 and op.inputs[0] in self._decimals and _passes_values_on(op):
                 self._decimals.update(op.outputs)
 
     def _visit_control(self, op: Op) -> None:
-        """A loop's results feed its next trip, so its bodies are visited until nothing more is learnt."""
+        """Visit the bodies until nothing more is learnt, since a loop's results feed its next trip."""
         count = -1
         while count != (count := len(self.noisy) + len(self.coarse)):
             for body in op.bodies:
-                self._flow(op.inputs, body.inputs)
-                self._flow(op.bodies[-1].outputs[: op.carried], body.inputs)
+                self._propagate(op.inputs, body.inputs)
+                self._propagate(op.bodies[-1].outputs[: op.carried], body.inputs)
                 self._visit(body)
         for body in op.bodies[-1:] if op.name == "while" else op.bodies:
-            self._flow(body.outputs, op.outputs)
-        self._flow(op.inputs[: op.carried], op.outputs)
+            self._propagate(body.outputs, op.outputs)
+        self._propagate(op.inputs[: op.carried], op.outputs)
 
-    def _flow(self, sources: Sequence[Var], targets: Sequence[Var]) -> None:
+    def _propagate(self, sources: Sequence[Var], targets: Sequence[Var]) -> None:
         for known in (self.noisy, self.coarse):
             known.update(target for source, target in zip(sources, targets, strict=False) if source in known)
 
 
 def maxima(block: Block) -> set[Var]:
-    """Each maximum, and the values that only move or select it.
+    """Return each maximum, and the values that only move or select it.
 
     Softmax subtracts one to stay in range. That is meant to change nothing, and to have no gradient.
     """
     found: set[Var] = set()
     for op in block.walk():
-        if op.name == "reduce_max" or (_only_moves(op) and not found.isdisjoint(op.inputs)):
+        if op.name == "reduce_max" or (_passes_values_on(op) and not found.isdisjoint(op.inputs)):
             found.update(op.outputs)
     return found
 
 
-def _only_moves(op: Op) -> bool:
-    return not op.bodies and (rule_of(op).kind is Kind.EXACT or op.name == "convert_element_type")
+def _passes_values_on(op: Op) -> bool:
+    """Return whether an operation is a cast, or is exact whatever its operands and parameters are."""
+    return rule_of(op).kind is Kind.EXACT or op.name in moves.CASTS
 
 
 def is_decimal(var: Var) -> bool:
-    """Whether it is a constant that no float holds exactly, such as 0.1."""
+    """Return whether a variable is a constant that no float holds exactly, such as 0.1."""
     if var.literal is None or var.dtype not in (np.float32, np.float64):
         return False
     value = float(var.literal)
-    is_meant = value.is_integer() or (math.frexp(value)[0] * 2**_MEANT_BITS).is_integer()
-    return math.isfinite(value) and not is_meant
+    is_exact = value.is_integer() or (math.frexp(value)[0] * 2**_EXACT_CONSTANT_BITS).is_integer()
+    return math.isfinite(value) and not is_exact

@@ -74,20 +74,23 @@ class Product:
 
 
 def product_of(op: Op, device: Accelerator | None, coarsest: float = math.inf) -> Product | None:
-    """None if it is computed as on a CPU. An algorithm coarser than `coarsest` counts as not asked for."""
+    """Return how a device computes a product, or None if it does so as a CPU does.
+
+    An algorithm that is coarser than `coarsest` counts as not asked for.
+    """
     if not all(is_inexact(var.dtype) and var.size for var in op.inputs[:2]):
         return None
     own = NumberFormat.of(op.inputs[0].dtype), NumberFormat.of(op.inputs[1].dtype)
     precision, bits = op.params["precision"], max(each.bits for each in own)
-    product = _of_algorithm(precision, own) if names_algorithm(op) else None
+    product = _product_for_algorithm(precision, own) if names_algorithm(op) else None
     if product is None or product.unit > coarsest:
         if device is None or bits > _SINGLE.bits:
             return None
         asked = {each.name for each in precision} if type(precision) is tuple else set()
         name = device.highest if "HIGHEST" in asked else device.high if "HIGH" in asked else device.default
         # Operands that the matrix unit can take as they are go there at any precision.
-        is_narrow = bits < _SINGLE.bits and not _of_algorithm(device.default, own).unit
-        product = Product(own) if is_narrow else _of_algorithm(name, own)
+        is_narrow = bits < _SINGLE.bits and not _product_for_algorithm(device.default, own).unit
+        product = Product(own) if is_narrow else _product_for_algorithm(name, own)
     blocks, name = dict(device.blocks if device else ()), max(product.formats, key=lambda x: x.bits).name
     if name.startswith("float8"):  # A device without float8 widens it to half precision.
         name = "float8" if "float8" in blocks else "float16"
@@ -95,8 +98,8 @@ def product_of(op: Op, device: Accelerator | None, coarsest: float = math.inf) -
     return product if product.unit or product.block or product.accumulator.bits < _SINGLE.bits else None
 
 
-def _of_algorithm(algorithm: Any, own: tuple[NumberFormat, NumberFormat]) -> Product:
-    """For a `lax.DotAlgorithm`, a preset, or the name of one."""
+def _product_for_algorithm(algorithm: Any, own: tuple[NumberFormat, NumberFormat]) -> Product:
+    """Return the product that a `lax.DotAlgorithm`, a preset, or the name of one asks for."""
     if isinstance(algorithm, lax.DotAlgorithm):
         lhs, rhs, accumulator = map(NumberFormat.of, algorithm[:3])
         passes = algorithm.num_primitive_operations
@@ -111,7 +114,7 @@ def _of_algorithm(algorithm: Any, own: tuple[NumberFormat, NumberFormat]) -> Pro
 
 
 def summed_axes(op: Op) -> tuple[int, Sequence[int]]:
-    """An operand in which each sum runs along whole axes, and those axes."""
+    """Return the number of an operand in which each sum runs along whole axes, and those axes."""
     if op.name == "conv_general_dilated":
         return 1, op.params["dimension_numbers"].rhs_spec[1:]
     if op.name == "dot_general":
@@ -120,19 +123,22 @@ def summed_axes(op: Op) -> tuple[int, Sequence[int]]:
 
 
 def terms_of(op: Op) -> int:
-    """How many terms each of a product's sums has, at most."""
+    """Return the largest number of terms in one of a product's sums."""
     which, axes = summed_axes(op)
     return math.prod(op.inputs[which].shape[axis] for axis in axes)
 
 
 def multiplier(op: Op, others: Sequence[Any]) -> Multiply:
-    """`others` are the operands after the two factors, such as the sizes of ragged groups."""
+    """Return an operation as a function of its two factors.
+
+    `others` are its further operands, such as the sizes of ragged groups.
+    """
     real = dataclasses.replace(op, params={**op.params, "preferred_element_type": np.dtype(np.float32)})
     return lambda a, b: at_highest_precision(real, [a, b, *others], TO_FLOAT32)[0]
 
 
-def by_parts(multiply: Multiply, a: Any, b: Any) -> Any:
-    """A product of real or complex operands, from products of float32 ones."""
+def multiply_by_parts(multiply: Multiply, a: Any, b: Any) -> Any:
+    """Multiply real or complex operands, using only products of float32 ones."""
     if not (jnp.iscomplexobj(a) or jnp.iscomplexobj(b)):
         return multiply(a.astype(np.float32), b.astype(np.float32))
     (p, q), (r, s) = ((jnp.real(x).astype(np.float32), jnp.imag(x).astype(np.float32)) for x in (a, b))
@@ -140,7 +146,7 @@ def by_parts(multiply: Multiply, a: Any, b: Any) -> Any:
 
 
 def simulated_product(op: Op, product: Product, operands: Sequence[Any]) -> Any:
-    """The operation's result as the device gives it, in float32 or complex64."""
+    """Return the operation's result as the device gives it, in float32 or complex64."""
     multiply = multiplier(op, operands[2:])
 
     def one_pass(a: Any, b: Any) -> Any:
@@ -160,22 +166,22 @@ def simulated_product(op: Op, product: Product, operands: Sequence[Any]) -> Any:
         total = functools.reduce(lax.add, (one_pass(lhs[i], rhs[j]) for i, j in reversed(pairs)))
         # An infinite operand leaves NaN in its later parts.
         total = jnp.where(jnp.isnan(total), one_pass(lhs[0], rhs[0]), total) if len(pairs) > 1 else total
-        return _rounded(total, product.accumulator)
+        return _round_to(total, product.accumulator)
 
-    return by_parts(all_passes, *operands[:2])
+    return multiply_by_parts(all_passes, *operands[:2])
 
 
 def _split(value: Any, to: NumberFormat, product: Product) -> list[Any]:
     if not product.unit:
         return [value]
-    parts = [_rounded(value, to)]
+    parts = [_round_to(value, to)]
     while len(parts) < product.parts:
         value = value - parts[-1]
-        parts.append(_rounded(value, to))
+        parts.append(_round_to(value, to))
     return parts
 
 
-def _rounded(value: Any, to: NumberFormat) -> Any:
+def _round_to(value: Any, to: NumberFormat) -> Any:
     if to.bits >= _SINGLE.bits:
         return value
     if to.tiny == _SINGLE.tiny:
@@ -189,8 +195,8 @@ def _matmul_in_blocks(a: Any, b: Any, like: Any, dimension_numbers: Any, product
     assert product.block is not None
     size = product.block.terms
 
-    def in_blocks(x: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
-        """As [blocks, terms, batch, rows]. A short last block is filled with zeros, which add nothing."""
+    def split_into_blocks(x: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
+        """Reshape to [blocks, terms, batch, rows]. A short last block is filled with zeros."""
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
         groups = summed, batch, free
         x = x.transpose(*summed, *batch, *free).reshape([math.prod(x.shape[i] for i in g) for g in groups])
@@ -198,24 +204,27 @@ def _matmul_in_blocks(a: Any, b: Any, like: Any, dimension_numbers: Any, product
         return x.reshape(-1, min(size, len(x)), *x.shape[1:])
 
     summed, batch = dimension_numbers
-    lhs, rhs = in_blocks(a, summed[0], batch[0])[..., None], in_blocks(b, summed[1], batch[1])[..., None, :]
+    lhs, rhs = (
+        split_into_blocks(a, summed[0], batch[0])[..., None],
+        split_into_blocks(b, summed[1], batch[1])[..., None, :],
+    )
     start = jnp.zeros_like(like).reshape(*lhs.shape[2:4], -1)
     total = lax.scan(lambda total, xs: (block_sum(*xs, total, product), None), start, (lhs, rhs))[0]
     return total.reshape(like.shape)
 
 
 def block_sum(a: Any, b: Any, total: Any, product: Product) -> Any:
-    """`total` plus the products of `a` and `b` along their first axis, as one step of a tensor core gives it.
+    """Add the products of `a` and `b` along their first axis to `total`, as one step of a tensor core does.
 
     All are float32, which holds each product exactly. A product's exponent is the sum of its factors', and
     is not normalised.
     """
     assert product.block is not None
     lhs, rhs = (
-        jnp.where(x == 0, 0, jnp.maximum(_with_bits(jnp.abs(x), 0), np.float32(own.tiny)))
+        jnp.where(x == 0, 0, jnp.maximum(_truncate(jnp.abs(x), 0), np.float32(own.tiny)))
         for x, own in zip((a, b), product.formats, strict=True)
     )
-    largest = jnp.maximum((lhs * rhs).max(0), _with_bits(jnp.abs(total), 0))
+    largest = jnp.maximum((lhs * rhs).max(0), _truncate(jnp.abs(total), 0))
     step = jnp.maximum(largest * np.float32(2.0**-product.block.bits), np.float32(_SINGLE.tiny))
     counts, carried = jnp.trunc(a * b / step), jnp.trunc(total / step)
     upper, upper_carried = (jnp.floor(x / _HALVES) * _HALVES for x in (counts, carried))
@@ -224,16 +233,16 @@ def block_sum(a: Any, b: Any, total: Any, product: Product) -> Any:
     nearest = high + low
     went_up = ((high - nearest) + low) * nearest < 0
     towards_zero = (nearest.view(np.uint32) - went_up.astype(np.uint32)).view(np.float32)
-    return _with_bits(towards_zero, product.block.sum_bits) * step
+    return _truncate(towards_zero, product.block.sum_bits) * step
 
 
-def _with_bits(value: Any, bits: int) -> Any:
-    """A float32 truncated to so many fraction bits."""
+def _truncate(value: Any, bits: int) -> Any:
+    """Truncate a float32 to so many fraction bits."""
     return (value.view(np.uint32) & np.uint32(2**32 - 2 ** (_SINGLE.bits - bits))).view(np.float32)
 
 
 def mean_truncation(op: Op, product: Product, multiply: Multiply, a: Any, b: Any) -> Any:
-    """What truncation adds to each sum on average, from two more products.
+    """Estimate what truncation adds to each sum on average, from two more products.
 
     Each block takes half a last digit off the running sum, and each term loses half a step of the alignment.
     Both are in proportion to the running sum, whose mean is the product with each term weighted by the share
@@ -241,7 +250,7 @@ def mean_truncation(op: Op, product: Product, multiply: Multiply, a: Any, b: Any
     """
     assert product.block is not None
     block, terms, (which, axes), factors = product.block, terms_of(op), summed_axes(op), [a, b]
-    factors[which] = factors[which] * along(factors[which], axes, 1 - np.arange(terms) / terms)
+    factors[which] = factors[which] * broadcast_along(factors[which], axes, 1 - np.arange(terms) / terms)
     running, surplus = multiply(*factors), multiply(jnp.sign(a), jnp.sign(b))
     of_blocks = math.ceil(terms / block.terms) * max(2.0**-block.sum_bits - 2.0**-block.bits, 0) / 2
     step = jnp.abs(running) * np.float32(POWER_BELOW * 2.0**-block.bits)
@@ -252,8 +261,8 @@ def mean_truncation(op: Op, product: Product, multiply: Multiply, a: Any, b: Any
     return -running * np.float32(POWER_BELOW * of_blocks) - surplus * of_term
 
 
-def along(like: Any, axes: Sequence[int], values: np.ndarray) -> np.ndarray:
-    """A value for each term of a sum, in a shape that broadcasts against the operand."""
+def broadcast_along(like: Any, axes: Sequence[int], values: np.ndarray) -> np.ndarray:
+    """Reshape one value for each term of a sum so that it broadcasts against the operand `like`."""
     shape = [size if axis in axes else 1 for axis, size in enumerate(like.shape)]
     ordered = values.reshape([like.shape[axis] for axis in axes]).transpose(np.argsort(axes))
     return ordered.reshape(shape).astype(np.float32)

@@ -60,7 +60,7 @@ def estimate(sampler: Sampler) -> tuple[Noise, Values]:
         moves = {cause: move for cause, found in reaches.items() if (move := found[i]) is not None}
         leaf = _leaf_noise(spread, spread.clean.dtype if is_widened else var.dtype, moves)
         # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.
-        is_narrow = path in program.computed and FLOAT32 < roundoff <= model.coarsest
+        is_narrow = path in program.computed_paths and FLOAT32 < roundoff <= model.coarsest
         leaves[path] = dataclasses.replace(leaf, is_coarse=spread.coarse or is_narrow or var in behind_coarse)
     for path in _vanishing(program, {p: spreads[p] for p in leaves if leaves[p].standing == "swamped"}):
         leaves[path] = dataclasses.replace(leaves[path], standing="vanishing")

@@ -14,10 +14,10 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..engine.arithmetic import Arithmetic, wide
 from ..engine.compiled import CompiledRun
-from ..engine.costs import costs_of, most_steps, widens_much
+from ..engine.costs import costs_of, is_too_large_to_widen, max_steps
 from ..engine.host import default_device, host_for
 from ..engine.rules.table import rule_of
-from ..engine.stepwise import Sighting, TooManySteps, run_stepwise
+from ..engine.stepwise import SeenValue, TooManySteps, run_stepwise
 from ..programs.dataflow import downstream
 from ..programs.program import Op, Program
 from ..programs.trace import first_line
@@ -84,7 +84,7 @@ def cancellations(program: Program, bits: int, on_step: Callable[[], None] = lam
     terms: dict[Op, float] = collections.defaultdict(float)
     results: dict[Op, float] = collections.defaultdict(float)
 
-    def size(seen: Sighting) -> float:
+    def size(seen: SeenValue) -> float:
         on_step()
         own = rms(seen.value) if is_inexact(seen.var.dtype) and not (seen.op and seen.op.bodies) else np.inf
         if seen.op and rule_of(seen.op).neutral == 0 and np.isfinite(min(own, *seen.parents)):
@@ -92,7 +92,7 @@ def cancellations(program: Program, bits: int, on_step: Callable[[], None] = lam
             results[seen.op] += own
         return own
 
-    run_stepwise(program, wide(bits), watch=size, with_kernels=True)
+    run_stepwise(program, wide(bits), watch=size, use_numpy=True)
     return {op: terms[op] / result for op, result in results.items() if 0 < result < np.inf > terms[op]}
 
 
@@ -102,8 +102,8 @@ def _stays_on_tpu(program: Program) -> bool:
 
 def _cheapest_run(program: Program, arithmetic: Arithmetic) -> list[Any]:
     costs = costs_of(program.block)
-    if costs.with_kernels < costs.compiled or widens_much(program.block, arithmetic):
+    if costs.with_numpy < costs.compiled or is_too_large_to_widen(program.block, arithmetic):
         with contextlib.suppress(TooManySteps):
-            most = most_steps(program.block, is_noisy=False)
-            return [x.value for x in run_stepwise(program, arithmetic, with_kernels=True, most_steps=most)]
+            most = max_steps(program.block, is_noisy=False)
+            return [x.value for x in run_stepwise(program, arithmetic, use_numpy=True, max_steps=most)]
     return CompiledRun(program, arithmetic)()

@@ -10,10 +10,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..comparison.trees import Path
+from . import moves
 from .source import Source
 
-# What `jnp.asarray` and its like do to a NumPy array.
-_COPYING = ("convert_element_type", "copy", "device_put", "stage")
+# A while loop's trips are not known before it runs, so estimates of its cost guess this many.
+_LIKELY_TRIPS = 30
 
 
 class Primitive(Protocol):
@@ -24,7 +25,7 @@ class Primitive(Protocol):
     def __call__(self, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]: ...
 
     def context(self) -> AbstractContextManager[Any]:
-        """The settings under which the operation was traced, such as its mesh."""
+        """Return the settings under which the operation was traced, such as its mesh."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,12 +83,12 @@ class Op:
 
     @functools.cached_property
     def reads(self) -> list[Var]:
-        """The inputs, and what the bodies read from outside."""
+        """Return the inputs, and the variables that the bodies read from outside."""
         return [*self.inputs, *(var for body in self.bodies for var in body.free)]
 
     @functools.cached_property
     def stack(self) -> list[Source]:
-        """The user's lines that led here, innermost first."""
+        """Return the user's lines that led here, innermost first."""
         return list(self.origin.stack) if self.origin else self.find_stack()
 
     @property
@@ -96,12 +97,19 @@ class Op:
 
     @property
     def is_backward(self) -> bool:
-        """Whether the operation belongs to a backward pass."""
+        """Return whether the operation belongs to a backward pass."""
         return self.origin.is_backward if self.origin else "transpose(" in self.scope
+
+    @property
+    def likely_trips(self) -> int:
+        """Return how often the bodies run. For a while loop this is a guess."""
+        if self.name == "scan":
+            return int(self.params["length"])
+        return _LIKELY_TRIPS if self.name == "while" else 1
 
     @functools.cached_property
     def signature(self) -> Hashable:
-        """Equal for operations that do the same to operands of the same types."""
+        """Return a key that is equal for operations that do the same to operands of the same types."""
         types = tuple(var.type for var in self.inputs)
         try:
             return self.name, self.primitive, frozenset(self.params.items()), types
@@ -119,14 +127,14 @@ class Block:
 
     @functools.cached_property
     def free(self) -> list[Var]:
-        """The variables that this block reads from the blocks around it."""
+        """Return the variables that this block reads from the blocks around it."""
         own = {*self.inputs, *(var for op in self.ops for var in op.outputs)}
         read = dict.fromkeys([*(var for op in self.ops for var in op.reads), *self.outputs])
         return [var for var in read if var not in own and var.literal is None]
 
     @functools.cached_property
     def last_reads(self) -> dict[Op, list[Var]]:
-        """For each operation, the block's own results that nothing needs after it."""
+        """Return, for each operation, the block's own results that nothing needs after it."""
         last = {var: op for op in self.ops for var in op.outputs}
         last |= {var: op for op in self.ops for var in op.reads if var in last}
         done: dict[Op, list[Var]] = {op: [] for op in self.ops}
@@ -136,10 +144,10 @@ class Block:
 
     @functools.cached_property
     def signature(self) -> Hashable:
-        """Equal for blocks that compute the same function, so that one compilation can serve both."""
+        """Return a key that is equal for blocks that compute one function, so that they compile once."""
         numbers: dict[Var, int] = {}
 
-        def variables(some: list[Var]) -> Hashable:
+        def describe(some: list[Var]) -> Hashable:
             return tuple(
                 (var.type, numbers.setdefault(var, len(numbers)))
                 if var.literal is None or var in numbers
@@ -147,25 +155,25 @@ class Block:
                 for var in some
             )
 
-        def whole(block: Block) -> Hashable:
+        def signature_of(block: Block) -> Hashable:
             numbers.update({var: len(numbers) + i for i, var in enumerate(block.inputs)})
-            inputs = variables(block.inputs)
+            inputs = describe(block.inputs)
             ops = tuple(
                 (
                     op.signature,
                     op.carried,
-                    variables(op.inputs),
-                    *map(whole, op.bodies),
-                    variables(op.outputs),
+                    describe(op.inputs),
+                    *map(signature_of, op.bodies),
+                    describe(op.outputs),
                 )
                 for op in block.ops
             )
-            return inputs, ops, variables(block.outputs)
+            return inputs, ops, describe(block.outputs)
 
-        return whole(self)
+        return signature_of(self)
 
     def walk(self) -> Iterator[Op]:
-        """Every operation in program order, those inside control flow too."""
+        """Yield every operation in program order, those inside control flow too."""
         for op in self.ops:
             yield op
             for body in op.bodies:
@@ -191,16 +199,19 @@ class Program:
     replaced_kernels: tuple[str, ...] = ()
 
     @functools.cached_property
-    def computed(self) -> set[Path]:
-        """The outputs that are more than a copy of a constant, which was computed before the trace."""
+    def computed_paths(self) -> set[Path]:
+        """Return the paths of the outputs that the program computes.
+
+        Any other output is only a copy of a constant, which was computed before the trace.
+        """
         copies = set(self.block.inputs[self.arguments :])
         for op in self.block.ops:
-            if op.name in _COPYING and copies.issuperset(op.inputs):
+            if op.name in moves.COPIES | moves.CASTS and copies.issuperset(op.inputs):
                 copies.update(op.outputs)
         outputs = zip(self.names, self.block.outputs, strict=True)
         return {path for path, var in outputs if var not in copies and var.literal is None}
 
     @functools.cached_property
     def unrolled(self) -> "Program":
-        """The same program with every call of a jitted function in its own place, as the user wrote it."""
+        """Return the program with every call of a jitted function in its own place, as the user wrote it."""
         return self.unroll() if self.unroll else self

@@ -259,7 +259,7 @@ def _computed_numbers(program: Program) -> set[Number]:
     if not outputs:
         return set()
     scalars = dataclasses.replace(program, block=Block([*inputs], ops, outputs), inputs=[*inputs.values()])
-    sizes = (abs(x.value.item()) for x in run_stepwise(scalars, wide(32), with_kernels=True))
+    sizes = (abs(x.value.item()) for x in run_stepwise(scalars, wide(32), use_numpy=True))
     return {Number(size, "float32") for size in sizes if 0 < size < math.inf}
 
 

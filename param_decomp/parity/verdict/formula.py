@@ -114,7 +114,7 @@ class _Question:
         for path, leaf in leaves.items():
             if path in obstacles:
                 self.answers.caveats.append(_no_wide_run(obstacles[path], self.bits))
-            elif path in candidate.computed or (path[0] == "args" and path not in candidate.names):
+            elif path in candidate.computed_paths or (path[0] == "args" and path not in candidate.names):
                 answerable[path] = leaf
             elif self.bits == 32 and leaf.noise.noisy:
                 outside.append(leaf.name)

@@ -12,7 +12,7 @@ from ..comparison.host import blocks
 from ..engine.arithmetic import wide
 from ..engine.rules.rule import ROUNDING
 from ..engine.rules.widths import HALF, unit_roundoff
-from ..engine.stepwise import Sighting, run_stepwise
+from ..engine.stepwise import SeenValue, run_stepwise
 from ..noise.samples import place_of
 from ..programs.program import Program, Var
 from .standard import TableSummary
@@ -123,7 +123,7 @@ def unrounded_tables(tables: Tables, other: Program) -> dict[int, np.ndarray]:
     """Find the values of the other program that these tables are roundings of, by each table's `id`."""
     found: dict[int, tuple[float, np.ndarray]] = {}
 
-    def look(seen: Sighting) -> None:
+    def look(seen: SeenValue) -> None:
         for var, table in tables:
             if seen.value.size != var.size or seen.value.dtype != np.float32:
                 continue
@@ -136,5 +136,5 @@ def unrounded_tables(tables: Tables, other: Program) -> dict[int, np.ndarray]:
                     found[id(table)] = float(off.sum()), value
 
     if tables:
-        run_stepwise(other, wide(32), watch=look, with_kernels=True)
+        run_stepwise(other, wide(32), watch=look, use_numpy=True)
     return {key: value for key, (_, value) in found.items()}

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from ...programs.program import Op
-from ..lanes import Dial, Mode, before, clean, shaken
-from .widths import FLOAT32, Widen, retyped
+from ..lanes import Mode, lane_zero, previous_lane
+from ..namespaces import JAX, ArrayNamespace
+from .widths import FLOAT32, Widen, with_wider_dtypes
 
 # The relative error of rounding to nearest has a standard deviation of 0.43 unit roundoffs, averaged
 # over significands that follow Benford's law.
@@ -29,7 +29,7 @@ class Kind(enum.Enum):
 
 
 Method = Callable[["Step"], Sequence[Any]]
-"""Gives an operation's results in one lane of a noisy run."""
+"""A function that returns an operation's results with their noise."""
 Example = Callable[[Any, Any], Any]
 """A JAX function of two square matrices."""
 Interval = tuple[float, float]
@@ -50,7 +50,7 @@ class Rule:
     domain: Interval | None = None
     bounds: Interval | None = None
     # How it is computed on operands that are held in a wider dtype than it was traced for.
-    widen: Widen = retyped
+    widen: Widen = with_wider_dtypes
     # Gives a plain JAX function that it equals. That function is then traced in its place.
     definition: Callable[[Op], Callable[..., Any] | None] | None = None
     # Whether a device runs it on its matrix unit, which may round the operands and adds in float32.
@@ -83,9 +83,9 @@ class OpFacts(NamedTuple):
     is_gate: bool  # And that something is never a constant, as with the sigmoid in x * sigmoid(x).
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Step:
-    """One operation in one lane of a noisy run.
+    """One operation of a noisy run, as its method sees it: one lane in JAX, and all lanes in NumPy.
 
     A float that is narrower than float32 is held as float32, and only its noise is coarse. `unit` is the
     unit roundoff of that noise, and `compute` gives the operation's results for any such operands.
@@ -97,24 +97,25 @@ class Step:
     unit: float
     operands: list[Any]
     compute: Callable[[Sequence[Any]], list[Any]]
-    dial: Dial
+    controls: Any  # The source of random errors: `OpControls` in JAX, and `NumpyNoise` in NumPy.
+    xp: ArrayNamespace
 
     @property
-    def held_unit(self) -> float:
-        """The unit roundoff of the dtype that the values are held in, which is also that of accumulators."""
+    def storage_unit(self) -> float:
+        """Return the unit roundoff of the dtype that values and accumulators are held in."""
         return min(self.unit, FLOAT32)
 
     @property
     def may_be_whole(self) -> bool:
-        """Whether the operands could all be whole numbers."""
+        """Return whether the operands could all be whole numbers."""
         return all(operand.may_be_whole for operand in self.facts.operands)
 
     @functools.cached_property
     def result(self) -> Any:
-        """The first result, without this operation's noise."""
+        """Compute the first result, without this operation's noise."""
         return self.compute(self.operands)[0]
 
-    def shake(
+    def perturb(
         self,
         value: Any,
         roundoffs: Any = ROUNDING,
@@ -124,23 +125,24 @@ class Step:
         axes: Sequence[int] = (),
         stream: int = 0,
     ) -> Any:
-        """`value` plus noise, whose standard deviation is so many unit roundoffs of `size` or of itself.
+        """Add noise whose standard deviation is so many unit roundoffs of `size`, or of `value` itself.
 
-        Equal elements get equal noise, unless they lie apart along one of `axes`. Two calls on one value
-        get independent noise if their `stream` differs.
+        In JAX, equal elements get equal noise unless they lie apart along one of `axes`, and two calls on one
+        value get independent noise only if their `stream` differs.
         """
-        unit = unit or self.unit
-        gain = self.dial.coarse_gain if unit > FLOAT32 else self.dial.fine_gain
-        salt = self.dial.salt + np.array(stream * 0x3C6EF372 % 2**32, np.uint32)  # Twice the golden ratio.
-        return shaken(value, size, roundoffs * np.float32(unit), gain, self.dial.seed, salt, tuple(axes))
+        return self.controls.perturb(value, size, roundoffs, unit or self.unit, axes, stream)
+
+    def with_operands(self, operands: list[Any]) -> "Step":
+        """Return the same step on other operands."""
+        return Step(self.op, self.rule, self.facts, self.unit, operands, self.compute, self.controls, self.xp)
 
     def decide(self, own: Any) -> Any:
-        """The outcome of a decision that this lane, left to itself, would make as `own`."""
-        original, leaders = clean(own), before(own)
-        followed = jnp.where((self.dial.mode == Mode.FOLLOW) & (leaders != original), leaders, own)
-        return jnp.where(self.dial.mode == Mode.REPLAY, original, followed)
+        """Return the outcome of a decision that this lane, left to itself, would make as `own`."""
+        original, leaders = lane_zero(own), previous_lane(own)
+        followed = jnp.where((self.controls.mode == Mode.FOLLOW) & (leaders != original), leaders, own)
+        return jnp.where(self.controls.mode == Mode.REPLAY, original, followed)
 
 
-def is_whole(*values: Any) -> Any:
-    """Where all the values are whole numbers."""
-    return functools.reduce(jnp.logical_and, (value == jnp.floor(value) for value in values))
+def is_whole(*values: Any, xp: ArrayNamespace = JAX) -> Any:
+    """Return where all the values are whole numbers."""
+    return functools.reduce(xp.logical_and, [value == xp.floor(value) for value in values])
