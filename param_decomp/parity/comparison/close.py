@@ -17,7 +17,7 @@ from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude, record
 from ..reports.report import LeafReport, Report
 from .findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_element
-from .host import BLOCK, Unreadable, blocks, to_host, widened
+from .host import BLOCK, Unreadable, blocks, flat_float64, to_host
 from .pairs import Pair, container_faults, dtype_name, ignored_attributes, pairs
 from .renamed import match_by_value
 from .tolerances import Tolerance, is_inexact, require_tolerance, tolerance_for
@@ -123,7 +123,7 @@ def _is_blank(value: Any) -> bool:
         return host.size > 1 and host.dtype.kind in "biu" and not host.any()
     if 0 < abs(complex(host.flat[0]).real) < math.inf:
         return False
-    pieces = (widened(host[index]) for _, index in blocks(host.shape))
+    pieces = (flat_float64(host[index]) for _, index in blocks(host.shape))
     has_numbers = any((np.isfinite(piece) & (piece != 0)).any() for piece in pieces)
     return not has_numbers and not np.isnan(host).all()  # NaN alone has a note of its own.
 
@@ -177,7 +177,9 @@ def judge_fixed(
         actual = np.concatenate([pair.actual for pair in batch], axis=None)
         expected = np.concatenate([pair.expected for pair in batch], axis=None)
         used = np.maximum.reduceat(shares(actual, expected, tolerance, allow_nan), starts).tolist()
-        peaks = np.fmax.reduceat(np.fmax(np.abs(widened(actual)), np.abs(widened(expected))), starts).tolist()
+        peaks = np.fmax.reduceat(
+            np.fmax(np.abs(flat_float64(actual)), np.abs(flat_float64(expected))), starts
+        ).tolist()
         name = dtype_name(dtype)
         for pair, share, peak in zip(batch, used, peaks, strict=True):
             if not share <= 1:
@@ -216,7 +218,7 @@ def judge_pair(pair: Pair, tolerance: Tolerance, allow_nan: bool) -> LeafReport:
         return report
     limit = "0"
     if is_inexact(expected.dtype):
-        value = widened(np.asarray(expected[np.unravel_index(worst.at, expected.shape)]))[0]
+        value = flat_float64(np.asarray(expected[np.unravel_index(worst.at, expected.shape)]))[0]
         rtol, atol = tolerance
         limit = f"{atol + rtol * float(abs(value)):.3g} (rtol {rtol:g}, atol {atol:g})"
     if expected.size <= MOST_ELEMENTS:
@@ -234,7 +236,7 @@ def _is_faint(pair: Pair, atol: float) -> bool:
     peak = 0.0
     for _, index in blocks(pair.expected.shape):
         for side in (pair.actual, pair.expected):
-            peak = max(peak, float(np.fmax.reduce(np.abs(widened(side[index])), initial=0.0)))
+            peak = max(peak, float(np.fmax.reduce(np.abs(flat_float64(side[index])), initial=0.0)))
             if peak > atol:
                 return False
     return peak > 0
@@ -280,7 +282,7 @@ def shares(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow
     """Each element's share of its limit, flat: 0 where equal, infinite where no tolerance could do."""
     if not is_inexact(expected.dtype):
         return np.where(np.reshape(actual != expected, -1), np.inf, 0.0)
-    a, e = widened(actual), widened(expected)
+    a, e = flat_float64(actual), flat_float64(expected)
     with np.errstate(all="ignore"):
         return shares_of(a, e, tolerance.atol + tolerance.rtol * np.abs(e), allow_nan)
 

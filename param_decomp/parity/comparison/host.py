@@ -127,7 +127,7 @@ def blocks(shape: tuple[int, ...], size: int = BLOCK) -> Iterator[tuple[int, tup
             yield (row * length + start) * inner, (*outer, slice(start, start + step))
 
 
-def widened(piece: np.ndarray) -> np.ndarray:
+def flat_float64(piece: np.ndarray) -> np.ndarray:
     """Return a flat copy in float64 or complex128, which hold every narrower float exactly."""
     if is_long(piece.dtype):
         return piece.reshape(-1).copy()
@@ -137,7 +137,7 @@ def widened(piece: np.ndarray) -> np.ndarray:
 
 def rms(values: np.ndarray) -> float:
     """Compute the root mean square of the finite values, at any scale."""
-    sizes = np.abs(widened(values))
+    sizes = np.abs(flat_float64(values))
     sizes = sizes[np.isfinite(sizes)]
     peak = float(sizes.max(initial=0))
     return peak and peak * math.sqrt(np.mean(np.square(sizes / peak)))
@@ -146,4 +146,4 @@ def rms(values: np.ndarray) -> float:
 def rms_distance(one: np.ndarray, other: np.ndarray) -> float:
     """Compute the root mean square of the finite differences between two arrays."""
     with np.errstate(all="ignore"):
-        return rms(widened(one) - widened(other))
+        return rms(flat_float64(one) - flat_float64(other))

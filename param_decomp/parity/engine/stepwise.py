@@ -26,7 +26,7 @@ from .interpreter import Interpreter, branch_for_platform, engine_settings
 from .noise_model import OpNoise
 from .numpy_noise import NumpyNoise, with_noise
 from .numpy_ops import KEEP_DTYPE, numpy_op_for
-from .rules.widths import HALF, TO_FLOAT32
+from .rules.widths import TO_FLOAT32
 
 # A transformer and its gradients have about 300 kinds of operation, and each takes some 100 kB compiled.
 _KEPT_OPERATIONS = 2048
@@ -96,8 +96,7 @@ def run_stepwise(
             strict=True,
         )
         given = [
-            runner.show(None, var, _to_numpy(x, arithmetic.input_dtype(var))[None], [])
-            for x, var in inputs
+            runner.show(None, var, _to_numpy(x, arithmetic.input_dtype(var))[None], []) for x, var in inputs
         ]
         outputs = Interpreter(runner).run(program.block, given)
         return [output._replace(lanes=arithmetic.widen(output.lanes)) for output in outputs]

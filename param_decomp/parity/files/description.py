@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..comparison import where
-from ..comparison.host import blocks, widened
+from ..comparison.host import blocks, flat_float64
 from ..comparison.tolerances import is_inexact
 from ..reports.report import Report
 from .entries import PinEntry, dtype_and_shape, raw_array
@@ -88,7 +88,7 @@ def _values(array: np.ndarray) -> str:
         return tag
     low, high, special = np.inf, -np.inf, 0
     for _, index in blocks(array.shape):
-        piece = widened(array[index])
+        piece = flat_float64(array[index])
         finite = piece[np.isfinite(piece)]
         special += piece.size - finite.size
         with np.errstate(over="ignore"):

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from ..comparison.close import compare_leaves
-from ..comparison.host import blocks, widened
+from ..comparison.host import blocks, flat_float64
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaf, Path
 from ..noise.levels import LeafNoise, Noise
@@ -150,7 +150,7 @@ def _judge_norm(entry: PinEntry, size: int, relative: float, limit: float) -> Le
 
 def _typical_size(array: np.ndarray) -> float:
     """The median of the magnitudes that are not zero. A mean would let one huge entry excuse the rest."""
-    sizes = np.abs(widened(array.flat[:: max(1, array.size // _SAMPLE)]))
+    sizes = np.abs(flat_float64(array.flat[:: max(1, array.size // _SAMPLE)]))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     return float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
 
@@ -158,7 +158,7 @@ def _typical_size(array: np.ndarray) -> float:
 def _relative_distance(new: np.ndarray, stored: np.ndarray) -> float:
     distance = norm = 0.0
     for _, index in blocks(stored.shape):
-        a, b = widened(new[index]), widened(stored[index])
+        a, b = flat_float64(new[index]), flat_float64(stored[index])
         finite = np.isfinite(b)
         # hypot neither overflows nor underflows where a sum of squares would.
         distance = math.hypot(distance, np.hypot.reduce(np.abs(a[finite] - b[finite]), initial=0))

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from ..comparison.host import widened
+from ..comparison.host import flat_float64
 from ..comparison.tolerances import is_inexact
 
 # The distance between two sets of this many random projections is within a factor of 0.3 to 1.9 of the
@@ -73,7 +73,7 @@ def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the values as real float64, in pieces that are whole rows but for the last."""
     flat, step = array.reshape(-1), _ROW * _ROWS_AT_ONCE
     for start in range(0, flat.size, step):
-        piece = widened(flat[start : start + step])
+        piece = flat_float64(flat[start : start + step])
         with np.errstate(over="ignore"):
             yield piece.astype(np.complex128 if piece.dtype.kind == "c" else np.float64).view(np.float64)
 

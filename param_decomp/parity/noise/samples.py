@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..accelerators import Accelerator
-from ..comparison.host import BLOCK, Keys, blocks, to_host, widened
+from ..comparison.host import BLOCK, Keys, blocks, flat_float64, to_host
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..engine.arithmetic import Arithmetic
@@ -193,7 +193,7 @@ def place_of(op: Op) -> str:
 def _converged(moves: list[np.ndarray], clean: np.ndarray) -> list[np.ndarray]:
     """The moves of the runs that still found the solution, without those in which noise broke the solver."""
     sizes = np.array([move.max() for move in moves])
-    near = sizes[sizes < _FAR * np.abs(widened(clean)).max()]
+    near = sizes[sizes < _FAR * np.abs(flat_float64(clean)).max()]
     limit = _BROKEN * np.quantile(near if near.size else sizes, 0.25, method="lower")
     return [move for move, size in zip(moves, sizes, strict=True) if size <= limit]
 
@@ -243,7 +243,7 @@ class _Sums:
             clean = self.clean[index]
             with np.errstate(all="ignore"):
                 moved = lanes[(slice(None), *index)] - clean
-                moved = (moved if self.is_short else widened(moved)).reshape(len(lanes), -1)
+                moved = (moved if self.is_short else flat_float64(moved)).reshape(len(lanes), -1)
                 moved = moved / self.scale if self.is_double else moved
                 squares = np.square(
                     np.abs(moved) if moved.dtype.kind == "c" else moved, dtype=self.squares.dtype

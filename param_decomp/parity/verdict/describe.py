@@ -7,7 +7,7 @@ import numpy as np
 
 from ..comparison.close import judge_pair, shares_of
 from ..comparison.findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_element
-from ..comparison.host import blocks, widened
+from ..comparison.host import blocks, flat_float64
 from ..comparison.pairs import Pair
 from ..comparison.tolerances import EXACT
 from ..engine.masks import SAMPLE
@@ -99,7 +99,9 @@ def _only_small_elements(pair: Pair, noise: LeafNoise, limit: float) -> list[Fin
     assert noise.sigma is not None
     codes = noise.sigma.codes.reshape(-1)
     usual = noise.sigma.table[int(np.median(codes[:: codes.size // SAMPLE + 1]))]
-    sides = ((widened(pair.actual[i]), widened(pair.expected[i])) for _, i in blocks(pair.expected.shape))
+    sides = (
+        (flat_float64(pair.actual[i]), flat_float64(pair.expected[i])) for _, i in blocks(pair.expected.shape)
+    )
     if not np.isfinite(usual) or any(shares_of(*two, usual, True).max() > limit / 2 for two in sides):
         return []
     return [Finding(Kind.ONLY_SMALL_ELEMENTS, error=float(limit / 2 * usual))]

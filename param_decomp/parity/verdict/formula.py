@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..comparison.host import rms, to_host, widened
+from ..comparison.host import flat_float64, rms, to_host
 from ..comparison.pairs import Pair
 from ..comparison.trees import Leaves, Path
 from ..noise.levels import LeafNoise
@@ -268,7 +268,9 @@ def _score(path: Path, leaf: LeafStandard, noise: LeafNoise, runs: Sequence[tupl
         ours, theirs = ([np.asarray(run[side][path], leaf.truth.dtype) for run in runs] for side in (0, 1))
         actual, expected = ours[0], theirs[0]
         if len(runs) > 1:
-            off = np.nan_to_num(np.abs(widened(np.stack(ours)) - widened(np.stack(theirs))), nan=np.inf)
+            off = np.nan_to_num(
+                np.abs(flat_float64(np.stack(ours)) - flat_float64(np.stack(theirs))), nan=np.inf
+            )
             best = off.reshape(len(runs), *actual.shape).argmin(0)
             actual, expected = np.asarray(np.choose(best, ours)), np.asarray(np.choose(best, theirs))
     pair = Pair(path, leaf.name, actual, expected)
@@ -280,5 +282,5 @@ def _is_no_flip(path: Path, noise: LeafNoise, runs: Sequence[tuple[Values, Value
     if "branch" in noise.causes or not noise.causes:
         return False
     with np.errstate(all="ignore"):
-        off = [widened(ours[path]) - widened(theirs[path]) for ours, theirs in runs]
+        off = [flat_float64(ours[path]) - flat_float64(theirs[path]) for ours, theirs in runs]
     return len(off) == 1 or rms(off[-1] - off[-2]) <= rms(off[-1]) / 2

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..comparison.close import shares_of
-from ..comparison.host import widened
+from ..comparison.host import flat_float64
 from ..comparison.pairs import Pair
 from ..engine.masks import fills
 from ..noise import limits
@@ -60,7 +60,9 @@ def score_precision(
     if (noise := leaf.noise).sigma is None:
         return None
     special = ~np.isfinite(pair.expected)
-    if shares_of(widened(pair.actual[special]), widened(pair.expected[special]), np.ones(1), allow_nan).any():
+    if shares_of(
+        flat_float64(pair.actual[special]), flat_float64(pair.expected[special]), np.ones(1), allow_nan
+    ).any():
         return None
     rows = _sum_rows(pair, [*other_truths, *([] if leaf.wide is None else [leaf.wide])], noise, allow_nan)
     room = room_for(noise) * (FLOAT32_PRECISION_ROOM if leaf.wide is None else 1.0)
@@ -103,13 +105,13 @@ def _sum_rows(pair: Pair, truths: Sequence[np.ndarray], noise: LeafNoise, allow_
         part = slice(start, start + step)
         # An element that equals the reference's is right even far from the truth, as where both overflow.
         errors = np.min(
-            [shares_of(widened(actual[part]), widened(x[part]), unit, allow_nan) for x in targets],
+            [shares_of(flat_float64(actual[part]), flat_float64(x[part]), unit, allow_nan) for x in targets],
             0,
         )
         # Sigma is that of a difference between two programs, so half its square is the reference's own.
         variances = np.square(noise.sigma.table[codes[part]] / unit) / 2
         # A mask's fill has a last digit far above the data's noise, and must not lend that to its row.
-        left_out = np.isinf(variances) | fills(np.abs(widened(targets[0][part])))
+        left_out = np.isinf(variances) | fills(np.abs(flat_float64(targets[0][part])))
         errors[left_out & (errors <= np.sqrt(variances) * limits.LEAST_RMS_LIMIT) & np.isfinite(errors)] = 0
         # Zeros that are exact on both sides, as under `where=`, must not dilute the rest either.
         variances[left_out | ((errors == 0) & (actual[part] == 0))] = 0

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from ..comparison.host import widened
+from ..comparison.host import flat_float64
 from ..comparison.trees import Path
 from ..engine.noise_model import NoiseModel
 from ..engine.rules import rule
@@ -186,7 +186,8 @@ class OpenSites:
             for path, variance in variances.items():
                 with np.errstate(all="ignore"):
                     moves = [
-                        widened(new[path]) - widened(old[path]) for new, old in zip(drawn, start, strict=True)
+                        flat_float64(new[path]) - flat_float64(old[path])
+                        for new, old in zip(drawn, start, strict=True)
                     ]
                     variance += (
                         np.square(np.nan_to_num(np.abs(moves[0] - moves[1]), posinf=0.0)) / _TABLE_SAMPLES
@@ -235,7 +236,7 @@ def sigmas_between(actual: Values, expected: Values, noise: Mapping[Path, LeafNo
     for path, leaf in noise.items():
         if leaf.sigma is not None and path in actual and path in expected:
             sample = slice(None, None, (leaf.sigma.codes.size // _FITTED_ELEMENTS) | 1)
-            ours, theirs = (widened(side[path].reshape(-1)[sample]) for side in (actual, expected))
+            ours, theirs = (flat_float64(side[path].reshape(-1)[sample]) for side in (actual, expected))
             with np.errstate(all="ignore"):
                 sigma = leaf.sigma.table[leaf.sigma.codes.reshape(-1)[sample]]
                 parts.append(((ours - theirs) / sigma).view(float))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..comparison.close import shares_of
-from ..comparison.host import blocks, widened
+from ..comparison.host import blocks, flat_float64
 from ..comparison.pairs import Pair
 from ..noise import limits
 from ..noise.levels import LeafNoise
@@ -70,7 +70,10 @@ def sigmas_off(pair: Pair, index: Any, noise: LeafNoise, allow_nan: bool) -> np.
     """Compute the errors of the elements at `index`, in sigmas and flat."""
     assert noise.sigma is not None
     return shares_of(
-        widened(pair.actual[index]), widened(pair.expected[index]), noise.sigma.flat(index), allow_nan
+        flat_float64(pair.actual[index]),
+        flat_float64(pair.expected[index]),
+        noise.sigma.flat(index),
+        allow_nan,
     )
 
 
@@ -110,7 +113,9 @@ def _is_within_reach(pair: Pair, noise: LeafNoise) -> bool:
     for _, index in blocks(pair.expected.shape):
         actual, expected = pair.actual[index], pair.expected[index]
         # Large integers that differ can be equal in float64.
-        off = np.maximum(np.abs(widened(actual) - widened(expected)), np.reshape(actual != expected, -1))
+        off = np.maximum(
+            np.abs(flat_float64(actual) - flat_float64(expected)), np.reshape(actual != expected, -1)
+        )
         if (off > REACH_MARGIN * noise.reach.flat(index)).any():
             return False
     return True
@@ -124,7 +129,7 @@ def _resembles_flips(pair: Pair, noise: LeafNoise) -> bool:
     """
     if noise.causes != ("quantiser",) or noise.reach is None:
         return False
-    actual, expected, reach = widened(pair.actual), widened(pair.expected), noise.reach.flat()
+    actual, expected, reach = flat_float64(pair.actual), flat_float64(pair.expected), noise.reach.flat()
     errors = np.abs(actual - expected)
     is_off = errors > (noise.element_limit * noise.sigma.flat() if noise.sigma else 0)
     # Zeros on both sides, as under `where=`, must not make a share look small.
