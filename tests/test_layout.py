@@ -26,7 +26,7 @@ JAX_VERSION = re.compile(
 EQUATION = re.compile(r".*\.(eqns|invars|outvars|aval|primitive\.name)")
 
 VERDICTS = ("pass", "fail", "inconclusive")
-VIEWS = tuple(f"{PACKAGE}.{name}" for name in ("reports.", "views."))
+VIEWS = PLUGIN, f"{PACKAGE}.reports.", f"{PACKAGE}.views."
 # Besides `decide`: fixed tolerances, the checks that have none, and the statuses of `parity regen`.
 MAY_NAME_A_VERDICT = (
     *VIEWS,

@@ -19,4 +19,4 @@ def test_lines_are_counted_by_outcome():
     result = CliRunner().invoke(main, "--family offset_variance --dtype float32")
     assert result.exit_code == 0, result.output
     assert "| float32 | formula bugs | 1 | 0 | 0 | 0 |" in result.output
-    assert "| float32 | precision bugs |" in result.output
+    assert "| float32 | precision bugs | 1 | 0 | 0 | 0 |" in result.output

@@ -1,15 +1,24 @@
 """Four public checkpoints, cut to two layers, against their ports."""
 
+import ast
+from pathlib import Path
+
 import pytest
 
 from benchmarks.ports.bugs import LAST, LATER, TUNED
 
+ROOT = Path(__file__).parents[2]
 # CI runs each port in one dtype.
 IN_CI = {"minilm": "bfloat16", "gpt2": "float32", "resnet": "float32", "smollm2": "bfloat16"}
 
 
-def test_there_are_forty_bugs_and_twice_ten_more():
-    assert [sum(map(len, bugs.values())) for bugs in (TUNED, LATER, LAST)] == [40, 10, 10]
+@pytest.mark.parametrize("name", IN_CI)
+def test_each_bug_edits_one_place_of_its_port_and_leaves_valid_code(name):
+    folder = ROOT / ("param_decomp/decomposition" if name == "smollm2" else "examples/ports")
+    for bug in (bug for bugs in (TUNED, LATER, LAST) for bug in bugs.get(name, ())):
+        text = (folder / bug.file).read_text()
+        assert text.count(bug.old) == 1, bug.name
+        assert ast.dump(ast.parse(text.replace(bug.old, bug.new))) != ast.dump(ast.parse(text)), bug.name
 
 
 @pytest.mark.slow

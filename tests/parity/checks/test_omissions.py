@@ -78,7 +78,7 @@ def test_a_pin_from_before_deques_were_opened_still_fits_its_generator():
     args = (collections.deque([X]),)
     stored = input_entries(args)[0], PinEntry(("args", 0), "args[0]", "opaque", "deque")
     assert structure_changes(args, stored) == []
-    assert "args[0][0]: new" in structure_changes(args, input_entries((collections.deque(),)))[0]
+    assert structure_changes(args, input_entries((collections.deque(),)))[0].path == ("args", 0, 0)
 
 
 class Store(collections.abc.MutableMapping):

@@ -289,5 +289,5 @@ class TestExplicitSharding:
 
 
 def test_a_long_double_argument_gets_the_fixed_tolerances():
-    with pytest.warns(UserWarning, match="JAX has no arrays like this"):
+    with pytest.warns(UserWarning, match="fixed tolerances were used"):
         assert parity.assert_parity(lambda x: x + x, lambda x: x * 2, X.astype(np.longdouble)).ok

@@ -22,9 +22,10 @@ from param_decomp.parity.comparison.tolerances import Options
 from param_decomp.parity.comparison.trees import flatten, is_array, rebuild
 from param_decomp.parity.errors import Damaged
 from param_decomp.parity.files import pin_format
+from param_decomp.parity.files.description import describe_pin
 from param_decomp.parity.files.entries import input_entries, output_entries
 from param_decomp.parity.files.npz import pack
-from param_decomp.parity.files.pin_format import MANIFEST, PinRecord, decode, encode
+from param_decomp.parity.files.pin_format import FORMAT, MANIFEST, PinRecord, decode, encode
 from param_decomp.parity.noise.levels import LeafNoise, Levels, Noise
 from param_decomp.parity.pins.arguments import arguments_from_file, restore_arguments
 from param_decomp.parity.programs.calls import output_leaves
@@ -149,7 +150,7 @@ def not_a_pin(_):
             lambda good: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n",
             "LFS pointer.*git lfs pull",
         ),
-        (lambda good: edited(good, lambda m: m.update(format=3)), "format 3, which is newer.*Upgrade"),
+        (lambda good: edited(good, lambda m: m.update(format=4)), "format 4, which is newer.*Upgrade"),
         (lambda good: b"<<<<<<< HEAD\n", "not a pin"),
         (not_a_pin, "no manifest, so it is not a pin"),
     ],
@@ -191,11 +192,17 @@ def test_a_manifest_that_is_wrong_under_a_right_checksum_is_refused(edit, messag
         decode(edited(encode(dataclasses.replace(record_of(X), noise=NOISE)), edit))
 
 
-def test_every_committed_pin_encodes_again_to_its_own_bytes():
+def test_every_committed_pin_is_written_again_in_the_latest_format_with_nothing_lost():
     files = [*REPOSITORY.glob("fixtures/pins/*/*.npz"), *Path(__file__).parent.glob("*.npz")]
     assert len(files) > 2
     for file in files:
-        assert encode(decode(file.read_bytes())) == file.read_bytes(), file
+        old = decode(file.read_bytes())
+        new = decode(content := encode(old))
+        assert new.format == FORMAT and encode(new) == content, file
+        assert (
+            describe_pin(new).splitlines()[1:] == describe_pin(old).splitlines()[1:]
+            and new.trail == old.trail
+        )
 
 
 def test_a_field_that_this_version_does_not_know_is_ignored():

@@ -90,7 +90,7 @@ def test_an_off_by_one_in_a_count_fails():
 
 
 def test_measuring_is_deterministic_and_takes_a_byte_for_each_element():
-    noises = [parity.measure(lambda x: jnp.exp(x).sum(0), normal(9, 5)).noise for _ in range(2)]
+    noises = [parity.measure(lambda x: jnp.exp(x).sum(0), normal(9, 5)).standard.noise for _ in range(2)]
     one, other = (noise.leaves["output",] for noise in noises)
     assert (one.rms_limit, one.relative, one.sigma.base) == (
         other.rms_limit,
@@ -126,7 +126,7 @@ def test_a_reference_that_runs_otherwise_than_it_traces_is_refused():
     def miscompiled(x):
         return jnp.sin(x) if isinstance(x, jax.core.Tracer) else jnp.sin(x).at[1].add(1e-3)
 
-    with pytest.raises(parity.Inconclusive, match=r"(?s)worst at \(1,\).*refused.*miscompiled"):
+    with pytest.raises(parity.Inconclusive, match=r"(?s)refused.*miscompiled.*worst at \(1,\)"):
         parity.measure(miscompiled, normal(3))
 
 

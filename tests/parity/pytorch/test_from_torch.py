@@ -70,12 +70,14 @@ class TestInterface:
         assert parity.measure(model, X).compare(port(X))
         assert parity.locate(port, model, X) is None
 
-    def test_a_bare_module_that_wants_numpy_still_gets_it(self):
+    def test_a_module_that_wants_numpy_gets_it_through_a_lambda(self):
         class Old(nn.Module):
             def forward(self, x):
                 return torch.from_numpy(x).exp()
 
-        assert parity.assert_parity(jnp.exp, Old(), X).weakened
+        with pytest.raises(TypeError, match="expected np.ndarray"):
+            parity.assert_parity(jnp.exp, Old(), X)
+        assert parity.assert_parity(jnp.exp, lambda x: Old()(x), X).ok
 
     @pytest.mark.parametrize("is_closed_over", [False, True])
     def test_the_users_module_is_not_changed(self, is_closed_over):

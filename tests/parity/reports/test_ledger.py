@@ -31,7 +31,7 @@ def test_of_repeated_failures_the_last_is_kept():
     with ledger.opened() as checks:
         ledger.record(report(math.inf, "fail"))
         ledger.record(last := report(2.0, "fail"))
-    assert [(check.count, str(check.report)) for check in checks.drain()] == [(2, str(last))]
+    assert [(check.count, check.report.text) for check in checks.drain()] == [(2, str(last))]
 
 
 @pytest.mark.parametrize("verdict, error", [("fail", Mismatch), ("inconclusive", Inconclusive)])
@@ -64,4 +64,4 @@ def test_a_check_without_a_tolerance_is_entered_and_its_failure_still_raised():
         with ledger.checking("donation", AssertionError):
             raise AssertionError("broken")
     (check,) = checks.drain()
-    assert (check.verdict, check.has_tolerance, str(check.report)) == ("fail", False, "broken")
+    assert (check.verdict, check.has_tolerance, check.report.text) == ("fail", False, "broken")
