@@ -34,10 +34,10 @@ def checks_of(report: pytest.TestReport) -> list["Check"]:
     if not (written := getattr(report, "parity_checks", None)):
         return []
     from param_decomp.parity.accelerators import SIMULATED_DEVICE
-    from param_decomp.parity.reports.codec import typed
+    from param_decomp.parity.reports.codec import from_json_value
     from param_decomp.parity.reports.record import Check
 
-    checks = typed(list[Check], json.loads(written))
+    checks = from_json_value(list[Check], json.loads(written))
     if os.environ.get(SIMULATED_DEVICE):
         # Whatever kind of check it is, it counts as simulated only if it says so itself.
         checks = [
@@ -82,7 +82,7 @@ def pytest_runtest_protocol_with_ledger(item: pytest.Item) -> Generator[None, ob
         return (yield)
     from param_decomp.parity.reports import ledger
 
-    with ledger.opened(str(item.path), getattr(item, "originalname", item.name)) as item.stash[_LEDGER]:
+    with ledger.open_ledger(str(item.path), getattr(item, "originalname", item.name)) as item.stash[_LEDGER]:
         return (yield)
 
 
@@ -99,10 +99,10 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     if _LEDGER in item.stash and (checks := item.stash[_LEDGER].drain()):
-        from param_decomp.parity.reports.codec import plain
+        from param_decomp.parity.reports.codec import to_json_value
 
         # A string on the report crosses xdist's channel, outlives a crash and stays out of JUnit XML.
-        vars(report)["parity_checks"] = json.dumps(plain(checks))
+        vars(report)["parity_checks"] = json.dumps(to_json_value(checks))
     return report
 
 

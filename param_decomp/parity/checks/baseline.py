@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ..comparison.close import with_blanks_named
+from ..comparison.close import note_blank_leaves
 from ..comparison.tolerances import Options
 from ..engine.host import real_device
 from ..noise.levels import Noise
@@ -28,7 +28,7 @@ class Baseline:
         """Report on what another program returned for the same arguments."""
         standard = self.standard.only(path for path in self.standard.expected if path[0] == "output")
         report = judge(output_leaves(outputs), standard, Options(allow_nan=allow_nan)).report
-        return record(with_blanks_named(report, standard.expected))
+        return record(note_blank_leaves(report, standard.expected))
 
     def __repr__(self) -> str:
         noise = self.standard.noise or Noise({})

@@ -4,7 +4,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from ..comparison.close import with_blanks_named
+from ..comparison.close import note_blank_leaves
 from ..comparison.trees import Leaves
 from ..files.entries import is_stateless
 from ..programs.calls import argument_leaves
@@ -15,7 +15,7 @@ from ..reports.report import Report
 
 def with_omissions(report: Report, expected: Leaves, args: Sequence[Any]) -> Report:
     """Name in a passing report its blank leaves, and the arguments in which it cannot see a change."""
-    report = with_blanks_named(report, expected)
+    report = note_blank_leaves(report, expected)
     objects = [
         name
         for name, value in argument_leaves(args).values()

@@ -13,7 +13,7 @@ from ..comparison.host import rms, rms_distance, to_host
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import Options, is_inexact
 from ..comparison.trees import Leaf, Leaves, Path
-from ..comparison.where import masked, require_fit
+from ..comparison.where import apply_masks, require_fit
 from ..engine.arithmetic import PLAIN
 from ..engine.costs import costs_of
 from ..engine.noise_model import NoiseModel
@@ -72,7 +72,7 @@ def standard_of_values(values: Any, reference: Side) -> Standard:
     if options.grad:
         raise ValueError("grad=True cannot go with expected=: put the gradients among the expected outputs.")
     require_fit(output_leaves(values), options.where)
-    standard = Standard(copy_to_host(masked(output_leaves(values), options.where)))
+    standard = Standard(copy_to_host(apply_masks(output_leaves(values), options.where)))
     if not options.is_fixed:
         standard = Standard(narrow_like(standard.expected, None))
         try:

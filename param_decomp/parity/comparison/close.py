@@ -22,7 +22,7 @@ from .pairs import Pair, container_faults, dtype_name, ignored_attributes, pairs
 from .renamed import match_by_value
 from .tolerances import Tolerance, is_inexact, require_tolerance, tolerance_for
 from .trees import Leaves, Masks, flatten, is_array, is_tensor
-from .where import empty_masks, masked, masks_of, require_fit
+from .where import apply_masks, empty_masks, masks_of, require_fit
 
 # Below this many elements a leaf's cost is NumPy's overhead per call, so such leaves are compared together.
 _SMALL = 2048
@@ -61,7 +61,7 @@ def compare(
     allow_nan: bool = False,
     where: Any = None,
 ) -> Report:
-    """The `Report` that `assert_close` would judge by."""
+    """Return the `Report` that `assert_close` would judge by."""
     return record(_compare_trees(actual, expected, rtol, atol, allow_nan, masks_of(where)))
 
 
@@ -73,7 +73,7 @@ def compare_leaves(
     atol: float | None = None,
     allow_nan: bool = False,
 ) -> Report:
-    """`compare` for trees that are already flat, and so are matched by path alone. Records nothing."""
+    """Compare trees that are already flat, and so are matched by path alone. Records nothing."""
     rtol, atol = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
     reports, faint = judge_fixed(pairs(actual, expected), rtol, atol, allow_nan)
     notes = all_nan_notes(expected) if allow_nan else ()
@@ -98,8 +98,8 @@ def all_nan_notes(expected: Leaves) -> tuple[Finding, ...]:
     return tuple(notes)
 
 
-def with_blanks_named(report: Report, expected: Leaves, *, may_weaken: bool = True) -> Report:
-    """A passing report that names the leaves of only zeros and infinities, on which any programs may agree.
+def note_blank_leaves(report: Report, expected: Leaves, *, may_weaken: bool = True) -> Report:
+    """Name in a passing report the leaves of only zeros and infinities, where any programs may agree.
 
     If there are no others the check counts as weakened, since nobody reads the notes of a test that passes.
     """
@@ -145,14 +145,14 @@ def _compare_trees(
             {p: leaf for p, leaf in side.items() if clashes.isdisjoint(p[:n] for n in range(len(p)))}
             for side in leaves
         ]
-    ours, theirs = (masked(side, masks) for side in leaves)
+    ours, theirs = (apply_masks(side, masks) for side in leaves)
     report = compare_leaves(ours, theirs, rtol=rtol, atol=atol, allow_nan=allow_nan)
     if faults:
         faulty = {fault.path for fault in faults}
         others = (leaf for leaf in report.leaves if leaf.path not in faulty)
         report = dataclasses.replace(report, leaves=(*faults, *others))
     # Zeros may be just what the caller wrote down as expected.
-    report = with_blanks_named(report, theirs, may_weaken=False)
+    report = note_blank_leaves(report, theirs, may_weaken=False)
     if report.ok and ignored:
         report = report.with_caveats(Finding(Kind.IGNORED_ATTRIBUTES, names=ignored))
     for caution in report.warnings:
@@ -163,7 +163,7 @@ def _compare_trees(
 def judge_fixed(
     found: Iterable[Pair | LeafReport], rtol: float | None, atol: float | None, allow_nan: bool
 ) -> tuple[list[LeafReport], list[str]]:
-    """Each leaf's verdict, and the names of the leaves that lie wholly under `atol`."""
+    """Return each leaf's verdict, and the names of the leaves that lie wholly under `atol`."""
     reports: list[LeafReport] = []
     faint: list[str] = []
     batches: dict[np.dtype, list[Pair]] = collections.defaultdict(list)
@@ -208,7 +208,7 @@ def judge_fixed(
 
 
 def judge_pair(pair: Pair, tolerance: Tolerance, allow_nan: bool) -> LeafReport:
-    """One leaf's verdict, with its findings if it fails."""
+    """Return one leaf's verdict, with its findings if it fails."""
     path, name, actual, expected = pair
     tallies = tally(actual, expected, tolerance, allow_nan)
     worst = max(tallies, key=lambda block: block.used)
@@ -230,7 +230,7 @@ def judge_pair(pair: Pair, tolerance: Tolerance, allow_nan: bool) -> LeafReport:
 
 
 def _is_faint(pair: Pair, atol: float) -> bool:
-    """Whether both sides lie wholly under `atol`, without being all zero."""
+    """Tell whether both sides lie wholly under `atol`, without being all zero."""
     if not atol:
         return False
     peak = 0.0
@@ -253,7 +253,7 @@ class BlockTally(NamedTuple):
 def tally(
     actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow_nan: bool
 ) -> list[BlockTally]:
-    """A `BlockTally` for each block, in C order."""
+    """Return a `BlockTally` for each block, in C order."""
     if actual.flags.c_contiguous and expected.flags.c_contiguous:
         actual, expected = actual.reshape(-1), expected.reshape(-1)
     pieces = list(blocks(expected.shape))
@@ -279,7 +279,7 @@ def tally(
 
 
 def shares(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow_nan: bool) -> np.ndarray:
-    """Each element's share of its limit, flat: 0 where equal, infinite where no tolerance could do."""
+    """Return each element's share of its limit, flat: 0 if equal, infinite if no tolerance could do."""
     if not is_inexact(expected.dtype):
         return np.where(np.reshape(actual != expected, -1), np.inf, 0.0)
     a, e = flat_float64(actual), flat_float64(expected)
@@ -288,7 +288,7 @@ def shares(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, allow
 
 
 def shares_of(actual: np.ndarray, expected: np.ndarray, limit: np.ndarray, allow_nan: bool) -> np.ndarray:
-    """|actual - expected| / limit for widened blocks. Infinities and NaN must match in place."""
+    """Compute |actual - expected| / limit for widened blocks. Infinities and NaN must match in place."""
     with np.errstate(all="ignore"):
         share: np.ndarray = np.abs(actual - expected) / limit
         if not np.isfinite(share).all() or not np.isfinite(limit).all():
@@ -309,7 +309,7 @@ def _screening_dtype(dtype: np.dtype) -> type[np.floating]:
 
 
 def _screen(a: np.ndarray, e: np.ndarray, tolerance: Tolerance, scratch: np.ndarray) -> BlockTally | None:
-    """A block's tally in few passes and no allocation; None where only `shares` can be trusted."""
+    """Tally a block in few passes and without allocating. Returns None if only `shares` can be trusted."""
     rtol, atol = tolerance
     if rtol == atol == 0:
         return BlockTally(0.0, 0, 0) if (a == e).all() else None

@@ -50,7 +50,7 @@ def _text(value: object) -> str:
 
 
 def map_elements(shares: np.ndarray) -> ErrorMap:
-    """A map of every element's share: the last axis across, all others down."""
+    """Map every element's share of its limit, with the last axis across and all others down."""
     shape = shares.shape
     grid = shares.reshape(-1, shape[-1] if shape else 1)
     rows = "" if len(shape) < 2 else f"leading axes {shape[:-1]}" if shape[2:] else f"axis 0 ({shape[0]})"
@@ -58,7 +58,7 @@ def map_elements(shares: np.ndarray) -> ErrorMap:
 
 
 def map_blocks(shares: list[float], shape: tuple[int, ...]) -> ErrorMap:
-    """A one-row map of each block's largest share."""
+    """Make a one-row map of each block's largest share."""
     return ErrorMap("", f"all of {shape} in C order", _max_pool(np.array([shares])))
 
 

@@ -38,7 +38,7 @@ class Pair(NamedTuple):
 
 
 def pairs(actual: Leaves, expected: Leaves) -> Iterator[Pair | LeafReport]:
-    """For each path, a `Pair` to compare, or the verdict where there are no arrays to compare."""
+    """Give each path a `Pair` to compare, or its verdict where there are no arrays to compare."""
     for path, (name, wanted) in expected.items():
         if path in actual:
             yield _pair(path, name, actual[path].value, wanted)
@@ -51,7 +51,7 @@ def pairs(actual: Leaves, expected: Leaves) -> Iterator[Pair | LeafReport]:
 
 @functools.cache
 def dtype_name(dtype: np.dtype) -> str:
-    """A name that ignores byte order and the width of strings."""
+    """Return a name that ignores byte order and the width of strings."""
     return {"U": "str", "T": "str", "S": "bytes"}.get(dtype.kind) or str(
         dtype if dtype.fields is not None else dtype.name
     )
@@ -91,7 +91,7 @@ def _pair(path: Path, name: str, actual: Any, expected: Any) -> Pair | LeafRepor
 
 
 def _as_array(value: Any, like: Any) -> Any:
-    """A Python scalar takes the other side's dtype, as in JAX, if that is of its kind and can hold it."""
+    """Convert a leaf. As in JAX, a Python scalar takes the other side's dtype if its kind and size fit."""
     if not isinstance(value, _SCALARS):
         return value
     own = np.asarray(value)
@@ -135,7 +135,7 @@ def _describe(value: Any) -> str:
 def container_faults(
     actual: Leaves, expected: Leaves, actual_leaves: Leaves, expected_leaves: Leaves
 ) -> list[LeafReport]:
-    """Differences between two trees' containers, as `flatten` collects them, that no leaf would show."""
+    """Find the differences between two trees' containers, from `flatten`, that no leaf would show."""
     faults = []
     for path, (name, wanted) in expected.items():
         if path in actual:
@@ -157,7 +157,7 @@ def container_faults(
 
 
 def ignored_attributes(actual: Leaves, expected: Leaves, leaves: Leaves) -> list[str]:
-    """What differs in two trees' containers, but is neither a child nor a static field that is compared.
+    """Find what differs in two trees' containers, but is neither a child nor a compared static field.
 
     `leaves` are the expected tree's. Functions and private attributes are meant to differ, and are left out.
     """
@@ -180,7 +180,7 @@ def ignored_attributes(actual: Leaves, expected: Leaves, leaves: Leaves) -> list
 
 
 def _is_among_children(value: Any, node: Any) -> bool:
-    """A pytree may give an attribute, or each of its items, as a child under another key."""
+    """Tell whether a pytree gives an attribute, or each of its items, as a child under another key."""
     whole, part = open_node(node), open_node(value)
     children = {id(child) for _, _, child in whole.children} if whole else set()
     items = {id(child) for _, _, child in part.children} if part else set()
@@ -205,7 +205,7 @@ def _differences(actual: Any, expected: Any) -> list[Finding]:
 
 
 def _static_fields(node: Any) -> dict[str, Any]:
-    """The fields that are not children. Functions are left out, since a rewrite is meant to change them."""
+    """Return the fields that are not children, except functions, which a rewrite is meant to change."""
     opened = open_node(node)
     children = {key for key, _, _ in opened.children} if opened else set()
     if dataclasses.is_dataclass(node):
@@ -246,7 +246,7 @@ def _has_parent(path: Path, containers: Leaves) -> bool:
 
 
 def are_same(one: Any, other: Any) -> bool:
-    """As `==`, but two builds of one `lambda` or `partial` are the same if what they hold is."""
+    """Compare as `==` does, but two builds of one `lambda` or `partial` are equal if their contents are."""
     try:
         return _are_same(one, other)
     except Exception:  # This runs the user's own __eq__, which may raise anything.

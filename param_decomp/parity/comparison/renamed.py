@@ -18,7 +18,7 @@ _FEW = 2
 
 
 def match_by_value(actual: Leaves, expected: Leaves) -> Report | None:
-    """A failure that says which expected array lies where. None if they share a path, or no values."""
+    """Report which expected array lies where. Returns None if the trees share a path, or no values."""
     if not actual.keys().isdisjoint(expected) or len(actual) + len(expected) <= _FEW:
         return None
     ours, theirs = _floats(actual), _floats(expected)

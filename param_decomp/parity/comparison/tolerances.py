@@ -55,18 +55,18 @@ DEFAULTS = {
 
 @functools.cache
 def is_inexact(dtype: Any) -> bool:
-    """Whether values of this dtype round: floats of any width, and complex numbers."""
+    """Tell whether values of this dtype round: floats of any width, and complex numbers."""
     return isinstance(dtype, np.dtype) and bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def is_long(dtype: np.dtype) -> bool:
-    """Whether this is NumPy's long double, real or complex."""
+    """Tell whether this is NumPy's long double, real or complex."""
     return dtype.type in (np.longdouble, np.clongdouble)
 
 
 @functools.lru_cache(maxsize=256)
 def tolerance_for(dtype: np.dtype, rtol: float | None = None, atol: float | None = None) -> Tolerance:
-    """The table's row for `dtype` with the caller's overrides, which never apply to exact dtypes."""
+    """Look up `dtype` in the table and apply the caller's overrides, except to an exact dtype."""
     if not is_inexact(dtype):
         return EXACT
     default = DEFAULTS["float64"] if is_long(dtype) else DEFAULTS.get(dtype.name, EXACT)

@@ -13,7 +13,7 @@ from .trees import Leaf, Leaves, Masks, Path, flatten
 
 
 def masks_of(where: Any, root: Path = ()) -> Masks:
-    """The masks in a user's `where=`, which is one mask or a tree of them. None masks nothing."""
+    """Collect the masks in a user's `where=`, which is one mask or a tree of them. None masks nothing."""
     __tracebackhide__ = True
     masks = {}
     for path, (name, value) in flatten(where, root, "where").items():
@@ -25,8 +25,8 @@ def masks_of(where: Any, root: Path = ()) -> Masks:
     return masks
 
 
-def masked(leaves: Leaves, masks: Masks) -> Leaves:
-    """The leaves with zeros where their masks are false. A leaf that its mask does not fit stays as it is."""
+def apply_masks(leaves: Leaves, masks: Masks) -> Leaves:
+    """Zero the leaves where their masks are false. A leaf that its mask does not fit stays as it is."""
     result = dict(leaves)
     for path, (name, value) in leaves.items() if masks else ():
         mask = _mask_for(path, masks)
@@ -40,7 +40,7 @@ def masked(leaves: Leaves, masks: Masks) -> Leaves:
 
 
 def aligned_with(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-    """The mask with axes added at its end, so that it broadcasts to `shape`; None if it cannot."""
+    """Add axes at the mask's end, so that it broadcasts to `shape`. Returns None if it cannot."""
     fits = mask.ndim <= len(shape) and all(m in (1, n) for m, n in zip(mask.shape, shape, strict=False))
     return mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim)) if fits else None
 
@@ -65,7 +65,7 @@ def require_fit(expected: Leaves, masks: Masks) -> None:
 
 
 def empty_masks(masks: Masks) -> tuple[LeafReport, ...]:
-    """A failure for each mask that leaves nothing. A plain False in a tree leaves a leaf out on purpose."""
+    """Fail each mask that leaves nothing. A plain False in a tree leaves a leaf out on purpose."""
     return tuple(
         LeafReport.broken(path, "where", Finding(Kind.EMPTY_MASK))
         for path, mask in masks.items()
@@ -78,7 +78,7 @@ def are_the_same(one: Masks, other: Masks) -> bool:
 
 
 def describe(masks: Masks) -> str | None:
-    """How much the masks keep, in a few words."""
+    """Say how much the masks keep, in a few words."""
     kept, size = sum(int(m.sum()) for m in masks.values()), sum(m.size for m in masks.values())
     return f"{kept:,} of {size:,} positions" if masks else None
 

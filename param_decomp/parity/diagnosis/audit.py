@@ -49,7 +49,7 @@ class Audit:
 
     def __iter__(self) -> Iterator[LineAudit]:
         for source in sorted(self.lines):
-            yield LineAudit(source, self._smallest(self.lines[source]), self._idle(self.lines[source]))
+            yield LineAudit(source, self._smallest(self.lines[source]), self._idle_terms(self.lines[source]))
 
     def _outputs(self, fault: Fault | None, size: float) -> Outputs:
         results = self._run(self._faults.switches(fault, size))
@@ -66,8 +66,8 @@ class Audit:
                 best, found = size, f"{fault.op.name}: {fault.form.value}{amount}"
         return found
 
-    def _idle(self, faults: Sequence[Fault]) -> tuple[str, ...]:
-        """A term is idle if dropping it changes no bit, on every trip and from every caller."""
+    def _idle_terms(self, faults: Sequence[Fault]) -> tuple[str, ...]:
+        """List the terms whose removal changes no bit, on every trip and from every caller."""
         terms: dict[tuple[int, str, int], list[Fault]] = collections.defaultdict(list)
         for fault in faults:
             if fault.form is Form.DROPPED and fault.op.source:

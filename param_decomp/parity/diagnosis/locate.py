@@ -125,7 +125,7 @@ def diverge(
 def noisy_trail(
     reference: Program, widened: bool, budget: Budget, catalogue: Catalogue, for_pin: bool = False
 ) -> Trail:
-    """A reference's trail, with float32's noise alone if it is `widened`."""
+    """Record a reference's trail, with float32's noise alone if it is `widened`."""
     arithmetic = noisy(reference.block, FLOAT32 if widened else math.inf)
     return trail_of(reference, arithmetic, budget, catalogue, for_pin)
 
@@ -156,7 +156,7 @@ def _error(parting: FirstDifference) -> float:
 
 
 def _summary(parting: FirstDifference, is_exact: bool) -> str:
-    """Say how the programs part. Unless `is_exact`, they may have done so a few lines earlier."""
+    """Say how the programs diverge. Unless `is_exact`, they may have done so a few lines earlier."""
     if parting.permuted:
         return _REORDERED
     start = "They part at" if is_exact else "They have parted by here, at"
@@ -183,7 +183,7 @@ def _hints(parting: FirstDifference) -> list[str]:
 
 
 def _doubts(parting: FirstDifference, matcher: Matcher) -> list[str]:
-    """If the two sides reach the parting by different ways, the earlier lines that are no less suspect."""
+    """List the earlier lines that are no less suspect, if the sides reach the divergence by other ways."""
     if parting.counterpart is None or parting.permuted:
         return []
     doubts = []
@@ -201,7 +201,7 @@ def _arrangement_hints(moves: Sequence[Node], shown: Node) -> list[str]:
 
 
 def _lines(nodes: Sequence[Node], shown: Node) -> str:
-    """The positions of these values, but for the line that is already shown."""
+    """List the positions of these values, but for the line that is already shown."""
     own, sources = shown.op and shown.op.source, (x.op.source for x in nodes if x.op)
     lines = list(dict.fromkeys(source.position for source in sources if source and source != own))
     return ", ".join(lines[:_MOST_DOUBTS]) + (" and more" if lines[_MOST_DOUBTS:] else "")
@@ -214,7 +214,7 @@ def _roundoff(op: Op) -> float:
 def _growth(
     parting: FirstDifference, matcher: Matcher, trips: Mapping[Node, Iteration]
 ) -> list[tuple[str, float]]:
-    """The error at the parting, and then at the end of each loop trip, or else of each line."""
+    """List the error at the divergence, and then at the end of each loop trip, or else of each line."""
     ends: dict[str, Node] = {}
     looped = sum(node in trips for node in parting.downstream) > len(parting.downstream) / 2
     for node in parting.downstream[1:]:
@@ -232,7 +232,7 @@ def _growth(
 def _trip_counts(
     parting: FirstDifference, matcher: Matcher, trips: Mapping[Node, Iteration]
 ) -> Divergence | None:
-    """A loop that stops early or late has no wrong operation. The line to show is the loop's own."""
+    """Report a loop that stops early or late. No operation is wrong, so the loop's own line is shown."""
     assert parting.frontier is not None
     for word, (shorter, longer) in (("missing", parting.frontier), ("extra", parting.frontier[::-1])):
         last_right = shorter if matcher.matches(shorter) else _deepest(shorter.parents)

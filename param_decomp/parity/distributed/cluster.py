@@ -25,7 +25,7 @@ import cloudpickle
 from ..processes import environment, machine
 from ..processes.child import POLL_SECONDS, Child, Event, Link, module_command
 from ..reports import ledger
-from ..reports.codec import plain, typed
+from ..reports.codec import from_json_value, to_json_value
 from ..reports.record import Check
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ def run_processes(fn: Callable[[], T], n: int, *, timeout: float) -> list[T]:
         finally:
             _print_output(ranks)
             for index in sorted(endings):
-                ledger.absorb(typed(list[Check], endings[index]["checks"]))
+                ledger.absorb(from_json_value(list[Check], endings[index]["checks"]))
         for index, ending in endings.items():
             if ending["kind"] == "raised":
                 raise _load_exception(
@@ -242,7 +242,7 @@ def _call(job: _Job, index: int) -> bytes:
 
 def _main(folder: Path, index: int) -> None:
     link, job = Link(), pickle.loads((folder / _JOB).read_bytes())
-    with ledger.opened() as checks:
+    with ledger.open_ledger() as checks:
         try:
             kind, content, trace = "returned", _call(job, index), ""
         except BaseException as error:  # Whatever the user's function raises goes to the parent.
@@ -252,7 +252,7 @@ def _main(folder: Path, index: int) -> None:
                 content = cloudpickle.dumps(error)
     (folder / str(index)).write_bytes(content)
     sys.stdout.flush()
-    link.send(kind, traceback=trace, checks=plain(checks.drain()))
+    link.send(kind, traceback=trace, checks=to_json_value(checks.drain()))
     # Wait for the parent to end this process: other ranks may still need it as a peer or as the coordinator.
     link.receive()
 

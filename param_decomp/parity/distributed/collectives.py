@@ -13,7 +13,7 @@ from ..errors import CollectiveError
 from ..programs.calls import Function
 from ..programs.jaxprs import from_jaxpr
 from ..reports.findings import Finding, Kind
-from ..reports.ledger import checking
+from ..reports.ledger import record_as_check
 from .schedules import Schedule, agree, compiled_schedule, side_by_side
 from .variation import Analysis, analyse
 
@@ -29,7 +29,7 @@ def assert_collectives_agree(programs: Function | Sequence[Function], *args: Any
     functions = [programs] if callable(programs) else programs
     if not isinstance(functions, Sequence) or not functions or not all(map(callable, functions)):
         raise TypeError("programs must be a function, or a list with one function per rank.")
-    with checking("assert_collectives_agree", CollectiveError) as weakened:
+    with record_as_check("assert_collectives_agree", CollectiveError) as weakened:
         weakened += _check({n: _trace(fn, args) for n, fn in enumerate(functions)}, len(functions), "")
         if grad:
             weakened += _check_backward(functions, args)

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 
 from ..errors import Damaged, PinError
-from ..reports.paths import shown
+from ..reports.paths import display_path
 from .disk import open_file
 from .entries import PinEntry, as_dtype, numeric_dtype, raw_array
 from .npz import NPY_MAGIC, ZIP_MAGICS, member_array_or_bytes, open_archive, read_npy
@@ -98,7 +98,7 @@ def with_dtypes(
         if array.dtype.type is np.void and array.dtype.names is None:
             if array.itemsize not in by_width:
                 raise PinError(
-                    f"{key!r} in {shown(file)} was saved as raw bytes (void, {array.itemsize} wide). "
+                    f"{key!r} in {display_path(file)} was saved as raw bytes (void, {array.itemsize} wide). "
                     "NumPy does that to bfloat16, float8 and int4, and does not record which it was. "
                     f"Give the dtype, as in {option.format(_LIKELY_VOIDS.get(array.itemsize, 'NAME'))}."
                 )

@@ -48,7 +48,7 @@ _SWEEP_EVERY = 64
 def measure_noise(
     program: Program, coarsest: float, device: Accelerator | None = None, samples: int | None = None
 ) -> Measurement:
-    """Measure a program, or find that done. With a number of `samples` it is rough. Raises `Untraceable`."""
+    """Measure a program's noise, or load it. Given `samples`, it is rough. Raises `Untraceable`."""
     # Devices that add the same noise to a program share its measurement.
     quirks = list(map(noisy_quirks(program.block, device, coarsest).get, program.block.walk()))
     used = coarsest, samples, quirks, settings().measure_megabytes
@@ -64,7 +64,7 @@ def measure_noise(
 def _load_or_measure(
     program: Program, settings_used: object, measure: Callable[[], Measurement]
 ) -> Measurement:
-    """`measure` must depend on nothing but the program and the text of `settings_used`."""
+    """Load a result or call `measure`, which may depend only on the program and `settings_used`."""
     folder, cap = cache_folder(), int(settings().cache_megabytes * 1e6)
     # An entry takes five bytes or more for each element, and none may push out most of the others.
     fits = 5 * sum(var.size for var in program.block.outputs) <= cap / 4

@@ -15,7 +15,7 @@ from .summaries import InputSummary, digest
 
 
 def describe_pin(record: PinRecord) -> str:
-    """The leaves, the noise and the provenance. Nothing depends on where the file lies."""
+    """Describe a pin's leaves, noise and provenance. Nothing depends on where the file lies."""
     given = dataclasses.asdict(record.options) | {"where": where.describe(record.options.where)}
     options = [f"{key}={value}" for key, value in given.items() if _is_set(value)]
     names = {entry.path: entry.name for entry in record.inputs}
@@ -55,7 +55,7 @@ def describe_pin(record: PinRecord) -> str:
 
 
 def describe_arrays(arrays: Mapping[str, np.ndarray]) -> str:
-    """The arrays of a file that is not a pin."""
+    """Describe the arrays of a file that is not a pin."""
     lines = []
     for key, array in arrays.items():
         dtype, shape = dtype_and_shape(array)
@@ -78,7 +78,7 @@ def _describe(entry: PinEntry) -> str:
 
 
 def _values(array: np.ndarray) -> str:
-    """The value or the range, and a digest, which changes with any bit."""
+    """Show the value or the range, and a digest, which changes with any bit."""
     if not array.size or not array.itemsize:
         return "empty"
     tag = f"#{digest(array)[:8]}"

@@ -42,7 +42,7 @@ class DiffOptions:
 
 
 def diff_files(actual: Path, expected: Path, options: DiffOptions) -> Report:
-    """Missing and extra keys fail, as do different shapes and, unless allowed, dtypes."""
+    """Compare two files. Missing and extra keys fail, as do other shapes and, unless allowed, dtypes."""
     a, b = read_arrays(actual), read_arrays(expected)
     notes = []
     if (a.record is None) != (b.record is None) and not a.arrays.keys() & b.arrays.keys():
@@ -81,7 +81,7 @@ def diff_files(actual: Path, expected: Path, options: DiffOptions) -> Report:
 
 
 def _as_golden(contents: ArrayFile) -> ArrayFile:
-    """A pin's outputs alone, with `output['loss']` as "loss" and `output[1]` as "arr_1"."""
+    """Return a pin's outputs alone, with `output['loss']` as "loss" and `output[1]` as "arr_1"."""
     if contents.record is None:
         return contents
     renamed = {}
@@ -94,7 +94,7 @@ def _as_golden(contents: ArrayFile) -> ArrayFile:
 
 
 def _select_keys(keys: list[str], patterns: tuple[str, ...]) -> list[str]:
-    """Only * and ? are special in a pattern, since a pin's keys are full of brackets."""
+    """Select keys by pattern. Only * and ? are special, since a pin's keys are full of brackets."""
     chosen: set[str] = set()
     for pattern in patterns:
         matched = [key for key in keys if fnmatch.fnmatchcase(key, pattern.replace("[", "[[]"))]
@@ -107,7 +107,7 @@ def _select_keys(keys: list[str], patterns: tuple[str, ...]) -> list[str]:
 
 
 def _leaves(arrays: Mapping[str, np.ndarray], path: tuple[str, ...] = ()) -> Leaves:
-    """Each field of a structured array is a leaf, with the tolerance of its own dtype."""
+    """Make the leaves. Each field of a structured array is one, with the tolerance of its own dtype."""
     leaves: Leaves = {}
     for key, array in arrays.items():
         if array.dtype.names:
@@ -125,8 +125,8 @@ def _by_summary(key: str, actual: PinEntry | None, expected: PinEntry | None) ->
     if actual.signature != expected.signature:
         finding = Finding(Kind.SHAPE, found=actual.signature, expected=expected.signature)
         return Report((LeafReport.broken((key,), key, finding),))
-    if (drift := input_drift((actual,), (expected,))) is not None:
-        return drift
+    if (report := input_drift((actual,), (expected,))) is not None:
+        return report
     return Report((LeafReport((key,), key, "pass", 0.0, math.prod(actual.shape)),))
 
 

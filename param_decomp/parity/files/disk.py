@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import Damaged, PinError
-from ..reports.paths import shown
+from ..reports.paths import display_path
 
 _LFS_POINTER = b"version https://git-lfs"
 _DRAFT = ".parity-draft"
@@ -37,13 +37,15 @@ def open_file(file: Path, remedy: str) -> Iterator[tuple[IO[bytes], int]]:
             stream.seek(0)
             yield stream, os.fstat(stream.fileno()).st_size
     except Damaged as damage:
-        raise PinError(f"Cannot read {shown(file)}: {damage.cause}. {damage.remedy or remedy}") from None
+        raise PinError(
+            f"Cannot read {display_path(file)}: {damage.cause}. {damage.remedy or remedy}"
+        ) from None
     except FileNotFoundError:
-        raise PinError(f"Cannot read {shown(file)}: there is no such file. Check the path.") from None
+        raise PinError(f"Cannot read {display_path(file)}: there is no such file. Check the path.") from None
     except OSError as error:
-        raise PinError(f"Cannot read {shown(file)}: {error.strerror}.") from None
+        raise PinError(f"Cannot read {display_path(file)}: {error.strerror}.") from None
     except MemoryError:
-        raise PinError(f"Cannot read {shown(file)}: it does not fit in memory.") from None
+        raise PinError(f"Cannot read {display_path(file)}: it does not fit in memory.") from None
 
 
 def write_atomically(file: Path, content: bytes) -> None:
@@ -59,7 +61,7 @@ def write_atomically(file: Path, content: bytes) -> None:
         draft.replace(file)
     except OSError as error:
         raise PinError(
-            f"Cannot write {shown(file)}: {error.strerror}. Nothing was changed. "
+            f"Cannot write {display_path(file)}: {error.strerror}. Nothing was changed. "
             "Make sure that the folder is writable and the disk has room, then run the command again."
         ) from None
     finally:

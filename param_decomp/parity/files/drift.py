@@ -46,7 +46,7 @@ def input_drift(new: tuple[PinEntry, ...], stored: tuple[PinEntry, ...]) -> Repo
     return Report(tuple(leaves)) if leaves else None
 
 
-def with_whereabouts(
+def explain_changed_inputs(
     drift: Report, new: tuple[PinEntry, ...], stored: tuple[PinEntry, ...]
 ) -> list[LeafReport]:
     """List the inputs that have changed, each with where its values used to be, if that can be told."""
@@ -94,7 +94,7 @@ def _digest(entry: PinEntry) -> str:
 
 
 def _limits(dtype: np.dtype) -> tuple[float, float]:
-    """The relative limits on one element and on the norm."""
+    """Return the relative limits on one element and on the norm."""
     precision = jnp.finfo(dtype.newbyteorder("="))
     element, norm = _WIDE_LIMITS if precision.bits >= 32 else _NARROW_LIMITS
     return element * float(precision.eps) / 2, norm * float(precision.eps) / 2
@@ -149,7 +149,7 @@ def _judge_norm(entry: PinEntry, size: int, relative: float, limit: float) -> Le
 
 
 def _typical_size(array: np.ndarray) -> float:
-    """The median of the magnitudes that are not zero. A mean would let one huge entry excuse the rest."""
+    """Return the median of the nonzero magnitudes. A mean would let one huge entry excuse the rest."""
     sizes = np.abs(flat_float64(array.flat[:: max(1, array.size // _SAMPLE)]))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     return float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0

@@ -404,7 +404,7 @@ def _entry(stored: _StoredEntry, fetch: _Fetch) -> PinEntry:
 
 
 def _to_json(value: Any) -> Any:
-    """JSON has no complex number, bytes, NaN or infinity, so those are spelled out under their type."""
+    """Convert a value for JSON. Complex numbers, bytes, NaN and infinity are spelled out under their type."""
     if isinstance(value, np.dtype):
         return value.name
     if isinstance(value, bytes):
@@ -507,7 +507,7 @@ def _wide(
 
 
 def _require_trees(inputs: tuple[PinEntry, ...], outputs: tuple[PinEntry, ...]) -> None:
-    """Inputs must form one tree, parents first, and outputs must be distinct leaves with values."""
+    """Require that inputs form one tree, parents first, and that outputs are distinct leaves with values."""
     if not inputs or (inputs[0].path, inputs[0].kind) != (("args",), "list"):
         raise Damaged("its manifest lists no arguments")
     seen = {inputs[0].path: inputs[0]}

@@ -62,7 +62,9 @@ def estimate(sampler: Sampler) -> tuple[Noise, Values]:
         # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.
         is_narrow = path in program.computed_paths and FLOAT32 < roundoff <= model.coarsest
         leaves[path] = dataclasses.replace(leaf, is_coarse=spread.coarse or is_narrow or var in behind_coarse)
-    for path in _vanishing(program, {p: spreads[p] for p in leaves if leaves[p].standing == "swamped"}):
+    for path in _vanishing_leaves(
+        program, {p: spreads[p] for p in leaves if leaves[p].standing == "swamped"}
+    ):
         leaves[path] = dataclasses.replace(leaves[path], standing="vanishing")
     for cause, decisions in groups.items():
         _add_decision_lines(sampler, leaves, decisions, cause)
@@ -91,8 +93,8 @@ def _leaf_noise(spread: Spread, dtype: Any, moves: Mapping[Cause, np.ndarray]) -
     noisy = sigma > 0
     limit = limits.rms_limit(spread.freedom)
     usual, peak, typical = _typical_sizes(sizes, sigma)
-    drowned = limit * math.sqrt(2) * sigma > _SWAMPED[spread.coarse] * np.maximum(sizes, usual)
-    hidden = int(np.count_nonzero(drowned & (sigma > _FLOOR[spread.coarse] * peak)))
+    is_swamped = limit * math.sqrt(2) * sigma > _SWAMPED[spread.coarse] * np.maximum(sizes, usual)
+    hidden = int(np.count_nonzero(is_swamped & (sigma > _FLOOR[spread.coarse] * peak)))
     count = int(np.count_nonzero(noisy))
     if reach is not None:
         reach = reach.reshape(-1)
@@ -136,7 +138,7 @@ def _typical_sizes(sizes: np.ndarray, sigma: np.ndarray) -> tuple[float, float, 
     )
 
 
-def _vanishing(program: Program, swamped: Mapping[Path, Spread]) -> Iterator[Path]:
+def _vanishing_leaves(program: Program, swamped: Mapping[Path, Spread]) -> Iterator[Path]:
     """Yield the swamped leaves that exact arithmetic leaves zero, or the same as an input."""
     exact = run_in_float64(keep_outputs(program, swamped)) if swamped else None
     for path, spread in swamped.items():

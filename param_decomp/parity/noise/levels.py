@@ -44,7 +44,7 @@ class Levels:
         return table
 
     def flat(self, index: Any = ...) -> np.ndarray:
-        """The sizes at `index`, flat."""
+        """Return the sizes at `index`, flat."""
         sizes: np.ndarray = self.table.take(self.codes[index].reshape(-1))
         return sizes
 
@@ -77,7 +77,7 @@ class LeafNoise:
         return dataclasses.replace(self, sigma=Levels.of(sigma.reshape(self.sigma.codes.shape)))
 
     def at_least(self, other: "LeafNoise") -> "LeafNoise":
-        """Take the larger of two noises for each element. Noise of another shape or dtype is passed over."""
+        """Take the larger of two noises for each element. Noise of another shape or dtype is ignored."""
         if len(self._shapes | other._shapes) > 1 or (self.sigma is None) != (other.sigma is None):
             return self
         return dataclasses.replace(

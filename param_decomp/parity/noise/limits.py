@@ -17,12 +17,12 @@ LEAST_RMS_LIMIT = 4.0
 
 
 def element_limit(elements: int) -> float:
-    """The limit on the largest of a leaf's elements: Student's t, since sigma is an estimate."""
+    """Return the limit on a leaf's largest error. It is Student's t, since sigma is an estimate."""
     return round(-_REWRITE * float(special.stdtrit(SAMPLES, _FALSE_ALARM / max(elements, 1) / 2)), 1)
 
 
 def share_with(samples: int) -> float:
-    """The share of a tolerance from so few samples that is surely within the full one.
+    """Return the share of a tolerance from so few samples that is surely within the full one.
 
     A sigma from them is too large by more than the inverse of this once in a hundred times. Only a candidate
     that lies right at the limit, in a single element, can pass by that.
@@ -31,13 +31,13 @@ def share_with(samples: int) -> float:
 
 
 def rms_limit(freedom: float) -> float:
-    """The limit on a leaf's root mean square. With one degree of freedom it is that of a lone element."""
+    """Return the limit on a leaf's root mean square. With one degree of freedom it is a lone element's."""
     ratio = float(special.fdtri(min(freedom, 1e3), SAMPLES, 1 - _FALSE_ALARM))
     return round(max(LEAST_RMS_LIMIT, math.sqrt(ratio)), 1)
 
 
 def row_limits(freedom: np.ndarray, leaf_limit: float) -> np.ndarray:
-    """The limit on each row's error, in units of the reference's own, for rows of so many free elements.
+    """Limit each row's error, in units of the reference's own, for rows of so many free elements.
 
     One error may be shared by a whole row, as that of a softmax's sum is, so no row gets less than twice
     the leaf's limit. A row of one element gets the limit of an element.

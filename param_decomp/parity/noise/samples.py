@@ -51,7 +51,7 @@ class Spread:
 
 
 class Sampler:
-    """A program with its noise. With a number of `samples` it is rough, and may run in NumPy."""
+    """Runs a program with noise. Given a number of `samples`, it estimates roughly and may use NumPy."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Sampler:
         self._run = self._cheapest_runner()
 
     def spreads(self) -> list[Spread]:
-        """Each output's spread, with every decision replayed."""
+        """Measure each output's spread, with every decision replayed."""
         sums: list[_Sums] = []
         gains = np.array([0] + [1] * self.width, np.float32)
         for first in range(0, self.samples, self.width):
@@ -90,7 +90,7 @@ class Sampler:
         return [sums.pop(0).spread(flag) for flag in coarse]
 
     def reaches(self, decisions: Sequence[Op], trials: int = SAMPLES) -> list[np.ndarray | None]:
-        """How far flips of these decisions move each output element; None where they move none.
+        """Measure how far flips of these decisions move each output element; None where they move none.
 
         Lanes work in pairs. The first is noisy, and the second has no noise but takes over its flips.
         A solver's later decisions depend on its earlier ones, so its flips cannot be handed over. There
@@ -114,10 +114,10 @@ class Sampler:
                     if not np.array_equal(own, other) and (moved := _distance(own, other)).any():
                         found[i] = [*found[i], moved] if is_solver else [np.max([*found[i], moved], 0)]
         pairs = zip(found, outputs, strict=True)
-        return [np.max(_converged(moves, lanes[0]), 0) if moves else None for moves, lanes in pairs]
+        return [np.max(_converged_moves(moves, lanes[0]), 0) if moves else None for moves, lanes in pairs]
 
     def variances_from(self, groups: Sequence[Sequence[Op]], path: Path) -> Iterator[float]:
-        """For each group of operations, the variance that its noise alone gives one output, magnified."""
+        """Measure the variance that each group of operations alone gives one output, magnified."""
         index = list(self.program.names).index(path)
         # The elements of a large leaf are samples enough.
         repeats = min(1 if self.program.block.outputs[index].size >= 256 else 8, self.width)
@@ -135,7 +135,7 @@ class Sampler:
     def _lanes(
         self, first: int, fine: np.ndarray, coarse: np.ndarray, enabled_ops: Any = None
     ) -> list[np.ndarray]:
-        """The outputs of lane 0, and of noisy lanes that replay its decisions."""
+        """Compute the outputs of lane 0, and of noisy lanes that replay its decisions."""
         modes = np.outer(fine > 0, np.full(len(self.causes), Mode.REPLAY)).astype(np.int8)
         return self._outputs(Lane(seeds(first, self.width + 1), fine, coarse, modes, enabled_ops))
 
@@ -164,13 +164,13 @@ class Sampler:
         return run
 
     def _is_solver(self, op: Op) -> bool:
-        """Whether this loop stops by a test on noisy values, and does not pick as decoding does."""
+        """Tell whether this loop stops by a test on noisy values, and does not pick as decoding does."""
         if op.name != "while" or op.bodies[0].outputs[0] not in self.model.facts.noisy:
             return False
         return not any(inner.name in _PICKING for inner in op.bodies[1].walk())
 
     def _width(self) -> int:
-        """How many noisy lanes run at once. They share the weights, and may take 60% as much memory."""
+        """Choose how many noisy lanes run at once. They share weights, and may take 60% as much memory."""
         block = self.program.block
         noisy = [var for op in block.walk() for var in op.outputs if var in self.model.facts.noisy]
         # Outputs are all held at the end, and a backward pass keeps a fair part of the forward's results.
@@ -184,14 +184,14 @@ class Sampler:
 
 
 def place_of(op: Op) -> str:
-    """An operation and its line. These texts go into pins, so they name the file and not its folder."""
+    """Name an operation and its line. This goes into pins, so it names the file and not its folder."""
     if op.source is None:
         return op.name
     return f"{op.name} at {File(op.source.file).name}:{op.source.line}: {op.source.text}"
 
 
-def _converged(moves: list[np.ndarray], clean: np.ndarray) -> list[np.ndarray]:
-    """The moves of the runs that still found the solution, without those in which noise broke the solver."""
+def _converged_moves(moves: list[np.ndarray], clean: np.ndarray) -> list[np.ndarray]:
+    """Keep the moves of the runs that still found the solution, and drop those where the solver broke."""
     sizes = np.array([move.max() for move in moves])
     near = sizes[sizes < _FAR * np.abs(flat_float64(clean)).max()]
     limit = _BROKEN * np.quantile(near if near.size else sizes, 0.25, method="lower")
@@ -199,7 +199,7 @@ def _converged(moves: list[np.ndarray], clean: np.ndarray) -> list[np.ndarray]:
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """|one - other|: 0 for equal infinities and NaNs, and infinite for any other special value."""
+    """Return |one - other|: 0 for equal infinities and NaNs, and infinite for other special values."""
     if not is_inexact(one.dtype):
         return np.asarray(np.maximum(np.abs(one.astype(float) - other.astype(float)), one != other))
     with np.errstate(all="ignore"):
@@ -227,7 +227,7 @@ class _Sums:
 
     @functools.cached_property
     def scale(self) -> float:
-        """Squares of float32 fit a float64, and those of float64 do once they are rescaled."""
+        """Choose a scale at which squares fit a float64. Those of float32 fit without one."""
         if not self.is_double:
             return 1.0
         sizes = np.abs(self.clean[np.isfinite(self.clean) & (self.clean != 0)])

@@ -23,14 +23,14 @@ from ..comparison.tolerances import Options
 from ..devices.simulation import present_device
 from ..errors import PinError
 from ..files.disk import open_file, regen_command
-from ..files.drift import allow_for_drift, input_drift, with_whereabouts
+from ..files.drift import allow_for_drift, explain_changed_inputs, input_drift
 from ..files.entries import input_entries, is_stateless
 from ..files.pin_format import PinRecord, decode
 from ..processes.machine import describe, differences
 from ..programs.calls import argument_leaves
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
-from ..reports.paths import shown
+from ..reports.paths import display_path
 from ..reports.report import LeafReport, Report
 from ..reports.text import indented_list
 from ..settings import project_root
@@ -88,7 +88,7 @@ def machine_note(record: PinRecord) -> Finding:
 
 @dataclasses.dataclass(eq=False)
 class Pin:
-    """`name` is `module/generator-value`. `rival` is the line of another generator that claims the file."""
+    """One pin, named `module/generator-value`. `rival` is the line of another generator of its file."""
 
     name: str
     file: Path
@@ -131,7 +131,7 @@ class Pin:
 
     @property
     def damage_remedy(self) -> str:
-        """What to do about a file that cannot be read."""
+        """Say what to do about a file that cannot be read."""
         return (
             f"Restore it from version control, or write it anew with {regen_command(self.name, '--accept')}."
         )
@@ -144,7 +144,8 @@ class Pin:
             is_nested = "<locals>" in getattr(self.function, "__qualname__", "")
             unseen = " That command runs no test, so move a generator out of any test or fixture first."
             raise PinError(
-                f"The pin {self.name} is missing: there is no {shown(self.file)}. Tests never write pins; "
+                f"The pin {self.name} is missing: there is no {display_path(self.file)}. "
+                "Tests never write pins; "
                 f"run {regen_command(self.name)} and commit the file. If the generator or its module was "
                 f"renamed, move the old file there instead.{unseen if is_nested else ''}"
             ) from None
@@ -179,7 +180,7 @@ class Pin:
             entries = record.inputs if record.has_inputs else input_entries(case.args)
             if not record.has_inputs and (drift := input_drift(entries, record.inputs)) is not None:
                 if not drift.ok:
-                    self._fail_if_loaded(record, with_whereabouts(drift, entries, record.inputs))
+                    self._fail_if_loaded(record, explain_changed_inputs(drift, entries, record.inputs))
                     moved = [leaf.summary for leaf in drift.bad_leaves]
                     raise self._stale("it stores no inputs, and its generator now gives others", moved)
                 standard = allow_for_drift(drift, record)
@@ -188,7 +189,7 @@ class Pin:
         return OpenPin(self.name, case.reference, args, case.options, record, standard)
 
     def _fail_if_loaded(self, record: PinRecord, leaves: list[LeafReport]) -> None:
-        """Outputs that were made elsewhere belong to a checkpoint, so other inputs are a loader's fault."""
+        """Fail if the outputs were made elsewhere: they belong to a checkpoint, so the loader is at fault."""
         __tracebackhide__ = True
         if (record.from_elsewhere or record.pytorch) and not record.has_inputs:
             note = Finding(Kind.LOADER_AT_FAULT, command=regen_command(self.name))
@@ -211,7 +212,7 @@ class Pin:
 
 
 def _surroundings(function: Callable[..., Any]) -> list[object]:
-    """What a test might change under a generator: JAX's settings, and the variables that it reads."""
+    """Return what a test might change under a generator: JAX's settings, and the variables it reads."""
     function, config = inspect.unwrap(function), jax.config
     found: list[object] = [
         is_x64_on(),
@@ -251,10 +252,10 @@ def _without_code(cached: "_OpenFile", file: Path, name: str) -> OpenPin:
         record.x64 and any(entry.kind == "jax" and is_wide(entry.dtype) for entry in record.inputs)
     )
     if is_x64 != record.x64:
-        raise x64_error(shown(file), record.x64)
+        raise x64_error(display_path(file), record.x64)
     if not record.has_inputs:
         raise PinError(
-            f"{shown(file)} was written with store_inputs=False, so it has no inputs to run on. "
+            f"{display_path(file)} was written with store_inputs=False, so it has no inputs to run on. "
             "Keep a generator that makes them, and give it the old outputs: expected=, from parity.load."
         )
     if cached.key is not _FROZEN:
@@ -268,7 +269,7 @@ def _without_code(cached: "_OpenFile", file: Path, name: str) -> OpenPin:
 
 
 def frozen(path: str | os.PathLike[str]) -> Frozen:
-    """A pin that is checked from its file alone, once the code that made it is gone.
+    """Return a pin that is checked from its file alone, once the code that made it is gone.
 
     A relative path starts at the working folder or, if the file is not there, at the project's root.
     """
@@ -311,5 +312,5 @@ def _read_file(file: Path, remedy: str) -> _OpenFile:
 
 
 def _argument_bytes(record: PinRecord) -> int:
-    """An estimate at four bytes an element, which also counts inputs that the file only summarises."""
+    """Estimate the arguments' size at four bytes an element, with inputs that the file only summarises."""
     return sum(4 * math.prod(entry.shape) for entry in record.inputs if entry.is_array)

@@ -13,7 +13,7 @@ import pytest_parity
 from ..errors import PinError
 from ..processes import environment, stacks
 from ..processes.child import Link
-from ..reports.codec import plain
+from ..reports.codec import to_json_value
 from ..settings import settings
 
 # The profile's name, for the one process that answers the parent. It is removed before xdist starts a worker.
@@ -115,7 +115,7 @@ class _Reporter:
             "phase",
             test=report.nodeid,
             outcome=_outcome(report),
-            checks=plain(pytest_parity.checks_of(report)),
+            checks=to_json_value(pytest_parity.checks_of(report)),
             lost=getattr(report, "parity_lost", []),
         )
         if report.failed:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from ..errors import UnusableError
 from ..processes import stacks
 from ..processes.child import Child, Event, tail
-from ..reports.codec import typed
+from ..reports.codec import from_json_value
 from ..reports.record import Check, FailedTest, ProfileRun, Status
 from ..settings import Settings
 from . import preflight, session, table
@@ -217,12 +217,12 @@ class _Events:
         elif kind == "ended":
             self.running = [other for other in self.running if other != test]
         elif kind == "phase":
-            self.checks += typed(list[Check], event["checks"])
+            self.checks += from_json_value(list[Check], event["checks"])
             self.lost.update(event["lost"])
             if event["outcome"] and self.outcomes.get(test) != "failed":
                 self.outcomes[test] = event["outcome"]
         elif kind == "failure":
-            self.failures.append(typed(FailedTest, event))
+            self.failures.append(from_json_value(FailedTest, event))
         elif kind == "crashed":
             self.crashed.add(test)
         elif kind == "finished":

@@ -23,7 +23,7 @@ from ..comparison.trees import (
     is_tensor,
     rebuild,
 )
-from ..comparison.where import masked, require_fit
+from ..comparison.where import apply_masks, require_fit
 from ..reports.findings import Finding, Kind
 from ..settings import settings
 from .copies import fresh_named, guard_uncopied
@@ -62,7 +62,7 @@ def observe(call: Call) -> Leaves:
     leaves = output_leaves(outputs)
     if call.is_reference:
         require_fit(leaves, call.where)
-    leaves = masked(leaves, call.where) | mutations
+    leaves = apply_masks(leaves, call.where) | mutations
     if call.grad:
         # The outputs above stay: a custom_vjp's forward rule need not be the function itself.
         leaves |= {path: leaf for path, leaf in differentiate(call).items() if path[0] == "grad"}

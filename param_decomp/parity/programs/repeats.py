@@ -47,8 +47,8 @@ class _Chain:
     def is_continued_by(self, eqn: Any) -> bool:
         if _callee(eqn) is not _callee(self.calls[0]):
             return False
-        wiring = _wiring(self.calls[-1], eqn)
-        is_regular = len(self.calls) == 1 or wiring == _wiring(*self.calls[:2])
+        wiring = _carried_operands(self.calls[-1], eqn)
+        is_regular = len(self.calls) == 1 or wiring == _carried_operands(*self.calls[:2])
         return bool(wiring) and is_regular and list(wiring) == self.dependent_operands(eqn)
 
 
@@ -92,7 +92,7 @@ def _length(jaxpr: Any) -> int:
     return sum(1 + sum(map(_length, jax_internals.sub_programs(eqn))) for eqn in jaxpr.eqns)
 
 
-def _wiring(earlier: Any, later: Any) -> dict[int, int]:
+def _carried_operands(earlier: Any, later: Any) -> dict[int, int]:
     """Map each operand of the later call that is a result of the earlier one to the index of that result."""
     results = {id(var): i for i, var in enumerate(earlier.outvars)}
     return {i: results[id(atom)] for i, atom in enumerate(later.invars) if id(atom) in results}
@@ -103,7 +103,7 @@ def _as_scan(calls: Sequence[Any], reads: collections.Counter[Any]) -> ScanEquat
 
     Returns None if that would copy too much.
     """
-    first, wiring = calls[0], _wiring(*calls[:2])
+    first, wiring = calls[0], _carried_operands(*calls[:2])
     primitive = jax_internals.JaxPrimitive.of(first)
     operands = list(zip(*(call.invars for call in calls), strict=True))
     results = list(zip(*(call.outvars for call in calls), strict=True))

@@ -5,7 +5,7 @@ import functools
 import sysconfig
 from pathlib import Path
 
-from ..reports.paths import shown
+from ..reports.paths import display_path
 
 _FRAMEWORK = Path(__file__).parents[1]
 # A user cannot mend a line inside these, so their call to one of them is the line to show.
@@ -27,7 +27,7 @@ class Source:
     @property
     def position(self) -> str:
         """Return `file:line`, relative to the working folder if the file lies under it."""
-        return f"{shown(Path(self.file))}:{self.line}"
+        return f"{display_path(Path(self.file))}:{self.line}"
 
     def __str__(self) -> str:
         return f"{self.position}: {self.text}" if self.text else self.position

@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path, is_array, rebuild
-from ..reports.ledger import muted
+from ..reports.ledger import suspend_recording
 from .calls import Call, differentiate, observe
 from .jax_internals import has_custom_vjp, is_unreduced, without_refs
 from .jaxprs import Definitions, from_jaxpr
@@ -43,7 +43,7 @@ class _HasCompilerOptions(Untraceable):
 def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program:
     """Trace a call without touching its arguments. Raises `Untraceable`."""
     x64, recordings = x64 or bool(jax.config.read("jax_enable_x64")), Recordings()
-    with jax.enable_x64(x64), jax.transfer_guard("allow"), jax.check_tracer_leaks(False), muted():
+    with jax.enable_x64(x64), jax.transfer_guard("allow"), jax.check_tracer_leaks(False), suspend_recording():
         try:
             jaxpr, arrays, names = _make_jaxpr_with_fallbacks(call, recordings)
         except NotRecorded:

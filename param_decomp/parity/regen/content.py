@@ -47,7 +47,7 @@ class NewPin:
 
 
 def expected_values(case: Case) -> Any:
-    """The outputs made elsewhere, if any. A model that is a callable pytree is a value, not a function."""
+    """Return the outputs made elsewhere, if any. A callable pytree counts as a value, not a function."""
     is_function = callable(case.expected) and open_node(case.expected) is None
     if is_function and (values := case.expected()) is None:
         raise TypeError("The function given as expected= returned None, not the outputs to pin.")
@@ -118,7 +118,7 @@ def _judge_expected(expected: Any, options: Options, pinned: Standard) -> Report
 
 @dataclasses.dataclass(frozen=True)
 class Staleness:
-    """A pin "disagrees" if only its reference is at fault: the outputs made elsewhere have not moved."""
+    """How a pin is stale. It "disagrees" if its reference moved and the outputs made elsewhere did not."""
 
     status: Literal["current", "moved", "inconclusive", "disagrees"]
     headline: str = ""
@@ -170,12 +170,12 @@ def staleness(case: Case, expected: Any, record: PinRecord) -> Staleness:
 
 
 def _only_mutations_differ(rerun: Report | str) -> bool:
-    """Those are the reference's own even under `expected=`, so --accept may replace them."""
+    """Tell whether only mutations differ. --accept may replace those even under `expected=`."""
     return isinstance(rerun, Report) and all(leaf.path[:1] == ("args",) for leaf in rerun.bad_leaves)
 
 
 def _setting_changes(case: Case, expected: Any, record: PinRecord) -> list[str]:
-    """The file records these for `frozen`, so it must follow the Case."""
+    """List the changed settings. The file records them for `frozen`, so it must follow the Case."""
     then = dataclasses.asdict(record.options)
     then |= {
         "store_inputs": record.has_inputs,

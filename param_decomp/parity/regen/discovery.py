@@ -26,7 +26,7 @@ import pytest
 from packaging.utils import canonicalize_name
 
 from ..errors import UnusableError
-from ..reports.paths import shown
+from ..reports.paths import display_path
 from ..settings import Settings, byte_order_advice, import_from, pyproject, settings
 
 if TYPE_CHECKING:
@@ -232,7 +232,9 @@ def _generator_files(project: Settings) -> Iterator[tuple[Path, list[Path]]]:
     for name in project.generators:
         top = (project.root / name).resolve()
         if not top.is_dir() and project.generators != Settings.generators:
-            raise UnusableError(f"generators in [tool.parity] names {shown(top)}, which is not a folder.")
+            raise UnusableError(
+                f"generators in [tool.parity] names {display_path(top)}, which is not a folder."
+            )
         for folder, below, names in os.walk(top):
             below[:] = sorted(name for name in below if name[0] != "." and name != "__pycache__")
             files = (Path(folder, name) for name in sorted(names) if name[0] != ".")

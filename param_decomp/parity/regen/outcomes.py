@@ -18,8 +18,8 @@ from ..files.disk import write_atomically
 from ..files.pin_format import read_pin
 from ..pins.case import Case, needs_x64, x64_as
 from ..pins.pin import Pin
-from ..reports.ledger import muted
-from ..reports.paths import shown
+from ..reports.ledger import suspend_recording
+from ..reports.paths import display_path
 from .content import DISAGREES, expected_values, record_case, staleness
 from .discovery import USER_ERRORS, Discovery, format_user_error, skip_reason
 from .selection import UnclaimedPin, is_named, module_of, resolve_paths, select
@@ -80,14 +80,14 @@ class PinOutcome:
 def regenerate_all(
     found: Discovery, names: Sequence[str], mode: RegenOptions, announce: Announce
 ) -> Iterator[PinOutcome]:
-    """Each outcome as it is reached."""
+    """Check or write every pin, and yield each outcome as it is reached."""
     patterns, root = resolve_paths(names, found.start), found.project.root
     selection = select(found, patterns)
     if mode.accept:
         _require_unambiguous([pin for pin in selection.pins if is_named(pin.name, patterns)])
     for file, error in selection.errors.items():
         headline = "it could not be imported, so none of its generators ran"
-        yield _not_finished(shown(file), error, root, headline)
+        yield _not_finished(display_path(file), error, root, headline)
     for pin in selection.pins:
         announce(f"Running {pin.name}")
         yield regenerate(pin, mode, root)
@@ -96,7 +96,7 @@ def regenerate_all(
 
 
 def no_generators(found: Discovery) -> str:
-    """What to say of a project that has none; "" if it has some, or may have."""
+    """Return the message for a project without generators, or "" if it has some, or may have."""
     if found.pins or found.errors:
         return ""
     return (
@@ -106,7 +106,7 @@ def no_generators(found: Discovery) -> str:
 
 
 def regen_status(outcomes: Sequence[PinOutcome], found: Discovery, names: Sequence[str], check: bool) -> int:
-    """The exit status of `parity regen NAMES`, with or without `--check`."""
+    """Return the exit status of `parity regen NAMES`, with or without `--check`."""
     if check and (problem := no_generators(found)):
         raise UnusableError(problem)
     statuses = {outcome.status for outcome in outcomes}
@@ -118,7 +118,7 @@ def regen_status(outcomes: Sequence[PinOutcome], found: Discovery, names: Sequen
 def regenerate(pin: Pin, mode: RegenOptions, root: Path) -> PinOutcome:
     """Check one pin, and write it if `mode` allows. Whatever its generator does, the others go on."""
     try:
-        with muted(), _configuration_restored():
+        with suspend_recording(), _restore_configuration():
             case = pin.case()
             with x64_as(needs_x64(case.args)):
                 return _regenerate(pin, case, expected_values(case), mode)
@@ -136,13 +136,13 @@ def _regenerate(pin: Pin, case: Case, expected: Any, mode: RegenOptions) -> PinO
         write_atomically(pin.file, new.content)
         details = (*details, *(f"warning: {warning}" for warning in new.warnings))
         if not new.rerun.ok:
-            headline = f"{DISAGREES}, which were written to {shown(pin.file)}"
+            headline = f"{DISAGREES}, which were written to {display_path(pin.file)}"
             return PinOutcome(pin.name, "disagrees", headline, (*details, str(new.rerun)))
-        return PinOutcome(pin.name, status, f"{shown(pin.file)}, {_size(new.content)}", details)
+        return PinOutcome(pin.name, status, f"{display_path(pin.file)}, {_size(new.content)}", details)
 
     if not os.path.lexists(pin.file):
         if mode.check:
-            return PinOutcome(pin.name, "missing", f"there is no {shown(pin.file)}")
+            return PinOutcome(pin.name, "missing", f"there is no {display_path(pin.file)}")
         return write("written")
     try:
         record = read_pin(pin.file, pin.damage_remedy)
@@ -185,14 +185,14 @@ def _audit(pin: Pin, announce: Announce) -> Iterator[LineAudit]:
 
 
 def seen_lines(outcomes: Sequence[PinOutcome]) -> dict[str, bool]:
-    """Each audited line of source, and whether any pin sees it."""
+    """Return each audited line of source, and whether any pin sees it."""
     lines = [line for outcome in outcomes for line in outcome.lines]
     seen = {line.source for line in lines if not line.is_blind}
     return {str(line.source): line.source in seen for line in lines}
 
 
 def audit_status(outcomes: Sequence[PinOutcome]) -> int:
-    """The exit status of `parity audit`."""
+    """Return the exit status of `parity audit`."""
     seen = seen_lines(outcomes)
     if not seen or any(outcome.status == "failed" for outcome in outcomes):
         return 2
@@ -200,11 +200,11 @@ def audit_status(outcomes: Sequence[PinOutcome]) -> int:
 
 
 def _require_unambiguous(pins: list[Pin]) -> None:
-    """Modules in two folders may have one name, and accepting a change in one must not bless the other."""
+    """Refuse a name that modules in two folders share, lest accepting one's change accept the other's."""
     for one, other in itertools.pairwise(pins):
         if one.name == other.name:
             raise UnusableError(
-                f"{one.name} is the name of both {shown(one.file)} and {shown(other.file)}. "
+                f"{one.name} is the name of both {display_path(one.file)} and {display_path(other.file)}. "
                 "Give --accept the path of each pin or module that you mean."
             )
 
@@ -216,13 +216,15 @@ def _not_finished(name: str, error: BaseException, root: Path, headline: str = "
 
 
 def _settle(stray: UnclaimedPin, mode: RegenOptions, is_blocked: bool) -> PinOutcome:
-    place = shown(stray.file)
+    place = display_path(stray.file)
     if not stray.is_orphan:
         return PinOutcome(
             stray.name, "not run", f"{place} has a module, but nothing that was searched imports it"
         )
     if stray.reader is not None:  # With its code gone, it could never be written again.
-        return PinOutcome(stray.name, "orphan", f"{place} is kept, since {shown(stray.reader)} names it")
+        return PinOutcome(
+            stray.name, "orphan", f"{place} is kept, since {display_path(stray.reader)} names it"
+        )
     if not mode.prune:
         return PinOutcome(stray.name, "orphan", f"no generator claims {place}")
     if is_blocked:
@@ -240,8 +242,8 @@ def _settle(stray: UnclaimedPin, mode: RegenOptions, is_blocked: bool) -> PinOut
 
 
 @contextlib.contextmanager
-def _configuration_restored() -> Iterator[None]:
-    """A generator that changes a JAX setting must not change the pins that come after it."""
+def _restore_configuration() -> Iterator[None]:
+    """Restore JAX's settings afterwards, so that a generator cannot change the pins that follow it."""
     before = dict(jax.config.values)
     try:
         yield
@@ -252,7 +254,7 @@ def _configuration_restored() -> Iterator[None]:
 
 
 def _place(pin: Pin) -> str:
-    return f"{shown(module_of(pin.file))}:{pin.line}"
+    return f"{display_path(module_of(pin.file))}:{pin.line}"
 
 
 def _size(content: bytes) -> str:

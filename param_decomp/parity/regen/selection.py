@@ -15,7 +15,7 @@ from ..files.disk import open_file, regen_command
 from ..files.npz import open_archive
 from ..files.pin_format import MANIFEST
 from ..pins.pin import Pin
-from ..reports.paths import shown
+from ..reports.paths import display_path
 from ..settings import suggestion
 from .discovery import Discovery, files_in, format_user_error
 
@@ -68,7 +68,7 @@ def files_named(found: Discovery, pattern: str) -> list[Path]:
     if not selection.pins and not selection.unclaimed:
         file, error = next(iter(selection.errors.items()))
         raise UnusableError(
-            f"No pin matches {pattern!r}, perhaps because {shown(file)} could not be imported. "
+            f"No pin matches {pattern!r}, perhaps because {display_path(file)} could not be imported. "
             f"Give the path of the pin's file instead.\n{format_user_error(error)}"
         )
     for pin in selection.pins:

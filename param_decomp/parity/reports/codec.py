@@ -12,24 +12,24 @@ import msgspec
 T = TypeVar("T")
 
 
-def plain(value: object) -> Any:
-    """A value as the dicts, lists, strings and numbers that `json.dumps` takes."""
+def to_json_value(value: object) -> Any:
+    """Convert a value to the dicts, lists, strings and numbers that `json.dumps` takes."""
     # The hook sees only what msgspec does not know, which here is NumPy's scalars.
-    return _written(msgspec.to_builtins(value, enc_hook=lambda scalar: scalar.item()))
+    return _write(msgspec.to_builtins(value, enc_hook=lambda scalar: scalar.item()))
 
 
-def typed(kind: type[T], value: Any) -> T:
-    """The inverse of `plain`. Unknown keys are passed over; a misfit is a `msgspec.ValidationError`."""
+def from_json_value(kind: type[T], value: Any) -> T:
+    """Undo `to_json_value`. Unknown keys are ignored, and a misfit raises `msgspec.ValidationError`."""
     return msgspec.convert(_read(value), kind)
 
 
-def _written(value: Any, key: str = "") -> Any:
+def _write(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: _written(item, name) for name, item in value.items()}
+        return {name: _write(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
         if key == "growth":
-            return [{"label": label, "ratio": _written(ratio)} for label, ratio in value]
-        return [_written(item) for item in value]
+            return [{"label": label, "ratio": _write(ratio)} for label, ratio in value]
+        return [_write(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -42,7 +42,7 @@ def _read(value: Any, key: str = "") -> Any:
 
 
 def _read_entry(item: Any, key: str) -> Any:
-    """One item of the list that stands under `key`."""
+    """Read one item of the list that stands under `key`."""
     entry = _read(item)
     if key == "growth" and isinstance(entry, dict):
         return entry.get("label"), entry.get("ratio")

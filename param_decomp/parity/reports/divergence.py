@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from .paths import shown
+from .paths import display_path
 from .text import printable
 
 
@@ -28,7 +28,7 @@ class Place:
     @property
     def short_file(self) -> str:
         """The file, relative to the working folder if it lies under it."""
-        return self.file and shown(Path(self.file))
+        return self.file and display_path(Path(self.file))
 
     @property
     def details(self) -> list[str]:
@@ -58,7 +58,7 @@ class Place:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Divergence:
-    """Where a candidate parts from its reference.
+    """Where a candidate first differs from its reference.
 
     `file`, `line`, `operation` and `iteration` (from 0) are the candidate's. All are None if the programs
     differ but the place could not be told, and `str` then says why.

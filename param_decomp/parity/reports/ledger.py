@@ -30,12 +30,12 @@ class Ledger:
         self._checks[key] = _fold(self._checks[key], check) if key in self._checks else check
 
     def drain(self) -> list[Check]:
-        """The checks that were entered since the last call."""
+        """Return the checks that were entered since the last call."""
         checks, self._checks = self._checks, {}
         return list(checks.values())
 
     def _line(self) -> int | None:
-        """The line of the test function that is running, or else of whatever else in its file is."""
+        """Find the line of the test function that is running, or else of whatever else in its file is."""
         frame, line = inspect.currentframe(), None
         while frame:
             if frame.f_globals.get("__file__") == self._file:
@@ -69,8 +69,8 @@ def record(report: Report) -> Report:
 
 
 @contextlib.contextmanager
-def checking(name: str, failure: type[AssertionError]) -> Iterator[list[Finding]]:
-    """A context that is one check without a tolerance, which passes unless `failure` is raised in it.
+def record_as_check(name: str, failure: type[AssertionError]) -> Iterator[list[Finding]]:
+    """Record the block as one check without a tolerance, which passes unless it raises `failure`.
 
     It yields a list to which the check adds a caveat for each part that it had to leave out.
     """
@@ -118,8 +118,8 @@ def absorb(checks: Iterable[Check]) -> None:
 
 
 @contextlib.contextmanager
-def opened(file: str = "", function: str = "") -> Iterator[Ledger]:
-    """A context whose checks go into a new ledger, each under its line of `function` in `file`."""
+def open_ledger(file: str = "", function: str = "") -> Iterator[Ledger]:
+    """Collect the block's checks in a new ledger, each under its line of `function` in `file`."""
     _open.append(Ledger(file, function))
     try:
         yield _open[-1]
@@ -128,8 +128,8 @@ def opened(file: str = "", function: str = "") -> Iterator[Ledger]:
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """A context whose checks are steps of a larger one, and are not recorded."""
+def suspend_recording() -> Iterator[None]:
+    """Leave the block's checks unrecorded, since they are steps of a larger one."""
     token = _muted.set(True)
     try:
         yield

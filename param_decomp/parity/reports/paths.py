@@ -3,7 +3,7 @@
 from pathlib import Path
 
 
-def shown(file: Path) -> str:
-    """A path as the user would type it here."""
+def display_path(file: Path) -> str:
+    """Spell a path as the user would type it here."""
     here = Path.cwd()
     return str(file.relative_to(here) if file.is_relative_to(here) else file)

@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from ..errors import UnusableError
-from .codec import plain, typed
+from .codec import from_json_value, to_json_value
 from .divergence import Divergence
 from .report import ErrorMap, Report, Verdict
 
@@ -114,7 +114,7 @@ class Check:
 
 @dataclasses.dataclass(frozen=True)
 class FailedTest:
-    """A test that failed, for whatever reason. `unusable` marks a missing pin or a failed import."""
+    """A test that failed, for whatever reason. `unusable` means a missing pin or a failed import."""
 
     test: str
     text: str
@@ -151,7 +151,7 @@ class _Document:
 
 
 def exit_status(runs: Sequence[ProfileRun]) -> int:
-    """0 if all agree, 1 if something differs or broke off, 2 if something was unusable or nothing ran."""
+    """Return 0 if all agree, 1 if something differs or broke off, 2 if it was unusable or nothing ran."""
     if all(run.status == "not run" for run in runs):
         return 2
     return max(_EXIT_STATUS[run.status] for run in runs)
@@ -159,11 +159,11 @@ def exit_status(runs: Sequence[ProfileRun]) -> int:
 
 def to_json(runs: Sequence[ProfileRun]) -> str:
     # msgspec's own writer refuses the lone surrogates by which Python spells a file name that is not UTF-8.
-    return json.dumps(plain(_Document(FORMAT, exit_status(runs), runs)), indent=1)
+    return json.dumps(to_json_value(_Document(FORMAT, exit_status(runs), runs)), indent=1)
 
 
 def read(file: Path) -> list[ProfileRun]:
-    """The runs in a file that `--json` wrote."""
+    """Read the runs in a file that `--json` wrote."""
     try:
         content = json.loads(file.read_bytes())
         version = content.get("format") if isinstance(content, dict) else None
@@ -171,7 +171,7 @@ def read(file: Path) -> list[ProfileRun]:
             raise UnusableError(f"{file} was written by a newer release. Upgrade param-decomp-parity.")
         if version != FORMAT or not content.get("profiles"):
             raise ValueError("it has no format or no profiles")
-        return list(typed(_Document, content).profiles)
+        return list(from_json_value(_Document, content).profiles)
     except OSError as error:
         raise UnusableError(f"Cannot read {file}: {error.strerror}.") from None
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -194,7 +194,7 @@ def read_all(files: Sequence[Path]) -> list[ProfileRun]:
 
 
 def _labels(files: Sequence[Path]) -> list[str]:
-    """The parts in which the paths differ, so that both arm.json and arm/report.json give "arm"."""
+    """Label paths by the parts in which they differ, so that arm.json and arm/report.json give "arm"."""
     paths = [[*Path(os.path.abspath(file)).parent.parts, file.stem] for file in files]
     shared = set.intersection(*map(set, paths))
     return ["/".join(part for part in parts if part not in shared) for parts in paths]

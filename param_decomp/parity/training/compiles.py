@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from ..errors import DispatchError
-from ..reports.ledger import checking
+from ..reports.ledger import record_as_check
 from ..reports.text import count_of, indented_list
 from .user_code import stack_of, user_frames
 
@@ -55,7 +55,7 @@ def max_compiles(n: int) -> Iterator[None]:
         raise ValueError(f"max_compiles takes a number of compilations, 0 or more, not {n!r}.")
     with record_compilations() as record:
         yield
-    with checking(f"max_compiles({n})", DispatchError):
+    with record_as_check(f"max_compiles({n})", DispatchError):
         if (count := len(record.programs)) > n:
             programs = collections.Counter(record.programs).most_common()
             raise DispatchError(

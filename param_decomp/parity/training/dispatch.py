@@ -17,7 +17,7 @@ from ..errors import DispatchError
 from ..programs.copies import fresh_named
 from ..programs.jax_internals import WAITS
 from ..programs.source import is_users
-from ..reports.ledger import checking
+from ..reports.ledger import record_as_check
 from ..reports.text import indented_list
 from .buffers import wait_for
 from .busy_device import Hold, hold, queue_is_full
@@ -48,7 +48,7 @@ def assert_nonblocking(fn: Callable[..., Any], *args: Any) -> None:
     """
     __tracebackhide__ = True
     require_function(fn, "assert_nonblocking")
-    with checking("assert_nonblocking", DispatchError):
+    with record_as_check("assert_nonblocking", DispatchError):
         _require_early_return(fn, args)
 
 

@@ -19,7 +19,7 @@ from ..errors import DonationError
 from ..programs.copies import fresh_named, guard_uncopied, is_copied
 from ..programs.donations import reasons_not_donated
 from ..reports.findings import Finding, Kind
-from ..reports.ledger import checking
+from ..reports.ledger import record_as_check
 from ..reports.text import indented_list
 from .buffers import ArraySlot, addresses, is_deleted, is_on_device, shared_buffer_groups, slots
 from .user_code import require_function
@@ -37,7 +37,7 @@ def assert_donates(step: Callable[..., Any], *args: Any, donated: int | Iterable
     __tracebackhide__ = True
     require_function(step, "assert_donates")
     positions = _positions(donated, len(args))
-    with checking("assert_donates", DonationError) as weakened:
+    with record_as_check("assert_donates", DonationError) as weakened:
         _require_reuse(step, args, positions, weakened)
 
 

@@ -13,7 +13,7 @@ from ..files.arrays import read_arrays
 from ..files.description import describe_arrays, describe_pin
 from ..regen.discovery import Discovery
 from ..regen.outcomes import EXIT_STATUS, PinOutcome, no_generators, seen_lines
-from ..reports.paths import shown
+from ..reports.paths import display_path
 from ..reports.text import printable
 
 _ADVICE = {
@@ -67,7 +67,7 @@ def print_files(files: Sequence[Path]) -> None:
     for file in files:
         contents = read_arrays(file)
         text = describe_pin(contents.record) if contents.record else describe_arrays(contents.arrays)
-        click.echo(printable(f"{shown(file)}\n{text}\n" if len(files) > 1 else text))
+        click.echo(printable(f"{display_path(file)}\n{text}\n" if len(files) > 1 else text))
 
 
 def _format_outcome(outcome: PinOutcome) -> str:

@@ -45,7 +45,7 @@ def test_ranks_form_one_cluster_on_loopback_and_report_their_checks(capsys):
         addresses = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == psutil.CONN_LISTEN}
         return rank, total, addresses, jax.config.jax_default_matmul_precision
 
-    with ledger.opened() as checks, jax.default_matmul_precision("bfloat16"):
+    with ledger.open_ledger() as checks, jax.default_matmul_precision("bfloat16"):
         results = parity.run_processes(closure, 2, timeout=PATIENT)
     assert results == [(rank, 30, {"127.0.0.1"}, "bfloat16") for rank in (0, 1)]
     assert [(check.verdict, check.count) for check in checks.drain()] == [("pass", 2)]

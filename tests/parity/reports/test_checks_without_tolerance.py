@@ -56,7 +56,7 @@ CHECKS = {
 
 
 def recorded(*actions):
-    with ledger.opened() as checks:
+    with ledger.open_ledger() as checks:
         for action in actions:
             with contextlib.suppress(AssertionError):
                 action()

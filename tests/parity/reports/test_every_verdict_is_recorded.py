@@ -46,7 +46,7 @@ CHECKS = {
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_raised_verdict_is_in_the_ledger_once(name, without_diagnosis):
     run, kind = CHECKS[name]
-    with ledger.opened() as book, pytest.raises((parity.Mismatch, parity.Inconclusive)) as caught:
+    with ledger.open_ledger() as book, pytest.raises((parity.Mismatch, parity.Inconclusive)) as caught:
         run()
     (check,) = book.drain()
     report = caught.value.report

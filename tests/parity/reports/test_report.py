@@ -8,10 +8,10 @@ import numpy as np
 
 from param_decomp import parity
 from param_decomp.parity import Divergence, Report
-from param_decomp.parity.reports.codec import plain, typed
+from param_decomp.parity.reports.codec import from_json_value, to_json_value
 from param_decomp.parity.reports.divergence import Place
 from param_decomp.parity.reports.findings import Finding, Kind
-from param_decomp.parity.reports.ledger import muted
+from param_decomp.parity.reports.ledger import suspend_recording
 from param_decomp.parity.reports.record import RecordedReport
 from param_decomp.parity.reports.report import ErrorMap, LeafReport
 
@@ -31,7 +31,7 @@ BAD = LeafReport(
 
 
 def test_each_leaf_has_its_path():
-    with muted():
+    with suspend_recording():
         report = parity.compare({"a": [1.0, 2.0], "b": 3.0}, {"a": [1.0, 2.5], "c": 3.0})
     verdicts = {leaf.path: leaf.verdict for leaf in report.leaves}
     assert verdicts == {("a", 0): "pass", ("a", 1): "fail", ("b",): "fail", ("c",): "fail"}
@@ -55,14 +55,14 @@ def test_json_gives_back_all_but_the_leaves_that_passed():
         "They part", place, None, (("here", np.float32(2)), ("there", math.inf)), ("a cast",)
     )
     report = Report((GOOD, BAD), (NOTE, *WEAKENED), "logits", divergence)
-    written = json.loads(json.dumps(plain(RecordedReport.of(report)), allow_nan=False))
+    written = json.loads(json.dumps(to_json_value(RecordedReport.of(report)), allow_nan=False))
     assert [(leaf["used"], leaf["findings"]) for leaf in written["leaves"]] == [(None, ["differs"])]
     assert written["divergence"]["summary"] == "They part. Hint: a cast."
     assert written["divergence"]["growth"] == [
         {"label": "here", "ratio": 2},
         {"label": "there", "ratio": None},
     ]
-    read = typed(RecordedReport, written)
+    read = from_json_value(RecordedReport, written)
     assert read == RecordedReport.of(report) and read.text == str(report)
 
 

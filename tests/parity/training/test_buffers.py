@@ -24,7 +24,7 @@ def test_an_array_at_two_leaves_is_still_copied_once():
 
 def test_donation_is_judged_by_deletion_and_marked_as_weakened():
     step = jax.jit(lambda state: state + 1, donate_argnums=0)
-    with ledger.opened() as checks:
+    with ledger.open_ledger() as checks:
         parity.assert_donates(step, jnp.ones(3))
     assert "does not say where" in checks.drain()[0].weakened[0]
     with pytest.raises(parity.DonationError, match="does not reuse"):

@@ -8,7 +8,7 @@ import numpy as np
 
 from param_decomp import parity
 from param_decomp.parity.reports.divergence import Place
-from param_decomp.parity.reports.ledger import muted
+from param_decomp.parity.reports.ledger import suspend_recording
 from param_decomp.parity.reports.record import Check, FailedTest, ProfileRun, RecordedReport
 from param_decomp.parity.views import page
 
@@ -30,7 +30,7 @@ def failing_page(word):
     expected = np.ones((4, 8), np.float32)
     actual = expected.copy()
     actual[2, 5] = 2
-    with muted():
+    with suspend_recording():
         report = parity.compare({word: actual}, {word: expected})
     place = Place(word, 12, word, word, 3, word)
     growth = tuple((word, ratio) for ratio in (0.0, 0.5, 40.0, math.inf))
