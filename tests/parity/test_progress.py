@@ -5,6 +5,7 @@ import contextlib
 import io
 import os
 import pty
+import re
 import signal
 import threading
 
@@ -13,6 +14,8 @@ import pytest
 
 from param_decomp import parity
 from param_decomp.parity import progress
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import raises_finding
 
 X = jnp.linspace(0.5, 2, 8)
 
@@ -25,7 +28,9 @@ def no_time(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("check", [parity.assert_parity, parity.locate, lambda f, _, x: parity.measure(f, x)])
 def test_past_the_limit_a_check_says_what_was_slow_and_what_to_do(no_time, check):
-    with pytest.raises(parity.Inconclusive, match=r"(?s)stopped after 1e-09 s.* s tracing.*measure_seconds"):
+    with raises_finding(
+        Kind.OUT_OF_TIME, parity.Inconclusive, account=re.compile(r"(?s)stopped after 1e-09 s.* s tracing")
+    ):
         check(jnp.exp, jnp.exp, X)
 
 

@@ -5,6 +5,8 @@ import pytest
 from flax import nnx
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import assert_warns, fails_at, raises_finding
 
 pytestmark = pytest.mark.usefixtures("without_diagnosis")
 RNG = np.random.default_rng(0)
@@ -29,14 +31,15 @@ def test_an_explicit_tolerance_overrides_the_measured_one():
 def test_gradients_catch_what_the_outputs_cannot():
     stopped = lambda x, w: layer(x, jax.lax.stop_gradient(w))
     assert parity.assert_parity(stopped, layer, X, W).ok
-    with pytest.raises(parity.Mismatch, match=r"1 of 3 leaves(?s:.*)gradient of args\[1\]"):
+    with fails_at("gradient of args[1]") as caught:
         parity.assert_parity(stopped, layer, X, W, grad=True)
+    assert len(caught.value.report.failed_leaves) == 1 and len(caught.value.report.leaves) == 3
 
 
 def test_gradients_of_an_output_that_sums_to_one_are_not_zero():
     wrong = lambda x: jnp.exp(x) / jax.lax.stop_gradient(jnp.exp(x).sum()) * 1.0
     report = parity.assert_parity(lambda x: jnp.exp(jax.nn.log_softmax(x)), jax.nn.softmax, X[0], grad=True)
-    assert "unchecked" not in str(report)
+    assert not report.kinds & {Kind.VANISHING_LEAF, Kind.UNCHECKED_ELEMENTS}
     with pytest.raises(parity.Mismatch):
         parity.assert_parity(wrong, jax.nn.softmax, X[0], grad=True)
 
@@ -56,7 +59,7 @@ def test_gradients_that_cannot_be_taken_are_an_error(fn, arg, error, words):
 
 @pytest.mark.parametrize("reference", [in_numpy, lambda x, w: in_numpy(x.astype(float), w)])
 def test_an_untraceable_reference_is_measured_on_the_jax_side(reference):
-    assert "measured on the JAX side" in str(parity.assert_parity(layer, reference, X, W))
+    assert Kind.CANDIDATES_NOISE in parity.assert_parity(layer, reference, X, W).kinds
     with pytest.raises(parity.Mismatch):
         parity.assert_parity(lambda x, w: layer(x, w) * (1 + 3e-5), reference, X, W)
 
@@ -69,12 +72,11 @@ def test_a_candidates_own_cast_does_not_widen_its_tolerance(cast):
 
 
 def test_two_untraceable_sides_fall_back_with_a_warning():
-    with pytest.warns(UserWarning, match="fixed tolerances were used"):
-        assert parity.assert_parity(in_numpy, in_numpy, X, W).ok
+    assert assert_warns(Kind.FIXED_TOLERANCES_USED, lambda: parity.assert_parity(in_numpy, in_numpy, X, W)).ok
 
 
 def test_an_untraceable_reference_with_hidden_randomness_is_refused():
-    with pytest.raises(parity.Inconclusive, match="hidden randomness"):
+    with raises_finding(Kind.NOT_REPEATABLE, parity.Inconclusive):
         parity.assert_parity(layer, lambda x, w: in_numpy(x, w) + RNG.random(dtype=np.float32), X, W)
 
 
@@ -88,7 +90,10 @@ def test_plain_operators_on_float64_arguments_are_judged_in_float64():
 
 def test_integer_arguments_may_index_a_numpy_table():
     fn = lambda tokens, w: jnp.tanh(X[tokens] @ w)
-    assert "JAX side" not in str(parity.assert_parity(fn, fn, np.int32([1, 5]), W))
+    assert not parity.assert_parity(fn, fn, np.int32([1, 5]), W).kinds & {
+        Kind.CANDIDATES_NOISE,
+        Kind.MADE_ELSEWHERE,
+    }
 
 
 def test_functions_are_called_as_given_under_the_highest_precision():
@@ -110,8 +115,10 @@ def test_a_mutation_on_either_side_alone_fails_and_spares_the_callers_array():
 
     mine = X.copy()
     for pair in ((scribbling, lambda x: jnp.ones(2)), (lambda x: jnp.ones(2), scribbling)):
-        with pytest.raises(parity.Mismatch, match=r"args\[0\]"), pytest.warns(match="update in place"):
+        with fails_at("args[0]") as caught, pytest.warns() as warned:
             parity.assert_parity(*pair, mine)
+        assert Kind.UPDATED_IN_PLACE in caught.value.report.kinds
+        assert set(caught.value.report.warnings) <= {str(x.message) for x in warned}
     np.testing.assert_array_equal(mine, X)
 
 
@@ -125,7 +132,7 @@ def test_a_modules_statistics_are_compared_with_its_outputs():
 
     norm = nnx.BatchNorm(32, rngs=nnx.Rngs(0))
     assert parity.assert_parity(nnx.jit(with_momentum(0.9)), with_momentum(0.9), norm, X).ok
-    with pytest.raises(parity.Mismatch, match=r"args\[0\].mean"):
+    with fails_at("args[0].mean"):
         parity.assert_parity(with_momentum(0.5), with_momentum(0.9), norm, X)
 
 
@@ -135,8 +142,9 @@ def test_values_in_place_of_functions_are_sent_to_assert_close():
 
 
 def test_functions_that_return_nothing_never_pass():
-    with pytest.raises(parity.Mismatch, match="nothing was compared"):
+    with pytest.raises(parity.Mismatch) as caught:
         parity.assert_parity(lambda x: None, lambda x: None, X)
+    assert not any(leaf.size or leaf.findings for leaf in caught.value.report.leaves)
 
 
 def test_a_float64_argument_that_only_jax_rounds_is_noise():
@@ -154,8 +162,9 @@ def test_a_ref_is_copied_and_its_mutation_compared():
         return add
 
     ref = jax.new_ref(jnp.ones(X.shape))
-    assert "fixed" not in str(parity.assert_parity(jax.jit(adding(1.1)), adding(1.1), ref, X))
-    with pytest.raises(parity.Mismatch, match=r"args\[0\]\[...\]"):
+    fixed = {Kind.NO_NOISE, Kind.UNMEASURED_LEAVES, Kind.UPDATED_IN_PLACE, Kind.FIXED_TOLERANCES_USED}
+    assert not parity.assert_parity(jax.jit(adding(1.1)), adding(1.1), ref, X).kinds & fixed
+    with fails_at("args[0][...]"):
         parity.assert_parity(adding(1.1001), adding(1.1), ref, X)
     assert (ref[...] == 1).all()
 

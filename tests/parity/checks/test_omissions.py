@@ -15,6 +15,8 @@ import pytest
 from param_decomp import parity
 from param_decomp.parity.files.entries import PinEntry, input_entries
 from param_decomp.parity.pins.arguments import structure_changes
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import fails_at, has_finding, raises_finding
 
 pytestmark = pytest.mark.usefixtures("without_diagnosis")
 
@@ -57,7 +59,7 @@ def test_a_change_to_any_container_is_compared_and_spares_the_callers(name):
     make, change = CHANGES[name]
     argument = make()
     for sides in ((after(change), untouched), (untouched, after(change))):
-        with pytest.raises(parity.Mismatch, match=r"args\[0\]"):
+        with fails_at("args[0]"):
             parity.assert_parity(*sides, argument, **EXACTLY)
     assert len(parity.assert_parity(after(change), after(change), argument, **EXACTLY).leaves) > 1
     assert repr(argument) == repr(make())
@@ -70,7 +72,7 @@ def test_a_deque_is_measured_and_survives_every_variant():
 
     history = collections.deque([jnp.asarray(X)], maxlen=3)
     parity.assert_variants(push, history, X)
-    with pytest.raises(parity.Mismatch, match="times the noise"):
+    with raises_finding(Kind.TIMES_THE_NOISE):
         parity.assert_parity(lambda history, x: push(history, x * 1.00003), push, history, X / 4)
 
 
@@ -145,14 +147,14 @@ def test_an_object_may_count_its_calls_and_fill_a_cache_but_is_named_as_not_comp
         return model.table
 
     report = parity.assert_parity(use, use, Model(), jnp.tanh, jnp, "text", {1}, **EXACTLY)
-    assert report.notes == ("neither copied nor compared after the call, being no pytree or array: args[0]",)
+    assert len(report.notes) == 1 and has_finding(report, Kind.UNCOPIED_ARGUMENTS, names=["args[0]"])
 
 
 def test_an_attribute_that_is_no_part_of_the_tree_is_named_if_it_differs():
     other = Layer(X)
     assert parity.assert_close(other, Layer(X)).notes == ()
     other.mean = -X
-    assert "no part of the tree, but different: [0].mean" in str(parity.assert_close([other], [Layer(X)]))
+    assert has_finding(parity.assert_close([other], [Layer(X)]), Kind.IGNORED_ATTRIBUTES, names=["[0].mean"])
 
 
 def test_a_static_object_that_differs_is_named():
@@ -161,7 +163,11 @@ def test_a_static_object_that_differs_is_named():
         axes: object = eqx.field(static=True)
 
     assert parity.assert_close(Holder(X, slice(1)), Holder(X, slice(1))).notes == ()
-    assert "different: .axes" in str(parity.assert_close(Holder(X, slice(1)), Holder(X, slice(2))))
+    assert has_finding(
+        parity.assert_close(Holder(X, slice(1)), Holder(X, slice(2))),
+        Kind.IGNORED_ATTRIBUTES,
+        names=[".axes"],
+    )
 
 
 def exponential(rate):
@@ -172,21 +178,19 @@ def exponential(rate):
 @pytest.mark.parametrize("x", [X, -X, X * np.float32([1, -1, 1])], ids=["infinite", "zero", "both"])
 def test_outputs_that_all_overflow_or_underflow_weaken_the_check(x, options):
     report = parity.assert_parity(exponential(2000), exponential(1000), x, **options)
-    assert "nothing was learnt from output: every element is zero or infinite" in report.weakened[0]
+    assert has_finding(report, Kind.ALL_BLANK, names=["output"])
 
 
 def test_a_baseline_and_a_comparison_of_values_say_so_too():
-    assert (
-        "nothing was learnt" in parity.measure(exponential(1000), X).compare(exponential(2000)(X)).weakened[0]
-    )
+    assert Kind.ALL_BLANK in parity.measure(exponential(1000), X).compare(exponential(2000)(X)).kinds
     report = parity.assert_close(exponential(2000)(X), exponential(1000)(X))
-    assert "nothing was learnt from the value" in report.notes[0] and not report.weakened
+    assert has_finding(report, Kind.BLANK_LEAVES, names=["the value"]) and not report.weakened
 
 
 def test_a_gradient_of_zeros_beside_real_results_is_only_noted():
     ignoring = lambda x, unused: jax.nn.relu(x - 2)
     report = parity.assert_parity(ignoring, ignoring, X, X + 1, grad=True, **EXACTLY)
-    assert "nothing was learnt from gradient of args[1]:" in report.notes[0] and not report.weakened
+    assert has_finding(report, Kind.BLANK_LEAVES, names=["gradient of args[1]"]) and not report.weakened
 
 
 @pytest.mark.parametrize(
@@ -203,7 +207,7 @@ def test_a_gradient_of_zeros_beside_real_results_is_only_noted():
     ],
 )
 def test_one_ordinary_number_is_enough_to_learn_from(value, is_blank):
-    assert ("nothing was learnt" in str(parity.assert_close(value, value, allow_nan=True))) is is_blank
+    assert (Kind.BLANK_LEAVES in parity.assert_close(value, value, allow_nan=True).kinds) is is_blank
 
 
 @pytest.mark.filterwarnings("ignore:.*wholly under atol")

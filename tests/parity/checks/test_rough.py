@@ -14,6 +14,8 @@ from param_decomp.parity.engine.rules.table import definition_of
 from param_decomp.parity.noise.samples import Sampler
 from param_decomp.parity.programs.calls import Call
 from param_decomp.parity.programs.trace import trace
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import raises_finding
 
 W, X = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32, 32)) / 4, jnp.float32)
 
@@ -77,7 +79,7 @@ def test_a_chaotic_reference_is_refused_even_against_itself():
             x = 3.9 * x * (1 - x)
         return x
 
-    with pytest.raises(parity.Inconclusive, match="swamps"):
+    with raises_finding(Kind.SWAMPED, parity.Inconclusive):
         parity.assert_parity(logistic_map, logistic_map, jax.nn.sigmoid(X[0]))
 
 
@@ -88,7 +90,7 @@ def test_a_miscompiled_reference_is_refused_even_against_itself(error):
     def miscompiled(x):
         return jnp.exp(x) * (1.0 if isinstance(x, jax.core.Tracer) else error(x))
 
-    with pytest.raises(parity.Inconclusive, match="disagrees with its own operations"):
+    with raises_finding(Kind.DISAGREES_WITH_OPERATIONS, parity.Inconclusive):
         parity.assert_parity(miscompiled, miscompiled, (X + 10).at[0, :4].add(-15))
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import fails_at, has_finding, raises_finding
 
 X = np.random.default_rng(0).normal(size=(3, 5, 8)).astype(np.float32)
 REAL = np.arange(5) < np.array([[5], [2], [4]])
@@ -16,7 +18,9 @@ SPOILT = np.where(REAL[..., None], X, np.nan)
 def test_values_are_compared_only_where_the_mask_is_true():
     assert parity.assert_close(SPOILT, X, where=REAL).ok
     assert parity.compare(SPOILT, X).verdict == "fail"
-    assert "worst at (1, 2, 0)" in str(parity.compare(SPOILT, X, where=REAL | (np.arange(5) == 2)))
+    assert has_finding(
+        parity.compare(SPOILT, X, where=REAL | (np.arange(5) == 2)), Kind.WORST_ELEMENT, index=(1, 2, 0)
+    )
 
 
 def test_a_mask_broadcasts_from_the_leading_axes():
@@ -43,8 +47,10 @@ def test_a_tree_gives_each_part_its_own_mask():
 @pytest.mark.parametrize("nothing", [REAL & False, False, {"a": REAL & False}, {"a": False, "b": False}])
 def test_a_mask_that_leaves_nothing_fails(nothing):
     assert parity.compare({"a": X, "b": 1.0}, {"a": X, "b": 1.0}, where=nothing).verdict == "fail"
-    with pytest.raises(parity.Mismatch, match="no element to compare|nothing was compared"):
+    with pytest.raises(parity.Mismatch) as caught:
         parity.assert_parity(*[lambda x: {"a": jnp.sin(x), "b": x.sum()}] * 2, X, where=nothing)
+    report = caught.value.report
+    assert Kind.EMPTY_MASK in report.kinds or not any(leaf.size or leaf.findings for leaf in report.leaves)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +70,7 @@ def test_a_mask_that_cannot_be_meant_is_an_error(mask, error, words):
 
 
 def test_a_candidate_of_the_wrong_shape_is_a_mismatch():
-    with pytest.raises(parity.Mismatch, match="shape"):
+    with raises_finding(Kind.SHAPE):
         parity.assert_parity(lambda x: jnp.sin(x)[:2], jnp.sin, X, where=REAL)
 
 
@@ -79,7 +85,7 @@ def model(x, padding=0.0, factor=1.0):
 def test_masked_outputs_get_no_cotangent(dtype, without_diagnosis):
     x, garbage = jnp.asarray(X, dtype), lambda x: model(x, padding=3.0)
     assert parity.assert_parity(garbage, model, x, grad=True, where=REAL).ok
-    with pytest.raises(parity.Mismatch, match="gradient of"):
+    with fails_at("gradient of"):
         parity.assert_parity(garbage, model, x, grad=True)
 
 

@@ -22,6 +22,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import fails_at, has_finding
 
 EXACTLY = {"rtol": 0, "atol": 0}
 Mode = enum.Enum("Mode", "A B C D", start=1)
@@ -190,7 +192,7 @@ def test_any_change_to_a_result_or_an_argument_fails_a_check_between_functions(p
     changed = data.draw(st.integers(0, elements(plan) - 1))
     original = built(plan)
     assert parity.assert_parity(lambda tree: tree, lambda _: built(plan), original, **EXACTLY).ok
-    with pytest.raises(parity.Mismatch, match="output"):
+    with fails_at("output"):
         parity.assert_parity(lambda _: built(plan, changed), lambda tree: tree, original, **EXACTLY)
 
     def replace(tree):
@@ -198,7 +200,7 @@ def test_any_change_to_a_result_or_an_argument_fails_a_check_between_functions(p
         return 1.0
 
     for sides in itertools.permutations([replace, lambda _: 1.0]):
-        with pytest.raises(parity.Mismatch, match="args"):
+        with fails_at("args"):
             parity.assert_parity(*sides, original, **EXACTLY)
     assert parity.compare(original, built(plan)).ok
 
@@ -206,6 +208,12 @@ def test_any_change_to_a_result_or_an_argument_fails_a_check_between_functions(p
 def test_keys_that_are_written_alike_are_told_apart_in_any_order():
     one, two = np.float32([1]), np.float32([2])
     expected = {Twin(0): one, Twin(1): two}
-    assert "2 leaves" in str(parity.assert_close({Twin(1): two, Twin(0): one}, expected))
+    assert len(parity.assert_close({Twin(1): two, Twin(0): one}, expected).leaves) == 2
     assert not parity.compare({Twin(1): one, Twin(0): two}, expected).ok
-    assert "[Twin() #2]: 1 of 1" in str(parity.compare({Twin(0): one, Twin(1): one}, expected))
+    assert has_finding(
+        parity.compare({Twin(0): one, Twin(1): one}, expected),
+        Kind.VALUES_DIFFER,
+        leaf="[Twin() #2]",
+        count=1,
+        size=1,
+    )

@@ -5,6 +5,7 @@ import functools
 import gc
 import math
 import pickle
+import re
 import tracemalloc
 import weakref
 
@@ -17,6 +18,8 @@ import pytest
 from flax import nnx
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import assert_warns, has_finding, raises_finding
 
 ONES = np.ones(4, np.float32)
 
@@ -54,33 +57,39 @@ def test_any_tree_agrees_with_its_twin_and_with_no_other(build):
 
 
 @pytest.mark.parametrize(
-    ("actual", "expected", "words"),
+    ("actual", "expected", "kind", "details"),
     [
-        (np.float32(1), np.zeros(0, np.float32), "shape (), expected (0,)"),
-        (np.ones((3, 1)), np.ones((1, 3)), "shape (3, 1), expected (1, 3)"),
-        (ONES, ONES.astype(jnp.bfloat16), "dtype float32, expected bfloat16"),
-        ({"a": ONES}, {"a": ONES, "b": ONES}, "['b']: structure: missing"),
-        ({"a": ONES, "b": ONES}, {"a": ONES}, "['b']: structure: extra"),
-        ({"a": ONES}, {"a": ONES, "b": None}, "['b']: structure: nothing, expected None"),
-        ([ONES], (ONES,), "a list, expected a tuple"),
-        ({0: ONES}, [ONES], "a dict, expected a list"),
-        (jax.random.key(0), jax.random.PRNGKey(0), "found key<"),
-        (jax.random.key(0, impl="rbg"), jax.random.key(0), "dtype key<rbg>"),
-        (1, 1.0, "dtype int64, expected float64"),
-        (1e40, np.float32("inf"), "dtype float64"),
-        (256, np.uint8(0), "dtype int64"),
-        ([ONES, object()], [ONES, object()], "register it as a pytree"),
-        (np.ma.masked_equal(ONES, 1), ONES, "masked array"),
-        (np.array([ONES, ONES[:1]], object), np.array([ONES, ONES[:2]], object), "compare its .tolist()"),
+        (np.float32(1), np.zeros(0, np.float32), Kind.SHAPE, {"found": (), "expected": (0,)}),
+        (np.ones((3, 1)), np.ones((1, 3)), Kind.SHAPE, {"found": (3, 1), "expected": (1, 3)}),
+        (ONES, ONES.astype(jnp.bfloat16), Kind.DTYPE, {"found": "float32", "expected": "bfloat16"}),
+        ({"a": ONES}, {"a": ONES, "b": ONES}, Kind.MISSING, {"leaf": "['b']"}),
+        ({"a": ONES, "b": ONES}, {"a": ONES}, Kind.EXTRA, {"leaf": "['b']"}),
+        (
+            {"a": ONES},
+            {"a": ONES, "b": None},
+            Kind.CONTAINER,
+            {"leaf": "['b']", "found": "nothing", "expected": "None"},
+        ),
+        ([ONES], (ONES,), Kind.CONTAINER, {"found": "a list", "expected": "a tuple"}),
+        ({0: ONES}, [ONES], Kind.CONTAINER, {"found": "a dict", "expected": "a list"}),
+        (jax.random.key(0), jax.random.PRNGKey(0), Kind.OBJECTS_DIFFER, {"found": re.compile("^key<")}),
+        (jax.random.key(0, impl="rbg"), jax.random.key(0), Kind.DTYPE, {"found": "key<rbg>"}),
+        (1, 1.0, Kind.DTYPE, {"found": "int64", "expected": "float64"}),
+        (1e40, np.float32("inf"), Kind.DTYPE, {"found": "float64"}),
+        (256, np.uint8(0), Kind.DTYPE, {"found": "int64"}),
+        ([ONES, object()], [ONES, object()], Kind.OBJECTS_DIFFER, {"may_hold_arrays": True}),
+        (np.ma.masked_equal(ONES, 1), ONES, Kind.UNREADABLE, {"problem": re.compile("masked array")}),
+        (np.array([ONES, ONES[:1]], object), np.array([ONES, ONES[:2]], object), Kind.OBJECT_ARRAY, {}),
     ],
 )
-def test_structure_shape_and_dtype_come_before_values(actual, expected, words):
-    assert words in failure(actual, expected)
+def test_structure_shape_and_dtype_come_before_values(actual, expected, kind, details):
+    with raises_finding(kind, **details):
+        parity.assert_close(actual, expected)
 
 
 def test_a_static_field_that_differs_is_named():
-    message = failure(eqx.nn.LayerNorm(3, eps=1e-6), eqx.nn.LayerNorm(3, eps=1e-5))
-    assert "static field eps is 1e-06, expected 1e-05" in message
+    with raises_finding(Kind.STATIC_FIELD, key="eps", found="1e-06", expected="1e-05"):
+        parity.assert_close(eqx.nn.LayerNorm(3, eps=1e-6), eqx.nn.LayerNorm(3, eps=1e-5))
 
 
 class Static(eqx.Module):
@@ -93,7 +102,8 @@ class Static(eqx.Module):
 )
 def test_a_static_enum_dtype_or_dict_is_compared_too(one, other):
     assert parity.assert_close(Static(ONES, one), Static(ONES, one)).ok
-    assert "static field setting is" in failure(Static(ONES, one), Static(ONES, other))
+    with raises_finding(Kind.STATIC_FIELD, key="setting"):
+        parity.assert_close(Static(ONES, one), Static(ONES, other))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -157,10 +167,11 @@ def test_a_check_that_compared_nothing_never_passes(empty):
 
 
 def test_nan_needs_allow_nan_and_the_same_place():
-    assert "allow_nan=True" in failure(ONES * np.nan, ONES * np.nan)
+    with raises_finding(Kind.WORST_ELEMENT, error=pytest.approx(math.nan, nan_ok=True)):
+        parity.assert_close(ONES * np.nan, ONES * np.nan)
     holes = np.array([np.nan, 1.0])
     assert parity.assert_close(holes, holes, allow_nan=True).ok
-    assert "none of its numbers is checked" in str(parity.compare(holes[:1], holes[:1], allow_nan=True))
+    assert Kind.ALL_NAN in parity.compare(holes[:1], holes[:1], allow_nan=True).kinds
     failure(holes, holes[::-1], allow_nan=True)
 
 
@@ -168,7 +179,8 @@ def test_infinities_must_match_in_place_and_sign():
     masked = np.array([-np.inf, 1.0])
     assert parity.assert_close(masked, masked).ok
     for other in ([np.inf, 1.0], [1.0, -np.inf], [-1e300, 1.0]):
-        assert "in place and sign" in failure(np.array(other), masked, rtol=10)
+        with raises_finding(Kind.WORST_ELEMENT, error=math.inf):
+            parity.assert_close(np.array(other), masked, rtol=10)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +197,8 @@ def test_errors_neither_cancel_nor_wrap_nor_round_away(actual, expected):
 
 
 def test_integers_stay_exact_under_any_tolerance():
-    assert "exact" in failure(np.int32([100]), np.int32([101]), rtol=0.5, atol=5)
+    with raises_finding(Kind.WORST_ELEMENT, error=None):
+        parity.assert_close(np.int32([100]), np.int32([101]), rtol=0.5, atol=5)
 
 
 def test_every_bad_leaf_is_listed_worst_first_with_its_details():
@@ -202,16 +215,16 @@ def test_every_bad_leaf_is_listed_worst_first_with_its_details():
 @pytest.mark.parametrize("size", [4, 70_000])
 def test_a_leaf_wholly_under_atol_draws_a_warning(size):
     tiny = np.full(size, 3e-9, np.float32)
-    with pytest.warns(UserWarning, match=r"\['grad'\] lies wholly under atol"):
-        report = parity.assert_close({"grad": -tiny}, {"grad": tiny})
-    assert "wholly under atol" in str(report)
+    report = assert_warns(Kind.UNDER_ATOL, lambda: parity.assert_close({"grad": -tiny}, {"grad": tiny}))
+    assert has_finding(report, Kind.UNDER_ATOL, names=["['grad']"])
     failure(-tiny, tiny, atol=0)
 
 
 def test_a_deleted_array_is_named_by_its_path():
     gone = jnp.ones(4)
     gone.delete()
-    assert "['w'][0]: the actual leaf was deleted" in failure({"w": [gone]}, {"w": [ONES]})
+    with raises_finding(Kind.UNREADABLE, leaf="['w'][0]", side="actual", problem=re.compile("^was deleted")):
+        parity.assert_close({"w": [gone]}, {"w": [ONES]})
 
 
 @pytest.mark.parametrize("bad", [-1, np.nan, np.inf, "1e-3", True])

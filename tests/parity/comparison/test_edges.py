@@ -14,6 +14,8 @@ from param_decomp.parity.comparison import where
 from param_decomp.parity.comparison.close import shares_of
 from param_decomp.parity.comparison.pairs import are_same
 from param_decomp.parity.comparison.tolerances import Options, tolerance_for
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import has_finding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*wholly under atol")
 
@@ -84,7 +86,7 @@ def test_a_small_leaf_fails_in_whichever_batch_it_lies(wrong):
 def test_only_a_leaf_that_is_wholly_under_atol_and_not_zero_is_called_faint(size):
     def is_faint(last, rest=0.0):
         values = np.append(np.full(size, rest), last)
-        return "wholly under atol" in str(parity.compare(values, values, atol=0.5))
+        return bool(parity.compare(values, values, atol=0.5).kinds & {Kind.UNDER_ATOL, Kind.EQUAL_UNDER_ATOL})
 
     assert is_faint(-0.5) and is_faint(0.25, rest=0.25)
     assert not is_faint(-0.6, rest=0.25) and not is_faint(0.0)
@@ -176,12 +178,17 @@ class Slotted:
 
 
 def test_a_function_among_the_static_fields_does_not_hide_the_others():
-    assert "static field heads is 1" in str(parity.compare(Slotted(ONES, 1), Slotted(ONES, 2)))
+    assert has_finding(
+        parity.compare(Slotted(ONES, 1), Slotted(ONES, 2)), Kind.STATIC_FIELD, key="heads", found="1"
+    )
 
 
 def test_a_static_value_that_is_plain_on_one_side_only_is_named():
     sides = Static(ONES, 1), Static(ONES, slice(1))
-    assert all("different: .setting" in str(parity.compare(*pair)) for pair in (sides, sides[::-1]))
+    assert all(
+        has_finding(parity.compare(*pair), Kind.IGNORED_ATTRIBUTES, names=[".setting"])
+        for pair in (sides, sides[::-1])
+    )
 
 
 def test_objects_are_the_same_only_if_all_that_they_hold_is():
@@ -205,7 +212,7 @@ def test_either_tolerance_alone_is_validated_and_replaces_the_measured_one(name)
 
 def test_a_plain_true_keeps_a_leaf_and_a_plain_false_cannot_hide_them_all():
     assert not parity.compare([2 * ONES, ONES], [ONES, ONES], where=[True, None]).ok
-    assert "leaves no element" in str(parity.compare(ONES, ONES, where=False))
+    assert Kind.EMPTY_MASK in parity.compare(ONES, ONES, where=False).kinds
 
 
 @pytest.mark.parametrize(

@@ -175,8 +175,9 @@ def test_nnx_state_is_compared_in_every_variant(name):
     def wrong_when_eager(state, x):
         return step(state, x, rate=WRONG if jax.config.jax_disable_jit else RIGHT)
 
-    with pytest.raises(parity.Mismatch, match="eager"):
+    with pytest.raises(parity.Mismatch) as caught:
         parity.assert_variants(wrong_when_eager, build(), X)
+    assert "eager" in caught.value.report.name
 
 
 def write_pin(folder, monkeypatch, step, *args):

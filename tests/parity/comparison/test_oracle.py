@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from param_decomp import parity
 from param_decomp.parity.comparison.tolerances import tolerance_for
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import has_finding
 
 NARROW = [n for n in dir(ml_dtypes) if n.startswith(("float", "bfloat", "int", "uint")) and hasattr(jnp, n)]
 DTYPES = [np.dtype(getattr(ml_dtypes, name)) for name in NARROW] + [
@@ -67,4 +69,4 @@ def test_the_comparison_counts_the_same_bad_elements_as_the_oracle(drawn, rtol, 
     sides = (np.tile(side, repeats) for side in (actual, expected))
     report = parity.compare(*sides, rtol=rtol, atol=atol, allow_nan=allow_nan)
     assert report.ok == (bad == 0) == (report.used <= 1)
-    assert not bad or f": {bad * repeats:,} of" in str(report)
+    assert not bad or has_finding(report, Kind.VALUES_DIFFER, count=bad * repeats)

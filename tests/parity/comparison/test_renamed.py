@@ -7,6 +7,8 @@ import pytest
 from param_decomp import parity
 from param_decomp.parity.comparison.weight_hashes import Catalogue
 from param_decomp.parity.files.diff import DiffOptions, diff_files
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import containing, details_of, has_finding
 
 RNG = np.random.default_rng(0)
 SHAPES = {"q": (24, 24), "k": (24, 24), "v": (8, 24), "bias": (24,), "fused": (72,), "conv": (20, 18, 3, 3)}
@@ -53,15 +55,20 @@ PORT = {
 def test_assert_close_says_which_array_lies_where():
     with pytest.raises(parity.Mismatch) as caught:
         parity.assert_close(PORT, W)
-    for sentence in (
-        "the trees share no path. Matched by value, 4 of 6 expected arrays",
-        "expected ['q'] is in ['stack'], as a part, transposed and in ['again']",
-        "expected ['k'] (bfloat16[24, 24]) is in no actual array",
-        "expected ['v'] is in ['value'], with its rows and columns broken up",
-        "actual ['new'] (bfloat16[72]) holds no expected array",
-        "['bias'] is in ['shift'], as [3, 8]",
-    ):
-        assert sentence in str(caught.value)
+    report = caught.value.report
+    assert has_finding(report, Kind.NO_SHARED_PATH, matched=4, total=6)
+    assert has_finding(
+        report, Kind.ARRAY_MISPLACED, name="['q']", places=["['stack'], as a part, transposed", "['again']"]
+    )
+    assert has_finding(report, Kind.ARRAY_NOT_FOUND, name="['k']", signature="bfloat16[24, 24]")
+    assert has_finding(
+        report,
+        Kind.ARRAY_MISPLACED,
+        name="['v']",
+        places=containing("['value'], with its rows and columns broken up"),
+    )
+    assert has_finding(report, Kind.ARRAY_UNEXPECTED, name="['new']", signature="bfloat16[72]")
+    assert dict(details_of(report, Kind.MATCHES_BY_VALUE)["matches"])["['bias']"][0] == "['shift'], as [3, 8]"
 
 
 def test_a_perfect_match_is_still_no_pass():
@@ -69,7 +76,7 @@ def test_a_perfect_match_is_still_no_pass():
 
 
 def test_trees_with_no_values_in_common_are_listed_leaf_by_leaf():
-    assert "structure: missing" in str(parity.compare({name.upper(): 2 * x for name, x in W.items()}, W))
+    assert Kind.MISSING in parity.compare({name.upper(): 2 * x for name, x in W.items()}, W).kinds
 
 
 def test_two_files_are_matched_across_dtypes(tmp_path):

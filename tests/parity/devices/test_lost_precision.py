@@ -13,6 +13,8 @@ from param_decomp.parity.checks.check import check
 from param_decomp.parity.checks.sides import Side
 from param_decomp.parity.checks.standards import standard_of
 from param_decomp.parity.comparison.tolerances import Options
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import assert_warns, details_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -35,8 +37,10 @@ def rewritten(x, w, v):
 
 
 def test_the_cpu_warns_with_the_line_and_the_error_on_each_device():
-    with pytest.warns(UserWarning, match="asks for less precision"):
-        (warning,) = parity.assert_parity(careless, careful, X, W, V).warnings
+    report = assert_warns(
+        Kind.LOWER_PRECISION_REQUESTED, lambda: parity.assert_parity(careless, careful, X, W, V)
+    )
+    (warning,) = report.warnings
     assert "gates = jnp.tanh(x @ w)" in warning and "gates @ v" not in warning
     assert 'precision="highest", as the reference does at' in warning
     gpus, tpus = warning.splitlines()[-2:]
@@ -57,8 +61,12 @@ def test_a_device_fails_it_at_the_line_and_passes_a_correct_rewrite(simulate, de
 
 def test_a_gpu_only_warns_of_what_a_tpu_alone_would_lose(simulate):
     simulate("h100")
-    with pytest.warns(UserWarning, match='(?s)precision="high".*\nsimulated tpu-v5e'):
-        parity.assert_parity(jnp.matmul, functools.partial(jnp.matmul, precision="high"), X, W)
+    high = functools.partial(jnp.matmul, precision="high")
+    report = assert_warns(
+        Kind.LOWER_PRECISION_REQUESTED, lambda: parity.assert_parity(jnp.matmul, high, X, W)
+    )
+    details = details_of(report, Kind.LOWER_PRECISION_REQUESTED)
+    assert 'precision="high"' in details["products"][0][1] and details["effects"][0][0] == "tpu-v5e"
 
 
 def looped(*products):
@@ -124,8 +132,7 @@ def test_correct_code_draws_no_warning(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOST)
 def test_the_loss_is_found_in_a_rewrite(name):
-    with pytest.warns(UserWarning, match="asks for less precision"):
-        parity.assert_parity(*LOST[name], X, W, V)
+    assert_warns(Kind.LOWER_PRECISION_REQUESTED, lambda: parity.assert_parity(*LOST[name], X, W, V))
 
 
 def test_a_project_that_asks_for_the_highest_everywhere_has_lost_nothing():

@@ -23,6 +23,7 @@ from param_decomp.parity.engine.quirks import Simulation, quirks_of
 from param_decomp.parity.errors import UnusableError
 from param_decomp.parity.reports.findings import Kind
 from param_decomp.parity.settings import settings
+from tests.parity.findings import containing, has_finding, raises_finding
 
 from ..engine.programs import program_of
 
@@ -171,7 +172,7 @@ class TestReal:
         assert parity.Baseline(recorded).compare(right(X, W)).verdict == "fail"
         assert not parity.assert_parity(right, reference, X, W).simulated
         assert parity.measure(reference, X, W).compare(layer(X, W)).ok
-        with pytest.raises(parity.Mismatch, match="another formula"):
+        with raises_finding(Kind.ANOTHER_FORMULA):
             parity.assert_parity(wrong, reference, X, W)
         report = pinned(right, reference, recorded)
         assert report.ok and report.looser > 100 and not report.weakened
@@ -204,18 +205,22 @@ class TestReal:
     def test_a_program_that_cannot_leave_a_tpu_is_not_run_in_float64(self, plug_in):
         placed = lambda x: jnp.tanh(jax.device_put(x, jax.devices()[0]))
         plug_in("tpu", "TPU v4")
-        assert "cannot leave the TPU" in parity.assert_parity(placed, placed, X).weakened[0]
+        assert has_finding(
+            parity.assert_parity(placed, placed, X),
+            Kind.NO_WIDE_RUN,
+            reason=containing("cannot leave the TPU"),
+        )
 
     def test_atomics_are_no_reason_to_refuse_a_reference_and_randomness_is(self, plug_in):
         rng, terms = np.random.default_rng(0), np.asarray(W[:, :8]).repeat(32, 0) * 1e4
         terms = np.concatenate([terms, terms[:, :1] - terms[:, :1].mean()], 1)
         unordered = lambda x: np.asarray(x)[rng.permutation(len(x))].sum(0)
-        with pytest.raises(parity.Inconclusive, match="hidden randomness"), one_check():
+        with raises_finding(Kind.NOT_REPEATABLE, parity.Inconclusive), one_check():
             standard_of(Side(unordered, (terms,), OPTIONS))
         plug_in("gpu", "NVIDIA H100")
         (caveat,) = standard_of(Side(unordered, (terms,), OPTIONS, present_device())).caveats
         assert caveat.kind is Kind.REFERENCE_UNTRACEABLE
-        with pytest.raises(parity.Inconclusive, match="hidden randomness"):
+        with raises_finding(Kind.NOT_REPEATABLE, parity.Inconclusive):
             parity.assert_parity(jnp.sum, lambda x: unordered(x) * rng.uniform(0.99, 1), terms)
 
     def test_a_simulation_is_refused_on_it(self, plug_in, simulate):

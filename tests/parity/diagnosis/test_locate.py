@@ -16,6 +16,7 @@ from param_decomp.parity.programs.trace import trace
 from param_decomp.parity.reports.findings import Kind
 from param_decomp.parity.reports.record import RecordedReport
 from param_decomp.parity.verdict.standard import Standard
+from tests.parity.findings import raises_finding
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((6, 16)).astype(np.float32)
@@ -136,8 +137,9 @@ def test_a_fault_that_shows_only_when_run_as_given_is_put_down_to_the_compiler()
 def test_a_spent_budget_says_which_to_raise_and_leaves_the_mismatch(setting, tmp_path, monkeypatch):
     (tmp_path / "pyproject.toml").write_text(f"[tool.parity]\n{setting} = 1e-9\n")
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(parity.Mismatch, match=f"(?s)elements differ.*raise {setting}"):
+    with raises_finding(Kind.VALUES_DIFFER, together=False) as caught:
         parity.assert_parity(jnp.cos, jnp.sin, X)
+    assert f"raise {setting}" in str(caught.value.report.divergence)
 
 
 def test_a_crash_while_locating_leaves_the_mismatch():
@@ -252,8 +254,9 @@ def test_a_suite_under_jaxs_strict_modes_is_still_measured_and_located():
     ):
         with jax.debug_infs(False):
             assert parity.assert_parity(reference, reference, x, grad=True).ok
-        with pytest.raises(parity.Mismatch, match=r"(?s)times the noise.*scaled = x \* scale"):
+        with raises_finding(Kind.TIMES_THE_NOISE) as caught:
             parity.assert_parity(wrong, reference, x)
+        assert "scaled = x * scale" in str(caught.value.report.divergence)
 
 
 def test_widened_programs_show_a_fault_that_bfloat16s_noise_hides():

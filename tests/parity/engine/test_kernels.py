@@ -19,6 +19,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from param_decomp import parity
 from param_decomp.parity.engine.rules import table
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import assert_warns
 
 pytestmark = pytest.mark.filterwarnings("error:no noise could be")
 X = np.random.default_rng(0).standard_normal((16, 16)).astype(np.float32)
@@ -31,7 +33,7 @@ def assert_followed(reference, rewrite, *args, **options):
     """The reference is measured with a rule for every operation, closely enough to notice 0.01%."""
     args = jax.tree.map(jnp.asarray, args)
     report = parity.assert_parity(rewrite, reference, *args, **options)
-    assert report.ok and "no noise rule" not in str(report), report
+    assert report.ok and Kind.UNKNOWN_OPERATION not in report.kinds, report
     with pytest.raises(parity.Mismatch):
         parity.assert_parity(lambda *xs: rewrite(*xs) * 1.0001, reference, *args, **options)
 
@@ -150,7 +152,7 @@ def softened():
 
 def test_a_registered_primitive_is_followed(softened, without_diagnosis):
     fn, rewrite = lambda x: softened.bind(x, by=3.0), lambda x: 3 * jnp.tanh(x * (1 / 3))
-    assert "no noise rule" in str(parity.assert_parity(rewrite, fn, jnp.array(X)))
+    assert Kind.UNKNOWN_OPERATION in parity.assert_parity(rewrite, fn, jnp.array(X)).kinds
     parity.register_rule(softened, lambda x, by: by * jnp.tanh(x / by))
     assert_followed(fn, rewrite, X)
 
@@ -289,5 +291,7 @@ class TestExplicitSharding:
 
 
 def test_a_long_double_argument_gets_the_fixed_tolerances():
-    with pytest.warns(UserWarning, match="fixed tolerances were used"):
-        assert parity.assert_parity(lambda x: x + x, lambda x: x * 2, X.astype(np.longdouble)).ok
+    assert assert_warns(
+        Kind.FIXED_TOLERANCES_USED,
+        lambda: parity.assert_parity(lambda x: x + x, lambda x: x * 2, X.astype(np.longdouble)),
+    ).ok

@@ -1,5 +1,7 @@
 """Rules in chains, over whole domains, and in the cases that their examples in the table leave out."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -9,6 +11,8 @@ import scipy.special
 from jax import lax
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import has_finding
 
 RNG = np.random.default_rng(0)
 A, B = RNG.standard_normal((2, 48, 48))
@@ -39,11 +43,11 @@ def test_the_true_result_passes_and_a_scaled_one_fails_through_chains_of_operati
     baseline = parity.measure(everything, *args)
     with jax.enable_x64(True):
         exact = jax.device_get(everything(*(x.astype(float) for x in args)))
-    dtypes = {path[1]: leaf.value.dtype for path, leaf in baseline.expected.items()}
+    dtypes = {path[1]: leaf.value.dtype for path, leaf in baseline.standard.expected.items()}
 
     report = baseline.compare({name: x.astype(dtypes[name]) for name, x in exact.items()})
     assert report.ok and report.used < 0.7, report
-    assert "no noise rule" not in str(report)
+    assert Kind.UNKNOWN_OPERATION not in report.kinds
     wrong = baseline.compare({name: (x * (1 + bug)).astype(dtypes[name]) for name, x in exact.items()})
     assert [leaf.name for leaf in wrong.leaves if leaf.verdict != "fail"] == []
 
@@ -193,6 +197,8 @@ def test_an_operation_without_a_rule_is_named_and_still_checked():
     baseline = parity.measure(fn, x)
     report = baseline.compare((x * np.float32(2.1)).sum(0))
     assert report.ok
-    assert "cautious default: pure_callback at test_rules.py" in str(report)
-    assert "the program inside it was not followed: reduce at" in str(report)
+    assert has_finding(
+        report, Kind.UNKNOWN_OPERATION, place=re.compile("^pure_callback at test_rules.py"), has_program=False
+    )
+    assert has_finding(report, Kind.UNKNOWN_OPERATION, place=re.compile("^reduce at"), has_program=True)
     assert baseline.compare((x * np.float32(2.101)).sum(0)).verdict == "fail"

@@ -11,6 +11,7 @@ import pytest
 from param_decomp import parity
 from param_decomp.parity.files.description import describe_pin
 from param_decomp.parity.files.pin_format import read_pin
+from tests.parity.findings import fails_at
 
 STORED = Path(__file__).with_name("format_1.npz")
 SUMMARISED = Path(__file__).with_name("format_1_summarised.npz")
@@ -50,7 +51,7 @@ def test_its_inputs_come_back():
     ],
 )
 def test_its_noise_and_gradients_still_judge(wrong, leaf):
-    with pytest.raises(parity.Mismatch, match=leaf):
+    with fails_at(leaf):
         parity.frozen(STORED).check(
             lambda params, *rest: reference(params | {"w": wrong(params["w"])}, *rest)
         )

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from param_decomp import parity
 from param_decomp.parity.files.description import describe_pin
 from param_decomp.parity.files.pin_format import FORMAT, decode, encode, read_pin
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import raises_finding
 
 STORED = Path(__file__).with_name("format_2.npz")
 TABLE = np.cos(np.arange(8)).astype(jnp.bfloat16)
@@ -37,5 +38,5 @@ def test_its_masks_constants_and_wide_result_still_judge():
     pin = parity.frozen(STORED)
     report = pin.check(functools.partial(reference, scaled=lambda h: (h / 10).at[3].set(np.nan)))
     assert report.ok and not report.weakened
-    with pytest.raises(parity.Mismatch, match="another formula"):
+    with raises_finding(Kind.ANOTHER_FORMULA):
         pin.check(functools.partial(reference, eps=2e-5))

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import raises_finding
 
 pytestmark = [pytest.mark.parity_devices(4), pytest.mark.filterwarnings("error:no noise could be")]
 RNG = np.random.default_rng(0)
@@ -56,5 +60,7 @@ def test_replicas_that_disagree_fail_and_name_their_devices():
 
     first_replica = lambda x: jnp.sum(x[:2])
     for pair in ((unreduced, first_replica), (first_replica, unreduced)):
-        with pytest.raises(parity.Mismatch, match=rf"replicas that disagree.*{jax.devices()[3]} holds"):
+        with raises_finding(
+            Kind.UNREADABLE, problem=re.compile(rf"replicas that disagree.*{jax.devices()[3]} holds")
+        ):
             parity.assert_parity(*pair, X)

@@ -6,7 +6,9 @@ from jax import lax
 
 from param_decomp import parity
 from param_decomp.parity.noise.levels import Levels
+from param_decomp.parity.reports.findings import Kind
 from tests.parity.engine.programs import program_of
+from tests.parity.findings import has_finding, raises_finding
 
 
 def normal(*shape, seed=0):
@@ -118,7 +120,7 @@ def test_measure_says_what_to_do_with_a_function_that_it_cannot_trace():
 
 def test_a_reference_with_hidden_randomness_is_refused():
     rng = np.random.default_rng(0)
-    with pytest.raises(parity.Inconclusive, match="hidden randomness"):
+    with raises_finding(Kind.NOT_REPEATABLE, parity.Inconclusive):
         parity.measure(lambda x: jnp.sin(x) + rng.standard_normal(3, np.float32), normal(3))
 
 
@@ -126,8 +128,9 @@ def test_a_reference_that_runs_otherwise_than_it_traces_is_refused():
     def miscompiled(x):
         return jnp.sin(x) if isinstance(x, jax.core.Tracer) else jnp.sin(x).at[1].add(1e-3)
 
-    with pytest.raises(parity.Inconclusive, match=r"(?s)refused.*miscompiled.*worst at \(1,\)"):
+    with raises_finding(Kind.DISAGREES_WITH_OPERATIONS, parity.Inconclusive) as caught:
         parity.measure(miscompiled, normal(3))
+    assert has_finding(caught.value.report, Kind.WORST_ELEMENT, index=(1,))
 
 
 def test_the_batched_reduction_that_jaxlib_can_miscompile_is_never_trusted():
@@ -142,7 +145,7 @@ def test_the_batched_reduction_that_jaxlib_can_miscompile_is_never_trusted():
     if is_right:
         assert parity.measure(jax.jit(eager), rows).compare(truth.astype(np.float32)).ok
     else:
-        with pytest.raises(parity.Inconclusive, match="refused"):
+        with raises_finding(Kind.DISAGREES_WITH_OPERATIONS, parity.Inconclusive):
             parity.measure(jax.jit(eager), rows)
 
 
@@ -215,5 +218,5 @@ def test_a_zero_within_the_noise_may_be_a_rougher_cancellation_elsewhere():
 
 def test_a_rewrite_that_spoils_only_the_smallest_elements_is_told_so():
     x = np.append(normal(63), np.float32(1e-5))
-    assert "give an atol" in str(judged(lambda x: jnp.exp(x) - 1, jnp.expm1, x))
-    assert "give an atol" not in str(judged(lambda x: jnp.expm1(x) * 1.0001, jnp.expm1, x))
+    assert Kind.ONLY_SMALL_ELEMENTS in judged(lambda x: jnp.exp(x) - 1, jnp.expm1, x).kinds
+    assert Kind.ONLY_SMALL_ELEMENTS not in judged(lambda x: jnp.expm1(x) * 1.0001, jnp.expm1, x).kinds

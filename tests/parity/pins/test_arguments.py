@@ -1,6 +1,7 @@
 """Stored inputs come back as the generator gave them."""
 
 import collections
+import re
 
 import equinox as eqx
 import jax
@@ -11,6 +12,8 @@ import pytest
 from flax import nnx
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import fails_at, raises_finding
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 exact = {"rtol": 0, "atol": 0}
@@ -91,7 +94,7 @@ def test_an_equinox_module_is_an_argument_and_an_output(bench):
     bench.write(lambda: parity.Case(run, build(0, jax.nn.relu), X, **exact))
     pin = bench.define(lambda: parity.Case(run, build(1, jax.nn.relu), X, **exact))
     assert pin.check(run).ok
-    with pytest.raises(parity.Mismatch, match=r"activation.*expected relu"):
+    with raises_finding(Kind.OBJECTS_DIFFER, leaf="activation", expected=re.compile("^relu")):
         pin.check(lambda model, x: (model(x), eqx.tree_at(lambda m: m.activation, model, jnp.tanh)))
 
 
@@ -110,5 +113,5 @@ def test_an_nnx_module_keeps_tied_weights_and_its_mutations_are_pinned(bench):
     bench.write(lambda: parity.Case(run, Tied(0), **exact))
     pin = bench.define(lambda: parity.Case(run, Tied(5), **exact))
     assert pin.check(run).ok and pin.check(run).ok
-    with pytest.raises(parity.Mismatch, match="calls"):
+    with fails_at("calls"):
         pin.check(lambda model: run(model, step=2))

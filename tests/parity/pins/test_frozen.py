@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from param_decomp import parity
+from tests.parity.findings import fails_at
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 exact = {"rtol": 0, "atol": 0}
@@ -63,7 +64,7 @@ def test_it_is_judged_by_the_stored_noise_and_gradients(bench):
     bench.write(lambda: parity.Case(lambda p: p["w"] ** 2, {"w": jnp.asarray(X)}, grad=True))
     pin = parity.frozen(bench.file)
     assert pin.check(lambda p: p["w"] * p["w"]).ok
-    with pytest.raises(parity.Mismatch, match="gradient"):
+    with fails_at("gradient"):
         pin.check(lambda p: p["w"] * jax.lax.stop_gradient(p["w"]))
     with pytest.raises(parity.Mismatch):
         pin.check(lambda p: p["w"] ** 2 * 1.00002)

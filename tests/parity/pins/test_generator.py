@@ -11,6 +11,8 @@ import pytest
 from param_decomp import parity
 from param_decomp.parity.files.pin_format import decode, encode
 from param_decomp.parity.pins.generator import file_stem
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import containing, fails_at, raises_finding
 
 X = np.linspace(0.5, 2, 200, dtype="float32")
 double = lambda x: x * 2
@@ -19,8 +21,9 @@ double = lambda x: x * 2
 def test_an_equal_candidate_passes_and_a_wrong_one_fails_under_the_pins_name(bench):
     pin = bench.write(lambda: parity.Case(double, X))
     assert pin.check(lambda x: x + x).name == "module/case"
-    with pytest.raises(parity.Mismatch, match="module/case: fail"):
+    with pytest.raises(parity.Mismatch) as caught:
         pin.check(lambda x: x * 2.01)
+    assert caught.value.report.name.endswith("module/case") and caught.value.report.verdict == "fail"
 
 
 def test_a_missing_pin_is_an_error_with_the_command_and_is_not_written(bench):
@@ -116,8 +119,9 @@ def test_a_failure_shows_the_version_change_and_is_not_excused_by_it(bench):
     outputs = (dataclasses.replace(record.outputs[0], value=far_off),)
     older = dataclasses.replace(record, outputs=outputs, machine={**record.machine, "jax": "0.4.30"})
     bench.file.write_bytes(encode(older))
-    with pytest.raises(parity.Mismatch, match=rf"(?s)2 of 200 .*jax: 0.4.30 -> {jax.__version__}"):
+    with raises_finding(Kind.MACHINE, changes=containing(f"jax: 0.4.30 -> {jax.__version__}")) as caught:
         pin.check(double)
+    assert caught.value.report.bad_leaves[0].findings[0].details.items() >= {"count": 2, "size": 200}.items()
 
 
 def test_a_check_is_judged_by_the_measured_noise_unless_a_tolerance_is_given(bench):
@@ -138,7 +142,7 @@ def test_a_gradient_pin_catches_a_candidate_whose_outputs_are_right(bench):
     square = lambda x: x * x
     pin = bench.write(lambda: parity.Case(square, jnp.asarray(X[:4]), grad=True))
     assert pin.check(square).ok
-    with pytest.raises(parity.Mismatch, match="gradient of args"):
+    with fails_at("gradient of args"):
         pin.check(lambda x: x * jax.lax.stop_gradient(x))
     with pytest.raises(parity.PinError, match="grad: True -> False"):
         bench.define(lambda: parity.Case(square, jnp.asarray(X[:4]))).check(square)
@@ -185,7 +189,7 @@ def test_without_stored_inputs_a_check_runs_on_the_generators_and_refuses_others
     rounded = np.nextafter(big, np.float32(9))
     drifted = bench.define(lambda: parity.Case(head, rounded, store_inputs=False))
     assert drifted.check(head).ok
-    with pytest.raises(parity.Mismatch, match="differ from the recorded by rounding"):
+    with raises_finding(Kind.INPUTS_MOVED_BY_ROUNDING):
         drifted.check(lambda x: x[:4])
 
 

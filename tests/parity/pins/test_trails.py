@@ -10,6 +10,8 @@ from flax import nnx
 
 from param_decomp import parity
 from param_decomp.parity.files.pin_format import encode, read_pin
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import has_finding
 
 from .project import text_of
 
@@ -94,14 +96,17 @@ def test_no_weight_reaches_the_file_through_nnx_jit(bench):
 
 
 @pytest.mark.parametrize(
-    "mistake, finding",
+    "mistake, findings",
     [
-        (lambda w: w | {"a": w["a"].T}, r"args\[0\]\['a'\]: moved by.*\n.*as if transposed"),
-        (lambda w: w | {"a": w["b"] + 0}, r"\['a'\]: moved by.*\n.*holds what args\[0\]\['b'\] held"),
-        (lambda w: w | {"a": w["a"][:8]}, r"\['a'\]: now float32\[8, 16\]"),
+        (lambda w: w | {"a": w["a"].T}, {Kind.NORM_MOVED: {}, Kind.INPUT_REORDERED: {}}),
+        (
+            lambda w: w | {"a": w["b"] + 0},
+            {Kind.NORM_MOVED: {}, Kind.HOLDS_OTHER_INPUT: {"name": "args[0]['b']"}},
+        ),
+        (lambda w: w | {"a": w["a"][:8]}, {Kind.INPUT_RETYPED: {"now": "float32[8, 16]"}}),
     ],
 )
-def test_a_broken_loader_fails_the_check_and_names_the_leaf(bench, mistake, finding):
+def test_a_broken_loader_fails_the_check_and_names_the_leaf(bench, mistake, findings):
     forward = jax.jit(lambda w, x: x @ w["a"] @ w["b"])
 
     def generator(load):
@@ -112,6 +117,8 @@ def test_a_broken_loader_fails_the_check_and_names_the_leaf(bench, mistake, find
         return case
 
     bench.write(generator(dict))
-    with pytest.raises(parity.Mismatch, match=finding) as caught:
+    with pytest.raises(parity.Mismatch) as caught:
         bench.define(generator(mistake)).check(forward)
+    for kind, details in findings.items():
+        assert has_finding(caught.value.report, kind, leaf="args[0]['a']", **details)
     assert "--accept" not in str(caught.value)

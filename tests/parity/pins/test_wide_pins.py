@@ -15,6 +15,7 @@ from param_decomp.parity.files.description import describe_pin
 from param_decomp.parity.files.npz import pack
 from param_decomp.parity.files.pin_format import FORMAT, MANIFEST, decode, encode, read_pin
 from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import details_of, raises_finding
 
 pytestmark = pytest.mark.usefixtures("without_diagnosis")
 X = jnp.asarray(np.random.default_rng(0).normal(size=(8, 32)), "bfloat16")
@@ -39,7 +40,7 @@ def test_a_half_precision_pin_sees_a_faint_bug_even_when_frozen(bench, pin):
     for checked in (pin, parity.frozen(bench.file)):
         assert not checked.check(norm).weakened
         assert not checked.check(functools.partial(norm, last=lambda h: h / 10)).weakened
-        with pytest.raises(parity.Mismatch, match="another formula"):
+        with raises_finding(Kind.ANOTHER_FORMULA):
             checked.check(BUG)
 
 
@@ -60,8 +61,11 @@ def test_a_constant_that_only_a_lost_reference_rounds_is_imitated_or_named(bench
         lambda x: jnp.exp2(x.astype("float32") * 1.442695).astype(x.dtype)
     )
     assert report.kinds == {Kind.CONSTANT_AS_PINNED}
-    with pytest.raises(parity.Mismatch, match=r"rounded constants that the candidate lacks \(1.44531"):
+    with raises_finding(Kind.LOST_CONSTANTS) as caught:
         parity.frozen(bench.file).check(jnp.exp)
+    assert details_of(caught.value.report, Kind.LOST_CONSTANTS)["sizes"][0] == pytest.approx(
+        1.44531, abs=5e-6
+    )
 
 
 W = jnp.asarray(np.random.default_rng(1).normal(size=(32, 32)) / 5, "bfloat16")
@@ -78,7 +82,7 @@ def test_an_edited_reference_does_not_take_the_place_of_its_pin(bench, edit):
     bench.write(lambda: parity.Case(layer, X))
     edited = functools.partial(layer, **edit)
     for pin in (bench.define(lambda: parity.Case(edited, X)), parity.frozen(bench.file)):
-        with pytest.raises(parity.Mismatch, match="another formula"):
+        with raises_finding(Kind.ANOTHER_FORMULA):
             pin.check(edited)
     assert bench.regen().status == "moved"
 
@@ -113,7 +117,7 @@ def test_an_early_pin_with_half_precision_only_inside_is_weakened_too(bench):
 
 def test_a_faint_change_to_code_that_both_sides_share_fails_and_moves_the_pin(bench, pin):
     changed = bench.define(lambda: parity.Case(BUG, X))
-    with pytest.raises(parity.Mismatch, match="the reference has changed too"):
+    with raises_finding(Kind.REFERENCE_CHANGED):
         changed.check(BUG)
     assert bench.regen().status == "moved"
 

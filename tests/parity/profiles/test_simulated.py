@@ -8,20 +8,23 @@ from param_decomp.parity.profiles import preflight, probe, survey, table
 from param_decomp.parity.settings import settings
 
 DEVICES = ["a100", "h100", "tpu-v5e", "tpu-v5p", "tpu-v6e"]
-MARKED = """
+TESTS = """
+    from param_decomp.parity.reports.findings import Finding, Kind
     from param_decomp.parity.reports.ledger import record
     from param_decomp.parity.reports.report import LeafReport, Report
 
-    def marked(used, **marks):
-        record(Report((LeafReport((), "", "pass", used, 1),), **marks))
+    WARNING = Finding(Kind.SWAMPED_LEAF, name="<here>")
+
+    def record_pass(used, **fields):
+        record(Report((LeafReport((), "", "pass", used, 1),), **fields))
 
     def test_product():
         device = os.getenv("PARITY_DEVICE", "")
-        marked(0.25, simulated=device, looser=310.0 if device else 1.0, warnings=("look <here>",))
+        record_pass(0.25, simulated=device, looser=310.0 if device else 1.0, caveats=(WARNING,))
     def test_values():
         check(0.9)
     def test_some():
-        for device in (os.getenv("PARITY_DEVICE", ""), ""): marked(0.1, simulated=device)
+        for device in (os.getenv("PARITY_DEVICE", ""), ""): record_pass(0.1, simulated=device)
 """
 
 
@@ -66,7 +69,7 @@ def test_a_bad_choice_of_device_is_refused(project, row, message):
 
 def test_the_table_labels_a_simulation_and_counts_only_what_was_simulated(project, unprobed, monkeypatch):
     monkeypatch.setenv("PARITY_DEVICE", "a100")  # It must not make a simulation of native.
-    project.tests(MARKED)
+    project.tests(TESTS)
     result, runs = project.check("--profile", "native", "--profile", "h100", "--html", "page.html", "-v")
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
     start = lines.index("native h100 (simulated) test_it.py")
@@ -76,7 +79,10 @@ def test_the_table_labels_a_simulation_and_counts_only_what_was_simulated(projec
         "10.0% not simulated test_some",
     ]
     assert "h100 (simulated): passed; 1 check, 3 not simulated; tests: 3 passed" in lines
-    assert {"warning: look <here>", "2 checks could not be simulated, which is not a pass."} <= set(lines)
+    assert {
+        "warning: rounding noise swamps <here>, so every check of it is inconclusive",
+        "2 checks could not be simulated, which is not a pass.",
+    } <= set(lines)
     assert "Passed: native, h100 (simulated)." in lines and result.exit_code == 0
     assert (
         "parity: 1 check on a simulated h100" in result.stdout
@@ -84,7 +90,7 @@ def test_the_table_labels_a_simulation_and_counts_only_what_was_simulated(projec
     )
     assert [check["simulated"] for check in runs["h100"]["checks"]] == ["h100", "", ""]
     page = (project.root / "page.html").read_text()
-    assert "<td>not simulated</td>" in page and "h100 (simulated)" in page and "look &lt;here&gt;" in page
+    assert "<td>not simulated</td>" in page and "h100 (simulated)" in page and "swamps &lt;here&gt;" in page
 
 
 def test_a_run_in_which_nothing_was_simulated_is_no_pass(project, unprobed):

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import containing, fails_at, has_finding, raises_finding
 
 from . import tiny
 from .tiny import IDS
@@ -58,7 +60,7 @@ class TestInterface:
         reference = parity.from_torch(lambda x: Output(logits=x.exp(), cache=object()))
         assert reference(X).logits is not None and reference(X)[0].shape == X.shape
         report = parity.assert_parity(lambda x: {"logits": jnp.exp(x)}, reference, X)
-        assert "output['cache'], a object, is not compared" in str(report)
+        assert has_finding(report, Kind.PYTORCH_OBJECT_IGNORED, name="output['cache']", type="object")
 
     def test_a_method_runs_on_a_copy_of_its_module(self):
         assert list(parity.from_torch(linear().forward).weights) == ["weight", "bias"]
@@ -143,7 +145,7 @@ class TestTolerance:
 
         parity.assert_parity(functools.partial(port, variance=lambda x: x.var(-1)), reference, x)
         one_pass = lambda x: jnp.square(x).mean(-1) - jnp.square(x.mean(-1))
-        with pytest.raises(parity.Mismatch, match="same formula, .* less precise"):
+        with raises_finding(Kind.LESS_PRECISE):
             parity.assert_parity(functools.partial(port, variance=one_pass), reference, x)
 
     @pytest.mark.slow
@@ -151,27 +153,34 @@ class TestTolerance:
         reference = parity.from_torch(tiny.model(torch.bfloat16))
         port = functools.partial(tiny.forward, tiny.load(reference.weights))
         assert not parity.assert_parity(port, reference, IDS).weakened
-        with pytest.raises(parity.Mismatch, match=r"(?s)another formula.*# epsilon"):
+        with raises_finding(Kind.ANOTHER_FORMULA) as caught:
             parity.assert_parity(functools.partial(port, bug=2e-5), reference, IDS)
+        assert "# epsilon" in str(caught.value.report.divergence)
 
     @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
     def test_an_unknown_operation_is_named_and_costs_only_its_own_precision(self, dtype, without_diagnosis):
         reference, x = parity.from_torch(lambda x: torch.special.i0(x) * 3), jnp.asarray(X, dtype)
         port = lambda x, factor=3: (jnp.i0(x.astype(jnp.float32)) * factor).astype(x.dtype)
         report = parity.assert_parity(port, reference, x)
-        assert "aten.i0 at test_from_torch.py" in str(report) and not report.weakened
+        assert has_finding(report, Kind.UNKNOWN_OPERATION, place=containing("aten.i0 at test_from_torch.py"))
+        assert not report.weakened
         with pytest.raises(parity.Mismatch):
             parity.assert_parity(functools.partial(port, factor=3.0003), reference, x)
 
     def test_a_detour_through_numpy_is_named(self):
         reference = parity.from_torch(lambda x: torch.from_numpy(np.tanh(x.exp().numpy())))
         report = parity.assert_parity(lambda x: jnp.tanh(jnp.exp(x)), reference, X)
-        assert "leaves PyTorch through numpy() at test_from_torch.py" in report.weakened[0]
+        assert has_finding(
+            report,
+            Kind.REFERENCE_UNTRACEABLE,
+            reason=containing("leaves PyTorch through numpy() at test_from_torch.py"),
+        )
 
     def test_a_number_that_goes_through_python_is_named(self):
         reference = parity.from_torch(lambda x: x * (2 * x.max().item()))
-        assert "hands a number to Python" in str(
-            parity.assert_parity(lambda x: x * 2 * x.max(), reference, X)
+        assert (
+            Kind.NUMBER_LEAVES_PYTORCH
+            in (parity.assert_parity(lambda x: x * 2 * x.max(), reference, X)).kinds
         )
 
     def test_a_list_that_is_only_printed_weakens_nothing(self):
@@ -183,7 +192,9 @@ class TestTolerance:
 
         monkeypatch.setitem(OPERATIONS, "exp", OPERATIONS["sin"])
         report = parity.assert_parity(jnp.exp, parity.from_torch(torch.exp), X)
-        assert "replayed in JAX, do not give its output" in report.weakened[0]
+        assert has_finding(
+            report, Kind.REFERENCE_UNTRACEABLE, reason=containing("replayed in JAX, do not give its output")
+        )
 
     def test_each_call_keeps_the_branch_that_it_took(self):
         program = parity.from_torch(lambda x: x.exp() if x.sum() > 0 else x.sin())
@@ -207,11 +218,11 @@ class TestGradients:
         reference = parity.from_torch(lambda x: Halved.apply(x))
         port = lambda x: x / 2 + jax.lax.stop_gradient(jnp.tanh(x) - x / 2)
         assert not parity.assert_parity(port, reference, X, grad=True).weakened
-        with pytest.raises(parity.Mismatch, match=r"gradient of args\[0\]"):
+        with fails_at("gradient of args[0]"):
             parity.assert_parity(jnp.tanh, reference, X, grad=True)
 
     def test_a_reference_under_no_grad_is_named(self, without_diagnosis):
-        with pytest.raises(parity.Mismatch, match=r"is it under torch.no_grad\(\)"):
+        with raises_finding(Kind.PYTORCH_WITHOUT_GRADIENT):
             parity.assert_parity(jnp.tanh, parity.from_torch(torch.no_grad()(torch.tanh)), X, grad=True)
 
     def test_a_candidate_that_makes_a_buffer_of_a_weight_is_weakened(self):
@@ -221,7 +232,7 @@ class TestGradients:
         model.register_buffer("bias", bias)
         program = parity.from_torch(model)
         report = parity.assert_parity(program.apply, dense, program.weights, X, grad=True)
-        assert "a buffer where the reference has a gradient of args[0]['bias']" in report.weakened[0]
+        assert has_finding(report, Kind.BUFFER_FOR_PARAMETER, name="gradient of args[0]['bias']")
 
     def test_a_buffer_has_none(self):
         reference = parity.from_torch(nn.BatchNorm1d(6).eval())
@@ -230,4 +241,5 @@ class TestGradients:
             return (x - w["running_mean"]) / jnp.sqrt(w["running_var"] + 1e-5) * w["weight"] + w["bias"]
 
         report = parity.assert_parity(port, reference.apply, reference.weights, X, grad=True)
-        assert len(report.leaves) == 4 and "none is compared for args[0]['running_mean']" in str(report)
+        assert len(report.leaves) == 4
+        assert has_finding(report, Kind.BUFFERS_WITHOUT_GRADIENT, names=containing("args[0]['running_mean']"))

@@ -15,6 +15,8 @@ from param_decomp.parity.engine.arithmetic import PLAIN
 from param_decomp.parity.engine.compiled import CompiledRun
 from param_decomp.parity.programs.pytorch import recorder
 from param_decomp.parity.programs.pytorch.operations import OPERATIONS
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import containing, has_finding, raises_finding
 
 A, B = np.random.default_rng(0).normal(size=(2, 2, 4, 6, 6)).astype(np.float32)
 ONE_ARGUMENT = """neg relu sigmoid erf erfc exp exp2 expm1 sin cos tan sinh cosh tanh atan asinh floor ceil
@@ -203,19 +205,21 @@ def test_a_kernel_that_rounds_to_half_precision_on_the_way_has_that_noise(module
 
 
 def test_such_a_kernel_without_a_row_for_it_still_sets_the_tolerance_and_is_named():
-    (reason,) = in_bfloat16(nn.AvgPool2d(7, 1), np.random.default_rng(0).normal(size=(1, 2, 14, 14))).weakened
-    assert "gradient of args[1] is further from its operations" in reason
+    report = in_bfloat16(nn.AvgPool2d(7, 1), np.random.default_rng(0).normal(size=(1, 2, 14, 14)))
+    assert len(report.weakened) == 1
+    assert has_finding(report, Kind.PYTORCH_SUMS_COARSELY, name="gradient of args[1]")
 
 
 def test_a_replay_that_is_far_off_in_half_precision_is_not_taken_for_rounding(monkeypatch):
     monkeypatch.setitem(OPERATIONS, "tanh", lambda out, x: 1.2 * jnp.tanh(x))
-    assert "do not give its" in in_bfloat16(nn.Tanh(), A).weakened[0]
+    assert has_finding(
+        in_bfloat16(nn.Tanh(), A), Kind.REFERENCE_UNTRACEABLE, reason=containing("do not give its")
+    )
 
 
 def test_a_side_with_an_operation_that_stays_narrow_is_not_taken_for_the_truth():
-    with pytest.raises(parity.Mismatch) as failure:
+    with raises_finding(Kind.ROUNDING_DOES_NOT_EXPLAIN):
         parity.assert_parity(lambda a: 1.01 * jnp.i0(a), parity.from_torch(torch.special.i0), A)
-    assert "its own rounding does not explain the gap" in str(failure.value)
 
 
 def test_the_examples_use_every_row_of_the_table(monkeypatch):

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import containing, fails_at, has_finding, raises_finding
 
 from ..comparison.test_any_change import require_every_change_to_fail
 
@@ -22,7 +24,7 @@ def test_a_tensor_that_one_side_changes_fails_and_the_callers_is_untouched(chang
     tensor = torch.ones(3)
     sides = [lambda a: (change(a), torch.ones(1))[1], lambda a: torch.ones(1)]
     for candidate, reference in (sides, sides[::-1]):
-        with pytest.raises(parity.Mismatch, match=r"args\[0\]"):
+        with fails_at("args[0]"):
             parity.assert_parity(candidate, reference, tensor)
     assert tensor.tolist() == [1, 1, 1]
 
@@ -83,7 +85,7 @@ def test_a_sparse_argument_is_watched_without_being_made_dense():
     edges = torch.sparse_coo_tensor([[0, 5], [7, 1]], [1.0, 2.0], (10**7, 10**7))
     parity.assert_parity(lambda a: a._values().sum(), lambda a: torch.tensor(3.0), edges, **FIXED)
     small = torch.eye(3).to_sparse_csr()
-    with pytest.raises(parity.Mismatch, match=r"args\[0\]"):
+    with fails_at("args[0]"):
         parity.assert_parity(lambda a: a.values().mul_(2).sum(), lambda a: torch.tensor(6.0), small, **FIXED)
     assert small.values().tolist() == [1, 1, 1]
 
@@ -128,7 +130,7 @@ def test_other_kinds_of_tensor_are_compared_by_their_values(kind):
     ],
 )
 def test_a_tensor_that_cannot_be_read_is_refused_with_the_cause(make, cause):
-    with pytest.raises(parity.Mismatch, match=cause):
+    with raises_finding(Kind.UNREADABLE, problem=containing(cause)):
         parity.assert_close(make(), jnp.ones(2))
 
 
@@ -148,7 +150,9 @@ def test_a_change_to_any_element_of_any_tensor_fails():
 def test_a_module_among_the_arguments_may_run_but_not_change_its_buffers():
     run = lambda module, x: module(x)
     x, norm = torch.arange(6.0).reshape(3, 2), torch.nn.Sequential(torch.nn.BatchNorm1d(2))
-    assert "no pytree or array: args[0]" in str(parity.assert_parity(run, run, norm.eval(), x, **FIXED))
+    assert has_finding(
+        parity.assert_parity(run, run, norm.eval(), x, **FIXED), Kind.UNCOPIED_ARGUMENTS, names=["args[0]"]
+    )
     with pytest.raises(TypeError, match=r"changed args\[0\].*inside a Sequential"):
         parity.assert_parity(run, run, norm.train(), x, **FIXED)
 
@@ -161,5 +165,6 @@ def test_each_out_of_a_rollout_is_a_tensor_as_it_stood():
 
 def test_a_tensor_of_nan_or_zeros_is_noted():
     tensors = [torch.full((2,), torch.nan), torch.zeros(2)]
-    first, second = parity.assert_close(tensors, tensors, allow_nan=True).notes
-    assert "[0] is expected to be all NaN" in first and "nothing was learnt from [1]:" in second
+    report = parity.assert_close(tensors, tensors, allow_nan=True)
+    assert len(report.notes) == 2 and has_finding(report, Kind.ALL_NAN, name="[0]")
+    assert has_finding(report, Kind.BLANK_LEAVES, names=["[1]"])

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import fails_at, has_finding
 
 BATCHES = np.random.default_rng(0).normal(size=(3, 16, 8)).astype(np.float32)
 RATE, DECAY = 1e-2, 0.1
@@ -62,7 +64,7 @@ class TestAdamW:
     )
     def test_three_steps_pass(self, options):
         report = check(optax.adamw(RATE, weight_decay=DECAY), **options)
-        assert not report.weakened and "loses digits of a constant" in str(report)
+        assert not report.weakened and Kind.MAGNIFIED_CONSTANT in report.kinds
 
     @pytest.mark.parametrize(
         "optimiser",
@@ -86,7 +88,7 @@ def test_a_constant_that_float32_has_changed_outright_is_not_excused(without_dia
             lambda x, step: x + rate * x / (1 - decay**step), reference, BATCHES, jnp.int32(2)
         )
 
-    assert "loses digits of a constant" in str(correct(0.999))
+    assert Kind.MAGNIFIED_CONSTANT in correct(0.999).kinds
     with pytest.raises(parity.Mismatch):
         correct(0.999999, rate=1e-8)
 
@@ -108,11 +110,11 @@ class TestRunningStatistics:
     @pytest.mark.parametrize("bug", [{"momentum": 0.9}, {"ddof": 0}])
     def test_another_convention_fails(self, bug, without_diagnosis):
         port = functools.partial(batch_norm, **bug)
-        with pytest.raises(parity.Mismatch, match=r"output\[2\]"):
+        with fails_at("output[2]"):
             parity.assert_parity(port, self.reference.apply, self.reference.weights, BATCHES[0])
 
     def test_a_check_that_leaves_them_out_is_weakened(self):
         model = nn.BatchNorm1d(8)
         weights = parity.from_torch(model).weights
         report = parity.assert_parity(lambda x: batch_norm(weights, x)[0], model, BATCHES[0])
-        assert "updates running_mean, running_var and does not return them" in report.weakened[0]
+        assert has_finding(report, Kind.STATISTICS_NOT_RETURNED, names=["running_mean", "running_var"])

@@ -13,6 +13,7 @@ from jax import lax
 
 from param_decomp import parity
 from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import containing, details_of, has_finding
 
 X = np.random.default_rng(0).standard_normal((16, 32)).astype(np.float32)
 
@@ -28,7 +29,9 @@ def test_a_tie_broken_the_other_way_is_inconclusive_and_names_its_line():
     assert tied.compare((jnp.float32(30), values * 1.1)).ok
     report = tied.compare((jnp.float32(40), values * 1.1))
     assert report.verdict == "inconclusive"
-    assert "_, chosen = lax.top_k(scores, 2)" in str(report)
+    assert has_finding(
+        report, Kind.FLIPPED_DECISION, decisions=containing("_, chosen = lax.top_k(scores, 2)")
+    )
     assert [x.details["names"] for x in tied.standard.noise_warnings()] == [["output[0]"]]
     assert tied.compare((jnp.float32(40), values * 1.2)).verdict == "fail"
     assert tied.compare((jnp.float32(400), values * 1.1)).verdict == "fail"
@@ -47,7 +50,8 @@ def test_a_where_one_ulp_from_its_cutoff_is_inconclusive_when_flipped():
     baseline, right = parity.measure(gate, x), gate(x)
     report = baseline.compare(right.at[0].set(-1.0))
     assert report.verdict == "inconclusive"
-    assert "1.0, -1.0" in str(report) and "kink =" not in str(report)
+    decisions = str(details_of(report, Kind.FLIPPED_DECISION)["decisions"])
+    assert "1.0, -1.0" in decisions and "kink =" not in decisions
     assert baseline.compare(right.at[1].set(1.0)).verdict == "fail"
 
 
@@ -153,14 +157,14 @@ def test_those_adam_steps_pass_when_rechecked_without_fma():
 
 def test_a_failure_says_how_far_out_of_the_noise_it_is_and_where():
     baseline, right = parity.measure(jnp.exp, X), jnp.exp(X)
-    local = str(baseline.compare(right.at[3, 4:9].multiply(1.001)))
-    assert "times the noise" in local and "local: the large errors all lie in [3, 4:9]" in local
-    assert "spread: 100% of the elements" in str(baseline.compare(right * 1.001))
+    local = baseline.compare(right.at[3, 4:9].multiply(1.001))
+    assert Kind.TIMES_THE_NOISE in local.kinds and has_finding(local, Kind.ERRORS_IN_A_BOX, box="3, 4:9")
+    assert details_of(baseline.compare(right * 1.001), Kind.ERRORS_SPREAD)["share"] >= 0.995
 
 
 def test_a_drift_too_small_for_any_one_element_fails_in_the_mean():
     report = parity.measure(jnp.exp, X).compare(jnp.exp(X) * (1 + 1.1e-6))
-    assert report.verdict == "fail" and "drift together" in str(report)
+    assert report.verdict == "fail" and report.bad_leaves[0].findings[0].details["together"]
 
 
 def test_exact_elements_do_not_dilute_the_mean():
@@ -170,7 +174,11 @@ def test_exact_elements_do_not_dilute_the_mean():
 
 def test_a_flip_excuses_an_integer_only_as_far_as_it_reaches():
     baseline = parity.measure(lambda x: jnp.floor(x * 10).astype(int), jnp.float32([0.3]))
-    assert "floor at test_flips_and_swamping.py" in str(baseline.compare(np.int32([2])))
+    assert has_finding(
+        baseline.compare(np.int32([2])),
+        Kind.FLIPPED_DECISION,
+        decisions=containing("floor at test_flips_and_swamping.py"),
+    )
     assert baseline.compare(np.int32([300])).verdict == "fail"
 
 

@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 
 from param_decomp import parity
 from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import raises_finding
 
 BF16 = jnp.bfloat16
 undiagnosed = pytest.mark.usefixtures("without_diagnosis")
@@ -71,8 +72,9 @@ def test_each_variant_of_a_function_is_asked_too():
         return (jnp.sin(x).astype("float32") * (1.0005 if is_traced else 1)).astype(BF16)
 
     parity.assert_variants(jnp.sin, X)
-    with pytest.raises(parity.Mismatch, match="vmapped variant(?s:.*)another formula"):
+    with raises_finding(Kind.ANOTHER_FORMULA) as caught:
         parity.assert_variants(two_faced, X)
+    assert "vmapped variant" in caught.value.report.name
 
 
 def test_a_constant_that_one_side_rounds_passes_with_a_note_of_both_values():
@@ -502,7 +504,7 @@ def test_a_faint_update_of_an_argument_that_the_candidate_forgets_fails():
         state["w"] = state["w"] * 1.008
         return state["w"].size
 
-    with pytest.raises(parity.Mismatch, match="another formula"):
+    with raises_finding(Kind.ANOTHER_FORMULA):
         parity.assert_parity(lambda state: state["w"].size, step, {"w": X})
 
 
