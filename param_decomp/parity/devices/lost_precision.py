@@ -181,13 +181,13 @@ def _uses(program: Program) -> list[_ProductUse]:
 def _likeness(one: _ProductUse, other: _ProductUse) -> tuple[float, ...]:
     """Larger for products that are more likely the same. Its first number is 0 for unrelated ones."""
 
-    def shared(a: frozenset[Hashable], b: frozenset[Hashable]) -> float:
+    def overlap(a: frozenset[Hashable], b: frozenset[Hashable]) -> float:
         # A product that is fused from several, or runs in a scan, has the inputs of them all.
         return len(a & b) / min(len(a), len(b)) if a and b else float(a == b)
 
     ours, theirs = one.ancestry, other.ancestry
     return (
-        shared(ours.direct, theirs.direct),
+        overlap(ours.direct, theirs.direct),
         one.op.is_backward == other.op.is_backward,
         -len(ours.every ^ theirs.every),
         -len(ours.direct ^ theirs.direct) - len(ours.fed ^ theirs.fed),

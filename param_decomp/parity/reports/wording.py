@@ -37,7 +37,7 @@ def _lines(heading: str, lines: Sequence[str], indent: str = "") -> str:
 
 def _how_many(count: int, size: int, signature: str, together: bool) -> str:
     return (
-        f"{count:,} of {count_of(size, 'element')} {'drift together' if together else 'differ'} ({signature})"
+        f"{count:,} of {count_of(size, 'element')} {'are off together' if together else 'differ'} ({signature})"
     )
 
 

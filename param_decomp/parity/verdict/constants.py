@@ -128,7 +128,7 @@ class Constants:
         return cls(numbers, uses, frozenset(magnified))
 
     @classmethod
-    def stored(cls, constants: Iterable[tuple[float, str]]) -> "Constants":
+    def from_pin(cls, constants: Iterable[tuple[float, str]]) -> "Constants":
         return cls(frozenset(Number(*constant) for constant in constants))
 
     def holds(self, number: Number) -> bool:

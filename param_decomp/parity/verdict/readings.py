@@ -99,7 +99,7 @@ class OpenSites:
                     tables.unrounded_tables(lone, self._guess().apply(other, 32)) if lone else {}
                 )
         else:
-            self.constants.append(Constants.stored(pinned.constants if pinned else ()))
+            self.constants.append(Constants.from_pin(pinned.constants if pinned else ()))
             # The reference's constants stay as it held them, and so must those that the candidate shares.
             ours, theirs = self.constants
             own = {n: x for n, x in constants.open_numbers(ours, theirs).items() if not theirs.holds(n)}

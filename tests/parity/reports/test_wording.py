@@ -80,7 +80,7 @@ def test_every_kind_can_be_put_into_words(kind):
             {"count": 1000, "size": 2000, "together": False},
             "^1,000 of 2,?000 elements differ ",
         ),
-        (Kind.VALUES_DIFFER, {"together": True}, "^2 of 2 elements drift together "),
+        (Kind.VALUES_DIFFER, {"together": True}, "^2 of 2 elements are off together "),
         (Kind.ANOTHER_FORMULA, {"together": False}, "^another formula: .* 2 of 2 elements differ "),
         (Kind.WORST_ELEMENT, {"error": None}, r"^worst at \(1,\): .*this dtype is exact"),
         (Kind.WORST_ELEMENT, {"error": math.nan}, "NaN never agrees unless allow_nan=True$"),
