@@ -24,27 +24,39 @@ def assert_parity(
     atol: float | None = None,
     allow_nan: bool = False,
     where: Any = None,
+    allow_less_precise: bool | float = False,
 ) -> Report:
     """Raise `Mismatch` or `Inconclusive` unless the two functions differ by rounding at most.
 
     Each is called as given, on its own copy of `args`, and what it mutates there is compared too.
     `grad=True` also compares the gradients for every floating-point array in `args`. An explicit `rtol`
     or `atol` replaces the measured tolerance. `where` is a boolean mask, or a tree of them, that picks the
-    output elements to compare along their leading axes.
+    output elements to compare along their leading axes. `allow_less_precise` accepts the same formula
+    at any lower precision or, as a number, at up to so many times the usual limit.
     """
     __tracebackhide__ = True
-    options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)))
+    options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)), allow_less_precise)
     with one_check():
         return conclude(check(*_sides(candidate, reference, args, options)))
 
 
 def locate(
-    candidate: Function, reference: Function, *args: Any, grad: bool = False, where: Any = None
+    candidate: Function,
+    reference: Function,
+    *args: Any,
+    grad: bool = False,
+    where: Any = None,
+    allow_less_precise: bool | float = False,
 ) -> Divergence | None:
     """Find the line where two functions part. Returns None if they differ by rounding at most."""
     __tracebackhide__ = True
     sides = _sides(
-        candidate, reference, args, Options(grad, allow_nan=True, where=masks_of(where, ("output",)))
+        candidate,
+        reference,
+        args,
+        Options(
+            grad, allow_nan=True, where=masks_of(where, ("output",)), allow_less_precise=allow_less_precise
+        ),
     )
     with one_check():
         judgement = judge_candidate(*sides)

@@ -35,6 +35,7 @@ def assert_variants(
     rtol: float | None = None,
     atol: float | None = None,
     allow_nan: bool = False,
+    allow_less_precise: bool | float = False,
 ) -> None:
     """Check that `fn(*args)` gives the same jitted, eager, vmapped and rematerialised as it does as given.
 
@@ -44,7 +45,7 @@ def assert_variants(
     __tracebackhide__ = True
     if not callable(fn):
         raise TypeError(f"assert_variants takes a function, not {type(fn).__name__}.")
-    options, doubts = Options(grad, rtol, atol, allow_nan), []
+    options, doubts = Options(grad, rtol, atol, allow_nan, allow_less_precise=allow_less_precise), []
     device = present_device()
     given = Side(fn, args, options, device)
     with one_check():

@@ -28,14 +28,30 @@ class Options:
     atol: float | None = None
     allow_nan: bool = False
     where: Masks = dataclasses.field(default_factory=dict)
+    # How many times less precise than usual the same formula may be. True is stored as infinity.
+    allow_less_precise: float = 1.0
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "allow_less_precise", _precision_factor(self.allow_less_precise))
+        if self.is_fixed and self.allow_less_precise != 1:
+            raise ValueError(
+                "allow_less_precise goes with the measured tolerance, which rtol and atol replace. Give one "
+                "or the other."
+            )
         for name in ("rtol", "atol"):
             object.__setattr__(self, name, require_tolerance(name, getattr(self, name)))
 
     @property
     def is_fixed(self) -> bool:
         return self.rtol is not None or self.atol is not None
+
+
+def _precision_factor(given: Any) -> float:
+    if isinstance(given, bool | np.bool_):
+        return math.inf if given else 1.0
+    if not (isinstance(given, numbers.Real) and float(given) >= 1):
+        raise ValueError(f"allow_less_precise must be True, False or a factor of 1 or more, not {given!r}.")
+    return float(given)
 
 
 EXACT = Tolerance(0.0, 0.0)

@@ -17,6 +17,8 @@ from .summaries import InputSummary, digest
 def describe_pin(record: PinRecord) -> str:
     """Describe a pin's leaves, noise and provenance. Nothing depends on where the file lies."""
     given = dataclasses.asdict(record.options) | {"where": where.describe(record.options.where)}
+    factor = record.options.allow_less_precise
+    given["allow_less_precise"] = None if factor == 1 else True if factor == np.inf else factor
     options = [f"{key}={value}" for key, value in given.items() if _is_set(value)]
     names = {entry.path: entry.name for entry in record.inputs}
     inputs = []

@@ -168,6 +168,7 @@ class _StoredOptions(Struct):
     rtol: _StoredTolerance | None
     atol: _StoredTolerance | None
     allow_nan: bool
+    allow_less_precise: bool | Annotated[float, Meta(ge=1)] | UnsetType = UNSET
 
 
 class _StoredFormat(Struct):
@@ -211,7 +212,13 @@ def encode(record: PinRecord) -> bytes:
         format=FORMAT,
         machine=dict(sorted(record.machine.items())),
         x64=record.x64,
-        options=_StoredOptions(options.grad, options.rtol, options.atol, options.allow_nan),
+        options=_StoredOptions(
+            options.grad,
+            options.rtol,
+            options.atol,
+            options.allow_nan,
+            _stored_factor(options.allow_less_precise),
+        ),
         from_elsewhere=record.from_elsewhere,
         notes=wording.sentences(record.caveats, wording.NOTES),
         inputs=[_stored_entry(entry, store) for entry in record.inputs],
@@ -329,6 +336,10 @@ def read_pin(file: Path, remedy: str = "Restore it from version control.") -> Pi
     __tracebackhide__ = True
     with open_file(file, remedy) as (stream, _):
         return decode(stream.read())
+
+
+def _stored_factor(factor: float) -> bool | float | UnsetType:
+    return UNSET if factor == 1 else True if math.isinf(factor) else factor
 
 
 def _set_fields(stored: Struct) -> dict[str, Any]:

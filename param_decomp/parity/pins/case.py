@@ -21,7 +21,7 @@ class Case:
 
     `expected` pins outputs made elsewhere in place of the reference's own: values, or a function of no
     arguments that only `parity regen` calls. `store_inputs=False` keeps a summary of each input and not
-    its values. `grad`, `rtol`, `atol`, `allow_nan` and `where` are as for `assert_parity`.
+    its values. The other options are those of `assert_parity`.
     """
 
     reference: Callable[..., Any]
@@ -42,6 +42,7 @@ class Case:
         atol: float | None = None,
         allow_nan: bool = False,
         where: Any = None,
+        allow_less_precise: bool | float = False,
     ) -> None:
         __tracebackhide__ = True
         if not callable(reference):
@@ -49,7 +50,9 @@ class Case:
                 f"Case takes the reference function first, not a {type(reference).__name__}. "
                 "Write Case(forward, params, x), and not Case(forward(params, x))."
             )
-        options = Options(bool(grad), rtol, atol, bool(allow_nan), masks_of(where, ("output",)))
+        options = Options(
+            bool(grad), rtol, atol, bool(allow_nan), masks_of(where, ("output",)), allow_less_precise
+        )
         fields = {"reference": reference, "args": args, "expected": expected, "options": options}
         vars(self).update(fields, store_inputs=bool(store_inputs))
 

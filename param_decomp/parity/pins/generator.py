@@ -18,7 +18,7 @@ from ..settings import suggestion
 from .case import Case
 from .pin import Pin, check_pin
 
-_RESERVED = ("rtol", "atol")
+_RESERVED = ("rtol", "atol", "allow_less_precise")
 # File systems allow 255 bytes, of which ".npz" takes four.
 _LONGEST = 251
 # A module's pins are listed under this name in the module itself. The list therefore holds a generator
@@ -41,15 +41,16 @@ class Generator:
         *,
         rtol: float | None = None,
         atol: float | None = None,
+        allow_less_precise: bool | float | None = None,
         **parameters: Any,
     ) -> Report:
         """Run the candidate on the stored inputs, and raise unless it gives the pinned outputs.
 
         Keywords choose among a parametrised generator's pins. `rtol` and `atol` replace the measured
-        tolerance for this check.
+        tolerance for this check, and `allow_less_precise` replaces that of the `Case`.
         """
         __tracebackhide__ = True
-        return check_pin(self._choose_pin(parameters).open(), candidate, rtol, atol)
+        return check_pin(self._choose_pin(parameters).open(), candidate, rtol, atol, allow_less_precise)
 
     def __repr__(self) -> str:
         return f"<pin {self._name}>"

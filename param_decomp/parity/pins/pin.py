@@ -59,7 +59,13 @@ class OpenPin:
     standard: Standard
 
 
-def check_pin(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, atol: float | None) -> Report:
+def check_pin(
+    pin: OpenPin,
+    candidate: Callable[..., Any],
+    rtol: float | None,
+    atol: float | None,
+    allow_less_precise: bool | float | None,
+) -> Report:
     """Raise `Mismatch` or `Inconclusive` unless the candidate gives the pinned outputs."""
     __tracebackhide__ = True
     if not callable(candidate):
@@ -67,11 +73,10 @@ def check_pin(pin: OpenPin, candidate: Callable[..., Any], rtol: float | None, a
             f"check takes a function, which it runs on the pin's inputs, not a {type(candidate).__name__}. "
             "Write .check(forward), and not .check(forward(params, x))."
         )
-    options = pin.options
-    if rtol is not None:
-        options = dataclasses.replace(options, rtol=rtol)
-    if atol is not None:
-        options = dataclasses.replace(options, atol=atol)
+    given: dict[str, Any] = {"rtol": rtol, "atol": atol, "allow_less_precise": allow_less_precise}
+    if allow_less_precise is None and (rtol, atol) != (None, None):
+        given["allow_less_precise"] = False  # The check's own tolerance wins over that of the Case.
+    options = dataclasses.replace(pin.options, **{key: x for key, x in given.items() if x is not None})
     device = present_device()
     with x64_as(pin.record.x64), one_check(pin.name):
         # The pin's trail stands in for a PyTorch reference, so that no check imports or loads one.
@@ -236,13 +241,19 @@ class Frozen:
     _file: Path
 
     def check(
-        self, candidate: Callable[..., Any], /, *, rtol: float | None = None, atol: float | None = None
+        self,
+        candidate: Callable[..., Any],
+        /,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        allow_less_precise: bool | float | None = None,
     ) -> Report:
         """Run the candidate on the stored inputs, as nested dicts and lists, and raise unless it agrees."""
         __tracebackhide__ = True
         cached = _read_file(self._file, "Restore it from version control.")
         opened = _without_code(cached, self._file, f"{self._file.parent.name}/{self._file.stem}")
-        return check_pin(opened, candidate, rtol, atol)
+        return check_pin(opened, candidate, rtol, atol, allow_less_precise)
 
 
 def _without_code(cached: "_OpenFile", file: Path, name: str) -> OpenPin:

@@ -36,9 +36,7 @@ def _lines(heading: str, lines: Sequence[str], indent: str = "") -> str:
 
 
 def _how_many(count: int, size: int, signature: str, together: bool) -> str:
-    return (
-        f"{count:,} of {count_of(size, 'element')} {'are off together' if together else 'differ'} ({signature})"
-    )
+    return f"{count:,} of {count_of(size, 'element')} {'are off together' if together else 'differ'} ({signature})"
 
 
 def _another_formula(count: int, size: int, signature: str, together: bool) -> str:
