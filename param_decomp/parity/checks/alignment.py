@@ -1,33 +1,42 @@
 """Fitting a standard to one candidate: the same leaves in the same widths, and noise where it has none."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from ..accelerators import Accelerator
+from ..comparison.close import compare_leaves
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaf, Leaves, Path
-from ..engine.rules.widths import FLOAT32, unit_roundoff
-from ..files.cache import measure_noise
+from ..engine.rules.widths import FLOAT32
 from ..noise.levels import Noise
 from ..programs.calls import argument_leaves
-from ..programs.program import Program
 from ..programs.trace import Untraceable
 from ..reports.findings import Finding, Kind
-from ..settings import settings
 from ..verdict.standard import Standard
+from .justified import is_rounded_to, justified_noise, probe_reference
 from .sides import Side
 
 
-def align(candidate: Side, standard: Standard) -> tuple[Leaves, Standard]:
-    """Give the candidate's outputs, and the standard as it applies to them."""
+def align(
+    candidate: Side,
+    standard: Standard,
+    maker: Callable[[], Side | None] = lambda: None,
+    most_unit: float = math.inf,
+) -> tuple[Leaves, Standard]:
+    """Give the candidate's outputs, and the standard as it applies to them.
+
+    `maker` gives the reference if that may be called again, to measure what no trace shows. No rounding
+    in such noise is coarser than the unit roundoff `most_unit`.
+    """
     __tracebackhide__ = True
     outputs, expected = candidate.outputs(), standard.expected
     # Both sides have the same arguments, so a gradient that one lacks is that of a PyTorch buffer.
     lone = {path for path in outputs.keys() ^ expected.keys() if path[0] == "grad"}
-    if candidate.options.grad and (lacking := [expected[path].name for path in lone if path in expected]):
-        standard = standard.with_caveats(Finding(Kind.BUFFER_FOR_PARAMETER, name=min(lacking)))
+    # The candidate may not leave out one that the reference has.
+    lone -= expected.keys() if candidate.options.grad else set()
     outputs, expected = (
         {p: leaf for p, leaf in side.items() if p not in lone} for side in (outputs, expected)
     )
@@ -39,9 +48,11 @@ def align(candidate: Side, standard: Standard) -> tuple[Leaves, Standard]:
     standard = dataclasses.replace(standard, expected=narrowed)
     if any(narrowed[path] is not leaf for path, leaf in expected.items()):
         standard = dataclasses.replace(standard, noise=None, wide=None).with_caveats(Finding(Kind.NARROWED))
-    if standard.noise is None and not candidate.options.is_fixed:
-        standard = _with_candidates_noise(standard, candidate)
-    return narrow_like(outputs, expected), standard
+    outputs = narrow_like(outputs, expected)
+    if candidate.options.is_fixed:
+        return outputs, standard
+    outputs, standard = _floats_as_arrays(outputs, standard, candidate)
+    return outputs, _with_justified_noise(standard, outputs, candidate, maker, most_unit)
 
 
 def narrow_like(leaves: Leaves, other: Leaves | None) -> Leaves:
@@ -66,31 +77,72 @@ def narrow_like(leaves: Leaves, other: Leaves | None) -> Leaves:
     return result
 
 
-def borrow_noise(program: Program, expected: Leaves, device: Accelerator | None) -> Noise:
-    """Measure a program that stands in for the maker of `expected`. Raises `Untraceable`.
+def _floats_as_arrays(outputs: Leaves, standard: Standard, candidate: Side) -> tuple[Leaves, Standard]:
+    """Turn Python floats that differ into arrays. `float(loss)` has the precision of what it came from."""
+    floats = [
+        path
+        for path, (_, x) in standard.expected.items()
+        if type(x) is float and path in outputs and not (type(y := outputs[path].value) is float and x == y)
+    ]
+    if not floats:
+        return outputs, standard
+    dtypes = (getattr(leaf.value, "dtype", None) for leaf in argument_leaves(candidate.call.args).values())
+    is_narrow = 0 < max((dtype.itemsize for dtype in dtypes if dtype and is_inexact(dtype)), default=0) <= 4
+    outputs, expected = dict(outputs), dict(standard.expected)
+    for path in floats:
+        name, value = outputs[path]
+        if type(value) is float:
+            is_single = is_narrow or is_rounded_to(np.asarray(value), np.dtype(np.float32))
+            with np.errstate(over="ignore"):
+                outputs[path] = Leaf(
+                    name, value := np.asarray(value, np.float32 if is_single else np.float64)
+                )
+        if is_inexact(dtype := getattr(value, "dtype", None)):
+            with np.errstate(over="ignore"):
+                expected[path] = Leaf(name, np.asarray(expected[path].value, dtype))
+    return outputs, dataclasses.replace(standard, expected=expected)
 
-    No rounding counts as coarser than the expected leaf's own dtype, so a cast down cannot widen the
-    tolerance that is there to catch it. Nor can a product that asks for less than `matmul_precision`.
-    """
-    device = device and device.at_least(settings().matmul_precision)
-    units: dict[float, list[Path]] = {}
-    for path, var in zip(program.names, program.block.outputs, strict=True):
-        dtype = getattr(expected[path].value, "dtype", var.dtype) if path in expected else var.dtype
-        units.setdefault(unit_roundoff(dtype) if is_inexact(dtype) else FLOAT32, []).append(path)
-    parts = [(measure_noise(program, unit, device)[0], paths) for unit, paths in sorted(units.items())]
-    leaves = {path: noise.leaves[path] for noise, paths in parts for path in paths}
-    return Noise(leaves, tuple(dict.fromkeys(op for noise, _ in parts for op in noise.unknown_ops)))
 
-
-def _with_candidates_noise(standard: Standard, candidate: Side) -> Standard:
+def _with_justified_noise(
+    standard: Standard, outputs: Leaves, candidate: Side, maker: Callable[[], Side | None], most_unit: float
+) -> Standard:
+    """Give noise to the leaves that get none from the reference's trace: by the candidate, or by probing."""
+    lacking = standard.only(path for path in standard.expected if _lacks_noise(standard, path, outputs))
+    if not lacking.expected:
+        return standard
     try:
         program = candidate.measurable_program(standard.expected)
-        noise = borrow_noise(program, standard.expected, candidate.real_device)
-    except Untraceable as error:
-        return standard.with_caveats(
-            Finding(Kind.NO_NOISE, reason=str(error)), Finding(Kind.FIXED_TOLERANCES_USED)
+        noise = justified_noise(program, lacking.expected, most_unit)
+        # The wide result of a constant has no noise either.
+        truths = lacking.for_wide_runs().only(standard.wide.values if standard.wide else ())
+        wide_noise = justified_noise(program, truths.expected, FLOAT32).leaves
+        standard = standard.widen(noise.leaves, wide_noise)
+        assert standard.noise is not None
+        standard = dataclasses.replace(
+            standard, noise=Noise(standard.noise.leaves, (*standard.noise.unknown_ops, *noise.unknown_ops))
         )
-    caveat = Finding(Kind.CANDIDATES_NOISE, is_coarse=any(leaf.is_coarse for leaf in noise.leaves.values()))
-    return dataclasses.replace(
-        standard, noise=noise, is_borrowed=True, device=candidate.real_device
-    ).with_caveats(caveat)
+    except Untraceable:
+        pass
+    left = standard.only(path for path in lacking.expected if not standard.leaf(path)).expected
+    if left and (reference := maker()):
+        standard = standard.widen(probe_reference(reference, left, most_unit, with_conditioning=True))
+    return dataclasses.replace(standard, opaque=frozenset(lacking.expected))
+
+
+def _lacks_noise(standard: Standard, path: Path, outputs: Leaves) -> bool:
+    """Whether a leaf has no noise at all, or differs from an exact one, as from a constant."""
+    expected = standard.expected[path].value
+    if not (isinstance(expected, np.ndarray) and expected.size and path in outputs):
+        return False
+    if (leaf := standard.leaf(path)) is None:
+        return standard.noise is None or (
+            is_inexact(expected.dtype) and not _is_equal(standard, path, outputs)
+        )
+    is_exact = leaf.noise.sigma is not None and not (leaf.noise.noisy or leaf.noise.reach)
+    return is_exact and not _is_equal(standard, path, outputs)
+
+
+def _is_equal(standard: Standard, path: Path, outputs: Leaves) -> bool:
+    return compare_leaves(
+        {path: outputs[path]}, {path: standard.expected[path]}, rtol=0, atol=0, allow_nan=True
+    ).ok

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from ..comparison.close import note_blank_leaves
 from ..comparison.tolerances import Options
 from ..engine.host import real_device
 from ..noise.levels import Noise
@@ -11,6 +10,7 @@ from ..programs.calls import Function, output_leaves
 from ..programs.trace import Untraceable
 from ..reports.ledger import record
 from ..reports.report import Report
+from ..verdict.blanks import require_information
 from ..verdict.judge import judge
 from ..verdict.standard import Standard
 from .check import one_check
@@ -27,8 +27,8 @@ class Baseline:
     def compare(self, outputs: Any, *, allow_nan: bool = False) -> Report:
         """Report on what another program returned for the same arguments."""
         standard = self.standard.only(path for path in self.standard.expected if path[0] == "output")
-        report = judge(output_leaves(outputs), standard, Options(allow_nan=allow_nan)).report
-        return record(note_blank_leaves(report, standard.expected))
+        judgement = judge(output_leaves(outputs), standard, Options(allow_nan=allow_nan))
+        return record(require_information(judgement, lambda: None))
 
     def __repr__(self) -> str:
         noise = self.standard.noise or Noise({})

@@ -2,13 +2,17 @@
 
 import contextlib
 import functools
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+from ..comparison.close import compare_leaves
+from ..comparison.trees import Path
 from ..comparison.where import empty_masks
 from ..devices.lost_precision import with_lost_precision
 from ..devices.simulation import judge_simulated
 from ..devices.standards import add_device_noise
+from ..engine.rules.widths import FLOAT32
 from ..errors import PreconditionFailed
 from ..programs.program import Program
 from ..programs.pytorch.wrapper import TorchProgram
@@ -16,15 +20,18 @@ from ..progress import OutOfTime, time_check
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
+from ..verdict.blanks import require_information
 from ..verdict.decide import cannot_judge, could_settle, is_settled
-from ..verdict.formula import Programs, compare_formulas
+from ..verdict.formula import Answers, Programs, compare_formulas
 from ..verdict.judge import Judgement, judge
-from ..verdict.standard import Standard
-from .alignment import align
+from ..verdict.standard import LeafStandard, Standard
+from .alignment import align, narrow_like
 from .explanation import explain
+from .justified import probe_reference
 from .omissions import with_omissions
 from .sides import Side
 from .standards import rough_standards, standard_of
+from .wider_arguments import ask_with_wider_arguments
 
 
 @contextlib.contextmanager
@@ -76,15 +83,57 @@ def require_masks(side: Side) -> None:
         raise PreconditionFailed(Report(empty))
 
 
-def _judge(candidate: Side, reference: Side | None, standard: Standard) -> Judgement:
+def _judge(
+    candidate: Side,
+    reference: Side | None,
+    standard: Standard,
+    adjust: Callable[[Standard], Standard] | None = None,
+) -> Judgement:
+    """Judge the candidate's own outputs. `adjust` is given for a check on wider arguments."""
     __tracebackhide__ = True
-    outputs, standard = align(candidate, standard)
-    programs = _programs(candidate, reference, standard)
+    maker = functools.cache(lambda: reference if reference and _gives(reference, standard) else None)
+    most_unit = FLOAT32 if adjust else math.inf
+    outputs, aligned = align(candidate, standard, maker, most_unit)
+    programs = _programs(candidate, reference, aligned)
     if device := candidate.real_device:
-        standard = add_device_noise(standard, programs, device)
-    return judge(
-        outputs, standard, candidate.options, functools.partial(compare_formulas, programs, outputs, standard)
-    )
+        aligned = add_device_noise(aligned, programs, device)
+    aligned = adjust(aligned) if adjust else aligned
+
+    wider = Answers()
+
+    def ask(leaves: Mapping[Path, LeafStandard]) -> Answers:
+        answers = compare_formulas(programs, outputs, aligned, leaves)
+        left = {p: x for p, x in leaves.items() if x.is_half_precision and p not in answers.leaves}
+        if left and not adjust and (theirs := maker()):
+            wider.leaves = (
+                wider.leaves or ask_with_wider_arguments(candidate, theirs, left, _judge_live).leaves
+            )
+            answers.leaves |= wider.leaves
+        return answers
+
+    judgement = judge(outputs, aligned, candidate.options, ask)
+    # A reference without operations may be the imprecise side, which only more calls of it can show.
+    failed = aligned.only(x.path for x in judgement.report.failed_leaves if x.path in aligned.opaque)
+    if failed.expected and (theirs := maker()):
+        aligned = aligned.widen(probe_reference(theirs, failed.expected, most_unit, with_conditioning=False))
+        judgement = judge(outputs, aligned, candidate.options, ask)
+    return judgement
+
+
+def _judge_live(candidate: Side, reference: Side, adjust: Callable[[Standard], Standard]) -> Judgement:
+    return _judge(candidate, reference, standard_of(reference), adjust)
+
+
+def _gives(reference: Side, standard: Standard) -> bool:
+    """Whether calls of the reference speak for a standard. A pin's may be edited, or not be its maker."""
+    if not standard.is_pinned:
+        return True
+    try:
+        outputs = narrow_like(reference.expected(), standard.expected)
+        expected = narrow_like(standard.expected, outputs)
+        return compare_leaves(outputs, expected, rtol=0, atol=0, allow_nan=True).ok
+    except Exception:  # It is the user's code, and a pin's may no longer run at all.
+        return False
 
 
 def _with_devices_and_omissions(
@@ -96,11 +145,17 @@ def _with_devices_and_omissions(
     if device and device.is_simulated:
         sides = (side.notices.is_pytorch for side in (candidate, reference or candidate))
         judgement = judge_simulated(judgement, programs, options, device, *sides)
-    report = with_omissions(judgement.report, judgement.standard.expected, candidate.call.args)
+    report = with_omissions(require_information(judgement, programs.reference), candidate.call.args)
     judgement = judgement.with_report(report.with_caveats(*candidate.notices.caveats))
     is_jax = reference and not (reference.notices.is_pytorch or isinstance(reference.call.fn, TorchProgram))
     # Under fixed tolerances nothing else is traced on a CPU.
-    if reference and is_jax and has_passed and (device or not options.is_fixed):
+    if (
+        reference
+        and is_jax
+        and has_passed
+        and options.allow_less_precise < math.inf
+        and (device or not options.is_fixed)
+    ):
         as_written = _programs(candidate.as_written(), reference.as_written(), standard)
         judgement = with_lost_precision(judgement, programs, as_written, standard, options, device)
     return judgement
@@ -110,9 +165,7 @@ def _programs(candidate: Side, reference: Side | None, standard: Standard) -> Pr
     def trace_reference() -> Program | None:
         try:
             return reference.measurable_program(standard.expected) if reference else None
-        except (
-            Exception
-        ):  # It is the user's code. JAX may not trace it, and a pin's may no longer run at all.
+        except Exception:  # It is the user's code. JAX may not trace it, and a pin's may no longer run.
             return None
 
     return Programs(lambda: candidate.measurable_program(standard.expected), trace_reference)

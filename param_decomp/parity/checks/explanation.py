@@ -56,7 +56,7 @@ def explain(failure: Judgement, candidate: Side, reference: Side | None) -> Repo
     if (
         isinstance(pair, Pair)
         and is_inexact(pair.expected.dtype)
-        and not _has_wide_result(standard, paths[0])
+        and not ((leaf := standard.leaf(paths[0])) and leaf.is_half_precision)
     ):
         with contextlib.suppress(OverBudget):
             budget.spend()

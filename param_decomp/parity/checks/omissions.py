@@ -4,8 +4,6 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from ..comparison.close import note_blank_leaves
-from ..comparison.trees import Leaves
 from ..files.entries import is_stateless
 from ..programs.calls import argument_leaves
 from ..programs.copies import is_copied
@@ -13,9 +11,8 @@ from ..reports.findings import Finding, Kind
 from ..reports.report import Report
 
 
-def with_omissions(report: Report, expected: Leaves, args: Sequence[Any]) -> Report:
-    """Name in a passing report its blank leaves, and the arguments in which it cannot see a change."""
-    report = note_blank_leaves(report, expected)
+def with_omissions(report: Report, args: Sequence[Any]) -> Report:
+    """Name in a passing report the arguments in which it cannot see a change."""
     objects = [
         name
         for name, value in argument_leaves(args).values()

@@ -122,6 +122,10 @@ class Side:
         side.call, side._traces = dataclasses.replace(self.call, is_as_written=True), {}
         return side
 
+    def with_arguments(self, args: Sequence[Any]) -> "Side":
+        """Make a side of the same function on other arguments."""
+        return Side(self.call.fn, args, self.options, self.device)
+
     def _trace(self, x64: bool) -> Program:
         replaced = set()
 

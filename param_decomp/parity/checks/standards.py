@@ -35,7 +35,8 @@ from ..verdict.decide import cannot_judge
 from ..verdict.judge import judge
 from ..verdict.scores import score_roughly
 from ..verdict.standard import Standard, WideResult
-from .alignment import borrow_noise, narrow_like
+from .alignment import narrow_like
+from .justified import justified_noise
 from .sides import Side, copy_to_host
 
 # Two orders of 1,000 terms differ by about 0.43 √(2 · 1000 / 2) = 14 roundoffs of a typical total, and the
@@ -76,10 +77,8 @@ def standard_of_values(values: Any, reference: Side) -> Standard:
     if not options.is_fixed:
         standard = Standard(narrow_like(standard.expected, None))
         try:
-            noise = borrow_noise(reference.measurable_program(standard.expected), standard.expected, None)
+            noise = justified_noise(reference.measurable_program(standard.expected), standard.expected)
             standard = Standard(standard.expected, noise, caveats=(Finding(Kind.MADE_ELSEWHERE),))
-            if any(leaf.is_coarse for leaf in noise.leaves.values()):
-                standard = standard.with_caveats(Finding(Kind.VALUES_ONLY))
         except Untraceable as error:
             standard = standard.with_caveats(_untraceable(reference, error))
     return standard.with_caveats(*reference.notices.caveats)
@@ -208,7 +207,11 @@ def _explain_or_refuse(reference: Side, differing: list[LeafReport], clean: Valu
         is_near = rms_distance(exact, value) < _MOST_BIAS * rms(exact)
         if value.dtype == exact.dtype or not is_near or (np.isfinite(exact) != np.isfinite(value)).any():
             raise Untraceable(f"PyTorch's operations, replayed in JAX, do not give its {leaf.name}")
-    return Finding(Kind.PYTORCH_SUMS_COARSELY, name=differing[0].name)
+    errors = (
+        rms_distance(clean[x.path], reference.expected()[x.path].value) / rms(clean[x.path])
+        for x in differing
+    )
+    return Finding(Kind.PYTORCH_SUMS_COARSELY, name=differing[0].name, smallest=2 * max(errors))
 
 
 def _observed_bias(standard: Standard, clean: Values) -> dict[Path, LeafNoise]:

@@ -98,20 +98,15 @@ def all_nan_notes(expected: Leaves) -> tuple[Finding, ...]:
     return tuple(notes)
 
 
-def note_blank_leaves(report: Report, expected: Leaves, *, may_weaken: bool = True) -> Report:
-    """Name in a passing report the leaves of only zeros and infinities, where any programs may agree.
-
-    If there are no others the check counts as weakened, since nobody reads the notes of a test that passes.
-    """
+def note_blank_leaves(report: Report, expected: Leaves) -> Report:
+    """Name in a passing report the leaves of only zeros and infinities, where any programs may agree."""
     compared = [leaf for leaf in report.leaves if leaf.size] if report.ok else []
-    blank = [x.name or "the value" for x in compared if not x.used and _is_blank(expected[x.path].value)]
-    if not blank:
-        return report
-    is_all = may_weaken and len(blank) == len(compared)
-    return report.with_caveats(Finding(Kind.ALL_BLANK if is_all else Kind.BLANK_LEAVES, names=blank))
+    blank = [x.name or "the value" for x in compared if not x.used and is_blank(expected[x.path].value)]
+    return report.with_caveats(Finding(Kind.BLANK_LEAVES, names=blank)) if blank else report
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
+    """Whether a leaf holds nothing but zeros, infinities and NaN."""
     # To read an array that spans processes is a collective, which the other ranks may not join.
     if not getattr(value, "is_fully_addressable", True):
         return False
@@ -125,7 +120,7 @@ def _is_blank(value: Any) -> bool:
         return False
     pieces = (flat_float64(host[index]) for _, index in blocks(host.shape))
     has_numbers = any((np.isfinite(piece) & (piece != 0)).any() for piece in pieces)
-    return not has_numbers and not np.isnan(host).all()  # NaN alone has a note of its own.
+    return not has_numbers
 
 
 def _compare_trees(
@@ -152,7 +147,7 @@ def _compare_trees(
         others = (leaf for leaf in report.leaves if leaf.path not in faulty)
         report = dataclasses.replace(report, leaves=(*faults, *others))
     # Zeros may be just what the caller wrote down as expected.
-    report = note_blank_leaves(report, theirs, may_weaken=False)
+    report = note_blank_leaves(report, theirs)
     if report.ok and ignored:
         report = report.with_caveats(Finding(Kind.IGNORED_ATTRIBUTES, names=ignored))
     for caution in report.warnings:

@@ -267,7 +267,8 @@ def _losses(
             candidate.names, CompiledRun(candidate, Arithmetic(32, simulation=simulation))(), strict=True
         )
         rounded = {path: Leaf(candidate.names[path], to_host(x)) for path, x in outputs if path in exact}
-        if failed := judge(rounded, truth, dataclasses.replace(options, allow_nan=True)).report.failed_leaves:
+        failed = judge(rounded, truth, dataclasses.replace(options, allow_nan=True)).report.failed_leaves
+        if failed := [leaf for leaf in failed if leaf.used > options.allow_less_precise]:
             product, worst = next(product for product in products.values() if product), failed[0].path
             error = rms_distance(rounded[worst].value, exact[worst]) / (rms(exact[worst]) or 1.0)
             losses[device.name] = _Loss(pairs, product, failed, error)

@@ -79,7 +79,9 @@ def judge_simulated(
         for passed in (x for x in on_cpu.report.leaves if x.path in leaves):
             own = to_host(on_cpu.outputs[passed.path].value)
             pair = Pair(passed.path, passed.name, own, leaves[passed.path].expected)
-            answers.leaves[passed.path] = Answer(Score(passed.used, passed.used), pair, other_truths=(own,))
+            answers.leaves[passed.path] = Answer(
+                Score(passed.used, passed.used), pair, leaves[passed.path].truth_noise, other_truths=(own,)
+            )
         return answers
 
     judgement = on_cpu

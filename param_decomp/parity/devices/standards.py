@@ -45,10 +45,11 @@ def add_device_noise(standard: Standard, programs: Programs, device: Accelerator
             noise = _candidate_noise(programs.candidate(), device, coarsest)
         except Untraceable:
             return standard
-        caveats.append(Finding(Kind.CANDIDATES_DEVICE_NOISE, device=str(device)))
+        smallest = max((leaf.rms_limit * leaf.relative for leaf in noise.leaves.values()), default=0.0)
+        caveats.append(Finding(Kind.CANDIDATES_DEVICE_NOISE, device=str(device), smallest=smallest))
     if not noise.leaves:
         return standard
-    widened = standard.widen(noise.leaves)
+    widened = standard.widen({path: x for path, x in noise.leaves.items() if standard.leaf(path)})
     # For a float32 leaf, what was recorded is the wide result. Half precision must not pass for one.
     values = dict(standard.wide.values) if standard.wide else {}
     wide_noise, looser = dict(standard.wide.noise.leaves) if standard.wide else {}, 1.0

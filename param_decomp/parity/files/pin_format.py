@@ -281,7 +281,11 @@ def decode(content: bytes) -> PinRecord:
     old_notes = manifest.noise and manifest.noise.about.notes
     caveats = (
         *(Finding(Kind.STORED_NOTE, text=text) for text in (*manifest.notes, *(old_notes or ()))),
-        *(Finding(Kind.STORED_WEAKENING, text=text) for text in manifest.weakened or ()),
+        # Earlier formats give reasons there. What those cost is now worked out by each check, and said by it.
+        *(
+            Finding(Kind.STORED_WEAKENING if manifest.format >= 3 else Kind.STORED_NOTE, text=text)
+            for text in manifest.weakened or ()
+        ),
     )
     record = PinRecord(
         inputs,

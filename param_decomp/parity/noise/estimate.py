@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..comparison.host import rms, rms_distance, to_host
+from ..comparison.host import rms, rms_distance
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..engine.masks import SAMPLE, fills
@@ -19,6 +19,7 @@ from ..programs.edits import keep_outputs
 from ..programs.program import Op, Program
 from ..progress import advance, stage
 from . import limits
+from .conditioning import float_inputs
 from .levels import Cause, LeafNoise, Levels, Noise, UnknownOp
 from .samples import SAMPLES, Sampler, Spread, place_of
 from .wide import Values, run_in_float64
@@ -58,7 +59,7 @@ def estimate(sampler: Sampler) -> tuple[Noise, Values]:
         # steps are decisions.
         is_widened = roundoff > model.coarsest or var.dtype in TINY
         moves = {cause: move for cause, found in reaches.items() if (move := found[i]) is not None}
-        leaf = _leaf_noise(spread, spread.clean.dtype if is_widened else var.dtype, moves)
+        leaf = leaf_noise(spread, spread.clean.dtype if is_widened else var.dtype, moves)
         # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.
         is_narrow = path in program.computed_paths and FLOAT32 < roundoff <= model.coarsest
         leaves[path] = dataclasses.replace(leaf, is_coarse=spread.coarse or is_narrow or var in behind_coarse)
@@ -72,7 +73,7 @@ def estimate(sampler: Sampler) -> tuple[Noise, Values]:
     return Noise(leaves, tuple(dict.fromkeys(unknown))), {path: x.clean for path, x in spreads.items()}
 
 
-def _leaf_noise(spread: Spread, dtype: Any, moves: Mapping[Cause, np.ndarray]) -> LeafNoise:
+def leaf_noise(spread: Spread, dtype: Any, moves: Mapping[Cause, np.ndarray]) -> LeafNoise:
     """Turn one output's spread into its noise. `moves` is the reach of each kind of decision."""
     element_limit = limits.element_limit(spread.clean.size)
     shape = spread.clean.shape
@@ -142,13 +143,7 @@ def _vanishing_leaves(program: Program, swamped: Mapping[Path, Spread]) -> Itera
     """Yield the swamped leaves that exact arithmetic leaves zero, or the same as an input."""
     exact = run_in_float64(keep_outputs(program, swamped)) if swamped else None
     for path, spread in swamped.items():
-        own = keep_outputs(program, [path])
-        read = {var for op in own.block.ops for var in op.reads}
-        inputs = [
-            np.asarray(to_host(value))
-            for var, value in zip(own.block.inputs, own.inputs, strict=True)
-            if var in read and is_inexact(var.dtype)
-        ]
+        inputs = float_inputs(keep_outputs(program, [path])).values()
         noise = rms(spread.sigma)
         if exact is None:
             # With no wider dtype to ask, a leaf vanishes if it is lost beside what it is computed from.

@@ -90,6 +90,17 @@ class LeafNoise:
             is_coarse=self.is_coarse or other.is_coarse,
         )
 
+    def at_most(self, other: "LeafNoise") -> "LeafNoise":
+        """Take the smaller of two sigmas for each element. The leaf is swamped only if both swamp it."""
+        assert self.sigma is not None and other.sigma is not None
+        sigma = np.minimum(self.sigma.flat(), other.sigma.flat())
+        return dataclasses.replace(
+            self.with_sigma(sigma),
+            relative=min(self.relative, other.relative),
+            standing=other.standing if self.standing != "healthy" else "healthy",
+            unchecked=min(self.unchecked, other.unchecked),
+        )
+
     @property
     def _shapes(self) -> set[tuple[int, ...]]:
         return {levels.codes.shape for levels in (self.sigma, self.reach) if levels is not None}

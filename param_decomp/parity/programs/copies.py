@@ -258,3 +258,14 @@ def _copy_tensors(tensors: dict[int, Any]) -> dict[int, Any]:
         vars(new).update(vars(tensor) | vars(new))  # A subclass's clone has its own inner tensors.
         copies[key] = new
     return copies
+
+
+def like(leaf: Any, values: np.ndarray) -> Any:
+    """Make an array of some values that is of the same kind as `leaf`: JAX, NumPy or PyTorch."""
+    if is_tensor(leaf):
+        from .pytorch.tensors import to_tensor
+
+        return to_tensor(values).requires_grad_(leaf.requires_grad)
+    if isinstance(leaf, jax.Array):
+        return jax.device_put(values, leaf.sharding if leaf.committed else None)
+    return values[()] if isinstance(leaf, np.generic) else values

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from ..comparison.trees import Path
@@ -44,9 +45,16 @@ def set_constants(program: Program, values: Mapping[Var, Any]) -> Program:
     return _with_block(program, inputs, program.block.ops, program.block.outputs, program.names)
 
 
-def scale_operands(program: Program, ops: Collection[Op], factor: float) -> Program:
-    """Multiply the first operand of some operations by a factor."""
-    return _wrap_primitives(program, ops, lambda primitive: _ScaledOperand(primitive, factor))
+def snap_operands(program: Program, ops: Collection[Op], bits: int) -> Program:
+    """Round the first operand of some operations to so many bits, which makes a near tie an exact one."""
+    return _wrap_primitives(program, ops, lambda primitive: _SnappedOperand(primitive, bits))
+
+
+def perturb_results(
+    program: Program, ops: Collection[Op], factor: float = 1.0, offset: float = 0.0
+) -> Program:
+    """Multiply the results of some operations by a factor, and add an offset."""
+    return _wrap_primitives(program, ops, lambda primitive: _PerturbedResult(primitive, factor, offset))
 
 
 def round_to_float32(program: Program, ops: Collection[Op]) -> Program:
@@ -63,11 +71,24 @@ class _Wrapper:
 
 
 @dataclasses.dataclass(frozen=True)
-class _ScaledOperand(_Wrapper):
-    factor: float
+class _SnappedOperand(_Wrapper):
+    bits: int
 
     def __call__(self, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
-        return self.primitive([operands[0] * self.factor, *operands[1:]], params)
+        snapped = lax.reduce_precision(operands[0], jnp.finfo(operands[0].dtype).nexp, self.bits)
+        return self.primitive([snapped, *operands[1:]], params)
+
+
+@dataclasses.dataclass(frozen=True)
+class _PerturbedResult(_Wrapper):
+    factor: float
+    offset: float
+
+    def __call__(self, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+        results = self.primitive(operands, params)
+        return [
+            x.astype(jnp.promote_types(x.dtype, jnp.float64)) * self.factor + self.offset for x in results
+        ]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,6 @@ Sentences = Mapping[Kind, str | Callable[..., str]]
 
 # As many names as keep a note to a line or two.
 _MOST_NAMED = 5
-_COARSELY = "; only half precision's noise judged it, in which a bug of a percent or two can hide"
 _UNDER_ATOL = "{} lies wholly under atol, so even a wrong sign would pass; give a smaller atol"
 
 
@@ -31,12 +30,17 @@ def _names(names: Sequence[str]) -> str:
     return ", ".join(first_few([name or "value" for name in names], _MOST_NAMED))
 
 
+def _percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 1 else f"{share:.0%}"
+
+
 def _lines(heading: str, lines: Sequence[str], indent: str = "") -> str:
     return "\n".join([f"{heading}:", *(indent + line for line in first_few(lines))]) if lines else heading
 
 
 def _how_many(count: int, size: int, signature: str, together: bool) -> str:
-    return f"{count:,} of {count_of(size, 'element')} {'are off together' if together else 'differ'} ({signature})"
+    verb = "are off together" if together else "differ"
+    return f"{count:,} of {count_of(size, 'element')} {verb} ({signature})"
 
 
 def _another_formula(count: int, size: int, signature: str, together: bool) -> str:
@@ -85,14 +89,14 @@ def _objects_differ(found: str, expected: str, may_hold_arrays: bool) -> str:
 
 def _blank(names: Sequence[str]) -> str:
     return (
-        f"nothing was learnt from {_names(names)}: every element is zero or infinite on both sides, as it "
-        "would be for any two programs that underflow or overflow"
+        f"nothing was learnt from {_names(names)}: every element is zero, infinite or NaN on both sides, as "
+        "it would be for any two programs that underflow or overflow"
     )
 
 
 def _untraceable(reason: str, may_be_pytorch: bool) -> str:
     advice = "; if it is PyTorch code, wrap it in parity.from_torch" if may_be_pytorch else ""
-    return f"the reference cannot be traced ({reason}){advice}"
+    return f"the reference cannot be traced ({reason}), so the noise is what the problem justifies{advice}"
 
 
 def _lower_precision(
@@ -194,6 +198,20 @@ OF_A_LEAF: Sentences = {
     Kind.FLIPPED_DECISION: _flipped_decision,
     Kind.SWAMPED: "rounding noise swamps it ({relative:.2g} of its size), so a wrong program would pass too\n"
     "compare fewer steps or a statistic, or use better-conditioned inputs or a wider dtype",
+    Kind.LOST_ELEMENT: "same formula, but less precise: it loses an element that the reference keeps",
+    Kind.LOST_TABLES: "the pinned reference, which is gone, held rounded arrays that the candidate does not, "
+    "and their rounding could hide a bug\n"
+    "have the candidate hold the same arrays, or check it against a reference that still runs",
+    Kind.TABLE_AS_NOISE: "the two agree only within the rounding of {table}, which only the {side} holds, "
+    "and that could hide a bug\nstore that array in float32, or pass it to both sides as an argument",
+    Kind.FIT_TO_FEW_OUTPUTS: "the two agree only if their rounded constants are fitted, and so few outputs "
+    "can be fitted to a bug too\nreturn more elements, such as the values before they are summed",
+    Kind.FACTOR_OF_ONE: "the two agree only if a factor of 1 in the {side} stands for another number "
+    "({place}). Half precision rounds both 0.999 and 1.001 to 1, so a decay is lost there, and its sign "
+    "cannot be told\ncompute that line in float32",
+    Kind.ALL_BLANK: lambda names: (
+        f"{_blank(names)}\nchoose inputs that give other values, such as weights that are not zero"
+    ),
     Kind.WORST_ELEMENT: _worst_element,
     Kind.TIMES_THE_NOISE: "the error is {peak:.3g} times the noise at worst (limit {limit:.3g}), and "
     "{rms:.3g} times in root mean square (limit {rms_limit:.3g})",
@@ -217,52 +235,26 @@ OF_A_LEAF: Sentences = {
 }
 
 WEAKENINGS: Sentences = {
-    Kind.REFERENCE_UNTRACEABLE: _untraceable,
-    Kind.CANDIDATES_NOISE: lambda is_coarse: (
-        "the noise was measured on the JAX side, the candidate, so an unstable one widens its own tolerance"
-        + (_COARSELY if is_coarse else "")
+    Kind.HALF_PRECISION_ONLY: lambda names, smallest: (
+        f"only half precision's noise could judge {_names(names)}, so the smallest error that would have "
+        f"been seen is {_percent(smallest)} of the values"
     ),
-    Kind.CANDIDATES_DEVICE_NOISE: "no program of the reference gives these outputs, so the noise of "
-    "{device} was measured on the candidate, which thereby widens its own tolerance",
-    Kind.NO_NOISE: "no noise could be measured on either side ({reason}), so the fixed tolerances were used",
-    Kind.UNMEASURED_LEAVES: lambda names: (
-        f"judged by the fixed tolerances, having no measured noise: {_names(names)}"
+    Kind.UNMEASURED_LEAVES: lambda names, smallest: (
+        f"no noise could be measured for {_names(names)}, so the smallest error that would have been seen "
+        f"is the fixed tolerance, {_percent(smallest)} of the values"
     ),
-    Kind.NO_WIDE_RUN: "the {side} cannot be run wider ({reason})" + _COARSELY,
-    Kind.VALUES_ONLY: "values cannot be run wider, as a function can" + _COARSELY,
-    Kind.PIN_WITHOUT_WIDE_RESULT: "the pin has no wide result, which `parity regen --force` would add"
-    + _COARSELY,
-    Kind.NOT_COMPUTED_BY_JAX: lambda names: (
-        f"JAX does not compute the candidate's {_names(names)}{_COARSELY}"
+    Kind.CANDIDATES_DEVICE_NOISE: lambda device, smallest: (
+        f"no program of the reference gives these outputs, so the noise of {device} was measured on the "
+        f"candidate. The smallest loss of precision that would have been seen there is {_percent(smallest)}"
     ),
-    Kind.KERNEL_REPLACED: lambda kernels: (
-        f"the wide run takes the registered function for {_names(kernels)}, and not the kernel{_COARSELY}"
+    Kind.MOSTLY_FLIPS: lambda name, smallest: (
+        f"the formula of {name} is the same, but decisions flip in most of it, so the smallest loss of "
+        f"precision that would have been seen is {_percent(smallest)} of the values"
     ),
-    Kind.LOST_TABLES: "the pinned reference, which is gone, held rounded arrays that the candidate does not"
-    + _COARSELY,
-    Kind.TABLE_AS_NOISE: "only the {side} holds {table}. Its rounding counts as noise, which limits the "
-    "check of the formula; store it in float32",
-    Kind.FIT_TO_FEW_OUTPUTS: "the outputs are too few to tell a constant that only one side rounds from a "
-    "small bug; return more than a sum, or write the constants alike",
-    Kind.FACTOR_OF_ONE: "the {side} multiplies by 1 ({place}), which was taken for a number that rounds to "
-    "1. If it is a decay, half precision has lost it; if not, a faint wrong factor has passed",
-    Kind.UNCONFIRMED_FLIPS: "{name} differs where rounding can take a value across a quantiser's boundary, "
-    "and was not checked further there",
-    Kind.MOSTLY_FLIPS: "the formula of {name} is the same, but flipped decisions could hide a loss of "
-    "precision in most of it",
-    Kind.ALL_BLANK: _blank,
-    Kind.BUFFER_FOR_PARAMETER: "the candidate has a buffer where the reference has a {name}, which was not "
-    "compared",
-    Kind.PYTORCH_SUMS_COARSELY: "PyTorch's {name} is further from its operations, replayed in JAX, than "
-    "their noise explains. That was taken for a kernel that sums in half precision; a check in float32 "
-    "would confirm it",
-    Kind.STATISTICS_NOT_RETURNED: lambda names: (
-        f"the PyTorch call updates {_names(names)} and does not return them, so they are not compared; "
-        "have `call` return them, or use model.eval()"
-    ),
-    Kind.NO_BACKWARD_PASS: lambda names: (
-        f"JAX derives no backward pass for {_names(names) or 'all arguments at once'}, so its collectives "
-        "were not checked; if the program is never differentiated, pass grad=False"
+    Kind.PYTORCH_SUMS_COARSELY: lambda name, smallest: (
+        f"PyTorch's {name} is further from its operations, replayed in JAX, than their noise explains, as if "
+        f"a kernel summed in half precision. The smallest error that was sure to be seen is "
+        f"{_percent(smallest)} of the values; check in float32 too"
     ),
     Kind.NOT_COMPILED: "a program on an AbstractMesh cannot be compiled, so only its jaxpr was compared",
     Kind.BUFFERS_UNKNOWN: "the device does not say where its buffers lie, so a deleted one counts as reused",
@@ -271,12 +263,6 @@ WEAKENINGS: Sentences = {
 
 WARNINGS: Sentences = {
     Kind.UNDER_ATOL: lambda names: _UNDER_ATOL.format(_names(names)),
-    Kind.UPDATED_IN_PLACE: lambda names: (
-        f"JAX cannot follow an update in place, so only the fixed tolerances hold {_names(names)}; "
-        "return the new value to have it measured"
-    ),
-    Kind.FIXED_TOLERANCES_USED: "no noise could be measured on either side, so the fixed tolerances were "
-    "used; give rtol and atol to choose them yourself",
     Kind.LOWER_PRECISION_REQUESTED: _lower_precision,
     Kind.FRAGILE_DECISION: _fragile_decision,
     Kind.SWAMPED_LEAF: "rounding noise swamps {name}, so every check of it is inconclusive",
@@ -293,6 +279,22 @@ NOT_SIMULATED: Sentences = {
 }
 
 NOTES: Sentences = {
+    Kind.REFERENCE_UNTRACEABLE: _untraceable,
+    Kind.NO_WIDE_RUN: "the {side}'s operations cannot be run wider ({reason})",
+    Kind.VALUES_ONLY: "values cannot be run wider, as a function can",
+    Kind.PIN_WITHOUT_WIDE_RESULT: "the pin has no wide result, which `parity regen --force` would add",
+    Kind.NOT_COMPUTED_BY_JAX: lambda names: f"JAX does not compute the candidate's {_names(names)}",
+    Kind.KERNEL_REPLACED: lambda kernels: (
+        f"the wide run takes the registered function for {_names(kernels)}, and not the kernel"
+    ),
+    Kind.STATISTICS_NOT_RETURNED: lambda names: (
+        f"the PyTorch call updates {_names(names)} and does not return them, so they are not compared; "
+        "have `call` return them, or use model.eval()"
+    ),
+    Kind.NO_BACKWARD_PASS: lambda names: (
+        f"JAX derives no backward pass for {_names(names) or 'all arguments at once'}, so it has no "
+        "collectives to check; if the program is never differentiated, pass grad=False"
+    ),
     Kind.ALL_NAN: lambda name: (
         f"{name or 'value'} is expected to be all NaN, so none of its numbers is checked"
     ),

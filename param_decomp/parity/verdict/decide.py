@@ -3,6 +3,7 @@
 The limits in sigmas are measured with the noise, in `noise/limits.py`, and are stored in pins.
 """
 
+import dataclasses
 import enum
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from ..comparison.trees import Path
 from ..noise import limits
 from ..noise.samples import SAMPLES
-from ..reports.findings import Finding, Kind
+from ..reports.findings import Finding
 from ..reports.report import LeafReport, Report, Verdict
 from .evidence import Evidence, Score
 from .standard import LeafStandard, Standard
@@ -33,9 +34,14 @@ FLOAT32_PRECISION_ROOM = 2.0
 ELEMENT_ROOM = 5.0
 # Flips are rare. If they must explain over this share of a leaf, they could be hiding something else.
 MOST_FLIPPED = 0.25
-# A flip moves a value by a whole step, and a reach is that of a few flips together. An error under this
-# share of it is something else.
-LEAST_FLIP = 0.1
+# An element that has kept under half of its digits is lost, whatever its row holds. Half precision has so few
+# that the share is one for every format.
+LOST_IN_HALF_PRECISION = 2.0**-4
+# Ordinary float32 programs err by 3 to 84 times the problem's conditioning in their worst element, which is
+# within this many times the limit in sigmas. A one-pass variance at a mean of 100 errs by 5,000 times.
+CONDITIONING_ROOM = 8.0
+# A rounding to half precision inside a function errs by 5 to 10 times the jumps that nudging shows of it.
+ROUGHNESS_ROOM = 32.0
 # A fit proves little unless it has this many elements for each constant that it moves.
 ELEMENTS_PER_FITTED_CONSTANT = 4
 # A decay of 0.9999 cancels to a ten-thousandth, and keeps three digits. Where a constant's rounding is
@@ -54,11 +60,11 @@ class Reason(enum.Enum):
     ANOTHER_FORMULA = auto()
     LESS_PRECISE = auto()
     DIFFERS = auto()
+    FORMULA_DOUBTFUL = auto()
     SWAMPED = auto()
     FORMULA_FLIPPED = auto()
     AGREES = auto()
     ONLY_FLIPS = auto()
-    RESEMBLES_FLIPS = auto()
     FLIPPED = auto()
 
 
@@ -74,54 +80,61 @@ class _Case(NamedTuple):
     formula: Score  # Zero where the question was not asked.
     outputs: Score  # The precision score where that stands in for the direct one, and else the direct one.
     is_precision: bool
+    is_doubtful: bool
     is_swamped: bool
     may_flip: bool
 
 
 # The first row that holds decides. A score is over its limit above 1.
 _TABLE: Sequence[tuple[Callable[[_Case], bool], Verdict, Reason]] = (
-    (lambda c: c.formula.used_without_flips > 1,                     "fail",         Reason.ANOTHER_FORMULA),
-    (lambda c: c.outputs.used_without_flips > 1 and c.is_precision,  "fail",         Reason.LESS_PRECISE),
-    (lambda c: c.outputs.used_without_flips > 1,                     "fail",         Reason.DIFFERS),
-    (lambda c: c.formula.used > 1 and not c.formula.resembles_flips, "inconclusive", Reason.FORMULA_FLIPPED),
-    (lambda c: c.is_swamped,                                         "inconclusive", Reason.SWAMPED),
-    (lambda c: c.formula.used > 1,                                   "pass",         Reason.RESEMBLES_FLIPS),
-    (lambda c: c.outputs.used <= 1,                                  "pass",         Reason.AGREES),
-    (lambda c: c.may_flip,                                           "pass",         Reason.ONLY_FLIPS),
-    (lambda c: c.outputs.resembles_flips,                            "pass",         Reason.RESEMBLES_FLIPS),
-    (lambda c: True,                                                 "inconclusive", Reason.FLIPPED),
+    (lambda c: c.formula.used_without_flips > 1,                    "fail",         Reason.ANOTHER_FORMULA),
+    (lambda c: c.outputs.used_without_flips > 1 and c.is_precision, "fail",         Reason.LESS_PRECISE),
+    (lambda c: c.outputs.used_without_flips > 1,                    "fail",         Reason.DIFFERS),
+    (lambda c: c.formula.used > 1,                                  "inconclusive", Reason.FORMULA_FLIPPED),
+    (lambda c: c.is_doubtful,                                       "inconclusive", Reason.FORMULA_DOUBTFUL),
+    (lambda c: c.is_swamped,                                        "inconclusive", Reason.SWAMPED),
+    (lambda c: c.outputs.used <= 1,                                 "pass",         Reason.AGREES),
+    (lambda c: c.may_flip,                                          "pass",         Reason.ONLY_FLIPS),
+    (lambda c: True,                                                "inconclusive", Reason.FLIPPED),
 )  # fmt: skip
 
 
-def decide(evidence: Evidence, leaf: LeafStandard) -> Decision:
+def decide(evidence: Evidence, leaf: LeafStandard, allow_less_precise: float = 1.0) -> Decision:
     """Choose the verdict on one leaf."""
-    direct, formula, precision = evidence.direct, evidence.formula, evidence.precision
+    formula, precision, is_doubtful = evidence.formula, evidence.precision, evidence.is_formula_doubtful
     # Rows say more than elements only of the same formula. Half precision's elements never say enough.
-    is_same = formula is not None and (leaf.wide is not None or _agrees_but_for_flips(formula, leaf))
+    by_rows = formula is not None and (leaf.is_half_precision or is_same_formula(formula, leaf))
     case = _Case(
         formula=formula or Score(0.0, 0.0),
-        outputs=precision if precision and is_same else direct,
-        is_precision=bool(precision and is_same),
-        is_swamped=(leaf.truth_noise if formula else leaf.noise).standing == "swamped",
-        may_flip=is_same and _may_fall_either_way(leaf),
+        outputs=_loosen(precision, allow_less_precise) if precision and by_rows else evidence.direct,
+        is_precision=bool(precision and by_rows and formula and formula.used <= 1 and not is_doubtful),
+        is_doubtful=is_doubtful,
+        is_swamped="swamped" in (leaf.noise.standing, leaf.truth_noise.standing),
+        may_flip=by_rows and _may_fall_either_way(leaf),
     )
-    if formula and not is_same:
-        case = case._replace(outputs=Score(direct.used, direct.used_without_flips))
     verdict, reason = next(row[1:] for row in _TABLE if row[0](case))
     return Decision(verdict, reason, _share_used(case, reason))
 
 
 def is_same_formula(formula: Score, leaf: LeafStandard) -> bool:
     """Whether wide runs agree so well that no other reading of the programs need be tried."""
-    return formula.used <= _formula_limit(leaf)
+    return formula.used <= (1.0 if leaf.is_half_precision else FLOAT32_FORMULA_SHARE)
 
 
-def _formula_limit(leaf: LeafStandard) -> float:
-    return FLOAT32_FORMULA_SHARE if leaf.wide is None else 1.0
+def formula_score_of(reason: Reason, used: float) -> Score:
+    """Say what the decision on a leaf, in a check on wider arguments, shows of its formula."""
+    if reason in (Reason.ANOTHER_FORMULA, Reason.DIFFERS):
+        return Score(used, used)
+    if reason in (Reason.FORMULA_FLIPPED, Reason.FLIPPED):
+        return Score(used, 0.0)
+    return Score(used, used) if used <= 1 else Score(0.0, 0.0)
 
 
-def _agrees_but_for_flips(formula: Score, leaf: LeafStandard) -> bool:
-    return (formula.used_without_flips if formula.resembles_flips else formula.used) <= _formula_limit(leaf)
+def _loosen(precision: Score, factor: float) -> Score:
+    """No factor excuses an infinity or a NaN."""
+    return Score(
+        *(x if math.isinf(x) else x / factor for x in (precision.used, precision.used_without_flips))
+    )
 
 
 def _may_fall_either_way(leaf: LeafStandard) -> bool:
@@ -130,14 +143,14 @@ def _may_fall_either_way(leaf: LeafStandard) -> bool:
     Other decisions matter to the caller, except for floats in half precision, where every sizeable program
     flips some.
     """
-    causes, is_half_float = leaf.noise.causes, leaf.wide is not None and leaf.noise.sigma is not None
+    causes, is_half_float = leaf.noise.causes, leaf.is_half_precision and leaf.noise.sigma is not None
     return bool(causes) and ("branch" not in causes or is_half_float)
 
 
 def _share_used(case: _Case, reason: Reason) -> float:
     if reason in (Reason.ANOTHER_FORMULA, Reason.FORMULA_FLIPPED):
         return case.formula.used
-    is_without_flips = reason in (Reason.ONLY_FLIPS, Reason.RESEMBLES_FLIPS, Reason.LESS_PRECISE)
+    is_without_flips = reason in (Reason.ONLY_FLIPS, Reason.LESS_PRECISE)
     scores = case.formula, case.outputs
     return max(score.used_without_flips if is_without_flips else score.used for score in scores)
 
@@ -149,15 +162,11 @@ def cannot_judge(
     return LeafReport(path, name, "inconclusive", used, findings=findings)
 
 
-def require_evidence(report: Report) -> Report:
-    """Make a check inconclusive if its leaves passed only because each is nothing but noise."""
-    if (
-        report.bad_leaves
-        or any(leaf.size for leaf in report.leaves)
-        or Kind.VANISHING_LEAF not in report.kinds
-    ):
+def require_evidence(report: Report, why: Finding) -> Report:
+    """Make a check inconclusive whose leaves all passed, but would have for a wrong program too."""
+    if report.bad_leaves:
         return report
-    return Report((*report.leaves, cannot_judge(Finding(Kind.ONLY_NOISE), used=0.0)), report.caveats)
+    return dataclasses.replace(report, leaves=(*report.leaves, cannot_judge(why, used=0.0)))
 
 
 def is_settled(report: Report, rough: Standard) -> bool:

@@ -56,9 +56,13 @@ def describe_flips(pair: Pair, noise: LeafNoise, allow_nan: bool) -> Description
     return Description((Finding(Kind.FLIPPED_DECISION, decisions=noise.decisions), *findings[:2]), picture)
 
 
-def describe_precision(score: PrecisionScore, shape: tuple[int, ...]) -> Description:
+def describe_precision(score: PrecisionScore, pair: Pair) -> Description:
     """Say how many times less precise a leaf is, and in which row most."""
-    shares, leading = score.row_times / score.row_limits, shape[:-1]
+    if score.lost_element is not None:
+        return Description(
+            (Finding(Kind.LOST_ELEMENT), worst_element(pair, score.lost_element, "half of its digits"))
+        )
+    shares, leading = score.row_times / score.row_limits, pair.expected.shape[:-1]
     worst = int(shares.argmax())
     finding = Finding(
         Kind.LESS_PRECISE,
@@ -69,7 +73,11 @@ def describe_precision(score: PrecisionScore, shape: tuple[int, ...]) -> Descrip
         row_limit=float(score.row_limits[worst]),
     )
     return Description(
-        (finding if math.isfinite(score.used_without_flips) else Finding(Kind.OVERFLOWS),),
+        (
+            finding
+            if np.array_equal(np.isfinite(pair.actual), np.isfinite(pair.expected))
+            else Finding(Kind.OVERFLOWS),
+        ),
         map_elements(shares.reshape(*leading, 1)) if leading else None,
     )
 

@@ -10,8 +10,6 @@ class Score:
     used: float
     # The same without the errors that lie within the reach of a decision which rounding can flip.
     used_without_flips: float
-    # Whether those errors are as large and as few as a quantiser's flips, where no second program can tell.
-    resembles_flips: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,3 +22,5 @@ class Evidence:
     formula: Score | None = None
     # Is it as precise? The candidate's own error beside the reference's, by row and as a whole.
     precision: Score | None = None
+    # Whether the formula agrees only under a reading that could have absorbed a bug.
+    is_formula_doubtful: bool = False

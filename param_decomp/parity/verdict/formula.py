@@ -23,7 +23,7 @@ from . import tables
 from .constants import constant_arithmetic
 from .decide import MOST_MAGNIFIED, is_same_formula
 from .evidence import Score
-from .readings import NUDGES, Attempt, OpenSites, Reading, fragile_quantisers
+from .readings import SNAPS, Attempt, OpenSites, Reading, break_ties_alike, fragile_quantisers
 from .scores import score_elements
 from .standard import LeafStandard, Standard
 
@@ -45,9 +45,16 @@ class Answer:
 
     score: Score
     pair: Pair
+    noise: LeafNoise
     reading: Reading = dataclasses.field(default_factory=Reading)
     # Besides the reference's own values, what the candidate may give without being less precise.
     other_truths: tuple[np.ndarray, ...] = ()
+    # Why the reading could have absorbed a bug.
+    doubts: tuple[Finding, ...] = ()
+    # False where it holds only to half precision: of a kernel's stand-in, or of values that were rounded.
+    is_sharp: bool = True
+    # Whether the sides were called again on wider arguments, and their traces were not run wider.
+    is_from_wider_arguments: bool = False
 
 
 @dataclasses.dataclass
@@ -63,9 +70,7 @@ def compare_formulas(
 ) -> Answers:
     """Ask the question of some leaves. Half precision is widened to float32, and float32 to float64."""
     answers = Answers()
-    if standard.is_borrowed:  # Its own noise cannot tell whether a candidate is as precise as the reference.
-        return answers
-    half = {path: leaf for path, leaf in leaves.items() if leaf.wide is not None}
+    half = {path: leaf for path, leaf in leaves.items() if leaf.is_half_precision and leaf.wide is not None}
     single = {path: leaf for path, leaf in leaves.items() if not leaf.is_half_precision}
     for group, bits in ((half, 32), (single, 64)):
         try:
@@ -101,11 +106,25 @@ class _Question:
         truths = {path: leaf.truth for path, leaf in leaves.items()}
         runs = [(self._with_untouched(run_wide(candidate, self.bits), leaves), truths)]
         found = {path: _score(path, leaf, leaf.truth_noise, runs) for path, leaf in leaves.items()}
-        if differing := {p: leaf for p, leaf in leaves.items() if not is_same_formula(found[p].score, leaf)}:
-            found = {p: answer for p, answer in found.items() if p not in differing} | self._search(differing)
-        self.answers.leaves |= found
+        differing = {p: leaf for p, leaf in leaves.items() if not is_same_formula(found[p].score, leaf)}
+        if self._has_another_tie_rule(candidate):
+            differing = dict(leaves)
+        if differing:
+            found |= self._search(differing)
         if self.bits == 32 and candidate.replaced_kernels:
             self.answers.caveats.append(Finding(Kind.KERNEL_REPLACED, kernels=candidate.replaced_kernels))
+            found = {path: dataclasses.replace(answer, is_sharp=False) for path, answer in found.items()}
+        self.answers.leaves |= found
+
+    def _has_another_tie_rule(self, candidate: Program) -> bool:
+        """A float32 leaf is only asked about if it differs, so a tie that float64 does not meet may be why.
+
+        In half precision any rewrite flips more values than a tie rule does.
+        """
+        reference = self.programs.reference() if self.bits == 64 and fragile_quantisers(candidate) else None
+        if reference is None or not candidate.names.keys() <= reference.names.keys():
+            return False
+        return not break_ties_alike(candidate, keep_outputs(reference, candidate.names))
 
     def _answerable(self, leaves: Mapping[Path, LeafStandard]) -> dict[Path, LeafStandard]:
         """Leave out the leaves that the candidate cannot compute wider, and say why."""
@@ -166,7 +185,8 @@ class _Question:
         for attempt in sites.search():
             found = self._try(attempt, sites, leaves)
             if all(is_same_formula(found[path].score, leaf) for path, leaf in leaves.items()):
-                self.answers.caveats += attempt.caveats
+                self.answers.caveats += attempt.notes
+                found = {p: dataclasses.replace(x, doubts=attempt.doubts) for p, x in found.items()}
                 return self._allow_for_constants(found, sites, attempt.reading, leaves)
             likeliest = likeliest or found
         if len(programs) == 1:
@@ -178,12 +198,14 @@ class _Question:
     def _try(
         self, attempt: Attempt, sites: OpenSites, leaves: Mapping[Path, LeafStandard]
     ) -> dict[Path, Answer]:
-        """Score one reading. If the programs still differ, their quantisers' boundaries are moved too."""
+        """Score one reading. If the programs still differ, their quantisers meet exact ties too."""
         has_both = len(sites.programs) == 2
-        nudges = NUDGES if has_both and any(map(fragile_quantisers, sites.programs)) else ()
+        snaps: list[int | None] = [None]
+        if has_both and any(map(fragile_quantisers, sites.programs)):
+            snaps = [*SNAPS] if self._has_another_tie_rule(sites.programs[0]) else [None, *SNAPS]
         runs: list[tuple[Values, Values]] = []
-        for nudge in (0.0, *nudges):
-            reading = dataclasses.replace(attempt.reading, nudge=nudge)
+        for snap_bits in snaps:
+            reading = dataclasses.replace(attempt.reading, snap_bits=snap_bits)
             ours, theirs = sites.run(reading)
             runs.append((self._with_untouched(ours, leaves), theirs))
             found = {path: _score(path, leaf, attempt.noise[path], runs) for path, leaf in leaves.items()}
@@ -194,7 +216,7 @@ class _Question:
             if has_both:
                 is_real = sites.bits == 64 and _is_no_flip(path, attempt.noise[path], runs)
                 score = Score(score.used, score.used if is_real else score.used_without_flips)
-            found[path] = Answer(score, answer.pair, reading)
+            found[path] = dataclasses.replace(answer, score=score, reading=reading)
         return found
 
     def _without_reference(
@@ -209,9 +231,9 @@ class _Question:
                 path: 4 * pinned.tables.reach / leaf.truth_noise.element_limit
                 for path, leaf in leaves.items()
             }
-            if any(1 < answer.score.used <= reach[path] for path, answer in found.items()):
-                self.answers.caveats.append(Finding(Kind.LOST_TABLES))
-                found = {path: x for path, x in found.items() if not 1 < x.score.used <= reach[path]}
+            doubts = (Finding(Kind.LOST_TABLES),)
+            for path in [path for path, answer in found.items() if 1 < answer.score.used <= reach[path]]:
+                found[path] = dataclasses.replace(found[path], score=Score(0.0, 0.0), doubts=doubts)
         ours, theirs = sites.constants
         lost = sorted(x.size for x in theirs.numbers if x.is_half and not (x.is_plain or ours.holds(x)))
         if lost and any(answer.score.used_without_flips > 1 for answer in found.values()):
@@ -238,7 +260,7 @@ class _Question:
             # A float32 output is compared with the reference's output, whose own error is in the limit.
             with np.errstate(all="ignore"):
                 own = {
-                    path: np.asarray(leaves[path].expected + (own[path] - found[path].pair.actual))
+                    path: np.asarray(leaves[path].truth + (own[path] - found[path].pair.actual))
                     for path in floats
                 }
         return found | {path: dataclasses.replace(found[path], other_truths=(own[path],)) for path in floats}
@@ -274,11 +296,11 @@ def _score(path: Path, leaf: LeafStandard, noise: LeafNoise, runs: Sequence[tupl
             best = off.reshape(len(runs), *actual.shape).argmin(0)
             actual, expected = np.asarray(np.choose(best, ours)), np.asarray(np.choose(best, theirs))
     pair = Pair(path, leaf.name, actual, expected)
-    return Answer(score_elements(pair, noise, allow_nan=True), pair)
+    return Answer(score_elements(pair, noise, allow_nan=True), pair, noise)
 
 
 def _is_no_flip(path: Path, noise: LeafNoise, runs: Sequence[tuple[Values, Values]]) -> bool:
-    """In float64, rounding cannot stop a solver, or flip a quantiser alike under each nudge."""
+    """In float64, rounding cannot stop a solver, or flip a quantiser alike on each grid."""
     if "branch" in noise.causes or not noise.causes:
         return False
     with np.errstate(all="ignore"):

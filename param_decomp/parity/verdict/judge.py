@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from ..comparison.close import all_nan_notes, compare_leaves, judge_fixed
+from ..comparison.host import rms
 from ..comparison.pairs import Pair, dtype_name, pairs
-from ..comparison.tolerances import Options, is_inexact
+from ..comparison.tolerances import Options, is_inexact, tolerance_for
 from ..comparison.trees import Leaves, Path
+from ..noise.levels import LeafNoise
 from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport, Report
-from .decide import MOST_FLIPPED, Reason, decide, require_evidence
+from .decide import MOST_FLIPPED, REACH_MARGIN, Reason, decide, require_evidence
 from .describe import Description, describe_elements, describe_flips, describe_precision
 from .evidence import Evidence
 from .formula import Answer, Answers
 from .precision import PrecisionScore, score_precision
-from .scores import score_elements
+from .scores import room_for, score_elements
 from .standard import LeafStandard, Standard
 
 AskFormula = Callable[[Mapping[Path, LeafStandard]], Answers]
@@ -68,23 +70,31 @@ def judge(outputs: Leaves, standard: Standard, options: Options, ask: AskFormula
     answers = ask(doubtful) if doubtful else Answers()
 
     reports, reasons, caveats = [], {}, [*standard.caveats, *answers.caveats, *standard.noise_notes()]
+    coarse: dict[str, float] = {}
     for path, (pair, leaf) in measured.items():
         answer, precision = answers.leaves.get(path), None
         if answer and answer.score.used_without_flips <= 1:
             precision = score_precision(pair, leaf, answer.other_truths, allow_nan)
-        verdict, reasons[path], used = decide(
-            Evidence(direct[path], answer.score if answer else None, precision), leaf
+        evidence = Evidence(
+            direct[path], answer.score if answer else None, precision, bool(answer and answer.doubts)
         )
+        verdict, reasons[path], used = decide(evidence, leaf, options.allow_less_precise)
         findings, picture = _describe(reasons[path], pair, leaf, answer, precision, allow_nan)
         size, dtype = _count_checked(leaf), dtype_name(pair.expected.dtype)
         reports.append(LeafReport(path, pair.name, verdict, used, size, dtype, findings, picture))
         caveats += _flip_caveats(reasons[path], leaf, precision)
+        if leaf.is_half_precision and leaf.noise.sigma and not (answer and answer.is_sharp):
+            is_rounded = answer and answer.is_from_wider_arguments
+            coarse[leaf.name] = _smallest_seen(answer.noise if answer and is_rounded else leaf.noise, leaf)
 
     fixed, faint = judge_fixed(others, None, None, allow_nan)
-    caveats += _unmeasured_caveats([pair for pair in others if isinstance(pair, Pair)], faint, standard)
+    if coarse:
+        caveats.append(Finding(Kind.HALF_PRECISION_ONLY, names=list(coarse), smallest=max(coarse.values())))
+    caveats += _unmeasured_caveats([pair for pair in others if isinstance(pair, Pair)], faint)
     caveats += all_nan_notes(standard.expected) if allow_nan else ()
-    report = require_evidence(Report((*reports, *fixed), tuple(caveats)))
-    report = dataclasses.replace(report, looser=standard.looser)
+    report = Report((*reports, *fixed), tuple(caveats), looser=standard.looser)
+    if Kind.VANISHING_LEAF in report.kinds and not any(leaf.size for leaf in report.leaves):
+        report = require_evidence(report, Finding(Kind.ONLY_NOISE))
     return Judgement(report, outputs, standard, reasons, answers.leaves)
 
 
@@ -97,19 +107,20 @@ def _describe(
     allow_nan: bool,
 ) -> Description:
     match reason:
-        case Reason.ANOTHER_FORMULA if answer and leaf.wide is not None:
-            return describe_elements(answer.pair, leaf.truth_noise, True, Kind.ANOTHER_FORMULA)
+        case Reason.ANOTHER_FORMULA if answer and leaf.is_half_precision:
+            return describe_elements(answer.pair, answer.noise, True, Kind.ANOTHER_FORMULA)
         case Reason.ANOTHER_FORMULA | Reason.DIFFERS:
             return describe_elements(pair, leaf.noise, allow_nan, Kind.VALUES_DIFFER)
         case Reason.LESS_PRECISE if precision:
-            return describe_precision(precision, pair.expected.shape)
+            return describe_precision(precision, pair)
         case Reason.FORMULA_FLIPPED if answer:
-            return describe_flips(answer.pair, leaf.truth_noise, True)
+            return describe_flips(answer.pair, answer.noise, True)
         case Reason.FLIPPED:
             return describe_flips(pair, leaf.noise, allow_nan)
+        case Reason.FORMULA_DOUBTFUL if answer:
+            return Description(answer.doubts)
         case Reason.SWAMPED:
-            noise = leaf.truth_noise if answer else leaf.noise
-            return Description((Finding(Kind.SWAMPED, relative=noise.relative),))
+            return Description((Finding(Kind.SWAMPED, relative=leaf.noise.relative),))
     return Description(())
 
 
@@ -124,19 +135,25 @@ def _count_checked(leaf: LeafStandard) -> int:
 
 
 def _flip_caveats(reason: Reason, leaf: LeafStandard, precision: PrecisionScore | None) -> Iterator[Finding]:
-    if reason is Reason.RESEMBLES_FLIPS:
-        yield Finding(Kind.UNCONFIRMED_FLIPS, name=leaf.name)
-    elif reason is Reason.ONLY_FLIPS:
+    if reason is Reason.ONLY_FLIPS:
         yield Finding(Kind.FLIPS_EXCUSED, name=leaf.name, decisions=leaf.noise.decisions)
-        if precision and precision.flipped_share > MOST_FLIPPED:
-            yield Finding(Kind.MOSTLY_FLIPS, name=leaf.name)
+        if precision and precision.flipped_share > MOST_FLIPPED and leaf.noise.reach:
+            smallest = REACH_MARGIN * rms(leaf.noise.reach.flat()) / (rms(leaf.expected) or 1.0)
+            yield Finding(Kind.MOSTLY_FLIPS, name=leaf.name, smallest=smallest)
 
 
-def _unmeasured_caveats(unmeasured: list[Pair], faint: list[str], standard: Standard) -> Iterator[Finding]:
+def _smallest_seen(noise: LeafNoise, leaf: LeafStandard) -> float:
+    """Find the smallest error that is sure to fail if it is spread over a leaf, as a share of its size."""
+    assert noise.sigma is not None
+    return noise.rms_limit * room_for(noise) * rms(noise.sigma.flat()) / (rms(leaf.expected) or 1.0)
+
+
+def _unmeasured_caveats(unmeasured: list[Pair], faint: list[str]) -> Iterator[Finding]:
     if faint:
         yield Finding(Kind.UNDER_ATOL, names=faint)
     floats = [pair for pair in unmeasured if is_inexact(pair.expected.dtype)]
-    if floats and standard.noise is not None:
-        yield Finding(Kind.UNMEASURED_LEAVES, names=[pair.name for pair in floats])
-        if in_place := [pair.name for pair in floats if pair.path[0] == "args"]:
-            yield Finding(Kind.UPDATED_IN_PLACE, names=in_place)
+    if differing := [
+        pair for pair in floats if not np.array_equal(pair.actual, pair.expected, equal_nan=True)
+    ]:
+        smallest = max(tolerance_for(pair.expected.dtype).rtol for pair in differing)
+        yield Finding(Kind.UNMEASURED_LEAVES, names=[pair.name for pair in differing], smallest=smallest)

@@ -1,10 +1,11 @@
-"""Is a leaf as precise as the reference's? Its error is scored by row and as a whole, not by element.
+"""Is a leaf as precise as the reference's? Its error is scored by row and as a whole.
 
 That is sound only once the formula is known to be the same. A correct kernel may then spread its error
-evenly over a row, where the reference's follows the size of each element.
+evenly over a row, where the reference's follows the size of each element. But it may not lose an element.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,9 +15,9 @@ from ..comparison.close import shares_of
 from ..comparison.host import flat_float64
 from ..comparison.pairs import Pair
 from ..engine.masks import fills
+from ..engine.rules.widths import unit_roundoff
 from ..noise import limits
-from ..noise.levels import LeafNoise
-from .decide import ELEMENT_ROOM, FLOAT32_PRECISION_ROOM, REACH_MARGIN
+from .decide import ELEMENT_ROOM, FLOAT32_PRECISION_ROOM, LOST_IN_HALF_PRECISION, REACH_MARGIN
 from .evidence import Score
 from .scores import room_for
 from .standard import LeafStandard
@@ -33,6 +34,7 @@ class PrecisionScore(Score):
     limit: float
     row_times: np.ndarray
     row_limits: np.ndarray
+    lost_element: int | None  # The flat index of an element that is further beyond its limit than any row is.
     flipped_share: float  # Of the elements that have noise, the share that only a flip explains.
 
 
@@ -46,6 +48,11 @@ class _Rows(NamedTuple):
     peaks: np.ndarray  # The largest error of an element, in its own noise or in the row's if that is more.
     unflipped_peaks: np.ndarray
     excused: np.ndarray  # How many elements are beyond their noise, and within the reach of a flip.
+    losses: (
+        np.ndarray
+    )  # The largest share of its own limit that a lost element uses, and the same without flips.
+    unflipped_losses: np.ndarray
+    lost_at: np.ndarray  # Where in the row that element is.
     counts: np.ndarray  # How many elements have noise.
 
 
@@ -64,8 +71,8 @@ def score_precision(
         flat_float64(pair.actual[special]), flat_float64(pair.expected[special]), np.ones(1), allow_nan
     ).any():
         return None
-    rows = _sum_rows(pair, [*other_truths, *([] if leaf.wide is None else [leaf.wide])], noise, allow_nan)
-    room = room_for(noise) * (FLOAT32_PRECISION_ROOM if leaf.wide is None else 1.0)
+    rows = _sum_rows(pair, [*other_truths, *([] if leaf.wide is None else [leaf.wide])], leaf, allow_nan)
+    room = room_for(noise) * (1.0 if leaf.is_half_precision else FLOAT32_PRECISION_ROOM)
     row_limits, limit = limits.row_limits(rows.freedom, noise.rms_limit) * room, noise.rms_limit * room
 
     def ratios(errors: np.ndarray, peaks: np.ndarray) -> tuple[float, np.ndarray]:
@@ -77,9 +84,12 @@ def score_precision(
         return max(times / limit, float((row_times / row_limits).max()))
 
     times, row_times = ratios(rows.unflipped, rows.unflipped_peaks)
+    worst, by_rows = int(rows.unflipped_losses.argmax()), share(times, row_times)
+    loss, length = float(rows.unflipped_losses[worst]), pair.expected.size // len(rows.losses)
     return PrecisionScore(
-        share(*ratios(rows.errors, rows.peaks)),
-        share(times, row_times),
+        max(share(*ratios(rows.errors, rows.peaks)), float(rows.losses.max())),
+        max(by_rows, loss),
+        lost_element=worst * length + int(rows.lost_at[worst]) if loss > 1 >= by_rows else None,
         times=times,
         limit=limit,
         row_times=row_times,
@@ -88,7 +98,8 @@ def score_precision(
     )
 
 
-def _sum_rows(pair: Pair, truths: Sequence[np.ndarray], noise: LeafNoise, allow_nan: bool) -> _Rows:
+def _sum_rows(pair: Pair, truths: Sequence[np.ndarray], leaf: LeafStandard, allow_nan: bool) -> _Rows:
+    noise = leaf.noise
     assert noise.sigma is not None
     length = pair.expected.shape[-1] if pair.expected.ndim else 1
     codes = noise.sigma.codes.reshape(-1)
@@ -111,11 +122,18 @@ def _sum_rows(pair: Pair, truths: Sequence[np.ndarray], noise: LeafNoise, allow_
         # Sigma is that of a difference between two programs, so half its square is the reference's own.
         variances = np.square(noise.sigma.table[codes[part]] / unit) / 2
         # A mask's fill has a last digit far above the data's noise, and must not lend that to its row.
-        left_out = np.isinf(variances) | fills(np.abs(flat_float64(targets[0][part])))
-        errors[left_out & (errors <= np.sqrt(variances) * limits.LEAST_RMS_LIMIT) & np.isfinite(errors)] = 0
+        sizes = np.abs(flat_float64(targets[0][part]))
+        left_out = np.isinf(variances) | fills(sizes)
+        with np.errstate(all="ignore"):
+            limit = np.where(
+                left_out, np.sqrt(variances) * limits.LEAST_RMS_LIMIT, _loss_limits(leaf, part, sizes) / unit
+            )
+            losses = np.where(np.isinf(errors), np.inf, np.nan_to_num(errors / limit, posinf=np.inf))
+        reach = noise.reach.table[noise.reach.codes.reshape(-1)[part]] / unit if noise.reach else 0.0
+        unflipped_losses = np.where(errors <= REACH_MARGIN * reach, 0, losses).reshape(-1, length)
+        errors[left_out & np.isfinite(errors)] = 0
         # Zeros that are exact on both sides, as under `where=`, must not dilute the rest either.
         variances[left_out | ((errors == 0) & (actual[part] == 0))] = 0
-        reach = noise.reach.table[noise.reach.codes.reshape(-1)[part]] / unit if noise.reach else 0.0
         with np.errstate(all="ignore"):
             unflipped = np.where(errors <= REACH_MARGIN * reach, 0, errors)
             excused = (unflipped == 0) & (np.square(errors / limits.LEAST_RMS_LIMIT) > variances)
@@ -130,8 +148,45 @@ def _sum_rows(pair: Pair, truths: Sequence[np.ndarray], noise: LeafNoise, allow_
             rows = [term.reshape(-1, length) for term in terms]
             usual = rows[2].sum(1, keepdims=True) / np.maximum(rows[5].sum(1, keepdims=True), 1)
             peaks = [np.sqrt(np.fmax.reduce(x / np.maximum(rows[2], usual), 1)) for x in rows[:2]]
-        sums.append([*(x.sum(1) for x in rows), *peaks])
+        sums.append(
+            [
+                *(x.sum(1) for x in rows),
+                *peaks,
+                losses.reshape(-1, length).max(1),
+                unflipped_losses.max(1),
+                unflipped_losses.argmax(1),
+            ]
+        )
     errors, unflipped, variances, squared, excused, counts, *peaks = np.concatenate(sums, 1)
     with np.errstate(all="ignore"):
         freedom = np.fmax(np.square(variances) / squared, 1)
-    return _Rows(errors, unflipped, variances, freedom, peaks[0], peaks[1], excused, counts)
+    return _Rows(
+        errors,
+        unflipped,
+        variances,
+        freedom,
+        peaks[0],
+        peaks[1],
+        excused,
+        peaks[2],
+        peaks[3],
+        peaks[4],
+        counts,
+    )
+
+
+def _loss_limits(leaf: LeafStandard, part: slice, sizes: np.ndarray) -> np.ndarray:
+    """Give the error at which each element is lost: beyond its own noise, and beyond half of its digits."""
+    noise, wide = leaf.noise, leaf.wide_noise
+    assert noise.sigma is not None
+    sigma = noise.sigma.table[noise.sigma.codes.reshape(-1)[part]]
+    share = math.sqrt(unit_roundoff(leaf.expected.dtype))
+    if leaf.is_half_precision:
+        share = LOST_IN_HALF_PRECISION
+        if not (wide and wide.sigma and wide.relative):
+            return np.full(sizes.shape, np.inf)
+        # A reference that only rounds at its end does not show where terms cancel, but its wide run does.
+        sigma = np.maximum(
+            sigma, wide.sigma.table[wide.sigma.codes.reshape(-1)[part]] * noise.relative / wide.relative
+        )
+    return np.asarray(np.maximum(noise.element_limit * room_for(noise) * sigma, share * sizes))

@@ -18,7 +18,7 @@ from ..engine.noise_model import NoiseModel
 from ..engine.rules import rule
 from ..noise.levels import LeafNoise
 from ..noise.wide import Values, run_wide
-from ..programs.edits import scale_operands, set_constants
+from ..programs.edits import set_constants, snap_operands
 from ..programs.program import Op, Program
 from ..reports.findings import Finding, Kind
 from . import constants, tables
@@ -26,16 +26,17 @@ from .constants import Constants, Interval, Number
 from .decide import ELEMENTS_PER_FITTED_CONSTANT
 from .standard import WideResult
 
-# Even in float64, w * (7 / a) and w / (a / 7) part at an exact tie. Moving every quantiser's boundary by such
-# a share settles the tie alike in both programs, while a bug stays. Both are far above the 6e-8 by which
-# float32's constants differ, and far below the step of any quantiser.
-NUDGES = (2.0**-17, 2.0**-15)
+# Even in float64, w * (7 / a) and w / (a / 7) part at a tie. With every quantiser's operand rounded to so
+# many bits, both programs meet the same exact tie, and each breaks it by its own rule. Both grids are far
+# coarser than the 6e-8 by which float32's constants differ, and far finer than the step of any quantiser.
+SNAPS = (19, 16)
 # The fit reads this many elements of each leaf, which is hundreds for each unknown.
 _FITTED_ELEMENTS = 4096
 # Each step of the fit gains two digits or more, from the 1e-3 of a rounding to float32's 1e-7.
 _FIT_RUNS = 6
 # Runs with a table's rounding drawn anew. They give its effect to within a quarter.
 _TABLE_SAMPLES = 8
+_TO_WHOLE = ("round", "floor", "ceil")
 _SIDES = ("candidate", "reference")
 
 
@@ -45,7 +46,7 @@ class Reading:
 
     numbers: Mapping[Number, float] = dataclasses.field(default_factory=dict)
     tables: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
-    nudge: float = 0.0
+    snap_bits: int | None = None
 
     def apply(self, program: Program, bits: int) -> Program:
         """Edit a program to have these values, for a run in so many bits."""
@@ -56,21 +57,36 @@ class Reading:
                 size = min(size, float(np.finfo(np.float32).max))  # A mask's fill may be the largest float.
                 values[use.var] = np.full(use.var.shape, math.copysign(size, use.value), dtype)
         program = set_constants(program, values)
-        return scale_operands(program, fragile_quantisers(program), 1 + self.nudge) if self.nudge else program
+        return (
+            snap_operands(program, fragile_quantisers(program), self.snap_bits) if self.snap_bits else program
+        )
 
 
 class Attempt(NamedTuple):
-    """A reading to try, with the noise to hold it to, and what to say if the programs agree under it."""
+    """A reading to try, with the noise to hold it to, and what to say if the programs agree under it.
+
+    With `doubts`, their agreeing shows nothing, since the reading could have absorbed a bug.
+    """
 
     reading: Reading
     noise: Mapping[Path, LeafNoise]
-    caveats: Sequence[Finding]
+    notes: Sequence[Finding]
+    doubts: tuple[Finding, ...] = ()
 
 
 def fragile_quantisers(program: Program) -> set[Op]:
     """Find the quantisers whose operand has been rounded on its way."""
     model = NoiseModel(program.block)
     return {op for op in model.of_kind(rule.Kind.QUANTISER) if op.inputs[0] in model.facts.noisy}
+
+
+def break_ties_alike(one: Program, other: Program) -> bool:
+    """Whether two programs have the same kinds of quantiser. `round` and `floor(x + 0.5)` differ at ties."""
+    ours, theirs = (
+        {(op.name, op.params.get("rounding_method")) for op in fragile_quantisers(x) if op.name in _TO_WHOLE}
+        for x in (one, other)
+    )
+    return ours == theirs
 
 
 class OpenSites:
@@ -150,7 +166,7 @@ class OpenSites:
     ) -> Attempt:
         """Move the free numbers, each within its interval, to where the two programs agree best."""
         if not free:
-            return Attempt(start, noise, [*doubts, *self._notes(start)])
+            return Attempt(start, noise, self._notes(start), tuple(doubts))
         low, high, guess = np.array([*free.values()]).T
         # Each unknown runs from 1 to 2, since the solver's first step is no longer than its starting point.
         first = np.clip(1 + (guess - low) / (high - low), 1, 2)
@@ -171,7 +187,7 @@ class OpenSites:
         reading, moved = reading_at(best.x), np.count_nonzero(slopes[: -len(free)].any(1))
         if moved < ELEMENTS_PER_FITTED_CONSTANT * len(free):
             doubts = [*doubts, Finding(Kind.FIT_TO_FEW_OUTPUTS)]
-        return Attempt(reading, noise, [*doubts, *self._notes(reading)])
+        return Attempt(reading, noise, self._notes(reading), tuple(doubts))
 
     def _with_table_noise(
         self, noise: Mapping[Path, LeafNoise], reading: Reading, lone: tables.Tables

@@ -12,7 +12,7 @@ from ..comparison.pairs import Pair
 from ..noise import limits
 from ..noise.levels import LeafNoise
 from ..noise.samples import SAMPLES
-from .decide import LEAST_FLIP, MOST_FLIPPED, REACH_MARGIN, SWAMPED_ROOM
+from .decide import REACH_MARGIN, SWAMPED_ROOM
 from .evidence import Score
 
 
@@ -36,7 +36,7 @@ def score_elements(pair: Pair, noise: LeafNoise, allow_nan: bool) -> Score:
         used = without_flips = _share(count_errors(pair, noise, allow_nan), noise)
         if used > 1 and noise.reach:
             without_flips = _share(count_errors(pair, noise, allow_nan, without_flips=True), noise)
-    return Score(used, without_flips, without_flips <= 1 < used and _resembles_flips(pair, noise))
+    return Score(used, without_flips)
 
 
 def score_roughly(pair: Pair, noise: LeafNoise, samples: int) -> Score:
@@ -119,23 +119,3 @@ def _is_within_reach(pair: Pair, noise: LeafNoise) -> bool:
         if (off > REACH_MARGIN * noise.reach.flat(index)).any():
             return False
     return True
-
-
-def _resembles_flips(pair: Pair, noise: LeafNoise) -> bool:
-    """Whether errors that lie within the quantisers' reach are as large as flips, and as confined.
-
-    Most of the leaf must be out of that reach, and so have been checked. Half precision can flip something
-    in every element, so there it is the errors that must be few.
-    """
-    if noise.causes != ("quantiser",) or noise.reach is None:
-        return False
-    actual, expected, reach = flat_float64(pair.actual), flat_float64(pair.expected), noise.reach.flat()
-    errors = np.abs(actual - expected)
-    is_off = errors > (noise.element_limit * noise.sigma.flat() if noise.sigma else 0)
-    # Zeros on both sides, as under `where=`, must not make a share look small.
-    count = np.count_nonzero((actual != 0) | (expected != 0))
-    if noise.is_coarse:
-        return bool(is_off.sum() <= MOST_FLIPPED * count)
-    return bool(
-        2 * np.count_nonzero(reach) < count and errors[is_off].sum() > LEAST_FLIP * reach[is_off].sum()
-    )

@@ -75,8 +75,8 @@ class Standard:
     # For a rough standard, how many noisy runs it took, and whether it left any decision untried.
     rough_samples: int | None = None
     has_untried_decisions: bool = False
-    # Whether the noise is the candidate's own, which says nothing of how precise the reference is.
-    is_borrowed: bool = False
+    # The leaves whose noise is not that of the reference's operations, but what the problem justifies.
+    opaque: frozenset[Path] = frozenset()
     # Whether it was recorded earlier, so that the reference may have changed since.
     is_pinned: bool = False
     # The accelerator whose errors are in the noise, and by what factor they have loosened the limit.
@@ -102,7 +102,7 @@ class Standard:
         wide = self.wide
         if wide and wide_noise:
             wide = dataclasses.replace(wide, noise=_at_least(wide.noise, wide_noise))
-        return dataclasses.replace(self, noise=self.noise and _at_least(self.noise, noise), wide=wide)
+        return dataclasses.replace(self, noise=_at_least(self.noise or Noise({}), noise), wide=wide)
 
     def with_caveats(self, *caveats: Finding) -> "Standard":
         return dataclasses.replace(self, caveats=(*self.caveats, *caveats))
@@ -151,4 +151,4 @@ class Standard:
 
 def _at_least(noise: Noise, floors: Mapping[Path, LeafNoise]) -> Noise:
     leaves = {p: leaf.at_least(floors[p]) if p in floors else leaf for p, leaf in noise.leaves.items()}
-    return dataclasses.replace(noise, leaves=leaves)
+    return dataclasses.replace(noise, leaves={**floors, **leaves})

@@ -1,0 +1,52 @@
+"""Outputs that are all zero, infinite or NaN, on which a wrong program agrees as well as a right one."""
+
+from collections.abc import Callable
+
+from ..comparison.close import is_blank, note_blank_leaves
+from ..comparison.tolerances import is_inexact
+from ..comparison.trees import Path
+from ..engine.noise_model import NoiseModel
+from ..programs.dataflow import downstream
+from ..programs.program import Program
+from ..reports.findings import Finding, Kind
+from ..reports.report import Report
+from .decide import require_evidence
+from .judge import Judgement
+
+
+def require_information(judgement: Judgement, find_reference: Callable[[], Program | None]) -> Report:
+    """Make a pass inconclusive if all that the reference computes is blank, and else name the blank leaves.
+
+    A counter, or an argument that is handed back, is no evidence for the arithmetic beside it. Zeros that the
+    reference simply states are what the candidate is meant to give, and so are evidence.
+    """
+    report, expected = judgement.report, judgement.standard.expected
+    compared = {leaf.path: leaf for leaf in report.leaves if leaf.size} if report.ok else {}
+    blank = {path for path, leaf in compared.items() if not leaf.used and is_blank(expected[path].value)}
+    if not blank:
+        return report
+    reference = find_reference()
+    stated, computed = _origins(reference) if reference else (set(), set())
+    floats = [path for path in compared if _is_float(expected[path].value)]
+    evidence = [path for path in floats if path in computed] or floats or list(compared)
+    if (blank - stated).issuperset(evidence):
+        return require_evidence(
+            report, Finding(Kind.ALL_BLANK, names=[compared[path].name for path in evidence])
+        )
+    return note_blank_leaves(report, expected) if blank - stated else report
+
+
+def _origins(reference: Program) -> tuple[set[Path], set[Path]]:
+    """Find the outputs that depend on no array and no arithmetic, and those that arithmetic goes into."""
+    rounded = NoiseModel(reference.block).facts.noisy
+    outputs = dict(zip(reference.names, reference.block.outputs, strict=True))
+    # An array that it closes over may be an input like any other, unless it is returned as it is.
+    arrays = downstream(reference.block, reference.block.inputs)
+    stated = {
+        p for p, var in outputs.items() if p not in reference.computed_paths or var not in (arrays | rounded)
+    }
+    return stated, {path for path, var in outputs.items() if var in rounded}
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, float) or is_inexact(getattr(value, "dtype", None))
