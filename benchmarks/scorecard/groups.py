@@ -10,6 +10,7 @@ from unittest import mock
 
 import click
 import jax
+import numpy as np
 
 from param_decomp import parity
 
@@ -33,6 +34,7 @@ def all_groups() -> list[str]:
     return [
         *(f"detection/{name}/{dtype}" for name, dtype in families),
         *(f"devices/{name}/{dtype}" for name, dtype in families if dtype in _DEVICES),
+        *(f"numpy/{name}/{dtype}" for name, dtype in families if dtype not in DOUBLE),
         *(f"libraries/{name}/{dtype}" for name in PAIRS for dtype in _DTYPES),
         *(f"ports/{name}/{dtype}" for name in _PORTS for dtype in _DTYPES),
     ]
@@ -49,9 +51,8 @@ def sample(groups: Sequence[str], share: float, seed: str) -> list[str]:
 
 def score_group(group: str) -> list[Score]:
     suite, name, dtype = group.split("/")
-    checks = {"detection": _detection, "devices": _devices, "libraries": _libraries, "ports": _ports}[suite]
     start = time.monotonic()
-    scores = [score_of(group, *check) for check in checks(name, dtype)]
+    scores = [score_of(group, *check) for check in _SUITES[suite](name, dtype)]
     click.echo(f"{group}: {len(scores)} checks in {time.monotonic() - start:.1f} s", err=True)
     return scores
 
@@ -67,6 +68,22 @@ def _detection(name: str, dtype: str) -> Iterator[tuple[str, bool, parity.Report
                 report = report_of(lambda fn=candidate: parity.assert_parity(fn, reference, *args))
             else:
                 report = report_of(lambda values=candidate: baseline().compare(values))
+            yield variant, family.kind(variant) != "rewrite", report
+
+
+def _behind_numpy(name: str, dtype: str) -> Iterator[tuple[str, bool, parity.Report]]:
+    """The same checks, against a reference that takes and gives NumPy arrays, and so cannot be traced."""
+    family = FAMILIES[name]
+    host, jitted = inputs(family, dtype, family.scales[1], _SEED), jax.jit(family.program)
+    args = jax.device_put(host)
+
+    def reference(*args: object) -> object:
+        return jax.tree.map(np.asarray, jitted(*jax.tree.map(np.asarray, args)))
+
+    for variant, candidate, _ in candidates(family, jitted, host, dtype):
+        if callable(candidate):
+            with mock.patch.dict(os.environ, PARITY_LOCATE="off"):
+                report = report_of(lambda fn=candidate: parity.assert_parity(fn, reference, *args))
             yield variant, family.kind(variant) != "rewrite", report
 
 
@@ -105,3 +122,12 @@ def _ports(name: str, dtype: str) -> Iterator[tuple[str, bool, parity.Report]]:
         yield "correct", False, trial.outcome().report
         for bug in (bug for bugs in (TUNED, LATER, LAST) for bug in bugs.get(name, ())):
             yield bug.name, True, trial.outcome(bug).report
+
+
+_SUITES = {
+    "detection": _detection,
+    "numpy": _behind_numpy,
+    "devices": _devices,
+    "libraries": _libraries,
+    "ports": _ports,
+}
