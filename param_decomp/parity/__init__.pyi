@@ -19,8 +19,8 @@ from .errors import Mismatch as Mismatch
 from .errors import PinError as PinError
 from .files.arrays import load as load
 from .pins.case import Case as Case
+from .pins.frozen import frozen as frozen
 from .pins.generator import pin as pin
-from .pins.pin import frozen as frozen
 from .programs.copies import fresh as fresh
 from .programs.pytorch.wrapper import from_torch as from_torch
 from .reports.divergence import Divergence as Divergence

@@ -16,7 +16,8 @@ from ..files.entries import as_dtype
 from ..reports.report import Report
 from ..settings import suggestion
 from .case import Case
-from .pin import Pin, check_pin
+from .opened import check_pin
+from .pin import Pin
 
 _RESERVED = ("rtol", "atol", "allow_less_precise")
 # File systems allow 255 bytes, of which ".npz" takes four.

@@ -22,7 +22,7 @@ from ..files.pin_format import PinRecord, decode, encode
 from ..noise.levels import Noise
 from ..pins.arguments import are_plain, restore_arguments, structure_changes
 from ..pins.case import Case, is_x64_on, x64_as
-from ..pins.pin import machine_note
+from ..pins.opened import machine_note
 from ..processes.machine import describe
 from ..programs.edits import keep_outputs
 from ..reports import wording
