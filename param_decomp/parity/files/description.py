@@ -47,7 +47,7 @@ def describe_pin(record: PinRecord) -> str:
         "weakened": list(said.weakened),
         "warnings": list(said.warnings),
         "notes": [*said.notes, *(() if record.noise else ("no noise was measured",))],
-        "recorded with": [f"{key}: {value}" for key, value in record.machine.items()],
+        "recorded with": [f"{key}: {value}" for key, value in {**record.machine, **record.libraries}.items()],
     }
     lines = [f"pin, format {record.format}"]
     for heading, texts in sections.items():

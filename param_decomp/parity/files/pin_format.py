@@ -76,17 +76,26 @@ class PinRecord:
     machine: Mapping[str, str] = dataclasses.field(default_factory=dict)
     wide: WideResult | None = None
     trail: bytes = b""
-    # The reference is PyTorch code, which no check runs. If the file is `standalone`, nor does the generator.
+    # The reference is PyTorch code, which no check runs. A `standalone` file needs no generator.
     pytorch: bool = False
     standalone: bool = False
     # That of the file which it was read from. Files are always written in the latest.
     format: int = FORMAT
+    # The versions of other libraries than those in `machine` that may have made the inputs.
+    libraries: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Where the inputs are not stored, the `code_digest` of the JAX reference that made the outputs.
+    program: str | None = None
 
     @functools.cached_property
     def standard(self) -> Standard:
         """The outputs and their noise, as the checks take them."""
         expected = as_leaves(self.outputs)
         return Standard(expected, self.noise, self.wide, self.caveats, is_pinned=True, trail=self.trail)
+
+    @property
+    def is_from_reference(self) -> bool:
+        """Whether the outputs were made by a reference that a check may run."""
+        return not (self.from_elsewhere or self.pytorch)
 
     @functools.cached_property
     def has_inputs(self) -> bool:
@@ -192,6 +201,8 @@ class _StoredManifest(_StoredFormat):
     trail: str | UnsetType = UNSET
     pytorch: bool | UnsetType = UNSET
     standalone: bool | UnsetType = UNSET
+    libraries: dict[str, str] | UnsetType = UNSET
+    program: str | UnsetType = UNSET
 
 
 def encode(record: PinRecord) -> bytes:
@@ -228,6 +239,8 @@ def encode(record: PinRecord) -> bytes:
         trail=store(np.frombuffer(record.trail, np.uint8)) if record.trail else UNSET,
         pytorch=record.pytorch or UNSET,
         standalone=record.standalone or UNSET,
+        libraries=dict(sorted(record.libraries.items())) or UNSET,
+        program=record.program or UNSET,
     )
 
     def stored_leaves(leaves: Leaves) -> list[_StoredEntry]:
@@ -297,6 +310,8 @@ def decode(content: bytes) -> PinRecord:
         manifest.pytorch is True,
         manifest.standalone is True,
         manifest.format,
+        manifest.libraries or {},
+        manifest.program or None,
     )
     return (
         _with_coarse_leaves(record, manifest.noise.about.coarse)

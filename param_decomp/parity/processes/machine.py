@@ -3,12 +3,14 @@
 A description goes into pins and reports, so it holds no host name, user name, path or time.
 """
 
+import contextlib
 import functools
+import importlib.metadata
 import os
 import platform
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from .environment import parse_flags
@@ -24,6 +26,16 @@ JAX_SETTINGS = (
 # An emulator's launcher sets this, since /proc/cpuinfo there may describe the host.
 EMULATED_CPU = "PARITY_EMULATED_CPU"
 
+# What makes a generator's inputs: these facts of a description, and the libraries, by module and package.
+_INPUT_FACTS = ("jax", "jaxlib", "numpy", "jax_default_prng_impl", "jax_threefry_partitionable")
+_LIBRARIES = {
+    "scipy": "scipy",
+    "flax": "flax",
+    "equinox": "equinox",
+    "haiku": "dm-haiku",
+    "optax": "optax",
+    "torch": "torch",
+}
 _VARIABLES = ("ONEDNN_MAX_CPU_ISA", "PJRT_NPROC", "NVIDIA_TF32_OVERRIDE")
 # The instruction sets by which XLA and its libraries choose kernels, as Linux spells them.
 _FEATURES = ("sse4_2", "avx", "fma", "avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "bf16", "sve")
@@ -67,6 +79,25 @@ def differences(recorded: Mapping[str, str], current: Mapping[str, str]) -> list
     ]
 
 
+def libraries_in_use() -> dict[str, str]:
+    """Return the version of each imported library that may have made a generator's inputs.
+
+    They are no part of `describe`, which keys the cache and so must not depend on what is imported.
+    """
+    return _installed_versions(name for name in _LIBRARIES if sys.modules.get(name))
+
+
+def input_source_changes(machine: Mapping[str, str], libraries: Mapping[str, str]) -> list[str]:
+    """List the recorded versions and PRNG settings that differ now, and so could give other inputs.
+
+    What was not recorded does not count. Nor does a library that is gone, since it made no input here.
+    """
+    recorded = {name: machine[name] for name in _INPUT_FACTS if name in machine} | dict(libraries)
+    current = describe() | _installed_versions(name for name in _LIBRARIES if name in libraries)
+    shared = [name for name in recorded if name in current]
+    return differences({name: recorded[name] for name in shared}, {name: current[name] for name in shared})
+
+
 def jax_settings() -> dict[str, object]:
     """Return the value of each of `JAX_SETTINGS` that this JAX has, with any context manager in force."""
     import jax
@@ -79,6 +110,14 @@ def architecture() -> str:
     """Return the CPU's family under the name that profiles use: "x86-64" or "arm64"."""
     name = platform.machine().lower()
     return _ARCHITECTURES.get(name, name)
+
+
+def _installed_versions(modules: Iterable[str]) -> dict[str, str]:
+    versions = {}
+    for name in modules:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(_LIBRARIES[name])
+    return versions
 
 
 def _is_shareable(flag: str) -> bool:
