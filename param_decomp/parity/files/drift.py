@@ -1,5 +1,6 @@
 """Whether a generator's inputs differ from the stored ones by rounding at most."""
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -65,6 +66,12 @@ def explain_changed_inputs(
     return leaves
 
 
+def drift_sizes(drift: Report, record: PinRecord) -> dict[Path, float]:
+    """Return how far each input has drifted, as a share of its norm."""
+    entries = {entry.path: entry for entry in record.inputs}
+    return {leaf.path: leaf.used * _norm_limit(entries[leaf.path]) for leaf in drift.leaves if leaf.used}
+
+
 def allow_for_drift(drift: Report, record: PinRecord) -> Standard:
     """Make the standard for outputs that are computed from the drifted inputs, and not the recorded ones.
 
@@ -72,9 +79,7 @@ def allow_for_drift(drift: Report, record: PinRecord) -> Standard:
     """
     if record.noise is None:
         return record.standard
-    dtypes = {entry.path: numeric_dtype(entry.dtype) for entry in record.inputs if entry.is_array}
-    moved = [(leaf.used, dtypes[leaf.path]) for leaf in drift.leaves]
-    size = max((used * _limits(dtype)[1] for used, dtype in moved if used and dtype is not None), default=0.0)
+    size = max(drift_sizes(drift, record).values(), default=0.0)
 
     def with_drift(noise: Noise) -> dict[Path, LeafNoise]:
         return {
@@ -83,10 +88,17 @@ def allow_for_drift(drift: Report, record: PinRecord) -> Standard:
             if leaf.sigma and leaf.relative > 0
         }
 
-    standard = record.standard.widen(
+    return record.standard.widen(
         with_drift(record.noise), with_drift(record.wide.noise) if record.wide else None
     )
-    return standard.with_caveats(Finding(Kind.INPUTS_MOVED_BY_ROUNDING, size=size))
+
+
+def least_visible_error(drift: Report, record: PinRecord) -> float:
+    """Return the smallest relative error of a whole leaf that `allow_for_drift` lets show in every leaf."""
+    size, standard = max(drift_sizes(drift, record).values(), default=0.0), record.standard
+    noises = (leaf.truth_noise for leaf in map(standard.leaf, standard.expected) if leaf)
+    errors = (x.rms_limit * (x.relative + size) for x in noises if x.sigma and x.standing == "healthy")
+    return max(errors, default=size)
 
 
 def _digest(entry: PinEntry) -> str:
@@ -98,6 +110,12 @@ def _limits(dtype: np.dtype) -> tuple[float, float]:
     precision = jnp.finfo(dtype.newbyteorder("="))
     element, norm = _WIDE_LIMITS if precision.bits >= 32 else _NARROW_LIMITS
     return element * float(precision.eps) / 2, norm * float(precision.eps) / 2
+
+
+def _norm_limit(stored: PinEntry) -> float:
+    dtype = numeric_dtype(stored.dtype)
+    assert dtype is not None  # Only floats drift.
+    return max(_limits(dtype)[1], _SUMMARY_FLOOR if isinstance(stored.value, InputSummary) else 0.0)
 
 
 def _against_values(entry: PinEntry, new: np.ndarray, stored: np.ndarray) -> LeafReport:
@@ -131,7 +149,9 @@ def _against_summary(new: PinEntry, stored: PinEntry) -> LeafReport:
     if then.peak and then.norm:
         rescaled = [projection * (now.peak / then.peak) for projection in now.projections]
         relative = math.dist(rescaled, then.projections) / math.sqrt(PROJECTIONS) / then.norm
-    return _judge_norm(stored, math.prod(stored.shape), relative, max(_limits(dtype)[1], _SUMMARY_FLOOR))
+    return _judge_norm(
+        stored, math.prod(stored.shape), relative, _norm_limit(dataclasses.replace(stored, value=then))
+    )
 
 
 def _judge_norm(entry: PinEntry, size: int, relative: float, limit: float) -> LeafReport:

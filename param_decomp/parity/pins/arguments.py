@@ -33,14 +33,32 @@ def structure_changes(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> li
         elif entry.is_array and (now := _signature(arrays.pop(entry.path).value)) != entry.signature:
             finding = Finding(Kind.INPUT_RETYPED, now=now, stored=entry.signature)
             changes.append(LeafReport.broken(entry.path, entry.name, finding))
-    # Release 0.1.0 did not look inside a deque, so its pins leave the arrays there to the generator.
-    closed = {
-        entry.path for entry in stored if entry.kind == "opaque" and entry.value in ("deque", "UserList")
-    }
-    arrays = {p: leaf for p, leaf in arrays.items() if closed.isdisjoint(p[:n] for n in range(len(p)))}
+    closed = _closed_paths(stored)
+    arrays = {path: leaf for path, leaf in arrays.items() if not _is_inside(path, closed)}
     return changes + [
         LeafReport.broken(path, name, Finding(Kind.INPUT_NEW, now=_signature(value)))
         for path, (name, value) in arrays.items()
+    ]
+
+
+def value_changes(entries: tuple[PinEntry, ...], stored: tuple[PinEntry, ...]) -> list[str]:
+    """List each leaf that is no array, and that the generator has added, dropped or changed."""
+    closed = _closed_paths(stored)
+
+    def values(side: tuple[PinEntry, ...]) -> dict[Path, str]:
+        leaves = (x for x in side if not (x.is_array or x.kind in ("list", "dict")))
+        # As text, NaN equals itself and 1 differs from 1.0.
+        return {
+            x.path: repr(x.value) if x.kind in ("python", "dtype") else f"<{x.value}>"
+            for x in leaves
+            if not _is_inside(x.path, closed)
+        }
+
+    then, now, names = values(stored), values(entries), {x.path: x.name for x in (*stored, *entries)}
+    return [
+        f"{names[path]}: {then.get(path, 'absent')} -> {now.get(path, 'absent')}"
+        for path in then | now
+        if then.get(path) != now.get(path)
     ]
 
 
@@ -137,6 +155,15 @@ class Unstored:
 
     __hash__ = object.__hash__
     __call__ = __bool__ = __getitem__ = __iter__ = __fspath__ = __float__ = __index__ = _refuse
+
+
+def _closed_paths(stored: tuple[PinEntry, ...]) -> set[Path]:
+    """Release 0.1.0 did not look inside a deque, so its pins leave what is there to the generator."""
+    return {entry.path for entry in stored if entry.kind == "opaque" and entry.value in ("deque", "UserList")}
+
+
+def _is_inside(path: Path, roots: set[Path]) -> bool:
+    return not roots.isdisjoint(path[:n] for n in range(len(path) + 1))
 
 
 def _signature(array: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from ..comparison.tolerances import Options
+from ..comparison.trees import open_node
 from ..comparison.where import masks_of
 from ..errors import PinError
 from ..programs.calls import argument_leaves
@@ -55,6 +56,11 @@ class Case:
         )
         fields = {"reference": reference, "args": args, "expected": expected, "options": options}
         vars(self).update(fields, store_inputs=bool(store_inputs))
+
+
+def has_expected_function(case: Case) -> bool:
+    """Return whether `expected=` is a function. A callable pytree counts as a value."""
+    return callable(case.expected) and open_node(case.expected) is None
 
 
 def needs_x64(args: tuple[Any, ...]) -> bool:

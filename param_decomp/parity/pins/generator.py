@@ -47,8 +47,9 @@ class Generator:
     ) -> Report:
         """Run the candidate on the stored inputs, and raise unless it gives the pinned outputs.
 
-        Keywords choose among a parametrised generator's pins. `rtol` and `atol` replace the measured
-        tolerance for this check, and `allow_less_precise` replaces that of the `Case`.
+        A pin that its generator no longer describes is a `PinError`. Keywords choose among a parametrised
+        generator's pins. `rtol` and `atol` replace the measured tolerance for this check, and
+        `allow_less_precise` replaces that of the `Case`.
         """
         __tracebackhide__ = True
         return check_pin(self._choose_pin(parameters).open(), candidate, rtol, atol, allow_less_precise)

@@ -1,27 +1,34 @@
 """A pin that has been opened, and holding a candidate to it."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..checks.check import check, one_check
+from ..checks.check import check, judge_candidate, one_check
 from ..checks.sides import Side
 from ..comparison.tolerances import Options
 from ..devices.simulation import present_device
+from ..errors import PinError
+from ..files.disk import regen_command
+from ..files.drift import allow_for_drift, least_visible_error
 from ..files.pin_format import PinRecord
 from ..processes.machine import describe, differences
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
+from ..reports.text import indented_list
 from ..verdict.standard import Standard
 from .case import x64_as
+from .drifted import could_be_drift
 
 
 @dataclasses.dataclass(frozen=True)
 class OpenPin:
     """A pin ready to run, under `x64_as(record.x64)`. `args` are shared, so call on copies of them.
 
-    A frozen pin has no `reference`.
+    A frozen pin has no `reference`. `caveats` go into each report. `drift` is that of `args` from the inputs
+    to which `standard` belongs.
     """
 
     name: str
@@ -30,6 +37,8 @@ class OpenPin:
     options: Options
     record: PinRecord
     standard: Standard
+    caveats: tuple[Finding, ...] = ()
+    drift: Report | None = None
 
 
 def check_pin(
@@ -55,8 +64,41 @@ def check_pin(
         # The pin's trail stands in for a PyTorch reference, so that no check imports or loads one.
         fn = None if pin.record.pytorch else pin.reference
         reference = None if fn is None else Side(fn, pin.args, options, device)
-        report = check(Side(candidate, pin.args, options, device), reference, pin.standard)
+        side = Side(candidate, pin.args, options, device)
+        if pin.drift is None:
+            report = check(side, reference, pin.standard)
+        else:
+            report = _check_with_drift(pin, pin.drift, side, reference)
+        report = report.with_caveats(*pin.caveats)
         return conclude(report if report.ok else report.with_caveats(machine_note(pin.record)), pin.name)
+
+
+def _check_with_drift(pin: OpenPin, drift: Report, candidate: Side, reference: Side | None) -> Report:
+    """Try the pin's own tolerance, and then allow for the drift. Raise `PinError` if that may not suffice."""
+    __tracebackhide__ = True
+    record, command = pin.record, rewrite_command(pin.name)
+    if (report := judge_candidate(candidate, reference, pin.standard).report).ok:
+        for warning in report.warnings:
+            warnings.warn(warning, stacklevel=3)
+        return report
+    report = check(candidate, reference, allow_for_drift(drift, record))
+    if report.ok:
+        least = least_visible_error(drift, record)
+        return report.with_caveats(Finding(Kind.DRIFT_ALLOWED_FOR, error=least, command=command))
+    if could_be_drift(report, candidate, record, drift):
+        raise PinError(
+            f"The pin {pin.name} is stale: it stores no inputs, and its generator's have drifted by "
+            "rounding. The candidate does not pass, which may be a bug or that drift."
+            f"{indented_list(str(report).splitlines())}"
+            f"Run {regen_command(pin.name)} to see whether the reference has moved. If it has not, {command} "
+            "pins the present inputs. Inputs that are stored, or loaded from a file, do not drift."
+        )
+    return report
+
+
+def rewrite_command(name: str) -> str:
+    """Return the command that pins drifted inputs, whether `parity regen` finds the pin current or moved."""
+    return regen_command(name, "--force", "--accept")
 
 
 def machine_note(record: PinRecord) -> Finding:

@@ -1,27 +1,26 @@
 """`Pin`: one generator with one set of parameters, and opening its file through it."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..comparison import where
+from ..checks.check import one_check
 from ..errors import PinError
 from ..files.disk import regen_command
-from ..files.drift import allow_for_drift, explain_changed_inputs, input_drift
 from ..files.entries import input_entries, is_stateless
 from ..files.pin_format import PinRecord
 from ..programs.calls import argument_leaves
+from ..programs.trace import first_line
 from ..reports.findings import Finding, Kind
-from ..reports.ledger import conclude
 from ..reports.paths import display_path
-from ..reports.report import LeafReport, Report
-from ..reports.text import indented_list
-from .arguments import restore_arguments, structure_changes
+from .arguments import restore_arguments
 from .case import Case, is_x64_on, needs_x64, x64_as, x64_error
 from .frozen import open_without_code
 from .memory import are_the_same, read_file, surroundings
 from .opened import OpenPin
+from .opening import open_case
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,20 +49,35 @@ class Pin:
     def open(self, with_reference: bool = False) -> OpenPin:
         """Gather the reference, the stored inputs in the generator's structure, and the pinned outputs.
 
-        Unless `with_reference`, the generator of a standalone pin is not run, since it would load PyTorch.
+        Raises `PinError` if the pin is stale. Unless `with_reference`, a standalone pin is opened as stored
+        where its generator cannot run.
         """
         __tracebackhide__ = True
         self._require_unique()
         cached = read_file(self._existing_file(), self.damage_remedy)
-        if cached.record.standalone and not with_reference:
-            return open_without_code(cached, self.file, self.name)
-        key = self, *surroundings(self.function)
+        record, key = cached.record, (self, with_reference, *surroundings(self.function))
         if cached.key is not None and are_the_same(key, cached.key):
             opened: OpenPin = cached.made
             return opened
-        opened = self._open_with_generator(cached.record)
+        if is_x64_on() and not record.x64:
+            raise x64_error(self.name, record.x64)
+        try:
+            case = self.case()
+        except _cannot_run() as error:
+            if record.standalone and not with_reference:
+                note = Finding(Kind.GENERATOR_NOT_RUN, reason=first_line(error))
+                opened = dataclasses.replace(open_without_code(cached, self.file, self.name), caveats=(note,))
+            elif record.pytorch and isinstance(error, ImportError):
+                raise PinError(
+                    f"The generator of {self.name} must run for its inputs, and it imports {error.name}. "
+                    "Import and load the PyTorch model inside the reference function, which no check calls."
+                ) from error
+            else:
+                raise
+        else:
+            opened = self._open_case(case, record)
         # An object that a candidate could change, and that `fresh` cannot copy, is made anew each time.
-        if all(is_stateless(leaf.value) for leaf in argument_leaves(opened.args).values()):
+        if _is_reusable(opened):
             cached.made, cached.key = opened, key
         return opened
 
@@ -91,53 +105,18 @@ class Pin:
             pass  # Reading it will name the cause.
         return self.file
 
-    def _open_with_generator(self, record: PinRecord) -> OpenPin:
+    def _open_case(self, case: Case, record: PinRecord) -> OpenPin:
         __tracebackhide__ = True
-        if is_x64_on() and not record.x64:
-            raise x64_error(self.name, record.x64)
-        try:
-            case = self.case()
-        except ImportError as error:
-            if not record.pytorch:
-                raise
-            raise PinError(
-                f"The generator of {self.name} must run for its inputs, and it imports {error.name}. "
-                "Import and load the PyTorch model inside the reference function, which no check calls."
-            ) from error
         if needs_x64(case.args) != record.x64:
             raise x64_error(self.name, record.x64)
-        if changes := structure_changes(case.args, record.inputs):
-            self._fail_if_loaded(record, changes)
-            raise self._stale("its generator's inputs are not the stored ones", [x.summary for x in changes])
-        if case.options.grad != record.options.grad:
-            raise self._stale("its Case has changed", [f"grad: {record.options.grad} -> {case.options.grad}"])
-        if not where.are_the_same(case.options.where, record.options.where):
-            raise self._stale("its Case has changed", ["where= gives other masks"])
+        with x64_as(record.x64), one_check(self.name):
+            opened, has_called_reference = open_case(self.name, case, record)
+        if not has_called_reference or _is_reusable(opened):
+            return opened
+        # The reference may have changed an object that cannot be copied.
+        args = self.case().args
         with x64_as(record.x64):
-            standard = record.standard
-            entries = record.inputs if record.has_inputs else input_entries(case.args)
-            if not record.has_inputs and (drift := input_drift(entries, record.inputs)) is not None:
-                if not drift.ok:
-                    self._fail_if_loaded(record, explain_changed_inputs(drift, entries, record.inputs))
-                    moved = [leaf.summary for leaf in drift.bad_leaves]
-                    raise self._stale("it stores no inputs, and its generator now gives others", moved)
-                standard = allow_for_drift(drift, record)
-            # Copies even of the generator's own values, which another test could donate or change.
-            args = restore_arguments(case.args, entries)
-        return OpenPin(self.name, case.reference, args, case.options, record, standard)
-
-    def _fail_if_loaded(self, record: PinRecord, leaves: list[LeafReport]) -> None:
-        """Fail if the outputs were made elsewhere: they belong to a checkpoint, so the loader is at fault."""
-        __tracebackhide__ = True
-        if (record.from_elsewhere or record.pytorch) and not record.has_inputs:
-            note = Finding(Kind.LOADER_AT_FAULT, command=regen_command(self.name))
-            conclude(Report(tuple(leaves), (note,)), self.name)
-
-    def _stale(self, cause: str, changes: list[str]) -> PinError:
-        return PinError(
-            f"The pin {self.name} is stale: {cause}.{indented_list(changes)}"
-            f"Run {regen_command(self.name)} to see what moved, and add --accept if that is intended."
-        )
+            return dataclasses.replace(opened, args=restore_arguments(args, input_entries(opened.args)))
 
     def _require_unique(self) -> None:
         __tracebackhide__ = True
@@ -147,3 +126,13 @@ class Pin:
                 f"Two generators have the name {self.name}, at lines {first} and {second}, and would share "
                 "one file (which ignores case on macOS and Windows). Rename one, or use @pin(key=[values])."
             )
+
+
+def _is_reusable(pin: OpenPin) -> bool:
+    return all(is_stateless(leaf.value) for leaf in argument_leaves(pin.args).values())
+
+
+def _cannot_run() -> tuple[type[BaseException], ...]:
+    """Return what a generator raises if it lacks a module or skips itself, for which it imports pytest."""
+    pytest = sys.modules.get("pytest")
+    return (ImportError, pytest.skip.Exception) if pytest else (ImportError,)

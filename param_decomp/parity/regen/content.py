@@ -11,26 +11,23 @@ from ..checks.check import judge_candidate, one_check, require_masks
 from ..checks.explanation import trail_to_pin
 from ..checks.sides import Side
 from ..checks.standards import standard_of, standard_of_values
-from ..comparison import where
-from ..comparison.tolerances import Options
-from ..comparison.trees import open_node
 from ..engine.host import real_device
 from ..errors import PreconditionFailed
-from ..files.drift import allow_for_drift, input_drift
-from ..files.entries import PinEntry, input_entries, output_entries
+from ..files.digests import code_digest
+from ..files.entries import input_entries, output_entries
 from ..files.pin_format import PinRecord, decode, encode
-from ..noise.levels import Noise
-from ..pins.arguments import are_plain, restore_arguments, structure_changes
-from ..pins.case import Case, is_x64_on, x64_as
+from ..pins.arguments import are_plain, restore_arguments
+from ..pins.case import Case, has_expected_function, is_x64_on, x64_as
+from ..pins.changes import Changes, find_changes, judge_expected, rerun_reference, standard_for
+from ..pins.drifted import could_be_drift, jax_program
 from ..pins.opened import machine_note
-from ..processes.machine import describe
+from ..processes.machine import describe, libraries_in_use
 from ..programs.edits import keep_outputs
 from ..reports import wording
 from ..reports.findings import Finding, Kind
 from ..reports.report import Report
 from ..reports.text import first_few
 from ..verdict.readings import with_open_sites
-from ..verdict.standard import Standard
 
 # Listed for each pin. A new seed changes every leaf of every pin.
 _MOST_CHANGES = 10
@@ -47,8 +44,8 @@ class NewPin:
 
 
 def expected_values(case: Case) -> Any:
-    """Return the outputs made elsewhere, if any. A callable pytree counts as a value, not a function."""
-    is_function = callable(case.expected) and open_node(case.expected) is None
+    """Return the outputs made elsewhere, if any."""
+    is_function = has_expected_function(case)
     if is_function and (values := case.expected()) is None:
         raise TypeError("The function given as expected= returned None, not the outputs to pin.")
     return values if is_function else case.expected
@@ -79,13 +76,16 @@ def record_case(case: Case, expected: Any) -> NewPin:
         is_x64_on(),
         describe(),
         wide,
+        libraries=libraries_in_use(),
     )
     if reference.notices.is_pytorch and not from_elsewhere:
         made = dataclasses.replace(made, pytorch=True, standalone=are_plain(case.args, inputs))
+    if made.is_from_reference and not made.has_inputs and (program := jax_program(reference, leaves)):
+        made = dataclasses.replace(made, program=code_digest(program))
     # Judging by the decoded file proves the very bytes that tests will read.
     record = decode(encode(made))
     rerun = judge_candidate(reference, None, record.standard).report
-    own = _judge_expected(expected, case.options, record.standard) if from_elsewhere else rerun
+    own = judge_expected(expected, case.options, record.standard) if from_elsewhere else rerun
     if not own.ok:
         raise PreconditionFailed(own.with_caveats(Finding(Kind.OWN_OUTPUTS)))
     if not rerun.ok and record.noise is not None:
@@ -106,16 +106,6 @@ def record_case(case: Case, expected: Any) -> NewPin:
     return NewPin(encode(dataclasses.replace(made, trail=trail)), tuple(dict.fromkeys(warnings)), rerun)
 
 
-def _judge_expected(expected: Any, options: Options, pinned: Standard) -> Report:
-    """Hold outputs that were made elsewhere to the pinned ones, under the pin's tolerance."""
-    outputs = {path: leaf for path, leaf in pinned.expected.items() if path[0] == "output"}
-    # With no noise at all, it would be measured on this constant function, which has none.
-    standard = Standard(outputs, pinned.noise or Noise({}))
-    return judge_candidate(
-        Side(lambda: expected, (), dataclasses.replace(options, grad=False)), None, standard
-    ).report
-
-
 @dataclasses.dataclass(frozen=True)
 class Staleness:
     """How a pin is stale. It "disagrees" if its reference moved and the outputs made elsewhere did not."""
@@ -128,37 +118,40 @@ class Staleness:
 @one_check()
 def staleness(case: Case, expected: Any, record: PinRecord) -> Staleness:
     """Compare what a generator gives now with what its pin holds."""
-    inputs = input_entries(case.args)
-    changes = {"settings": _setting_changes(case, expected, record)}
-    changes["inputs"] = first_few(
-        [x.summary for x in structure_changes(case.args, record.inputs)], _MOST_CHANGES
-    )
-    drift = input_drift(inputs, record.inputs)
-    if drift is not None and not drift.ok:
-        leaves = [f"{leaf.name}: {leaf.used:.3g} tolerances; {leaf.lines[0]}" for leaf in drift.bad_leaves]
+    found = find_changes(case, record)
+    changes = {"settings": found.settings}
+    changes["inputs"] = first_few([x.summary for x in found.structure], _MOST_CHANGES)
+    if found.moved_arrays:
+        leaves = [f"{leaf.name}: {leaf.used:.3g} tolerances; {leaf.lines[0]}" for leaf in found.moved_arrays]
         worst = "\n".join(first_few(leaves, _MOST_CHANGES))
         changes["inputs"].append(_with_heading("inputs changed by more than rounding", worst))
     # What is computed from the generator's inputs, and not from stored ones, carries their drift.
-    tolerant = allow_for_drift(drift, record) if drift is not None and drift.ok else record.standard
-    standard = record.standard if record.has_inputs else tolerant
-    if expected is not None and not (elsewhere := _judge_expected(expected, case.options, tolerant)).ok:
+    tolerant = standard_for(record, found.drift)
+    if expected is not None and not (elsewhere := judge_expected(expected, case.options, tolerant)).ok:
         changes["expected outputs"] = [
             _with_heading("the expected= values against the pinned ones", elsewhere)
         ]
+
+    rerun, may_be_drift = _on_old_inputs(case, record, found, anything_moved=any(changes.values()))
+    has_passed = rerun is None or (isinstance(rerun, Report) and rerun.ok)
+    if not (record.is_from_reference and has_passed):
+        changes["inputs"] += first_few(found.values, _MOST_CHANGES)
+    if may_be_drift:
+        changes["inputs"].append(
+            "the inputs have drifted by rounding, which may be all that moved the outputs"
+        )
     moved = [part for part, lines in changes.items() if lines]
     findings = [line for lines in changes.values() for line in lines]
-
-    rerun = _on_old_inputs(
-        case, record, standard, inputs, inputs_moved=bool(changes["inputs"]), anything_moved=bool(moved)
-    )
+    if has_passed and not moved:
+        return Staleness("current")
     if isinstance(rerun, str):
         findings.append(
             f"the new code cannot be tried on the old inputs, so a bug in it would go unseen: {rerun}"
         )
-    elif moved or not rerun.ok:
-        findings.append(_with_heading("the new code on the old inputs", rerun))
+    elif rerun is None:
+        findings.append("the reference has the operations and constants that were pinned")
     else:
-        return Staleness("current")
+        findings.append(_with_heading("the new code on the old inputs", rerun))
     findings.append(wording.sentence(machine_note(record)))
     if not moved and expected is not None and not _only_mutations_differ(rerun):
         return Staleness("disagrees", DISAGREES, tuple(findings))
@@ -169,52 +162,37 @@ def staleness(case: Case, expected: Any, record: PinRecord) -> Staleness:
     return Staleness("moved", f"{' and '.join(', '.join(moved).rsplit(', ', 1))} changed", tuple(findings))
 
 
-def _only_mutations_differ(rerun: Report | str) -> bool:
+def _only_mutations_differ(rerun: Report | str | None) -> bool:
     """Tell whether only mutations differ. --accept may replace those even under `expected=`."""
     return isinstance(rerun, Report) and all(leaf.path[:1] == ("args",) for leaf in rerun.bad_leaves)
 
 
-def _setting_changes(case: Case, expected: Any, record: PinRecord) -> list[str]:
-    """List the changed settings. The file records them for `frozen`, so it must follow the Case."""
-    then = dataclasses.asdict(record.options)
-    then |= {
-        "store_inputs": record.has_inputs,
-        "expected given": record.from_elsewhere,
-        "jax_enable_x64": record.x64,
-    }
-    now = dataclasses.asdict(case.options)
-    has_inputs = case.store_inputs or not any(entry.is_array for entry in record.inputs)
-    now |= {"store_inputs": has_inputs, "expected given": expected is not None, "jax_enable_x64": is_x64_on()}
-    changes = [] if where.are_the_same(then.pop("where"), now["where"]) else ["where= gives other masks"]
-    return changes + [f"{key}: {then[key]} -> {now[key]}" for key in then if then[key] != now[key]]
-
-
 def _on_old_inputs(
-    case: Case,
-    record: PinRecord,
-    standard: Standard,
-    inputs: tuple[PinEntry, ...],
-    *,
-    inputs_moved: bool,
-    anything_moved: bool,
-) -> Report | str:
-    """Judge the reference on the stored inputs by the stored tolerance, or say why it cannot be run so."""
-    if inputs_moved and not record.has_inputs:
-        return "the pin does not store them"
+    case: Case, record: PinRecord, found: Changes, *, anything_moved: bool
+) -> tuple[Report | str | None, bool]:
+    """Give what `rerun_reference` does on the stored inputs, or say why it cannot be run so.
+
+    Also returns whether it failed in a way that drift could explain.
+    """
+    if (found.structure or found.moved_arrays) and not record.has_inputs:
+        return "the pin does not store them", False
     # An array that is new keeps the generator's value, so that adding a parameter does not hide a bug.
-    signatures = {entry.path: entry.signature for entry in inputs if entry.is_array}
+    signatures = {entry.path: entry.signature for entry in found.inputs if entry.is_array}
     if any(signatures.get(entry.path) != entry.signature for entry in record.inputs if entry.is_array):
-        return "they do not fit its arguments"
+        return "they do not fit its arguments", False
+    drift = None if record.has_inputs else found.drift
     try:
         with x64_as(record.x64):
             args = restore_arguments(case.args, record.inputs) if record.has_inputs else case.args
-            return judge_candidate(
-                Side(case.reference, args, record.options, real_device()), None, standard
-            ).report
+            reference = Side(case.reference, args, record.options, real_device())
+            rerun = rerun_reference(reference, record, drift)
+            if rerun is None or drift is None:
+                return rerun, False
+            return rerun, could_be_drift(rerun, reference, record, drift)
     except Exception as error:  # The reference is the user's code, which need not accept its old inputs.
-        if not anything_moved:
+        if not (anything_moved or found.values):
             raise
-        return f"{type(error).__name__}: {error}"
+        return f"{type(error).__name__}: {error}", False
 
 
 def _with_heading(heading: str, report: Report | str) -> str:

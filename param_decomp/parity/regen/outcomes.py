@@ -15,6 +15,7 @@ from ..checks.sides import Side
 from ..diagnosis.audit import LineAudit
 from ..errors import Inconclusive, Mismatch, PinError, UnusableError
 from ..files.disk import write_atomically
+from ..files.drift import allow_for_drift
 from ..files.pin_format import read_pin
 from ..pins.case import Case, needs_x64, x64_as
 from ..pins.pin import Pin
@@ -178,7 +179,8 @@ def _audit(pin: Pin, announce: Announce) -> Iterator[LineAudit]:
     opened = pin.open(with_reference=True)
     assert opened.reference is not None  # Only a frozen pin has none.
     with x64_as(opened.record.x64):
-        planted = audit(Side(opened.reference, opened.args, opened.options), opened.standard)
+        standard = opened.standard if opened.drift is None else allow_for_drift(opened.drift, opened.record)
+        planted = audit(Side(opened.reference, opened.args, opened.options), standard)
         for number, line in enumerate(planted, start=1):
             announce(f"Auditing {pin.name}: line {number} of {len(planted.lines)}")
             yield line

@@ -84,6 +84,8 @@ class Kind(enum.Enum):
     NO_BACKWARD_PASS = auto()
     NOT_COMPILED = auto()
     BUFFERS_UNKNOWN = auto()
+    DRIFT_ALLOWED_FOR = auto()
+    REFERENCE_HELD_WITH_DRIFT = auto()
     STORED_WEAKENING = auto()
 
     # Caveats that are raised as Python warnings too.
@@ -121,6 +123,9 @@ class Kind(enum.Enum):
     NOISE_NOT_STORED = auto()
     NARROWED = auto()
     INPUTS_MOVED_BY_ROUNDING = auto()
+    JUDGED_BY_LIVE_REFERENCE = auto()
+    INPUTS_CHANGED_WITH_LIBRARIES = auto()
+    GENERATOR_NOT_RUN = auto()
     LOOSER_ON_DEVICE = auto()
     FLIPS_EXCUSED = auto()
     ROUNDED_CONSTANT = auto()

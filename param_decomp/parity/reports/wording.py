@@ -36,7 +36,8 @@ def _lines(heading: str, lines: Sequence[str], indent: str = "") -> str:
 
 
 def _how_many(count: int, size: int, signature: str, together: bool) -> str:
-    return f"{count:,} of {count_of(size, 'element')} {'are off together' if together else 'differ'} ({signature})"
+    verb = "are off together" if together else "differ"
+    return f"{count:,} of {count_of(size, 'element')} {verb} ({signature})"
 
 
 def _another_formula(count: int, size: int, signature: str, together: bool) -> str:
@@ -266,6 +267,11 @@ WEAKENINGS: Sentences = {
     ),
     Kind.NOT_COMPILED: "a program on an AbstractMesh cannot be compiled, so only its jaxpr was compared",
     Kind.BUFFERS_UNKNOWN: "the device does not say where its buffers lie, so a deleted one counts as reused",
+    Kind.DRIFT_ALLOWED_FOR: "the drift of the inputs was added to the pin's noise, so a relative error under "
+    "{error:.1e} would pass; {command} pins the present inputs",
+    Kind.REFERENCE_HELD_WITH_DRIFT: "the reference is not known to be the pinned program, and was held to "
+    "the pin with the inputs' drift added to the noise, so a relative error under {error:.1e} in code that "
+    "both sides share would pass; {command} pins the present inputs",
     Kind.STORED_WEAKENING: "{text}",
 }
 
@@ -323,8 +329,16 @@ NOTES: Sentences = {
     Kind.NOISE_NOT_STORED: "the reference did not give these outputs when they were pinned, so its noise was "
     "not stored; once it does, `parity regen NAME --force` stores it",
     Kind.NARROWED: "the reference's 64-bit outputs were narrowed, as JAX has x64 off",
-    Kind.INPUTS_MOVED_BY_ROUNDING: "the inputs differ from the recorded by rounding, so {size:.1e} was added "
-    "to the relative noise",
+    Kind.INPUTS_MOVED_BY_ROUNDING: "the inputs differ from the recorded by rounding, up to {size:.1e} of "
+    "their norm",
+    Kind.JUDGED_BY_LIVE_REFERENCE: "the candidate was held to what the reference gives on the present inputs",
+    Kind.INPUTS_CHANGED_WITH_LIBRARIES: lambda names, changes, command: _lines(
+        f"the generator now gives other values for {_names(names)}, so the stored ones were checked, and "
+        f"{command} would pin the new. These have changed too",
+        changes,
+    ),
+    Kind.GENERATOR_NOT_RUN: "the generator cannot run here ({reason}), so the pin was checked as stored, and "
+    "an edit to the generator would go unseen",
     Kind.LOOSER_ON_DEVICE: _looser,
     Kind.FLIPS_EXCUSED: lambda name, decisions: _lines(
         f"{name} passes but for values that rounding took across a boundary", decisions

@@ -17,6 +17,7 @@ from click.testing import CliRunner
 
 from param_decomp import parity
 from param_decomp.parity.cli.main import main
+from param_decomp.parity.files.pin_format import decode, encode
 from param_decomp.parity.pins.generator import registered_pins
 from param_decomp.parity.regen.outcomes import RegenOptions, regenerate
 
@@ -119,6 +120,12 @@ class Bench:
         outcome = self.regen()
         assert outcome.status == "written", text_of(outcome)
         return made
+
+    def edit_record(self, **fields):
+        """Rewrite the pin as another set-up would have. A dict is merged into the field's own."""
+        record = decode(self.file.read_bytes())
+        fields = {k: {**getattr(record, k), **x} if isinstance(x, dict) else x for k, x in fields.items()}
+        self.file.write_bytes(encode(dataclasses.replace(record, **fields)))
 
 
 def text_of(outcome):

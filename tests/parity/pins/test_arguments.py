@@ -92,6 +92,7 @@ def test_an_equinox_module_is_an_argument_and_an_output(bench):
     build = lambda seed, activation: eqx.nn.MLP(6, 2, 3, 1, activation, key=jax.random.key(seed))
     run = lambda model, x: (model(x), model)
     bench.write(lambda: parity.Case(run, build(0, jax.nn.relu), X, **exact))
+    bench.edit_record(libraries={"equinox": "0.1"})
     pin = bench.define(lambda: parity.Case(run, build(1, jax.nn.relu), X, **exact))
     assert pin.check(run).ok
     with raises_finding(Kind.OBJECTS_DIFFER, leaf="activation", expected=re.compile("^relu")):
@@ -111,6 +112,7 @@ def test_an_nnx_module_keeps_tied_weights_and_its_mutations_are_pinned(bench):
         return model.embed[...] * model.head[...]
 
     bench.write(lambda: parity.Case(run, Tied(0), **exact))
+    bench.edit_record(libraries={"flax": "0.1"})
     pin = bench.define(lambda: parity.Case(run, Tied(5), **exact))
     assert pin.check(run).ok and pin.check(run).ok
     with fails_at("calls"):

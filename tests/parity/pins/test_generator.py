@@ -37,11 +37,6 @@ def test_a_passing_check_never_calls_the_reference(bench):
     assert bench.define(lambda: parity.Case(lambda x: 1 / 0, X)).check(double).ok
 
 
-def test_the_file_gives_the_values_and_the_generator_only_the_structure(bench):
-    bench.write(lambda: parity.Case(double, X))
-    assert bench.define(lambda: parity.Case(double, np.zeros_like(X))).check(double).ok
-
-
 def test_a_pin_outlives_a_change_of_the_threefry_flag_and_regen_says_that_inputs_changed(bench):
     make = lambda: parity.Case(double, jax.random.uniform(jax.random.key(0), (6,)))
     with jax.threefry_partitionable(False):
@@ -80,9 +75,9 @@ def test_arguments_that_are_not_arrays_come_from_the_generator_and_are_judged_by
     bench.write(lambda: parity.Case(scaled, X, Config(2.0, "old")))
     assert bench.define(lambda: parity.Case(scaled, X, Config(2.0, "new"))).check(scaled).ok
     assert bench.regen().status == "current"
-    with pytest.raises(parity.Mismatch):
+    with pytest.raises(parity.PinError, match=r"args\[1\].scale: 2.0 -> 3.0"):
         bench.define(lambda: parity.Case(scaled, X, Config(3.0, "old"))).check(scaled)
-    assert bench.regen().headline == "outputs changed"
+    assert bench.regen().headline == "inputs and outputs changed"
 
 
 def test_x64_left_on_by_another_test_is_an_error_that_names_the_setting(bench):
@@ -131,11 +126,12 @@ def test_a_check_is_judged_by_the_measured_noise_unless_a_tolerance_is_given(ben
         pin.check(nearly)
     assert pin.check(nearly, rtol=1e-4, atol=0).ok
     loose = bench.define(lambda: parity.Case(double, jnp.asarray(X), rtol=1e-4, atol=0))
+    assert bench.regen(accept=True).status == "replaced"
     assert loose.check(nearly).ok
     with pytest.raises(parity.Mismatch):
         loose.check(nearly, rtol=1e-6)
     with pytest.raises(ValueError, match="rtol must be a finite number"):
-        pin.check(nearly, rtol=float("inf"))
+        loose.check(nearly, rtol=float("inf"))
 
 
 def test_a_gradient_pin_catches_a_candidate_whose_outputs_are_right(bench):
@@ -193,7 +189,7 @@ def test_without_stored_inputs_a_check_runs_on_the_generators_and_refuses_others
         drifted.check(lambda x: x[:4])
 
 
-def test_drift_in_inputs_that_are_not_stored_is_added_to_the_noise_and_hides_no_more(bench):
+def test_drift_in_inputs_that_are_not_stored_hides_no_faint_bug(bench):
     old, drift = np.random.default_rng(0).normal(size=(2, 4000)).astype("float32")
     new = old * (1 + drift * 5e-7)
     bench.write(lambda: parity.Case(double, old, store_inputs=False))
