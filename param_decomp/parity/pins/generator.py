@@ -16,7 +16,8 @@ from ..files.entries import as_dtype
 from ..reports.report import Report
 from ..settings import suggestion
 from .case import Case
-from .pin import Pin, check_pin
+from .opened import check_pin
+from .pin import Pin
 
 _RESERVED = ("rtol", "atol", "allow_less_precise")
 # File systems allow 255 bytes, of which ".npz" takes four.
@@ -46,8 +47,9 @@ class Generator:
     ) -> Report:
         """Run the candidate on the stored inputs, and raise unless it gives the pinned outputs.
 
-        Keywords choose among a parametrised generator's pins. `rtol` and `atol` replace the measured
-        tolerance for this check, and `allow_less_precise` replaces that of the `Case`.
+        A pin that its generator no longer describes is a `PinError`. Keywords choose among a parametrised
+        generator's pins. `rtol` and `atol` replace the measured tolerance for this check, and
+        `allow_less_precise` replaces that of the `Case`.
         """
         __tracebackhide__ = True
         return check_pin(self._choose_pin(parameters).open(), candidate, rtol, atol, allow_less_precise)
