@@ -20,6 +20,7 @@ from .findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_e
 from .host import BLOCK, Unreadable, blocks, flat_float64, to_host
 from .pairs import Pair, container_faults, dtype_name, ignored_attributes, pairs
 from .renamed import match_by_value
+from .scales import QUICK, THOROUGH, scaled_atol, scaled_atols
 from .tolerances import Tolerance, is_inexact, require_tolerance, tolerance_for
 from .trees import Leaves, Masks, flatten, is_array, is_tensor
 from .where import apply_masks, empty_masks, masks_of, require_fit
@@ -45,8 +46,9 @@ def assert_close(
     """Raise `Mismatch` unless two trees agree in structure, shape, dtype and value.
 
     An element agrees when |actual - expected| <= atol + rtol * |expected|. The defaults depend on the
-    dtype (float32: rtol 1e-4, atol 1e-5); integers, booleans and keys are always exact. `where` is a
-    boolean mask, or a tree of them, that picks the elements to compare along their leading axes.
+    dtype (float32: rtol 1e-4, atol 1e-5), and the default `atol` shrinks with an expected leaf that is under
+    unit size. Integers, booleans and keys are always exact. `where` is a boolean mask, or a tree of them,
+    that picks the elements to compare along their leading axes.
     """
     __tracebackhide__ = True
     return conclude(_compare_trees(actual, expected, rtol, atol, allow_nan, masks_of(where)))
@@ -173,20 +175,24 @@ def judge_fixed(
         """Judge the small leaves of one dtype as one array. Only a leaf that fails is looked at alone."""
         sizes[dtype] = 0
         batch, tolerance = batches.pop(dtype), tolerance_for(dtype, rtol, atol)
-        starts = np.cumsum([0, *(pair.expected.size for pair in batch[:-1])])
-        actual = np.concatenate([pair.actual for pair in batch], axis=None)
-        expected = np.concatenate([pair.expected for pair in batch], axis=None)
-        used = np.maximum.reduceat(shares(actual, expected, tolerance, allow_nan), starts).tolist()
-        peaks = np.fmax.reduceat(
-            np.fmax(np.abs(flat_float64(actual)), np.abs(flat_float64(expected))), starts
-        ).tolist()
+        lengths = np.array([pair.expected.size for pair in batch])
+        starts, atols = np.cumsum(lengths) - lengths, np.full(len(batch), tolerance.atol)
+        actual = flat_float64(np.concatenate([pair.actual for pair in batch], axis=None))
+        expected = flat_float64(np.concatenate([pair.expected for pair in batch], axis=None))
+        with np.errstate(all="ignore"):
+            magnitudes = np.abs(expected)
+            if atol is None and tolerance.atol:
+                atols = scaled_atols(tolerance.atol, dtype, magnitudes, lengths)
+            limits = np.repeat(atols, lengths) + tolerance.rtol * magnitudes
+            peaks = np.fmax.reduceat(np.fmax(np.abs(actual), magnitudes), starts).tolist()
+        used = np.maximum.reduceat(shares_of(actual, expected, limits, allow_nan), starts).tolist()
         name = dtype_name(dtype)
-        for pair, share, peak in zip(batch, used, peaks, strict=True):
+        for pair, share, peak, own in zip(batch, used, peaks, atols.tolist(), strict=True):
             if not share <= 1:
-                reports.append(judge_pair(pair, tolerance, allow_nan))
+                reports.append(judge_pair(pair, Tolerance(tolerance.rtol, own), allow_nan))
                 continue
             reports.append(LeafReport(pair.path, pair.name, "pass", share, pair.expected.size, name))
-            if 0 < peak <= tolerance.atol:
+            if 0 < peak <= own:
                 faint.append(pair.name)
 
     for pair in found:
@@ -198,13 +204,33 @@ def judge_fixed(
             if sizes[dtype] > BLOCK:
                 flush(dtype)
         else:
-            tolerance = tolerance_for(pair.expected.dtype, rtol, atol)
-            reports.append(judge_pair(pair, tolerance, allow_nan))
-            if reports[-1].verdict == "pass" and _is_faint(pair, tolerance.atol):
+            dtype = pair.expected.dtype
+            tolerance = tolerance_for(dtype, rtol, atol)
+            if atol is None and tolerance.atol:
+                report, tolerance = _judge_scaled(pair, tolerance, dtype, allow_nan)
+            else:
+                report = judge_pair(pair, tolerance, allow_nan)
+            reports.append(report)
+            if report.verdict == "pass" and _is_faint(pair, tolerance.atol):
                 faint.append(pair.name)
     for dtype in list(batches):
         flush(dtype)
     return reports, faint
+
+
+def _judge_scaled(
+    pair: Pair, table: Tolerance, dtype: np.dtype, allow_nan: bool
+) -> tuple[LeafReport, Tolerance]:
+    """Judge a large leaf under the default `atol` of `dtype`, and return the tolerance that it got."""
+    tolerance = Tolerance(table.rtol, scaled_atol(table.atol, dtype, pair.expected, QUICK))
+    report = judge_pair(pair, tolerance, allow_nan)
+    # A quick sample may miss rare large values. That matters only if the table's own atol might pass.
+    if report.verdict == "fail" and report.used * tolerance.atol <= table.atol:
+        atol = scaled_atol(table.atol, dtype, pair.expected, THOROUGH)
+        if atol > report.used * tolerance.atol or atol > 2 * tolerance.atol:
+            tolerance = Tolerance(table.rtol, atol)
+            report = judge_pair(pair, tolerance, allow_nan)
+    return report, tolerance
 
 
 def judge_pair(pair: Pair, tolerance: Tolerance, allow_nan: bool) -> LeafReport:
@@ -231,7 +257,7 @@ def judge_pair(pair: Pair, tolerance: Tolerance, allow_nan: bool) -> LeafReport:
 
 def _is_faint(pair: Pair, atol: float) -> bool:
     """Tell whether both sides lie wholly under `atol`, without being all zero."""
-    if not atol:
+    if not atol or abs(complex(pair.expected.flat[0]).real) > atol:
         return False
     peak = 0.0
     for _, index in blocks(pair.expected.shape):

@@ -58,7 +58,8 @@ EXACT = Tolerance(0.0, 0.0)
 
 # float32's rtol leaves room for the rounding of a deep network, and float64's is five digits tighter. As much
 # room in half precision would pass anything, so those get four units in the last place. One step of a
-# narrower float is 6% or more, so those must be equal, as must all dtypes that are not listed.
+# narrower float is 6% or more, so those must be equal, as must all dtypes that are not listed. Each `atol`
+# is for values of unit size, and `scales.py` shrinks it for a leaf of smaller ones.
 DEFAULTS = {
     "float16": Tolerance(4e-3, 4e-4),
     "bfloat16": Tolerance(3e-2, 3e-3),

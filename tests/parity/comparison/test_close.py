@@ -215,9 +215,11 @@ def test_every_bad_leaf_is_listed_worst_first_with_its_details():
 @pytest.mark.parametrize("size", [4, 70_000])
 def test_a_leaf_wholly_under_atol_draws_a_warning(size):
     tiny = np.full(size, 3e-9, np.float32)
-    report = assert_warns(Kind.UNDER_ATOL, lambda: parity.assert_close({"grad": -tiny}, {"grad": tiny}))
+    sides = {"grad": -tiny}, {"grad": tiny}
+    report = assert_warns(Kind.UNDER_ATOL, lambda: parity.assert_close(*sides, atol=1e-5))
     assert has_finding(report, Kind.UNDER_ATOL, names=["['grad']"])
-    failure(-tiny, tiny, atol=0)
+    assert_warns(Kind.UNDER_ATOL, lambda: parity.assert_close(tiny, 0 * tiny))
+    failure(-tiny, tiny)
 
 
 def test_a_deleted_array_is_named_by_its_path():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from param_decomp import parity
 from param_decomp.parity.comparison.tolerances import tolerance_for
 from param_decomp.parity.reports.findings import Kind
-from tests.parity.findings import has_finding
+from tests.parity.findings import findings_of
 
 NARROW = [n for n in dir(ml_dtypes) if n.startswith(("float", "bfloat", "int", "uint")) and hasattr(jnp, n)]
 DTYPES = [np.dtype(getattr(ml_dtypes, name)) for name in NARROW] + [
@@ -63,10 +63,16 @@ def test_the_comparison_counts_the_same_bad_elements_as_the_oracle(drawn, rtol, 
     actual, expected, repeats = drawn
     scalar = complex if jnp.issubdtype(expected.dtype, jnp.inexact) else int
     limits = tolerance_for(expected.dtype, rtol, atol)
-    bad = sum(
-        not agrees(scalar(a), scalar(e), *limits, allow_nan) for a, e in zip(actual, expected, strict=True)
+    # The default atol lies between nothing and the table's. test_scales.py holds it to its value.
+    least, most = (
+        sum(
+            not agrees(scalar(a), scalar(e), limits.rtol, bound, allow_nan)
+            for a, e in zip(actual, expected, strict=True)
+        )
+        for bound in (limits.atol, 0.0 if atol is None else limits.atol)
     )
     sides = (np.tile(side, repeats) for side in (actual, expected))
     report = parity.compare(*sides, rtol=rtol, atol=atol, allow_nan=allow_nan)
+    bad = sum(finding.details["count"] for finding in findings_of(report, Kind.VALUES_DIFFER))
     assert report.ok == (bad == 0) == (report.used <= 1)
-    assert not bad or has_finding(report, Kind.VALUES_DIFFER, count=bad * repeats)
+    assert bad in range(least * repeats, most * repeats + 1, repeats)
