@@ -16,13 +16,14 @@ import numpy as np
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude, record
 from ..reports.report import LeafReport, Report
+from .any_dtype import in_one_dtype, lists_as_arrays, with_any_dtype_advice, without_subtrees
 from .findings import MOST_ELEMENTS, how_many, map_blocks, map_elements, worst_element
 from .host import BLOCK, Unreadable, blocks, flat_float64, to_host
 from .pairs import Pair, container_faults, dtype_name, ignored_attributes, pairs
 from .renamed import match_by_value
 from .scales import QUICK, THOROUGH, scaled_atol, scaled_atols
 from .tolerances import Tolerance, is_inexact, require_tolerance, tolerance_for
-from .trees import Leaves, Masks, flatten, is_array, is_tensor
+from .trees import Leaf, Leaves, Masks, flatten, is_array, is_tensor
 from .where import apply_masks, empty_masks, masks_of, require_fit
 
 # Below this many elements a leaf's cost is NumPy's overhead per call, so such leaves are compared together.
@@ -42,16 +43,18 @@ def assert_close(
     atol: float | None = None,
     allow_nan: bool = False,
     where: Any = None,
+    any_dtype: bool = False,
 ) -> Report:
     """Raise `Mismatch` unless two trees agree in structure, shape, dtype and value.
 
     An element agrees when |actual - expected| <= atol + rtol * |expected|. The defaults depend on the
     dtype (float32: rtol 1e-4, atol 1e-5), and the default `atol` shrinks with an expected leaf that is under
     unit size. Integers, booleans and keys are always exact. `where` is a boolean mask, or a tree of them,
-    that picks the elements to compare along their leading axes.
+    that picks the elements to compare along their leading axes. With `any_dtype`, numbers of different
+    dtypes are compared under the coarser one's tolerance, and a list of numbers may stand for an array.
     """
     __tracebackhide__ = True
-    return conclude(_compare_trees(actual, expected, rtol, atol, allow_nan, masks_of(where)))
+    return conclude(_compare_trees(actual, expected, rtol, atol, allow_nan, masks_of(where), any_dtype))
 
 
 def compare(
@@ -62,9 +65,10 @@ def compare(
     atol: float | None = None,
     allow_nan: bool = False,
     where: Any = None,
+    any_dtype: bool = False,
 ) -> Report:
     """Return the `Report` that `assert_close` would judge by."""
-    return record(_compare_trees(actual, expected, rtol, atol, allow_nan, masks_of(where)))
+    return record(_compare_trees(actual, expected, rtol, atol, allow_nan, masks_of(where), any_dtype))
 
 
 def compare_leaves(
@@ -74,10 +78,14 @@ def compare_leaves(
     rtol: float | None = None,
     atol: float | None = None,
     allow_nan: bool = False,
+    any_dtype: bool = False,
 ) -> Report:
     """Compare trees that are already flat, and so are matched by path alone. Records nothing."""
     rtol, atol = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
-    reports, faint = judge_fixed(pairs(actual, expected), rtol, atol, allow_nan)
+    if any_dtype:
+        reports, faint = _judge_across_dtypes(actual, expected, rtol, atol, allow_nan)
+    else:
+        reports, faint = judge_fixed(pairs(actual, expected), rtol, atol, allow_nan)
     notes = all_nan_notes(expected) if allow_nan else ()
     if not faint:
         return Report(tuple(reports), notes)
@@ -85,6 +93,22 @@ def compare_leaves(
     are_equal = {leaf.name for leaf in reports if leaf.used > 0}.isdisjoint(faint)
     caveat = Finding(Kind.EQUAL_UNDER_ATOL if are_equal else Kind.UNDER_ATOL, names=faint)
     return Report(tuple(reports), (*notes, caveat))
+
+
+def _judge_across_dtypes(
+    actual: Leaves, expected: Leaves, rtol: float | None, atol: float | None, allow_nan: bool
+) -> tuple[list[LeafReport], list[str]]:
+    """Do as `judge_fixed` does, but widen the leaves whose dtypes differ, one at a time to save memory."""
+    reports, faint, actual, expected = [], [], dict(actual), dict(expected)
+    for path, (name, wanted) in list(expected.items()):
+        if path in actual and (widened := in_one_dtype(actual[path].value, wanted)):
+            del actual[path], expected[path]
+            found = pairs({path: Leaf(name, widened[0])}, {path: Leaf(name, widened[1])})
+            verdicts, names = judge_fixed(found, rtol, atol, allow_nan, as_dtype=widened[2])
+            reports += verdicts
+            faint += names
+    verdicts, names = judge_fixed(pairs(actual, expected), rtol, atol, allow_nan)
+    return reports + verdicts, faint + names
 
 
 def all_nan_notes(expected: Leaves) -> tuple[Finding, ...]:
@@ -131,11 +155,21 @@ def _is_blank(value: Any) -> bool:
 
 
 def _compare_trees(
-    actual: Any, expected: Any, rtol: float | None, atol: float | None, allow_nan: bool, masks: Masks
+    actual: Any,
+    expected: Any,
+    rtol: float | None,
+    atol: float | None,
+    allow_nan: bool,
+    masks: Masks,
+    any_dtype: bool,
 ) -> Report:
     found: Leaves = {}
     wanted: Leaves = {}
     leaves = [flatten(actual, containers=found), flatten(expected, containers=wanted)]
+    lists = lists_as_arrays(found, leaves[1]), lists_as_arrays(wanted, leaves[0])
+    if any_dtype and any(lists):
+        found, wanted = without_subtrees(found, lists[0]), without_subtrees(wanted, lists[1])
+        leaves = [without_subtrees(side, new) | new for side, new in zip(leaves, lists, strict=True)]
     require_fit(leaves[1], masks)
     if (matching := match_by_value(*leaves)) is not None:
         return matching
@@ -148,11 +182,13 @@ def _compare_trees(
             for side in leaves
         ]
     ours, theirs = (apply_masks(side, masks) for side in leaves)
-    report = compare_leaves(ours, theirs, rtol=rtol, atol=atol, allow_nan=allow_nan)
+    report = compare_leaves(ours, theirs, rtol=rtol, atol=atol, allow_nan=allow_nan, any_dtype=any_dtype)
     if faults:
         faulty = {fault.path for fault in faults}
         others = (leaf for leaf in report.leaves if leaf.path not in faulty)
         report = dataclasses.replace(report, leaves=(*faults, *others))
+    if not any_dtype:
+        report = with_any_dtype_advice(report, "any_dtype=True", has_lists=any(lists))
     # Zeros may be just what the caller wrote down as expected.
     report = note_blank_leaves(report, theirs, may_weaken=False)
     if report.ok and ignored:
@@ -163,9 +199,16 @@ def _compare_trees(
 
 
 def judge_fixed(
-    found: Iterable[Pair | LeafReport], rtol: float | None, atol: float | None, allow_nan: bool
+    found: Iterable[Pair | LeafReport],
+    rtol: float | None,
+    atol: float | None,
+    allow_nan: bool,
+    as_dtype: np.dtype | None = None,
 ) -> tuple[list[LeafReport], list[str]]:
-    """Return each leaf's verdict, and the names of the leaves that lie wholly under `atol`."""
+    """Return each leaf's verdict, and the names of the leaves that lie wholly under `atol`.
+
+    Leaves that were widened take the defaults of `as_dtype`.
+    """
     reports: list[LeafReport] = []
     faint: list[str] = []
     batches: dict[np.dtype, list[Pair]] = collections.defaultdict(list)
@@ -174,7 +217,8 @@ def judge_fixed(
     def flush(dtype: np.dtype) -> None:
         """Judge the small leaves of one dtype as one array. Only a leaf that fails is looked at alone."""
         sizes[dtype] = 0
-        batch, tolerance = batches.pop(dtype), tolerance_for(dtype, rtol, atol)
+        batch, own_dtype = batches.pop(dtype), dtype if as_dtype is None else as_dtype
+        tolerance = tolerance_for(own_dtype, rtol, atol)
         lengths = np.array([pair.expected.size for pair in batch])
         starts, atols = np.cumsum(lengths) - lengths, np.full(len(batch), tolerance.atol)
         actual = flat_float64(np.concatenate([pair.actual for pair in batch], axis=None))
@@ -182,7 +226,7 @@ def judge_fixed(
         with np.errstate(all="ignore"):
             magnitudes = np.abs(expected)
             if atol is None and tolerance.atol:
-                atols = scaled_atols(tolerance.atol, dtype, magnitudes, lengths)
+                atols = scaled_atols(tolerance.atol, own_dtype, magnitudes, lengths)
             limits = np.repeat(atols, lengths) + tolerance.rtol * magnitudes
             peaks = np.fmax.reduceat(np.fmax(np.abs(actual), magnitudes), starts).tolist()
         used = np.maximum.reduceat(shares_of(actual, expected, limits, allow_nan), starts).tolist()
@@ -204,7 +248,7 @@ def judge_fixed(
             if sizes[dtype] > BLOCK:
                 flush(dtype)
         else:
-            dtype = pair.expected.dtype
+            dtype = pair.expected.dtype if as_dtype is None else as_dtype
             tolerance = tolerance_for(dtype, rtol, atol)
             if atol is None and tolerance.atol:
                 report, tolerance = _judge_scaled(pair, tolerance, dtype, allow_nan)

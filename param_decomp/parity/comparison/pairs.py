@@ -71,7 +71,7 @@ def _pair(path: Path, name: str, actual: Any, expected: Any) -> Pair | LeafRepor
             return LeafReport.broken(path, name, finding)
         actual, expected = actual.data, expected.data
     if type(actual) is not np.ndarray or type(expected) is not np.ndarray:
-        actual, expected = _as_array(actual, like=expected), _as_array(expected, like=actual)
+        actual, expected = as_array(actual, like=expected), as_array(expected, like=actual)
         if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
             return _compare_objects(path, name, actual, expected)
     faults = []
@@ -90,7 +90,7 @@ def _pair(path: Path, name: str, actual: Any, expected: Any) -> Pair | LeafRepor
     return Pair(path, name, actual, expected)
 
 
-def _as_array(value: Any, like: Any) -> Any:
+def as_array(value: Any, like: Any) -> Any:
     """Convert a leaf. As in JAX, a Python scalar takes the other side's dtype if its kind and size fit."""
     if not isinstance(value, _SCALARS):
         return value

@@ -6,13 +6,12 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 
+from ..comparison.any_dtype import with_any_dtype_advice
 from ..comparison.close import compare_leaves
 from ..comparison.pairs import dtype_name
 from ..comparison.renamed import match_by_value
-from ..comparison.tolerances import is_inexact, is_long, tolerance_for
 from ..comparison.trees import Leaf, Leaves
 from ..comparison.trees import Path as TreePath
 from ..errors import UnusableError
@@ -22,7 +21,7 @@ from ..settings import suggestion
 from ..verdict.judge import judge
 from .arrays import ArrayFile, read_arrays, with_dtypes
 from .drift import input_drift
-from .entries import PinEntry, as_dtype
+from .entries import PinEntry
 from .pin_format import PinRecord
 from .summaries import InputSummary
 
@@ -63,21 +62,30 @@ def diff_files(actual: Path, expected: Path, options: DiffOptions) -> Report:
             reports.append(_by_summary(key, a.entries.get(key), b.entries.get(key)))
             found.pop(key, None)
             wanted.pop(key, None)
-        elif options.any_dtype and key in found and key in wanted and _can_widen(found[key], wanted[key]):
-            reports.append(_across_dtypes(key, found.pop(key), wanted.pop(key), options))
     if b.record is not None and options.rtol is None and options.atol is None:
         outputs = {id(entry) for entry in b.record.outputs}
         measured = [key for key in wanted if key in found and id(b.entries[key]) in outputs]
+        if options.any_dtype:  # A pin's noise is that of its own dtype.
+            measured = [k for k in measured if dtype_name(found[k].dtype) == dtype_name(wanted[k].dtype)]
         if measured:
             pairs = {b.entries[key].path: (key, found.pop(key), wanted.pop(key)) for key in measured}
             reports.append(_by_pin(pairs, b.record, options))
             notes.append(Finding(Kind.JUDGED_BY_PIN))
     sides = _leaves(found), _leaves(wanted)
-    reports.append(compare_leaves(*sides, rtol=options.rtol, atol=options.atol, allow_nan=options.allow_nan))
-    return Report(
+    reports.append(
+        compare_leaves(
+            *sides,
+            rtol=options.rtol,
+            atol=options.atol,
+            allow_nan=options.allow_nan,
+            any_dtype=options.any_dtype,
+        )
+    )
+    report = Report(
         tuple(leaf for report in reports for leaf in report.leaves),
         (*(caveat for report in reports for caveat in report.caveats), *notes),
     )
+    return with_any_dtype_advice(report, "--any-dtype")
 
 
 def _as_golden(contents: ArrayFile) -> ArrayFile:
@@ -137,24 +145,3 @@ def _by_pin(
     wanted = {path: Leaf(key, expected) for path, (key, _, expected) in pairs.items()}
     pinned = dataclasses.replace(record.options, allow_nan=options.allow_nan or record.options.allow_nan)
     return judge(found, dataclasses.replace(record.standard, expected=wanted), pinned).report
-
-
-def _can_widen(actual: np.ndarray, expected: np.ndarray) -> bool:
-    are_numbers = as_dtype(actual.dtype) is not None and as_dtype(expected.dtype) is not None
-    return are_numbers and dtype_name(actual.dtype) != dtype_name(expected.dtype)
-
-
-def _across_dtypes(key: str, actual: np.ndarray, expected: np.ndarray, options: DiffOptions) -> Report:
-    dtypes = [side.dtype.newbyteorder("=") for side in (actual, expected)]
-    inexact = [dtype for dtype in dtypes if is_inexact(dtype)]
-    if inexact:
-        coarsest = max(inexact, key=lambda dtype: float(jnp.finfo(dtype).eps))
-        rtol, atol = tolerance_for(coarsest, options.rtol, options.atol)
-        wide = np.result_type(np.float64, *(dtype for dtype in dtypes if dtype.kind == "c" or is_long(dtype)))
-    else:
-        # No dtype holds both int64 and uint64. Wrapping around keeps equality unless a sign differs.
-        rtol = atol = 0.0
-        signs_differ = actual.shape == expected.shape and np.any((actual < 0) != (expected < 0))
-        wide = np.dtype(np.float64 if signs_differ else np.int64)
-    found, wanted = (_leaves({key: side.astype(wide)}) for side in (actual, expected))
-    return compare_leaves(found, wanted, rtol=rtol, atol=atol, allow_nan=options.allow_nan)

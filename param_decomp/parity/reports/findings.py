@@ -108,6 +108,7 @@ class Kind(enum.Enum):
     BLANK_LEAVES = auto()
     EQUAL_UNDER_ATOL = auto()
     IGNORED_ATTRIBUTES = auto()
+    ANY_DTYPE_WOULD_COMPARE = auto()
     UNCOPIED_ARGUMENTS = auto()
     MATCHES_BY_VALUE = auto()
     NO_MATCH_SOUGHT = auto()

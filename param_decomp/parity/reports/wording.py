@@ -301,6 +301,8 @@ NOTES: Sentences = {
     Kind.IGNORED_ATTRIBUTES: lambda names: (
         f"not compared, being no part of the tree, but different: {_names(names)}"
     ),
+    Kind.ANY_DTYPE_WOULD_COMPARE: "to compare the numbers all the same, under the tolerance of the coarser "
+    "dtype, give {option}",
     Kind.UNCOPIED_ARGUMENTS: lambda names: (
         f"neither copied nor compared after the call, being no pytree or array: {_names(names)}"
     ),

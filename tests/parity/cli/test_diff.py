@@ -87,6 +87,18 @@ def test_different_dtypes_fail_unless_allowed_and_then_get_the_coarser_tolerance
     assert diff({"x": actual}, {"x": expected}, "--any-dtype")[0] == status
 
 
+def test_a_dtype_that_differs_names_the_option(diff):
+    assert "--any-dtype" in diff({"x": X.astype("float64")}, {"x": X})[1]
+    assert "--any-dtype" not in diff({"x": X + 1}, {"x": X})[1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_default_atol_follows_each_array(diff, dtype):
+    small = (X * 1e-7).astype("float32")
+    assert diff({"x": small.astype(dtype)}, {"x": small}, "--any-dtype")[0] == 0
+    assert diff({"x": small.astype(dtype) * 1.1}, {"x": small}, "--any-dtype")[0] == 1
+
+
 def test_void_bfloat16_names_the_cause_and_the_option(diff):
     sides = {"x": X.astype(ml_dtypes.bfloat16), "y": X}, {"x": X, "y": X}
     status, text = diff(*sides)
