@@ -46,7 +46,10 @@ def aligned_with(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
 
 
 def require_fit(expected: Leaves, masks: Masks) -> None:
-    """Raise ValueError unless each mask fits some leaves, and all of those that are more than a scalar."""
+    """Raise ValueError unless each mask fits some leaves, and all of those that are more than a scalar.
+
+    It must fit in one way only. A pin's stored outputs do not come here, so its masks keep their meaning.
+    """
     __tracebackhide__ = True
     for place, mask in masks.items():
         under = [leaf for path, leaf in expected.items() if path[: len(place)] == place]
@@ -62,6 +65,20 @@ def require_fit(expected: Leaves, masks: Masks) -> None:
                 f"A mask of shape {mask.shape} does not fit the leading axes of {name}, of shape "
                 f"{shapes[name]}. Give a tree like the outputs, with None for a leaf to compare whole."
             )
+        for name, shape in shapes.items():
+            _require_one_fit(mask.shape, name, shape)
+
+
+def _require_one_fit(mask: tuple[int, ...], name: str, shape: tuple[int, ...]) -> None:
+    """Refuse a mask that fits later axes as well as the leading ones. An axis of length 1 shows intent."""
+    __tracebackhide__ = True
+    later = [n for n in range(1, len(shape)) if shape[n : n + len(mask)] == mask]
+    if mask and 1 not in mask and later:
+        others = " or ".join(str([*[1] * n, *mask]) for n in later)
+        raise ValueError(
+            f"A mask of shape {mask} is ambiguous for {name}, of shape {shape}: it fits more than one run of "
+            f"axes. Reshape it to {[*mask, 1]} for the leading axes, or to {others} for later ones."
+        )
 
 
 def empty_masks(masks: Masks) -> tuple[LeafReport, ...]:

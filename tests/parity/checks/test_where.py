@@ -97,3 +97,30 @@ def test_garbage_under_the_mask_is_not_taken_for_the_fault():
     assert parity.locate(lambda x: model(x, 3.0), model, X, where=REAL) is None
     divergence = parity.locate(lambda x: model(x, 3.0, 1.001), model, X, where=REAL)
     assert "scaled =" in linecache.getline(divergence.file, divergence.line)
+
+
+CHECKS = {
+    "values": lambda x, where: parity.assert_close({"y": x}, {"y": x}, where=where),
+    "functions": lambda x, where: parity.assert_parity(jnp.sin, jnp.sin, x, where=where),
+    "fixed": lambda x, where: parity.assert_parity(jnp.sin, jnp.sin, x, where=where, rtol=1e-3),
+    "locate": lambda x, where: parity.locate(jnp.sin, jnp.sin, x, where=where),
+}
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize(
+    "shape, mask, remedies",
+    [
+        ((4, 4, 8), (4,), [[4, 1], [1, 4]]),
+        ((4, 3, 4), (4,), [[4, 1], [1, 1, 4]]),
+        ((4, 4, 4), (4, 4), [[4, 4, 1], [1, 4, 4]]),
+    ],
+)
+def test_a_mask_that_fits_later_axes_too_is_refused_with_shapes_that_pass(check, shape, mask, remedies):
+    x, mask = np.ones(shape, "float32"), np.ones(mask, bool)
+    with pytest.raises(ValueError) as caught:
+        CHECKS[check](x, mask)
+    for remedy in remedies:
+        assert str(remedy) in str(caught.value)
+        CHECKS[check](x, mask.reshape(remedy))
+    CHECKS[check](x, np.ones(shape, bool))
