@@ -1,6 +1,7 @@
 """`assert_collectives_agree`: finding deadlocks and crossed collectives without running anything."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..programs.calls import Function
 from ..programs.jaxprs import from_jaxpr
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import record_as_check
-from .schedules import Schedule, agree, compiled_schedule, side_by_side
+from .schedules import Schedule, agree, compiled_schedule, describe_crossing, side_by_side
 from .variation import Analysis, analyse
 
 
@@ -112,7 +113,7 @@ def _check(ranks: dict[int, Traced], count: int, when: str) -> list[Finding]:
     """Raise `CollectiveError`, or return a caveat for what could not be checked."""
     __tracebackhide__ = True
     analyses = {
-        number: analyse(from_jaxpr(traced.jaxpr, keep_dead=True)[0]) for number, traced in ranks.items()
+        number: analyse(*from_jaxpr(traced.jaxpr, keep_dead=True)) for number, traced in ranks.items()
     }
     for number, analysis in analyses.items():
         if analysis.faults:
@@ -155,3 +156,11 @@ def _compare(schedules: dict[int, Schedule], where: str) -> None:
             "Ranks that disagree hang, or pair the wrong collectives and get wrong numbers. "
             "Give every rank the same program, and let what differs by rank be data."
         )
+    # Two ranks may cross each other and not the first. Of ranks with one schedule, any stands for all.
+    distinct = sorted({schedule: number for number, schedule in reversed(schedules.items())}.values())
+    for one, other in itertools.combinations(distinct, 2):
+        if crossing := describe_crossing((f"rank {one}", f"rank {other}"), schedules[one], schedules[other]):
+            raise CollectiveError(
+                f"Rank {other} orders its collectives unlike rank {one}, {where}:\n{crossing}\n"
+                "Issue them in one order on every rank; sort any set or dict that the order comes from."
+            )

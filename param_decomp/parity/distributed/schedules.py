@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
+import graphlib
 import itertools
 import linecache
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 from ..programs.source import Source
@@ -25,8 +26,11 @@ _KINDS = (
     "recv",
     "send",
 )
+# XLA merges several of one of these kinds into one instruction, which pairs its operands by position.
+_MERGED = ("all-gather", "all-reduce", "reduce-scatter")
+_NAME = re.compile(r"%([\w.\-]+)")
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.\-]+) \(.*\{\n((?:  .*\n|\n)*)\}", re.MULTILINE)
-_INSTRUCTION = re.compile(r"^  (?:ROOT )?\S+ = (.+?) ([a-z][\w\-]*)\((.*)$", re.MULTILINE)
+_INSTRUCTION = re.compile(r"^  (?:ROOT )?%?(\S+) = (.+?) ([a-z][\w\-]*)\((.*)$", re.MULTILINE)
 _CALLED = re.compile(r"\b(?:to_apply|calls|condition|body|(?:true|false)_computation)=%?([\w.\-]+)")
 _OPTIONS = re.compile(r"\b(replica_groups|source_target_pairs|dimensions)=(.*?)(?=, \w+=|$)")
 _LAYOUT = re.compile(r"\{[^}]*\}|/\*.*?\*/")
@@ -34,11 +38,15 @@ _LAYOUT = re.compile(r"\{[^}]*\}|/\*.*?\*/")
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    """One collective. `text` holds all that must agree: kind, axes, shape, dtype and options."""
+    """One collective. `text` holds all that must agree: kind, axes, shape, dtype and options.
+
+    Its operand may differ by rank. Two that share one of their `labels` are taken for the same quantity.
+    """
 
     text: str
     place: str | None = dataclasses.field(default=None, compare=False)
     axes: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    labels: frozenset[Hashable] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +59,10 @@ class Loop:
 
 @dataclasses.dataclass(frozen=True)
 class Branches:
-    """Branches whose schedules differ, of which a device takes one."""
+    """Branches of which a device takes one. If they `are_alike`, they differ in their operands at most."""
 
     branches: tuple["Schedule", ...]
+    are_alike: bool
 
 
 Schedule = tuple[Collective | Loop | Branches, ...]
@@ -66,8 +75,9 @@ def loop(body: Schedule, times: int | None) -> Schedule:
 
 def choice(branches: Sequence[Schedule]) -> Schedule:
     """Return the schedule of a conditional. If its branches agree, it does not matter which one runs."""
-    alike = all(agree(branches[0], other) for other in branches)
-    return branches[0] if alike else (Branches(tuple(branches)),)
+    if all(other == branches[0] for other in branches):
+        return branches[0]
+    return (Branches(tuple(branches), all(agree(branches[0], other) for other in branches)),)
 
 
 def along_axes(schedule: Schedule, axes: frozenset[str]) -> Schedule:
@@ -91,6 +101,9 @@ def rows(schedule: Schedule, indent: str = "") -> Iterator[Collective]:
     for item in schedule:
         if isinstance(item, Collective):
             yield dataclasses.replace(item, text=indent + item.text) if indent else item
+        elif isinstance(item, Branches) and item.are_alike:
+            for each in zip(*(rows(branch, indent) for branch in item.branches), strict=True):
+                yield dataclasses.replace(each[0], labels=frozenset().union(*(x.labels for x in each)))
         elif isinstance(item, Branches):
             for index, branch in enumerate(item.branches):
                 yield Collective(f"{indent}branch {index}:", _first_place(branch))
@@ -105,16 +118,52 @@ def rows(schedule: Schedule, indent: str = "") -> Iterator[Collective]:
 
 def agree(left: Schedule, right: Schedule) -> bool:
     """Return whether two schedules issue the same collectives, however their loops are rolled."""
-    return left == right or all(a == b for a, b in itertools.zip_longest(rows(left), rows(right)))
+    return left == right or all(_are_alike(*pair) for pair in itertools.zip_longest(rows(left), rows(right)))
 
 
-def side_by_side(titles: tuple[str, str], left: Schedule, right: Schedule) -> str:
-    """Format two schedules side by side around their first difference, with the source lines there."""
+def _are_alike(one: Collective | None, other: Collective | None) -> bool:
+    return one is not None and other is not None and one.text == other.text
+
+
+def crossed_rows(left: Schedule, right: Schedule) -> list[int]:
+    """Number the rows, from 1, at which two schedules that agree send the same operands in another order.
+
+    That takes a cycle, in which what one side sends at each row is what the other sends at the next. A side
+    that merely sends something else makes none.
+    """
+    if left == right:
+        return []
+    numbers: dict[Hashable, int] = {}
+    graph = graphlib.TopologicalSorter[Hashable]()
+    for number, (one, other) in enumerate(zip(rows(left), rows(right), strict=True), 1):
+        if one != other and numbers.setdefault((one, other), number) == number:
+            graph.add(number, *((one.text, label) for label in one.labels - other.labels))
+            for label in other.labels - one.labels:
+                graph.add((one.text, label), number)
+    try:
+        graph.prepare()
+    except graphlib.CycleError as error:
+        return sorted({node for node in error.args[1] if isinstance(node, int)})
+    return []
+
+
+def describe_crossing(titles: tuple[str, str], left: Schedule, right: Schedule) -> str | None:
+    """Show where two schedules that agree pair the wrong operands. Returns None if they do not."""
+    if not (crossed := crossed_rows(left, right)):
+        return None
+    return (
+        f"{side_by_side(titles, left, right, crossed[0])}\n"
+        f"Rows {' and '.join(map(str, crossed))} carry each other's operands, so the wrong values meet."
+    )
+
+
+def side_by_side(titles: tuple[str, str], left: Schedule, right: Schedule, at: int | None = None) -> str:
+    """Format two schedules around their first difference, or the row `at`, with the source lines there."""
     pairs = enumerate(itertools.zip_longest(rows(left), rows(right)), 1)
     before = collections.deque[tuple[int, tuple[Collective | None, Collective | None]]](maxlen=_CONTEXT + 1)
     for number, pair in pairs:
         before.append((number, pair))
-        if pair[0] != pair[1]:
+        if number == at or not _are_alike(*pair):
             break
     table = [("", *titles)]
     if before[0][0] > 1:
@@ -144,21 +193,28 @@ def compiled_schedule(module: str) -> Schedule:
     """
     found = _COMPUTATION.findall(module)
     computations = {name: _INSTRUCTION.findall(body) for _, name, body in found}
+    entries = [name for entry, name, _ in found if entry]
+    if not entries:
+        raise NotImplementedError("Cannot read the compiled module of this JAX version: it has no ENTRY.")
+    arguments = _arguments_behind(computations[entries[0]])
 
     def schedule(name: str) -> Schedule:
         return tuple(
             item for instruction in computations[name] for item in instruction_schedule(*instruction)
         )
 
-    def instruction_schedule(result: str, operation: str, rest: str) -> Schedule:
+    def instruction_schedule(_: str, result: str, operation: str, rest: str) -> Schedule:
         attributes = rest.partition(", metadata=")[0]
         called, kind = _CALLED.findall(attributes), operation.removesuffix("-start")
         if kind in _KINDS and "is_host_transfer=true" not in attributes:
-            words = [kind, *(computations[reducer][-1][1] for reducer in called), _LAYOUT.sub("", result)]
+            words = [kind, *(computations[reducer][-1][2] for reducer in called), _LAYOUT.sub("", result)]
             options = [
                 f"{key.removeprefix('replica_')}={value}" for key, value in _OPTIONS.findall(attributes)
             ]
-            return (Collective(" ".join(words + options), _place(rest, module)),)
+            text, place = " ".join(words + options), _place(rest, module)
+            operands = [arguments.get(x, frozenset()) for x in _NAME.findall(attributes) if x not in called]
+            sent = operands if kind in _MERGED and operands else [frozenset().union(*operands)]
+            return tuple(Collective(text, place, labels=frozenset([x] if x else [])) for x in sent)
         if operation == "conditional":
             listed = re.search(r"branch_computations=\{(.*?)\}", attributes)
             return choice(
@@ -170,10 +226,19 @@ def compiled_schedule(module: str) -> Schedule:
             return loop(inner, int(count[1]) if count else None)
         return inner
 
-    entries = [name for entry, name, _ in found if entry]
-    if not entries:
-        raise NotImplementedError("Cannot read the compiled module of this JAX version: it has no ENTRY.")
     return schedule(entries[0])
+
+
+def _arguments_behind(instructions: Sequence[tuple[str, str, str, str]]) -> dict[str, frozenset[str]]:
+    """Find the arguments that each instruction depends on. They go by name, as unused ones are dropped."""
+    arguments: dict[str, frozenset[str]] = {}
+    for name, _, operation, rest in instructions:
+        if operation == "parameter":
+            arguments[name] = frozenset(re.findall(r'op_name="(.*?)"', rest))
+        else:
+            operands = _NAME.findall(rest.partition(", metadata=")[0])
+            arguments[name] = frozenset().union(*(arguments.get(operand, ()) for operand in operands))
+    return arguments
 
 
 def _place(attributes: str, module: str) -> str | None:

@@ -13,7 +13,18 @@ from typing import Any
 import jax
 
 from ..programs.program import Block, Op, Var
-from .schedules import Collective, Schedule, agree, along_axes, choice, loop, rows, side_by_side
+from .operands import Lineage, lineages
+from .schedules import (
+    Collective,
+    Schedule,
+    agree,
+    along_axes,
+    choice,
+    describe_crossing,
+    loop,
+    rows,
+    side_by_side,
+)
 
 # These name an axis but send nothing, as do the casts whose names end in "_cast".
 _LOCAL = ("axis_index", "pcast", "pvary")
@@ -73,12 +84,13 @@ class _Scope:
 
     known: dict[Var, Variation]
     faults: dict[Op, str]
+    lineages: dict[Var, Lineage]
     manual: frozenset[str] = frozenset()
 
 
-def analyse(block: Block) -> Analysis:
-    """Analyse a whole program, whose arguments are global arrays."""
-    scope = _Scope({}, {})
+def analyse(block: Block, constants: Sequence[Any]) -> Analysis:
+    """Analyse a whole program, whose arguments and `constants` are global arrays."""
+    scope = _Scope({}, {}, lineages(block, constants))
     _, schedule = _walk(block, [Variation()] * len(block.inputs), scope)
     is_abstract = any(isinstance(op.params.get("mesh"), jax.sharding.AbstractMesh) for op in block.walk())
     return Analysis(schedule, tuple(dict.fromkeys(scope.faults.values())), is_abstract)
@@ -112,7 +124,7 @@ def _other(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
             mixed = mixed.along(axes)
         elif op.params.get("axis_index_groups") is None:
             mixed = Variation(mixed.axes.difference(axes))
-        return [mixed] * count, _collectives_of(op)
+        return [mixed] * count, _collectives_of(op, scope)
     are_constants = (s.filler or var.literal is not None for s, var in zip(inputs, op.inputs, strict=True))
     if op.name in _FILLING and all(are_constants):
         return [Variation(mixed.axes, filler=True)], ()
@@ -159,13 +171,12 @@ def _cond(op: Op, inputs: list[Variation], scope: _Scope) -> Result:
     # Devices that meet in a collective along other axes alone have taken the same branch.
     first, *others = (along_axes(schedule, axes) for schedule in schedules)
     for index, other in enumerate(others, 1):
-        if not agree(first, other):
-            titles = (
-                ("branch 0", f"branch {index}") if others[1:] else ("branch 0 (false)", "branch 1 (true)")
-            )
+        titles = ("branch 0", f"branch {index}") if others[1:] else ("branch 0 (false)", "branch 1 (true)")
+        describe = describe_crossing if agree(first, other) else side_by_side
+        if difference := describe(titles, first, other):
             scope.faults[op] = (
                 f"The branches differ, and the predicate can differ along {_format_axes(axes)}:\n"
-                f"  {_place(op) or 'a cond'}\n{side_by_side(titles, first, other)}\n"
+                f"  {_place(op) or 'a cond'}\n{difference}\n"
                 "Move the collectives out of the branches, or have the devices agree on the predicate "
                 "first, with jax.lax.pmax or psum."
             )
@@ -228,7 +239,7 @@ def _is_replicating(op: Op) -> bool:
     return bool(op.name.removeprefix("unreduced_").startswith(_REPLICATING))
 
 
-def _collectives_of(op: Op) -> Schedule:
+def _collectives_of(op: Op, scope: _Scope) -> Schedule:
     """Return one collective for each operand, since JAX versions differ on whether a tree takes one
     operation.
     """
@@ -236,8 +247,15 @@ def _collectives_of(op: Op) -> Schedule:
     options = "".join(f" {key}={op.params[key]}" for key in _OPTIONS if op.params.get(key) is not None)
     # A reduction is the same whatever the order of its axes; a gather or an exchange is not.
     names = ",".join(sorted(axes) if kind in ("pmax", "pmin", "psum") else axes)
-    types = (f"{var.dtype}[{','.join(map(str, var.shape))}]" for var in op.inputs)
-    return tuple(Collective(f"{kind} over {names}: {t}{options}", _place(op), frozenset(axes)) for t in types)
+    return tuple(
+        Collective(
+            f"{kind} over {names}: {var.dtype}[{','.join(map(str, var.shape))}]{options}",
+            _place(op),
+            frozenset(axes),
+            scope.lineages.get(var, Lineage()).labels,
+        )
+        for var in op.inputs
+    )
 
 
 def _place(op: Op) -> str | None:

@@ -342,3 +342,89 @@ def test_an_explicit_mesh_and_a_whole_train_step_pass(mesh):
         x, w = jax.device_put(np.ones((16, 4), "float32"), P("d")), jnp.ones(4)
         passes([lambda x, w: (x * w).sum()] * 2, x, w)
         assert "branches differ" in failure(jax.shard_map(branching(mine), out_specs=P("d")), x, w)
+
+
+TABLES = np.random.default_rng(0).normal(size=(2, 4, 4)).astype("float32")
+OPERANDS = {
+    "arguments": lambda x, y, rank: (x, y),
+    "arguments, scaled by rank": lambda x, y, rank: (x * (rank + 2), y * (rank + 2)),
+    "moments": lambda x, y, rank: (x, x * x),
+    "factors": lambda x, y, rank: (2 * x, 3 * x),
+    "slices": lambda x, y, rank: tuple(jnp.tile(x, 2)[:, n : n + 4] for n in (0, 1)),
+    "closed-over arrays": lambda x, y, rank: tuple(map(jnp.sin, TABLES)),
+    "results of a loop": lambda x, y, rank: lax.fori_loop(0, 2, lambda _, c: (c[0] * 2, c[1] * 2), (x, y)),
+}
+
+
+def in_order(order, operands=OPERANDS["arguments"], send=total, rank=0):
+    def body(x, y):
+        values = operands(x, y, rank)
+        sent = {n: send(values[n]) for n in order}
+        return sent[0] - sent[1]
+
+    return body
+
+
+def per_rank(*bodies, mesh=MESH):
+    return [jax.shard_map(f, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=False) for f in bodies]
+
+
+@pytest.mark.parametrize("name", OPERANDS)
+def test_ranks_that_send_operands_in_opposite_order_fail(name):
+    first = in_order((0, 1), OPERANDS[name])
+    assert line(total) in failure(per_rank(first, in_order((1, 0), OPERANDS[name], rank=1)), X, X, grad=False)
+    passes(per_rank(first, in_order((0, 1), OPERANDS[name], rank=1)), X, X)
+
+
+@pytest.mark.parametrize("send", [largest, scatter, exchange, gather, shift])
+def test_any_collective_can_be_crossed(send):
+    failure(per_rank(in_order((0, 1), send=send), in_order((1, 0), send=send)), X, X, grad=False)
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_crossed_operands_are_found_under(name):
+    wrap = lambda order: lambda x, y: WRAPPERS[name](lambda x, _: in_order(order)(x, y))(x, jnp.ones(2))
+    failure(per_rank(wrap((0, 1)), wrap((1, 0))), X, X, grad=False)
+    passes(per_rank(wrap((0, 1)), wrap((0, 1))), X, X, grad=False)
+
+
+def test_three_operands_that_rotate_fail_between_any_two_ranks():
+    three = lambda x, y, rank: (x, y, x * y)
+    other = in_order((0, 1, 2), lambda x, y, rank: (0 * x, 0 * x, 0 * x))
+    assert "rank 1" in failure(per_rank(other, in_order((0, 1, 2), three), in_order((1, 2, 0), three)), X, X)
+
+
+def test_branches_may_cross_operands_only_if_all_devices_take_the_same():
+    body = lambda predicate: lambda x, y: lax.cond(predicate(x, y), in_order((0, 1)), in_order((1, 0)), x, y)
+    failure(per_rank(body(mine)), X, X)
+    passes(per_rank(body(agreed), body(agreed)), X, X)
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        lambda x, y, rank: (x, y) if rank else (y * x, x),
+        lambda x, y, rank: (jnp.sin(x), y) if rank else (jnp.cos(x), x),
+        lambda x, y, rank: [x if rank == n else jnp.zeros_like(x) for n in (0, 1)],
+        lambda x, y, rank: [x if rank == n else 0 * x for n in (0, 1)],
+        lambda x, y, rank: [x * (rank == n) for n in (0, 1)],
+        lambda x, y, rank: [jnp.where(rank == n, x, 0) for n in (0, 1)],
+    ],
+)
+def test_ranks_may_send_different_values_or_take_turns(operands):
+    passes(per_rank(*(in_order((0, 1), operands, rank=rank) for rank in (0, 1))), X, X, grad=False)
+
+
+@pytest.mark.parity_devices(4)
+def test_crossed_sums_that_only_automatic_sharding_adds_fail(mesh):
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=NamedSharding(mesh, P("d")))
+    one, other = (lambda x, y: (x.sum(0), y.sum(0))), (lambda x, y: (y.sum(0), x.sum(0)))
+    assert "in the compiled module" in failure([one, other], x, x, grad=False)
+    passes([one, lambda x, y: one(2 * x, 3 * y)], x, x)
+    passes(
+        per_rank(
+            *(in_order((0, 1), OPERANDS["arguments, scaled by rank"], rank=n) for n in (0, 1)), mesh=mesh
+        ),
+        x,
+        x,
+    )
