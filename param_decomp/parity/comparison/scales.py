@@ -1,4 +1,4 @@
-"""The default `atol` of a leaf: the table's, which is meant for values of unit size, scaled to smaller ones."""
+"""The default `atol` of a leaf: the table's, which is for values of unit size, scaled to smaller ones."""
 
 import functools
 import math

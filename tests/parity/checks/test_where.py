@@ -26,8 +26,9 @@ def test_values_are_compared_only_where_the_mask_is_true():
 def test_a_mask_broadcasts_from_the_leading_axes():
     square = X[0, :, :5]
     wrong_row, keep = square + (np.arange(5) == 4)[:, None], np.arange(5) < 4
-    assert parity.compare(wrong_row.astype("f4"), square, where=keep).ok
-    assert not parity.compare(wrong_row.T.astype("f4"), square.T, where=keep).ok
+    assert parity.compare(wrong_row.astype("f4"), square, where=keep[:, None]).ok
+    assert parity.compare(wrong_row[:, :3].astype("f4"), square[:, :3], where=keep).ok
+    assert not parity.compare(wrong_row.T.astype("f4"), square.T, where=keep[:, None]).ok
     assert parity.compare(wrong_row.T.astype("f4"), square.T, where=keep[None]).ok
 
 

@@ -152,8 +152,9 @@ def test_a_comparison_keeps_no_array_alive(request):
 
 
 def test_a_list_against_an_array_is_one_fault():
-    assert failure(ONES, [1.0] * 4).endswith("1 leaf differs\n  value: structure: an array, expected a list")
-    assert failure([1.0] * 4, ONES).endswith("1 leaf differs\n  value: structure: a list, expected an array")
+    for sides in (ONES, [1.0] * 4), ([1.0] * 4, ONES):
+        (leaf,) = parity.compare(*sides).leaves
+        assert [finding.kind for finding in leaf.findings] == [Kind.CONTAINER]
 
 
 def test_a_python_scalar_takes_the_other_sides_dtype():

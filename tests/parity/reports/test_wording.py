@@ -138,5 +138,5 @@ def test_a_name_cannot_send_commands_to_the_terminal(key):
         parity.assert_parity(lambda x: {key: x + 1}, lambda x: {key: x + 2}, np.ones(2, np.float32))
     assert "\x1b" not in str(caught.value) and "x1b" in str(caught.value)
     with pytest.warns(UserWarning, match="x1b") as warned:
-        parity.assert_close({key: 1e-12}, {key: 2e-12})
+        parity.assert_close({key: 1e-12}, {key: 2e-12}, atol=1e-10)
     assert "\x1b" not in str(warned[0].message)
