@@ -98,3 +98,28 @@ def test_a_frozen_nnx_list_reaches_a_jitted_candidate_with_only_the_keys_of_its_
         return old.listed(layers, x)
 
     assert frozen(old, "nnx_list", jax.jit(candidate)).ok
+
+
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_a_scalars_trail_locates_a_bug_in_the_backward_pass(old, project, command, is_rewritten):
+    (project / "pyproject.toml").write_text('[tool.parity]\ngenerators = ["."]')
+    if is_rewritten:
+        command("regen", "--force", "old_generators/scalar_gradients", status=0)
+    faulty = jax.custom_vjp(lambda x: x)
+    faulty.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent * 1.001,))
+
+    def candidate(x, w):
+        h = x @ w
+        h = faulty(h)
+        return jnp.tanh(h).sum()
+
+    with pytest.raises(parity.Mismatch) as caught:
+        frozen(old, "scalar_gradients", candidate)
+    assert "faulty(h)" in caught.value.report.divergence.candidate.text, caught.value
+
+    ignoring = jax.custom_vjp(lambda x: x)
+    ignoring.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.ones(()),))
+    with pytest.raises(parity.Mismatch) as caught:
+        frozen(old, "scalar_gradients", lambda x, w: ignoring(old.layer(x, w).sum()))
+    # The released trail starts from a cotangent of 1, at which this rule is right.
+    assert (caught.value.report.divergence.candidate is not None) == is_rewritten, caught.value

@@ -124,6 +124,9 @@ def _find_divergence(
     failure: Judgement, candidate: Side, reference: Side | None, budget: Budget
 ) -> Divergence:
     standard, paths, programs = failure.standard, _failing_paths(failure), []
+    if reference is None and standard.trail:
+        with contextlib.suppress(Exception):  # A damaged trail is reported below, if it is needed at all.
+            candidate = candidate.with_cotangent_for_one(unpack_trail(standard.trail).cotangent_for_one)
     for role, side in (("candidate", candidate), ("reference", reference)):
         try:
             programs += [side.program(standard.expected).unrolled] if side else []

@@ -122,6 +122,14 @@ class Side:
         side.call, side._traces = dataclasses.replace(self.call, is_as_written=True), {}
         return side
 
+    def with_cotangent_for_one(self, cotangent: float) -> "Side":
+        """Return this side with another stand-in for a scalar's cotangent, as a pin's trail may have."""
+        if not self.call.grad or cotangent == self.call.cotangent_for_one:
+            return self
+        side = copy.copy(self)
+        side.call, side._traces = dataclasses.replace(self.call, cotangent_for_one=cotangent), {}
+        return side
+
     def _trace(self, x64: bool) -> Program:
         replaced = set()
 

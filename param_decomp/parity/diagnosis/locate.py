@@ -72,6 +72,12 @@ def diverge(
     if standard.noise is not None:
         plain = {path: Leaf("", ours.values[path]) for path in failing}
         if judge(plain, standard.only(failing), Options()).report.ok:
+            is_backward = all(path[0] == "grad" for path in failing)
+            if is_backward and isinstance(reference, Trail) and reference.cotangent_for_one == 1:
+                return unknown(
+                    "the candidate agrees if a scalar's cotangent is 1, as in this pin's trail. Look for a "
+                    "backward rule that ignores its cotangent, or else try it without jit"
+                )
             return unknown(
                 "run one operation at a time, the candidate agrees. Either the compiler miscompiled it, "
                 "or it depends on hidden state; try it without jit"

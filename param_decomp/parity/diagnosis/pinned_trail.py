@@ -82,6 +82,7 @@ class _StoredTrail(Struct):
     hashes: dict[str, WeightHashes] = msgspec.field(name="marks")
     is_coarse: bool
     complete_until: int = msgspec.field(name="whole")
+    cotangent_for_one: float = 1.0  # A trail without this field was recorded with 1.
 
 
 class _Numbering(Generic[T]):
@@ -168,6 +169,7 @@ def _encode_trail(trail: Trail, nodes: list[Node], complete_until: int, root: Fi
         hashes={name: hashes for name, hashes in trail.catalogue.hashes.items() if name in named},
         is_coarse=trail.is_coarse,
         complete_until=complete_until,
+        cotangent_for_one=trail.cotangent_for_one,
     )
 
 
@@ -216,7 +218,9 @@ def unpack_trail(content: bytes) -> Trail:
     outputs = {path: nodes[number] for path, number in stored.outputs}
     stops = [nodes[number] for number in stored.stops]
     trail = Trail(nodes, outputs, {}, stored.is_coarse, iterations, stops, Catalogue(stored.hashes))
-    return dataclasses.replace(trail, complete_until=stored.complete_until)
+    return dataclasses.replace(
+        trail, complete_until=stored.complete_until, cotangent_for_one=stored.cotangent_for_one
+    )
 
 
 def _decode_op(

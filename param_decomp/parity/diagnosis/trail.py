@@ -28,6 +28,7 @@ from ..engine.rules.table import is_exact, is_exact_or_cast
 from ..engine.rules.widths import unit_roundoff
 from ..engine.stepwise import SeenValue, Trip, run_stepwise
 from ..noise.samples import COARSE_GAIN, FINE_GAIN
+from ..programs.calls import COTANGENT_FOR_ONE, SCALING_BACK
 from ..programs.program import Op, Program, Var
 from ..programs.source import Source
 from .fingerprints import Fingerprint, fingerprint_of, masks_as_infinite
@@ -112,6 +113,8 @@ class Trail:
     catalogue: Catalogue  # The weights that its nodes' uses refer to.
     # For a trail from a pin, the position before which no value is left out.
     complete_until: int | None = None
+    # What its backward pass started from, where a scalar's cotangent stands for 1.
+    cotangent_for_one: float = COTANGENT_FOR_ONE
 
 
 def trail_of(
@@ -128,6 +131,9 @@ def trail_of(
     tracker = WeightTracker(catalogue, operands)
 
     def record_value(seen: SeenValue) -> Node:
+        if seen.op and seen.op.name == "mul" and seen.op.scope == SCALING_BACK:
+            unscaled: Node = seen.parents[0]
+            return unscaled
         budget.spend(_NODE_BYTES)
         op, var, host = seen.op, seen.var, to_host(seen.value)
         array = host.data if isinstance(host, Keys) else host

@@ -33,6 +33,11 @@ Function = Callable[..., Any]
 
 _ARRAY = object()
 
+COTANGENT_FOR_ONE = -2.0
+"""Stands in for a scalar's cotangent of 1, which a backward rule could ignore. Dividing by it is exact."""
+SCALING_BACK = "parity_scaling_back"
+"""The `jax.named_scope` of that division, which is ours and so never to blame."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
@@ -46,6 +51,8 @@ class Call:
     is_reference: bool = False
     # Whether products keep the precision that they have outside a check, and not `matmul_precision`.
     is_as_written: bool = False
+    # It is 1 only to follow the trail of a pin that was recorded so.
+    cotangent_for_one: float = COTANGENT_FOR_ONE
 
 
 def observe(call: Call) -> Leaves:
@@ -104,8 +111,13 @@ def differentiate(call: Call) -> Leaves:
     if not primals or not outputs:
         lacking = "output" if primals else "argument"
         raise ValueError(f"grad=True has nothing to differentiate: no {lacking} is a floating-point array.")
+    weights = [_cotangent(path, output) for path, output in zip(paths, outputs, strict=True)]
+    factor = call.cotangent_for_one if any(x.size == 1 and x.item() == 1 for x in weights) else 1.0
     with _precision(call), jax.transfer_guard("allow"):
-        gradients = pullback([_cotangent(path, out) for path, out in zip(paths, outputs, strict=True)])
+        gradients = pullback([_as_cotangent_of(y, x, factor) for x, y in zip(weights, outputs, strict=True)])
+        if factor != 1:
+            with jax.named_scope(SCALING_BACK):
+                gradients = [gradient * (1 / factor) for gradient in gradients]
     values, names = iter(arrays), argument_leaves(call.args)
     if left_out := [names["args", *path].name for path in primals if path in buffers]:
         collected.caveats.append(Finding(Kind.BUFFERS_WITHOUT_GRADIENT, names=left_out))
@@ -191,7 +203,7 @@ def _takes_cotangent(path: Path, leaf: Leaf) -> bool:
     return path[0] == "output" and _is_differentiable(leaf.value)
 
 
-def _cotangent(path: Path, output: Any) -> Any:
+def _cotangent(path: Path, output: Any) -> np.ndarray:
     """Return the cotangent of an output: uneven weights of both signs.
 
     Ones would hide any error in an output that sums to a constant.
@@ -209,7 +221,11 @@ def _cotangent(path: Path, output: Any) -> Any:
         (0.5 + (field & np.uint64(63)) / 64) * np.where(field & np.uint64(64), -1, 1)
         for field in (bits >> np.uint64(57), bits >> np.uint64(50))
     )
-    weights = (real + 1j * imaginary if output.dtype.kind == "c" else real).astype(output.dtype)
-    weights = weights.reshape(output.shape)
+    weights: np.ndarray = (real + 1j * imaginary if output.dtype.kind == "c" else real).astype(output.dtype)
+    return weights.reshape(output.shape)
+
+
+def _as_cotangent_of(output: Any, weights: np.ndarray, factor: float) -> Any:
+    scaled = weights if factor == 1 else np.asarray(weights * factor, weights.dtype)
     # Under explicit sharding, a cotangent must be sharded as its output is.
-    return jnp.zeros_like(output) + weights if any(jax.typeof(output).sharding.spec) else weights
+    return jnp.zeros_like(output) + scaled if any(jax.typeof(output).sharding.spec) else scaled
