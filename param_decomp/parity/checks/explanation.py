@@ -10,8 +10,15 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..comparison.weight_hashes import Catalogue
 from ..diagnosis.locate import diverge, noisy_trail, unknown
+from ..diagnosis.overflow import differs_elsewhere, find_overflows, not_finite
 from ..diagnosis.pinned_trail import pack_trail, unpack_trail
-from ..diagnosis.precision import nearer_the_truth, where_device_loses_precision, where_precision_is_lost
+from ..diagnosis.precision import (
+    describe_overflow,
+    nearer_the_truth,
+    where_device_loses_precision,
+    where_precision_is_lost,
+    with_overflow,
+)
 from ..diagnosis.trail import Budget, OverBudget
 from ..engine.noise_model import NoiseModel
 from ..programs.program import Program
@@ -123,6 +130,23 @@ def _has_changed(reference: Side, pinned: Standard) -> bool:
 def _find_divergence(
     failure: Judgement, candidate: Side, reference: Side | None, budget: Budget
 ) -> Divergence:
+    """Name the line that overflows, unless the two sides have parted in a way that may be the cause of it."""
+    paths, overflow = _failing_paths(failure), None
+    # Any operation may refuse to run alone, and the search for the parting will then say so.
+    with contextlib.suppress(Exception):
+        sides = failure.outputs[paths[0]].value, failure.standard.expected[paths[0]].value
+        if (wrong := not_finite(*sides)) is not None and wrong.any():
+            program = candidate.program(failure.standard.expected).unrolled
+            overflow = find_overflows(program, paths[0], wrong, budget).direct
+    if overflow is None:
+        return _find_parting(failure, candidate, reference, budget)
+    is_same_formula = failure.reasons.get(paths[0]) is Reason.LESS_PRECISE
+    if is_same_formula or (overflow.is_too_large and not differs_elsewhere(*sides)):
+        return describe_overflow(overflow)
+    return with_overflow(_find_parting(failure, candidate, reference, budget), overflow)
+
+
+def _find_parting(failure: Judgement, candidate: Side, reference: Side | None, budget: Budget) -> Divergence:
     standard, paths, programs = failure.standard, _failing_paths(failure), []
     if reference is None and standard.trail:
         with contextlib.suppress(Exception):  # A damaged trail is reported below, if it is needed at all.

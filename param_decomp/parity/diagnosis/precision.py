@@ -1,6 +1,7 @@
 """Lost precision: which side of a mismatch is nearer the truth, and which line makes a candidate's error."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +20,7 @@ from ..programs.program import Op, Program
 from ..programs.source import Source
 from ..reports.divergence import Divergence, Place
 from ..reports.findings import Finding, Kind
+from .overflow import Overflow, find_overflows
 from .trail import Budget
 
 Key = TypeVar("Key", bound=Hashable)
@@ -50,10 +52,13 @@ def where_precision_is_lost(candidate: Program, path: Path, actual: Any, budget:
         sum(group.variance for group in groups.values()),
         _in_float64(candidate, path, np.shape(actual)),
     )
-    if (
-        exact is not None
-        and rms_distance(to_host(actual), exact) ** 2 * exact.size > _BEYOND_ROUNDING * total
-    ):
+    error = 0.0 if exact is None else rms_distance(to_host(actual), exact) ** 2 * exact.size
+    is_beyond_rounding = error > _BEYOND_ROUNDING * total
+    if is_beyond_rounding or not total > 0:
+        nothing = np.zeros(np.shape(actual), bool)
+        if overflow := find_overflows(candidate, path, nothing, budget).inverted:
+            return describe_overflow(overflow, hints=("a later line divides by it, which gives zero",))
+    if is_beyond_rounding:
         return Divergence(
             "The line cannot be told: the candidate's own operations do not give its output. Either the "
             "compiler miscompiled it, it depends on hidden state, or a kernel differs from its rule"
@@ -74,6 +79,25 @@ def where_precision_is_lost(candidate: Program, path: Path, actual: Any, budget:
     share = sum(group.variance for (line, _), group in groups.items() if line == source) / total
     summary = f"Precision is lost in a line that rounds to {dtype}, and makes {share:.0%} of the error"
     return Divergence(summary, place(op))
+
+
+def describe_overflow(overflow: Overflow, hints: tuple[str, ...] = ()) -> Divergence:
+    """Show the line that first makes an infinity or NaN."""
+    if overflow.is_too_large:
+        summary = f"The candidate first overflows {overflow.op.outputs[0].dtype} here"
+    else:
+        summary = "The candidate first makes an infinity or NaN here"
+    return Divergence(summary, place(overflow.op), hints=hints)
+
+
+def with_overflow(parting: Divergence, overflow: Overflow) -> Divergence:
+    """Add the line of an overflow to that where two programs part, or show it if that one is unknown."""
+    if parting.candidate is None:
+        return describe_overflow(overflow)
+    if (own := place(overflow.op)).position == parting.candidate.position:
+        return parting
+    hint = f"the output's infinity or NaN is first made by {own.operation} at {own.position}"
+    return dataclasses.replace(parting, hints=(*parting.hints, hint))
 
 
 def where_device_loses_precision(candidate: Program, path: Path, device: Accelerator) -> Divergence | None:
