@@ -27,10 +27,16 @@ def scaled_atol(atol: float, dtype: np.dtype, expected: np.ndarray, density: int
     flat = expected.reshape(-1) if expected.flags.c_contiguous else expected.flat
     sizes = np.abs(flat_float64(flat[_sample_indices(expected.size, density)]))
     stands_for = expected.size / sizes.size
-    if np.count_nonzero(_tells_scale(sizes)) < _ENOUGH:
+    sizes = sizes[_tells_scale(sizes)]
+    if sizes.size < _ENOUGH:
         pieces = (piece for _, index in blocks(expected.shape) if (piece := expected[index]).any())
         found = (np.abs(flat_float64(piece[piece != 0])) for piece in pieces)
         sizes, stands_for = np.concatenate([[0.0], *(x[_tells_scale(x)] for x in found)]), 1.0
+    else:
+        squares = np.square(sizes)
+        mean = squares.sum() / squares.size
+        if squares.max() <= _outlier_limit(squares.size * stands_for) * mean:  # The usual case, and cheap.
+            return float(_for_size(atol, dtype, math.sqrt(mean)))
     return float(scaled_atols(atol, dtype, sizes, np.array([sizes.size]), stands_for)[0])
 
 
@@ -46,18 +52,30 @@ def scaled_atols(
         squares = np.square(np.where(kept, sizes, 0.0))
         counts = np.add.reduceat(kept, starts, dtype=np.intp)
         whole = trimmed = np.add.reduceat(squares, starts) / counts
-        # Of n values, fewer than √n / 2 can be outliers. So the diagonal of a matrix is none, and sets the
-        # scale for the rounding errors around it.
-        limits = 2 * np.sqrt(counts * stands_for)
+        limits = _outlier_limit(counts * stands_for)
         for _ in range(_ROUNDS):
             if not (np.maximum.reduceat(squares, starts) > limits * trimmed).any():
                 break
             squares[squares > np.repeat(limits * trimmed, lengths)] = 0
             trimmed = np.add.reduceat(squares, starts) / counts
         typical = np.sqrt(np.where(trimmed * _DOMINANT**2 < whole, trimmed, whole))
+    return _for_size(atol, dtype, typical)
+
+
+def _for_size(atol: float, dtype: np.dtype, typical: np.ndarray | float) -> np.ndarray:
+    """Scale `atol` to a root mean square. That is NaN for a leaf with nothing to tell its scale."""
     # Among subnormal numbers one rounding is a whole step, whatever `rtol` is.
     floor = np.minimum(_smallest_step(dtype), typical / 2)
-    return np.fmin(atol, np.maximum(atol / _UNIT * typical, floor)).astype(np.float64)
+    return np.asarray(np.fmin(atol, np.maximum(atol / _UNIT * typical, floor)), np.float64)
+
+
+def _outlier_limit(count: np.ndarray | float) -> np.ndarray:
+    """Return how many times the mean square of `count` values an outlier's square exceeds.
+
+    Fewer than √count / 2 can do so. So the diagonal of a matrix is no outlier, and sets the scale for the
+    rounding errors around it.
+    """
+    return np.asarray(2 * np.sqrt(count))
 
 
 def _tells_scale(sizes: np.ndarray) -> np.ndarray:
