@@ -56,7 +56,7 @@ def ask_with_wider_arguments(
         if (dtype := leaf.expected.dtype) in HALF
         and (
             is_rounded_to(sides[1][path], dtype)
-            or (is_rounded_to(sides[0][path], dtype) and not _has_trace(ours))
+            or (is_rounded_to(sides[0][path], dtype) and path not in _traced(ours))
         )
     }
     try:
@@ -80,7 +80,8 @@ def ask_with_wider_arguments(
         if score.used > 1:
             # What a side without a trace still rounds to half precision is no difference of formula.
             rough = max(
-                (roughness(side)[leaf.path] for side in (ours, theirs) if not _has_trace(side)), default=0.0
+                (roughness(side)[leaf.path] for side in (ours, theirs) if leaf.path not in _traced(side)),
+                default=0.0,
             )
             if rms_distance(pair.actual, pair.expected) <= ROUGHNESS_ROOM * rough:
                 continue
@@ -119,12 +120,13 @@ def _is_half(leaf: Any) -> bool:
     return is_array(leaf) and leaf.dtype in HALF
 
 
-def _has_trace(side: Side) -> bool:
-    """Whether every operation of a side can be run wider, so that its casts down do not count."""
+def _traced(side: Side) -> set[Path]:
+    """Find the leaves whose operations can all be run wider, so that casts down among them do not count."""
     try:
-        return not obstacles_to_widening(side.measurable_program(side.outputs()))
+        program = side.measurable_program(side.outputs())
     except Untraceable:
-        return False
+        return set()
+    return set(program.computed_paths) - obstacles_to_widening(program).keys()
 
 
 def _with_last_digits(units: Mapping[Path, float], standard: Standard) -> Standard:
@@ -157,7 +159,8 @@ def _roughness(
             with np.errstate(all="ignore"):
                 last_digits = 4 * rounded.get(path, 0.0) * np.max(np.abs([own, up[path], down[path]]), 0)
                 jumps = rms(np.maximum(np.abs(up[path] + down[path] - 2 * own) - last_digits, 0))
-            if np.array_equal(up[path], down[path]) and path not in rounded:
+            nearby = flat_float64(outputs[path]) if path in rounded else up[path]
+            if np.array_equal(own, nearby):
                 jumps = np.inf  # Nothing that it computes from follows its arguments so closely.
             roughness[path] = max(roughness[path], jumps if jumps > _LEAST_ROUGHNESS * rms(own) else 0.0)
     return roughness

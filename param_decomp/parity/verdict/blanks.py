@@ -33,7 +33,7 @@ def require_information(judgement: Judgement, find_reference: Callable[[], Progr
         return require_evidence(
             report, Finding(Kind.ALL_BLANK, names=[compared[path].name for path in evidence])
         )
-    return note_blank_leaves(report, expected) if blank - stated else report
+    return note_blank_leaves(report, expected)
 
 
 def _origins(reference: Program) -> tuple[set[Path], set[Path]]:

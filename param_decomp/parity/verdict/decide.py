@@ -34,9 +34,9 @@ FLOAT32_PRECISION_ROOM = 2.0
 ELEMENT_ROOM = 5.0
 # Flips are rare. If they must explain over this share of a leaf, they could be hiding something else.
 MOST_FLIPPED = 0.25
-# An element that has kept under half of its digits is lost, whatever its row holds. Half precision has so few
-# that the share is one for every format.
-LOST_IN_HALF_PRECISION = 2.0**-4
+# An element is lost, whatever its row holds, if it has kept under half of its digits, and the reference a
+# third of them more. A convolution by FFT does not go that far. Half precision has too few digits for that.
+LOST_DIGITS, LOST_BEYOND_REFERENCE, LOST_IN_HALF_PRECISION = 1 / 2, 1 / 3, 2.0**-4
 # Ordinary float32 programs err by 3 to 84 times the problem's conditioning in their worst element, which is
 # within this many times the limit in sigmas. A one-pass variance at a mean of 100 errs by 5,000 times.
 CONDITIONING_ROOM = 8.0

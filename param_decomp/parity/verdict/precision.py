@@ -5,7 +5,6 @@ evenly over a row, where the reference's follows the size of each element. But i
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +16,14 @@ from ..comparison.pairs import Pair
 from ..engine.masks import fills
 from ..engine.rules.widths import unit_roundoff
 from ..noise import limits
-from .decide import ELEMENT_ROOM, FLOAT32_PRECISION_ROOM, LOST_IN_HALF_PRECISION, REACH_MARGIN
+from .decide import (
+    ELEMENT_ROOM,
+    FLOAT32_PRECISION_ROOM,
+    LOST_BEYOND_REFERENCE,
+    LOST_DIGITS,
+    LOST_IN_HALF_PRECISION,
+    REACH_MARGIN,
+)
 from .evidence import Score
 from .scores import room_for
 from .standard import LeafStandard
@@ -48,9 +54,7 @@ class _Rows(NamedTuple):
     peaks: np.ndarray  # The largest error of an element, in its own noise or in the row's if that is more.
     unflipped_peaks: np.ndarray
     excused: np.ndarray  # How many elements are beyond their noise, and within the reach of a flip.
-    losses: (
-        np.ndarray
-    )  # The largest share of its own limit that a lost element uses, and the same without flips.
+    losses: np.ndarray  # The largest share of an element's limit for being lost.
     unflipped_losses: np.ndarray
     lost_at: np.ndarray  # Where in the row that element is.
     counts: np.ndarray  # How many elements have noise.
@@ -176,17 +180,18 @@ def _sum_rows(pair: Pair, truths: Sequence[np.ndarray], leaf: LeafStandard, allo
 
 
 def _loss_limits(leaf: LeafStandard, part: slice, sizes: np.ndarray) -> np.ndarray:
-    """Give the error at which each element is lost: beyond its own noise, and beyond half of its digits."""
+    """Give the error at which each element is lost: far beyond its own noise, and a large share of it."""
     noise, wide = leaf.noise, leaf.wide_noise
     assert noise.sigma is not None
     sigma = noise.sigma.table[noise.sigma.codes.reshape(-1)[part]]
-    share = math.sqrt(unit_roundoff(leaf.expected.dtype))
+    unit = unit_roundoff(leaf.expected.dtype)
+    share, times = unit**LOST_DIGITS, unit**-LOST_BEYOND_REFERENCE
     if leaf.is_half_precision:
-        share = LOST_IN_HALF_PRECISION
+        share, times = LOST_IN_HALF_PRECISION, noise.element_limit
         if not (wide and wide.sigma and wide.relative):
             return np.full(sizes.shape, np.inf)
         # A reference that only rounds at its end does not show where terms cancel, but its wide run does.
         sigma = np.maximum(
             sigma, wide.sigma.table[wide.sigma.codes.reshape(-1)[part]] * noise.relative / wide.relative
         )
-    return np.asarray(np.maximum(noise.element_limit * room_for(noise) * sigma, share * sizes))
+    return np.asarray(np.maximum(times * room_for(noise) * sigma, share * sizes))

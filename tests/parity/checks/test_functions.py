@@ -6,7 +6,7 @@ from flax import nnx
 
 from param_decomp import parity
 from param_decomp.parity.reports.findings import Kind
-from tests.parity.findings import assert_warns, fails_at, raises_finding
+from tests.parity.findings import fails_at, raises_finding
 
 pytestmark = pytest.mark.usefixtures("without_diagnosis")
 RNG = np.random.default_rng(0)
@@ -59,7 +59,7 @@ def test_gradients_that_cannot_be_taken_are_an_error(fn, arg, error, words):
 
 @pytest.mark.parametrize("reference", [in_numpy, lambda x, w: in_numpy(x.astype(float), w)])
 def test_an_untraceable_reference_is_measured_on_the_jax_side(reference):
-    assert Kind.CANDIDATES_NOISE in parity.assert_parity(layer, reference, X, W).kinds
+    assert parity.assert_parity(layer, reference, X, W).kinds == {Kind.REFERENCE_UNTRACEABLE}
     with pytest.raises(parity.Mismatch):
         parity.assert_parity(lambda x, w: layer(x, w) * (1 + 3e-5), reference, X, W)
 
@@ -71,8 +71,11 @@ def test_a_candidates_own_cast_does_not_widen_its_tolerance(cast):
         parity.assert_parity(sloppy, in_numpy, X, W)
 
 
-def test_two_untraceable_sides_fall_back_with_a_warning():
-    assert assert_warns(Kind.FIXED_TOLERANCES_USED, lambda: parity.assert_parity(in_numpy, in_numpy, X, W)).ok
+def test_two_untraceable_sides_are_measured_by_calling_the_reference():
+    reordered = lambda x, w: in_numpy(x[:, ::-1].copy(), w[::-1].copy())
+    assert not parity.assert_parity(reordered, in_numpy, X, W).weakened
+    with pytest.raises(parity.Mismatch):
+        parity.assert_parity(lambda x, w: in_numpy(x, w) * np.float32(1.0001), in_numpy, X, W)
 
 
 def test_an_untraceable_reference_with_hidden_randomness_is_refused():
@@ -91,7 +94,7 @@ def test_plain_operators_on_float64_arguments_are_judged_in_float64():
 def test_integer_arguments_may_index_a_numpy_table():
     fn = lambda tokens, w: jnp.tanh(X[tokens] @ w)
     assert not parity.assert_parity(fn, fn, np.int32([1, 5]), W).kinds & {
-        Kind.CANDIDATES_NOISE,
+        Kind.REFERENCE_UNTRACEABLE,
         Kind.MADE_ELSEWHERE,
     }
 
@@ -115,10 +118,8 @@ def test_a_mutation_on_either_side_alone_fails_and_spares_the_callers_array():
 
     mine = X.copy()
     for pair in ((scribbling, lambda x: jnp.ones(2)), (lambda x: jnp.ones(2), scribbling)):
-        with fails_at("args[0]") as caught, pytest.warns() as warned:
+        with fails_at("args[0]"):
             parity.assert_parity(*pair, mine)
-        assert Kind.UPDATED_IN_PLACE in caught.value.report.kinds
-        assert set(caught.value.report.warnings) <= {str(x.message) for x in warned}
     np.testing.assert_array_equal(mine, X)
 
 
@@ -162,7 +163,7 @@ def test_a_ref_is_copied_and_its_mutation_compared():
         return add
 
     ref = jax.new_ref(jnp.ones(X.shape))
-    fixed = {Kind.NO_NOISE, Kind.UNMEASURED_LEAVES, Kind.UPDATED_IN_PLACE, Kind.FIXED_TOLERANCES_USED}
+    fixed = {Kind.REFERENCE_UNTRACEABLE, Kind.UNMEASURED_LEAVES}
     assert not parity.assert_parity(jax.jit(adding(1.1)), adding(1.1), ref, X).kinds & fixed
     with fails_at("args[0][...]"):
         parity.assert_parity(adding(1.1001), adding(1.1), ref, X)

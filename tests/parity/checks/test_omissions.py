@@ -176,9 +176,10 @@ def exponential(rate):
 
 @pytest.mark.parametrize("options", [{}, {"rtol": 1e-6}], ids=["measured", "fixed"])
 @pytest.mark.parametrize("x", [X, -X, X * np.float32([1, -1, 1])], ids=["infinite", "zero", "both"])
-def test_outputs_that_all_overflow_or_underflow_weaken_the_check(x, options):
-    report = parity.assert_parity(exponential(2000), exponential(1000), x, **options)
-    assert has_finding(report, Kind.ALL_BLANK, names=["output"])
+def test_outputs_that_all_overflow_or_underflow_are_inconclusive(x, options):
+    with pytest.raises(parity.Inconclusive) as caught:
+        parity.assert_parity(exponential(2000), exponential(1000), x, **options)
+    assert has_finding(caught.value.report, Kind.ALL_BLANK, names=["output"])
 
 
 def test_a_baseline_and_a_comparison_of_values_say_so_too():

@@ -20,7 +20,6 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from param_decomp import parity
 from param_decomp.parity.engine.rules import table
 from param_decomp.parity.reports.findings import Kind
-from tests.parity.findings import assert_warns
 
 pytestmark = pytest.mark.filterwarnings("error:no noise could be")
 X = np.random.default_rng(0).standard_normal((16, 16)).astype(np.float32)
@@ -290,8 +289,6 @@ class TestExplicitSharding:
             assert parity.assert_parity(lambda x: gram(x), gram, rows).ok
 
 
-def test_a_long_double_argument_gets_the_fixed_tolerances():
-    assert assert_warns(
-        Kind.FIXED_TOLERANCES_USED,
-        lambda: parity.assert_parity(lambda x: x + x, lambda x: x * 2, X.astype(np.longdouble)),
-    ).ok
+def test_a_long_double_argument_is_judged_without_a_trace():
+    report = parity.assert_parity(lambda x: x + x, lambda x: x * 2, X.astype(np.longdouble))
+    assert Kind.REFERENCE_UNTRACEABLE in report.kinds

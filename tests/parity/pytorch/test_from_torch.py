@@ -231,8 +231,9 @@ class TestGradients:
         del model.bias
         model.register_buffer("bias", bias)
         program = parity.from_torch(model)
-        report = parity.assert_parity(program.apply, dense, program.weights, X, grad=True)
-        assert has_finding(report, Kind.BUFFER_FOR_PARAMETER, name="gradient of args[0]['bias']")
+        with pytest.raises(parity.Mismatch) as caught:
+            parity.assert_parity(program.apply, dense, program.weights, X, grad=True)
+        assert [leaf.name for leaf in caught.value.report.failed_leaves] == ["gradient of args[0]['bias']"]
 
     def test_a_buffer_has_none(self):
         reference = parity.from_torch(nn.BatchNorm1d(6).eval())

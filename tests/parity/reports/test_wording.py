@@ -101,8 +101,6 @@ def test_every_kind_can_be_put_into_words(kind):
         (Kind.OBJECTS_DIFFER, {"may_hold_arrays": False}, "^found found, expected expected$"),
         (Kind.REFERENCE_UNTRACEABLE, {"may_be_pytorch": True}, "wrap it in parity.from_torch$"),
         (Kind.REFERENCE_UNTRACEABLE, {"may_be_pytorch": False}, r"cannot be traced \(reason\)$"),
-        (Kind.CANDIDATES_NOISE, {"is_coarse": True}, "a percent or two can hide$"),
-        (Kind.CANDIDATES_NOISE, {"is_coarse": False}, "widens its own tolerance$"),
         (Kind.NO_BACKWARD_PASS, {}, "no backward pass for a,"),
         (Kind.NO_BACKWARD_PASS, {"names": []}, "for all arguments at once,"),
         (Kind.UNDER_ATOL, {"names": ["", "b"]}, "^value, b lies wholly under atol"),

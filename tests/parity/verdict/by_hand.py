@@ -15,7 +15,7 @@ from param_decomp.parity.verdict.judge import judge, no_program
 from param_decomp.parity.verdict.standard import Standard, WideResult
 
 PATH = ("output",)
-VALUE, ELEMENT_LIMIT, RMS_LIMIT = 8.0, 10.0, 4.0
+VALUE, ELEMENT_LIMIT, RMS_LIMIT = 4096.0, 10.0, 4.0
 
 
 def noise_of(shape, sigma=1.0, reach=None, **fields):
@@ -55,7 +55,9 @@ def answering(used=0.0, without_flips=None, **fields):
     def ask(leaves):
         score = Score(used, used if without_flips is None else without_flips)
         pairs = (Pair(path, leaf.name, leaf.truth + 1, leaf.truth) for path, leaf in leaves.items())
-        return Answers({pair.path: Answer(score, pair, **fields) for pair in pairs})
+        return Answers(
+            {pair.path: Answer(score, pair, leaves[pair.path].truth_noise, **fields) for pair in pairs}
+        )
 
     return ask
 

@@ -28,7 +28,7 @@ ROWS = {
     Reason.SWAMPED: ("inconclusive", Evidence(WITHIN), {"standing": "swamped"}),
     Reason.AGREES: ("pass", Evidence(OVER, WITHIN, WITHIN), {}),
     Reason.ONLY_FLIPS: ("pass", Evidence(FLIPPED, WITHIN, FLIPPED), {"causes": ("quantiser",)}),
-    Reason.RESEMBLES_FLIPS: ("pass", Evidence(Score(2, 0.4, resembles_flips=True)), {}),
+    Reason.FORMULA_DOUBTFUL: ("inconclusive", Evidence(WITHIN, WITHIN, WITHIN, is_formula_doubtful=True), {}),
     Reason.FLIPPED: ("inconclusive", Evidence(FLIPPED), {"causes": ("quantiser",)}),
 }
 

@@ -1,22 +1,19 @@
 """Each limit of a measured verdict, from just inside and just outside."""
 
-import dataclasses
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from param_decomp.parity.checks.sides import Side
 from param_decomp.parity.comparison.tolerances import Options
-from param_decomp.parity.comparison.trees import Leaf
 from param_decomp.parity.noise import limits
 from param_decomp.parity.noise.wide import run_wide
 from param_decomp.parity.reports.findings import Kind
 from param_decomp.parity.verdict.judge import judge
-from param_decomp.parity.verdict.readings import NUDGES, Reading
+from param_decomp.parity.verdict.readings import SNAPS, Reading
 from param_decomp.parity.verdict.standard import Standard
 
-from .by_hand import PATH, VALUE, errors_of, leaves_of, noise_of, report_on, standard_of
+from .by_hand import VALUE, errors_of, leaves_of, noise_of, report_on, standard_of
 
 
 def judged(errors, expected=VALUE, **noise):
@@ -85,31 +82,18 @@ def quantised(errors, reached, expected=VALUE, is_coarse=False, **fields):
     return report_on(errors, expected, reach=errors_of(16, 256, slice(reached)), **fields)
 
 
+@pytest.mark.parametrize(
+    "fields", [{}, {"sigma": None}, {"is_coarse": True}], ids=["float32", "integers", "half"]
+)
 @pytest.mark.parametrize("sign", [1, -1])
-def test_an_error_passes_as_a_flip_only_if_it_is_as_large_as_one(sign):
-    passed = quantised(errors_of(16, 26 * sign, 0), reached=7)
-    assert (passed.verdict, passed.used) == ("pass", 0) and Kind.UNCONFIRMED_FLIPS in passed.kinds
-    assert quantised(errors_of(16, 25 * sign, 0), reached=7).verdict == "inconclusive"
-    assert quantised(errors_of(16, 769 * sign, 0), reached=7).verdict == "fail"
-
-
-def test_integers_may_flip_too_and_by_the_same_rule():
-    verdicts = [quantised(errors_of(16, x, 0).astype(int), 7, sigma=None).verdict for x in (26, 25)]
-    assert verdicts == ["pass", "inconclusive"]
-    assert not quantised(np.ones(16, int), 16, is_coarse=True, sigma=None).ok
-
-
-def test_flips_must_leave_most_of_a_leaf_checked_and_zeros_do_not_count():
-    flip = errors_of(16, 256, 0)
-    assert quantised(flip, reached=8).verdict == "inconclusive"
-    assert quantised(flip, reached=7, expected=errors_of(16, VALUE, slice(14))).verdict == "inconclusive"
-    assert quantised(flip, reached=7, expected=errors_of(16, VALUE, slice(1, 15))).verdict == "pass"
-
-
-def test_in_half_precision_a_quarter_of_the_elements_may_flip():
-    few, many = (quantised(errors_of(16, 5.5, slice(n)), 16, is_coarse=True) for n in (4, 5))
-    assert (few.verdict, many.verdict) == ("pass", "inconclusive")
-    assert Kind.VALUES_ONLY in few.kinds
+def test_values_that_a_flip_could_explain_are_inconclusive_and_others_fail(sign, fields):
+    verdicts = [
+        quantised(
+            errors_of(16, x * sign, 0).astype(float if "sigma" not in fields else int), reached=7, **fields
+        ).verdict
+        for x in (256, 769)
+    ]
+    assert verdicts == ["inconclusive", "fail"]
     assert quantised(errors_of(16, 5.5, slice(4)) + errors_of(16, 1, 9), 16, is_coarse=True).verdict == "pass"
 
 
@@ -122,14 +106,13 @@ def test_a_swamped_leaf_is_not_excused_as_a_flip():
     assert quantised(np.zeros(16), 7, is_coarse=True, standing="swamped").verdict == "inconclusive"
 
 
-@pytest.mark.parametrize("attempt", [0, 1])
-def test_a_nudge_settles_a_tie_and_moves_nothing_that_is_further_off(attempt):
-    share = NUDGES[attempt]
-    x = np.float32([1.5 * (1 - 2e-6), 1.5 * (1 - 5e-5)])
+@pytest.mark.parametrize("bits", SNAPS)
+def test_a_snap_makes_a_near_tie_exact_and_moves_nothing_that_is_further_off(bits):
+    x = np.float32([4.5 * (1 + 2e-7), 4.5 * (1 - 2e-7), 4.5 * (1 - 1e-4)])
     side = Side(lambda x: (jnp.round(x / 3), jnp.round(x), x / 3), [x], Options())
     program = side.program({})
-    nudged, exact, plain = run_wide(Reading(nudge=share).apply(program, 32), 32).values()
-    assert (nudged.tolist(), exact.tolist()) == ([1, 0], [1, 1])
+    snapped, exact, plain = run_wide(Reading(snap_bits=bits).apply(program, 32), 32).values()
+    assert (snapped.tolist(), exact.tolist()) == ([2, 2, 1], [5, 4, 4])
     assert plain == pytest.approx(x / 3, rel=2e-7)
 
 
@@ -138,17 +121,8 @@ def test_a_leaf_without_fitting_noise_is_held_to_the_fixed_tolerances_and_named(
         return judge(leaves_of(actual), standard, Options()).report
 
     expected, loose = np.full(4, VALUE), noise_of((2, 2))
-    assert not report(expected + 0.5, standard_of(expected, loose)).ok
-    assert report(expected, standard_of(expected, loose)).kinds == {Kind.UNMEASURED_LEAVES}
+    assert not report(expected * 1.01, standard_of(expected, loose)).ok
+    assert report(expected * (1 + 1e-15), standard_of(expected, loose)).kinds == {Kind.UNMEASURED_LEAVES}
     assert not report(expected, Standard(leaves_of(expected))).kinds
     assert not report(np.arange(4), standard_of(np.arange(4), loose)).kinds
     assert report(expected[:2], standard_of(expected, noise_of((4,)))).kinds == {Kind.SHAPE}
-
-
-def test_an_argument_that_numpy_changed_in_place_draws_a_warning():
-    expected = np.full(4, VALUE)
-    standard = standard_of(expected, noise_of((4,)))
-    leaves = standard.expected | {("args", 0): Leaf("args[0]", expected), (*PATH, 1): Leaf("other", expected)}
-    caveats = judge(leaves, dataclasses.replace(standard, expected=leaves), Options()).report.caveats
-    assert [x.details["names"] for x in caveats if x.kind is Kind.UPDATED_IN_PLACE] == [["args[0]"]]
-    assert judge(leaves, Standard(leaves), Options()).report.warnings == ()

@@ -31,9 +31,9 @@ def test_an_error_may_come_near_its_limit_and_not_pass_it(place, options, room):
     at, limit, row = PLACES[place]
     inside, outside = (judged(errors_of(SHAPE, -x * limit * room * OWN, at), **options) for x in (0.99, 1.01))
     assert (inside.used, outside.used) == pytest.approx((0.99, 1.01))
-    assert (inside.verdict, outside.verdict) == ("pass", "fail")
+    assert (inside.verdict, outside.verdict) == ("inconclusive" if "standing" in options else "pass", "fail")
     (finding,) = outside.leaves[0].findings
-    assert not inside.kinds and (finding.kind, finding.details["row"]) == (Kind.LESS_PRECISE, row)
+    assert (finding.kind, finding.details["row"]) == (Kind.LESS_PRECISE, row)
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (1100, 64), (2, 70_000)])
@@ -91,6 +91,13 @@ def test_a_small_element_is_held_to_its_rows_noise_and_not_to_its_own():
     assert judged(errors_of(SHAPE, 20, (0, 0)), sigma=sigma).verdict == "pass"
 
 
+@pytest.mark.parametrize("share, verdict", [(0.99 / 16, "pass"), (1.01 / 16, "fail")])
+def test_but_it_may_not_be_lost(share, verdict):
+    sigma, expected = 1 - errors_of(SHAPE, 1 - 2.0**-10, (3, 5)), VALUE - errors_of(SHAPE, VALUE - 1, (3, 5))
+    report = judged(errors_of(SHAPE, share, (3, 5)), expected, sigma=sigma)
+    assert report.verdict == verdict and (Kind.LOST_ELEMENT in report.kinds) is (verdict == "fail")
+
+
 def test_a_flip_is_excused_up_to_three_times_its_reach_and_excuses_nothing_else():
     flip = {"reach": errors_of(SHAPE, 4, (0, 0)), "sigma": 0.25}
     excused = judged(errors_of(SHAPE, 12, (0, 0)), **flip)
@@ -111,7 +118,7 @@ def test_a_row_without_error_does_not_excuse_the_rest():
     assert judged(errors_of(SHAPE, 5 * OWN, slice(15))).verdict == "fail"
 
 
-@pytest.mark.parametrize("scale", [2.0**-10, 2.0**10])
+@pytest.mark.parametrize("scale", [2.0**-10, 2.0**3])
 @pytest.mark.parametrize("at, limit", [(0, 8), ((0, 0), 40)], ids=["row", "element"])
 def test_a_row_is_held_to_its_own_noise_however_far_that_is_from_the_others(scale, at, limit):
     sigma = np.ones(SHAPE)

@@ -130,9 +130,9 @@ def test_a_table_that_one_side_stores_neither_fails_nor_blinds_the_check():
 
 
 @undiagnosed
-def test_a_table_with_no_counterpart_counts_as_noise_and_is_named():
+def test_a_table_with_no_counterpart_could_hide_a_bug_and_is_named():
     report = report_of(lambda x, w: x * TABLE[:16] @ w, rotated, X, W)
-    assert report.ok and details(report, Kind.TABLE_AS_NOISE)[0]["side"] == "candidate"
+    assert report.verdict == "inconclusive" and details(report, Kind.TABLE_AS_NOISE)[0]["side"] == "candidate"
     assert report_of(lambda x, w: x * TABLE[1:17] @ w, rotated, X, W).verdict == "fail"
 
 
@@ -429,9 +429,9 @@ def test_one_of_two_uses_of_a_function_may_be_widened():
 
 
 @undiagnosed
-def test_a_decay_that_rounds_to_one_passes_and_is_named():
+def test_a_decay_that_rounds_to_one_is_inconclusive_and_is_named():
     report = report_of(lambda m, g: m + 0.001 * (g - m), lambda m, g: 0.999 * m + 0.001 * g, X, X[::-1])
-    assert report.ok and details(report, Kind.FACTOR_OF_ONE)[0]["side"] == "reference"
+    assert report.verdict == "inconclusive" and details(report, Kind.FACTOR_OF_ONE)[0]["side"] == "reference"
 
 
 @undiagnosed
@@ -463,12 +463,12 @@ def test_half_precision_is_not_forgotten_behind_an_integer():
     )
 
 
-def test_values_alone_are_excused_only_where_few_elements_could_flip():
+def test_values_alone_cannot_show_that_a_difference_is_a_flip():
     step = 1 + jnp.abs(normal(64, 1, dtype="float32"))
     x = normal(64, 16, dtype="float32").at[:, :1].set(8.5 * step)
     flipped = jnp.round(x / step).at[:, 0].set(9.0)
     report = parity.measure(lambda x, step: jnp.round(x / step), x, step).compare(flipped)
-    assert report.ok and Kind.UNCONFIRMED_FLIPS in report.kinds
+    assert report.verdict == "inconclusive"
     faint = jnp.round(x / step).at[:, 0].multiply(1.001)
     assert (
         parity.measure(lambda x, step: jnp.round(x / step), x, step).compare(faint).verdict == "inconclusive"
