@@ -16,7 +16,8 @@ from ..programs.calls import argument_leaves
 from ..programs.trace import Untraceable
 from ..reports.findings import Finding, Kind
 from ..verdict.standard import Standard
-from .justified import is_rounded_to, justified_noise, probe_reference
+from .justified import is_rounded_to, justified_noise
+from .probes import probe_reference
 from .sides import Side
 
 
@@ -87,7 +88,8 @@ def _floats_as_arrays(outputs: Leaves, standard: Standard, candidate: Side) -> t
     if not floats:
         return outputs, standard
     dtypes = (getattr(leaf.value, "dtype", None) for leaf in argument_leaves(candidate.call.args).values())
-    is_narrow = 0 < max((dtype.itemsize for dtype in dtypes if dtype and is_inexact(dtype)), default=0) <= 4
+    sizes = [dtype.itemsize for dtype in dtypes if dtype and is_inexact(dtype)]
+    is_narrow = 0 < max(sizes, default=0) <= 4
     outputs, expected = dict(outputs), dict(standard.expected)
     for path in floats:
         name, value = outputs[path]
@@ -97,7 +99,9 @@ def _floats_as_arrays(outputs: Leaves, standard: Standard, candidate: Side) -> t
                 outputs[path] = Leaf(
                     name, value := np.asarray(value, np.float32 if is_single else np.float64)
                 )
-        if is_inexact(dtype := getattr(value, "dtype", None)):
+        if (dtype := getattr(value, "dtype", None)) and is_inexact(dtype):
+            # A cast down does not widen the tolerance: only arguments in half precision ask for it.
+            dtype = dtype if dtype.itemsize >= min([4, *sizes]) else np.dtype(np.float32)
             with np.errstate(over="ignore"):
                 expected[path] = Leaf(name, np.asarray(expected[path].value, dtype))
     return outputs, dataclasses.replace(standard, expected=expected)
@@ -110,9 +114,11 @@ def _with_justified_noise(
     lacking = standard.only(path for path in standard.expected if _lacks_noise(standard, path, outputs))
     if not lacking.expected:
         return standard
+    # A trace that shows a leaf to be exact leaves nothing to probe for.
+    unseen = frozenset(path for path in lacking.expected if not standard.leaf(path))
     try:
         program = candidate.measurable_program(standard.expected)
-        noise = justified_noise(program, lacking.expected, most_unit)
+        noise = justified_noise(program, lacking.expected, most_unit, can_probe=bool(unseen and maker()))
         # The wide result of a constant has no noise either.
         truths = lacking.for_wide_runs().only(standard.wide.values if standard.wide else ())
         wide_noise = justified_noise(program, truths.expected, FLOAT32).leaves
@@ -126,7 +132,7 @@ def _with_justified_noise(
     left = standard.only(path for path in lacking.expected if not standard.leaf(path)).expected
     if left and (reference := maker()):
         standard = standard.widen(probe_reference(reference, left, most_unit, with_conditioning=True))
-    return dataclasses.replace(standard, opaque=frozenset(lacking.expected))
+    return dataclasses.replace(standard, opaque=unseen)
 
 
 def _lacks_noise(standard: Standard, path: Path, outputs: Leaves) -> bool:

@@ -10,7 +10,8 @@ from ..programs.calls import Function, output_leaves
 from ..programs.trace import Untraceable
 from ..reports.ledger import record
 from ..reports.report import Report
-from ..verdict.blanks import require_information
+from ..verdict.blanks import Origins, origins_in, require_information
+from ..verdict.decide import require_resolution
 from ..verdict.judge import judge
 from ..verdict.standard import Standard
 from .check import one_check
@@ -23,12 +24,13 @@ class Baseline:
     """A reference's outputs and their rounding noise. `measure` makes one, and `compare` judges by it."""
 
     standard: Standard
+    origins: Origins
 
     def compare(self, outputs: Any, *, allow_nan: bool = False) -> Report:
         """Report on what another program returned for the same arguments."""
         standard = self.standard.only(path for path in self.standard.expected if path[0] == "output")
         judgement = judge(output_leaves(outputs), standard, Options(allow_nan=allow_nan))
-        return record(require_information(judgement, lambda: None))
+        return record(require_resolution(require_information(judgement, lambda: self.origins)))
 
     def __repr__(self) -> str:
         noise = self.standard.noise or Noise({})
@@ -48,7 +50,8 @@ def measure(reference: Function, *args: Any) -> Baseline:
     side = Side(reference, args, Options(), real_device())
     try:
         with one_check():
-            return Baseline(measure_reference(side).with_caveats(*side.notices.caveats))
+            standard = measure_reference(side).with_caveats(*side.notices.caveats)
+            return Baseline(standard, origins_in(side.program(standard.expected)))
     except Untraceable as error:
         raise TypeError(
             f"measure needs a function that JAX can trace, and this one gave {error}. Measure the JAX "

@@ -14,21 +14,22 @@ from ..devices.simulation import judge_simulated
 from ..devices.standards import add_device_noise
 from ..engine.rules.widths import FLOAT32
 from ..errors import PreconditionFailed
+from ..programs.calls import argument_leaves
 from ..programs.program import Program
 from ..programs.pytorch.wrapper import TorchProgram
 from ..progress import OutOfTime, time_check
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
-from ..verdict.blanks import require_information
-from ..verdict.decide import cannot_judge, could_settle, is_settled
+from ..verdict.blanks import Origins, origins_by_value, origins_in, require_information
+from ..verdict.decide import cannot_judge, could_settle, is_settled, require_resolution
 from ..verdict.formula import Answers, Programs, compare_formulas
 from ..verdict.judge import Judgement, judge
 from ..verdict.standard import LeafStandard, Standard
 from .alignment import align, narrow_like
 from .explanation import explain
-from .justified import probe_reference
 from .omissions import with_omissions
+from .probes import with_probes
 from .sides import Side
 from .standards import rough_standards, standard_of
 from .wider_arguments import ask_with_wider_arguments
@@ -112,11 +113,8 @@ def _judge(
         return answers
 
     judgement = judge(outputs, aligned, candidate.options, ask)
-    # A reference without operations may be the imprecise side, which only more calls of it can show.
-    failed = aligned.only(x.path for x in judgement.report.failed_leaves if x.path in aligned.opaque)
-    if failed.expected and (theirs := maker()):
-        aligned = aligned.widen(probe_reference(theirs, failed.expected, most_unit, with_conditioning=False))
-        judgement = judge(outputs, aligned, candidate.options, ask)
+    if (probed := with_probes(judgement, maker, most_unit)) is not aligned:
+        judgement = judge(outputs, probed, candidate.options, ask)
     return judgement
 
 
@@ -145,7 +143,14 @@ def _with_devices_and_omissions(
     if device and device.is_simulated:
         sides = (side.notices.is_pytorch for side in (candidate, reference or candidate))
         judgement = judge_simulated(judgement, programs, options, device, *sides)
-    report = with_omissions(require_information(judgement, programs.reference), candidate.call.args)
+
+    def find_origins() -> Origins:
+        if program := programs.reference():
+            return origins_in(program)
+        return origins_by_value(standard.expected, argument_leaves(candidate.call.args))
+
+    report = require_resolution(require_information(judgement, find_origins))
+    report = with_omissions(report, candidate.call.args)
     judgement = judgement.with_report(report.with_caveats(*candidate.notices.caveats))
     is_jax = reference and not (reference.notices.is_pytorch or isinstance(reference.call.fn, TorchProgram))
     # Under fixed tolerances nothing else is traced on a CPU.

@@ -17,16 +17,21 @@ from ..engine.rules.widths import HALF, unit_roundoff
 from ..errors import PreconditionFailed
 from ..noise.wide import obstacles_to_widening
 from ..programs.calls import Function, argument_leaves
+from ..programs.edits import keep_outputs
 from ..programs.trace import Untraceable
+from ..reports.findings import Finding, Kind
 from ..verdict.decide import ROUGHNESS_ROOM, formula_score_of
+from ..verdict.evidence import Score
 from ..verdict.formula import Answer, Answers
 from ..verdict.judge import Judgement
+from ..verdict.readings import fragile_quantisers
 from ..verdict.standard import LeafStandard, Standard
-from .justified import call_nudged, is_rounded_to, nudge_arguments
+from .justified import is_rounded_to
+from .probes import call_nudged, nudge_arguments
 from .sides import Side
 
 # Nudged by this share, 3% of bfloat16's roundings fall the other way, while float32 code stays nearly linear.
-_STEP = 2.0**-13
+_STEP = 2.0**-14
 # Such flips make second differences of 1e-4 of the outputs or more, and the kinks of ReLUs 1e-6.
 _LEAST_ROUGHNESS = 2e-5
 # Roundings inside a function cannot be told from those of its result by fewer elements than this.
@@ -42,10 +47,13 @@ def ask_with_wider_arguments(
     """Answer for those leaves that neither side goes on computing in half precision."""
     if not any(_is_half(leaf.value) for leaf in argument_leaves(candidate.call.args).values()):
         return Answers()
+    if any(map(_has_half_precision_kernel, (candidate, reference))):
+        return Answers()
     ours, theirs = _in_float32(candidate), _in_float32(reference)
     try:
         sides = [
-            {path: to_host(x[path].value) for path in leaves} for x in (ours.outputs(), theirs.expected())
+            {path: np.asarray(to_host(x[path].value)) for path in leaves}
+            for x in (ours.outputs(), theirs.expected())
         ]
     except Exception:  # It is the user's code, and it need not take float32.
         return Answers()
@@ -77,6 +85,7 @@ def ask_with_wider_arguments(
             continue
         pair = inner.pair if inner else Pair(leaf.path, leaf.name, sides[0][leaf.path], standard.expected)
         score = formula_score_of(wider.reasons[leaf.path], leaf.used)
+        doubts = inner.doubts if inner else ()
         if score.used > 1:
             # What a side without a trace still rounds to half precision is no difference of formula.
             rough = max(
@@ -84,13 +93,15 @@ def ask_with_wider_arguments(
                 default=0.0,
             )
             if rms_distance(pair.actual, pair.expected) <= ROUGHNESS_ROOM * rough:
-                continue
+                if score.used_without_flips <= 1 or not _quantises(ours, leaf.path):
+                    continue
+                score, doubts = Score(0.0, 0.0), (Finding(Kind.QUANTISER_WITHOUT_TRACE),)
         answers.leaves[leaf.path] = Answer(
             score,
             pair,
             standard.truth_noise,
             other_truths=(standard.truth,) if standard.noise.sigma else (),
-            doubts=inner.doubts if inner else (),
+            doubts=doubts,
             is_sharp=leaf.path not in rounded,
             is_from_wider_arguments=True,
         )
@@ -118,6 +129,18 @@ def _is_half(leaf: Any) -> bool:
     if is_tensor(leaf):
         return bool(leaf.is_floating_point() and leaf.element_size() == 2)
     return is_array(leaf) and leaf.dtype in HALF
+
+
+def _has_half_precision_kernel(side: Side) -> bool:
+    """A kernel that is written for half precision may read float32 as something else, so it is given none."""
+    program = side.program_or_none({})
+    return program is not None and bool(obstacles_to_widening(program))
+
+
+def _quantises(side: Side, path: Path) -> bool:
+    return path in _traced(side) and bool(
+        fragile_quantisers(keep_outputs(side.program(side.outputs()), [path]))
+    )
 
 
 def _traced(side: Side) -> set[Path]:
@@ -150,7 +173,7 @@ def _roughness(
     """
     roughness = dict.fromkeys(outputs, 0.0)
     for seed in range(2):
-        moved = side.with_arguments(nudge_arguments(side.call.args, seed, 2.0**-9))
+        moved = side.with_arguments(nudge_arguments(side.call.args, seed, 2.0**-10))
         try:
             middle, up, down = (call_nudged(moved, outputs, seed + 2, step) for step in (0, _STEP, -_STEP))
         except Exception:  # It is the user's code, and it may insist on exact inputs.

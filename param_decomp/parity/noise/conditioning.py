@@ -5,6 +5,7 @@ That is the same for every program of one formula, however unstable, since it is
 
 import collections
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,29 +27,43 @@ _STEP = 2.0**-20
 _GATING_FUNCTIONS = ("tanh", "erf", "erfc", "logistic")
 
 
-def conditioning(program: Program, least_unit: float) -> dict[Path, np.ndarray]:
-    """Give the standard deviation of each float output, flat. Raises `NoWideRun`.
+class Conditioning(NamedTuple):
+    """How one output moves, as flat arrays."""
 
-    An input's rounding is that of its dtype, or of the unit roundoff `least_unit` if that is more.
+    exact: np.ndarray
+    sigma: np.ndarray  # The standard deviation for one rounding of each input.
+    jumps: np.ndarray  # The furthest that it moved with its inputs, which shows the decisions near a tie.
+
+
+def conditioning(program: Program, least_unit: float, by_dtype: bool) -> dict[Path, Conditioning]:
+    """Measure each output. Raises `NoWideRun`.
+
+    An input's rounding has the unit roundoff `least_unit` or, `by_dtype`, its dtype's if that is more.
     """
-    exact = {
-        p: flat_float64(x) for p, x in run_wide(program, 64).items() if is_inexact(getattr(x, "dtype", None))
+    found = {
+        path: Conditioning(flat_float64(x), np.zeros(x.size), np.zeros(x.size))
+        for path, x in run_wide(program, 64).items()
+        if isinstance(x, np.ndarray)
     }
-    variances = {path: np.zeros(value.shape) for path, value in exact.items()}
-    for moved, weight in _perturbed_programs(program, least_unit):
+    for moved, weight, has_moved_inputs in _perturbed_programs(program, least_unit, by_dtype):
         advance()
         outputs = run_wide(moved, 64)
-        for path, variance in variances.items():
+        for path, (exact, sigma, jumps) in found.items():
             with np.errstate(all="ignore"):
-                squares = np.square(np.abs(flat_float64(outputs[path]) - exact[path]) * weight)
-            variance += np.where(
-                np.isfinite(exact[path]), np.nan_to_num(squares, nan=np.inf, posinf=np.inf), 0
-            )
-    return {path: np.sqrt(variance) for path, variance in variances.items()}
+                moves = np.nan_to_num(np.abs(flat_float64(outputs[path]) - exact), nan=np.inf, posinf=np.inf)
+                moves[~np.isfinite(exact)] = 0
+                np.hypot(sigma, moves * weight, out=sigma)
+            np.maximum(jumps, moves, out=jumps, where=has_moved_inputs)
+    return found
+
+
+def rounding_of(values: np.ndarray) -> float:
+    """Give the unit roundoff of an input. Whole numbers, as in a mask, have not been rounded."""
+    return 0.0 if np.array_equal(values, np.round(values.real)) else unit_roundoff(values.dtype)
 
 
 def float_inputs(program: Program) -> dict[Var, np.ndarray]:
-    """Gather the arguments and the arrays closed over that a program reads and that have been rounded."""
+    """Gather the arguments and the arrays closed over that a program reads, if they are floats."""
     read = {*program.block.outputs, *(var for op in program.block.ops for var in op.reads)}
     inputs = zip(program.block.inputs, program.inputs, strict=True)
     return {
@@ -58,23 +73,25 @@ def float_inputs(program: Program) -> dict[Var, np.ndarray]:
     }
 
 
-def _perturbed_programs(program: Program, least_unit: float) -> Iterator[tuple[Program, float]]:
-    """Yield programs with moved inputs, each with the factor that makes its effect that of a rounding."""
+def _perturbed_programs(
+    program: Program, least_unit: float, by_dtype: bool
+) -> Iterator[tuple[Program, float, bool]]:
+    """Yield a moved program, the factor that makes its effect a rounding's, and whether its inputs moved."""
     inputs, rng = float_inputs(program), np.random.default_rng(0)
-    units = {var: max(unit_roundoff(var.dtype), least_unit) for var in inputs}
+    units = {var: max(rounding_of(x) * by_dtype, least_unit) for var, x in inputs.items()}
     unit = max(units.values(), default=least_unit)
     for _ in range(_SAMPLES if inputs else 0):
         moved = {
             var: x * (1 + _STEP * units[var] / unit * rng.standard_normal(x.shape))
             for var, x in inputs.items()
         }
-        yield set_constants(program, moved), ROUNDING * unit / _STEP / _SAMPLES**0.5
+        yield set_constants(program, moved), ROUNDING * unit / _STEP / _SAMPLES**0.5, True
     # Floats that are made of integers, such as positions and random draws, are inputs too.
     if sources := set(filter(_makes_floats, program.block.walk())):
-        yield perturb_results(program, sources, factor=1 + _STEP), ROUNDING * least_unit / _STEP
+        yield perturb_results(program, sources, factor=1 + _STEP), ROUNDING * least_unit / _STEP, False
     # The textbook forms of GELU and SiLU err by a rounding of 1 in their far tails, and that is accepted.
     if gates := _gates(program):
-        yield perturb_results(program, gates, offset=_STEP), ROUNDING * unit / _STEP
+        yield perturb_results(program, gates, offset=_STEP), ROUNDING * unit / _STEP, False
 
 
 def _makes_floats(op: Op) -> bool:

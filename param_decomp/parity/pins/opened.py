@@ -18,6 +18,7 @@ from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
 from ..reports.text import indented_list
+from ..verdict.decide import require_resolution
 from ..verdict.standard import Standard
 from .case import x64_as
 from .drifted import could_be_drift
@@ -84,7 +85,9 @@ def _check_with_drift(pin: OpenPin, drift: Report, candidate: Side, reference: S
     report = check(candidate, reference, allow_for_drift(drift, record))
     if report.ok:
         least = least_visible_error(drift, record)
-        return report.with_caveats(Finding(Kind.DRIFT_ALLOWED_FOR, error=least, command=command))
+        return require_resolution(
+            report.with_caveats(Finding(Kind.DRIFT_ALLOWED_FOR, smallest=least, command=command))
+        )
     if could_be_drift(report, candidate, record, drift):
         raise PinError(
             f"The pin {pin.name} is stale: it stores no inputs, and its generator's have drifted by "

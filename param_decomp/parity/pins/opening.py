@@ -91,7 +91,7 @@ def _with_rerun_reference(pin: OpenPin, reference: Side, changed_values: list[st
     caveats = [*pin.caveats, Finding(Kind.JUDGED_BY_LIVE_REFERENCE)]
     if rerun is not None and record.noise is not None:
         least, command = least_visible_error(drift, record), rewrite_command(pin.name)
-        caveats.append(Finding(Kind.REFERENCE_HELD_WITH_DRIFT, error=least, command=command))
+        caveats.append(Finding(Kind.REFERENCE_HELD_WITH_DRIFT, smallest=least, command=command))
     # It is kept for later checks, by when a test may have patched the reference.
     standard = dataclasses.replace(standard_of(reference), is_pinned=True)
     return dataclasses.replace(pin, standard=standard, caveats=tuple(caveats), drift=None)

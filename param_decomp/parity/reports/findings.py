@@ -49,6 +49,8 @@ class Kind(enum.Enum):
     TABLE_AS_NOISE = auto()
     FIT_TO_FEW_OUTPUTS = auto()
     FACTOR_OF_ONE = auto()
+    QUANTISER_WITHOUT_TRACE = auto()
+    TOO_COARSE = auto()
 
     # The particulars that follow it.
     WORST_ELEMENT = auto()

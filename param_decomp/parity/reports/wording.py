@@ -209,6 +209,13 @@ OF_A_LEAF: Sentences = {
     Kind.FACTOR_OF_ONE: "the two agree only if a factor of 1 in the {side} stands for another number "
     "({place}). Half precision rounds both 0.999 and 1.001 to 1, so a decay is lost there, and its sign "
     "cannot be told\ncompute that line in float32",
+    Kind.QUANTISER_WITHOUT_TRACE: "on float32 arguments the two differ by about one step of a quantiser. "
+    "That is a bug, or a rounding inside the reference, which cannot be traced\n"
+    "write the reference in JAX or wrap it in parity.from_torch, or check in float32",
+    Kind.TOO_COARSE: lambda smallest: (
+        f"an error of {_percent(smallest)} of the values would pass too\n"
+        "check in float32, or against a reference that JAX can trace"
+    ),
     Kind.ALL_BLANK: lambda names: (
         f"{_blank(names)}\nchoose inputs that give other values, such as weights that are not zero"
     ),
@@ -259,9 +266,9 @@ WEAKENINGS: Sentences = {
     Kind.NOT_COMPILED: "a program on an AbstractMesh cannot be compiled, so only its jaxpr was compared",
     Kind.BUFFERS_UNKNOWN: "the device does not say where its buffers lie, so a deleted one counts as reused",
     Kind.DRIFT_ALLOWED_FOR: "the drift of the inputs was added to the pin's noise, so a relative error under "
-    "{error:.1e} would pass; {command} pins the present inputs",
+    "{smallest:.1e} would pass; {command} pins the present inputs",
     Kind.REFERENCE_HELD_WITH_DRIFT: "the reference is not known to be the pinned program, and was held to "
-    "the pin with the inputs' drift added to the noise, so a relative error under {error:.1e} in code that "
+    "the pin with the inputs' drift added to the noise, so a relative error under {smallest:.1e} in code that "
     "both sides share would pass; {command} pins the present inputs",
     Kind.STORED_WEAKENING: "{text}",
 }

@@ -1,10 +1,11 @@
 """Outputs that are all zero, infinite or NaN, on which a wrong program agrees as well as a right one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
+from typing import NamedTuple
 
-from ..comparison.close import is_blank, note_blank_leaves
+from ..comparison.close import compare_leaves, is_blank, note_blank_leaves
 from ..comparison.tolerances import is_inexact
-from ..comparison.trees import Path
+from ..comparison.trees import Leaves, Path
 from ..engine.noise_model import NoiseModel
 from ..programs.dataflow import downstream
 from ..programs.program import Program
@@ -14,7 +15,14 @@ from .decide import require_evidence
 from .judge import Judgement
 
 
-def require_information(judgement: Judgement, find_reference: Callable[[], Program | None]) -> Report:
+class Origins(NamedTuple):
+    """The leaves that depend on no array and no arithmetic, and those that arithmetic goes into."""
+
+    stated: Set[Path]
+    computed: Set[Path]
+
+
+def require_information(judgement: Judgement, find_origins: Callable[[], Origins]) -> Report:
     """Make a pass inconclusive if all that the reference computes is blank, and else name the blank leaves.
 
     A counter, or an argument that is handed back, is no evidence for the arithmetic beside it. Zeros that the
@@ -25,8 +33,7 @@ def require_information(judgement: Judgement, find_reference: Callable[[], Progr
     blank = {path for path, leaf in compared.items() if not leaf.used and is_blank(expected[path].value)}
     if not blank:
         return report
-    reference = find_reference()
-    stated, computed = _origins(reference) if reference else (set(), set())
+    stated, computed = find_origins()
     floats = [path for path in compared if _is_float(expected[path].value)]
     evidence = [path for path in floats if path in computed] or floats or list(compared)
     if (blank - stated).issuperset(evidence):
@@ -36,8 +43,17 @@ def require_information(judgement: Judgement, find_reference: Callable[[], Progr
     return note_blank_leaves(report, expected)
 
 
-def _origins(reference: Program) -> tuple[set[Path], set[Path]]:
-    """Find the outputs that depend on no array and no arithmetic, and those that arithmetic goes into."""
+def origins_by_value(expected: Leaves, arguments: Leaves) -> Origins:
+    """Without a program, every leaf counts as computed unless it equals an argument."""
+
+    def is_handed_back(path: Path) -> bool:
+        others = ({path: argument} for argument in arguments.values())
+        return any(compare_leaves(other, {path: expected[path]}, rtol=0, atol=0).ok for other in others)
+
+    return Origins(set(), {path for path in expected if not is_handed_back(path)})
+
+
+def origins_in(reference: Program) -> Origins:
     rounded = NoiseModel(reference.block).facts.noisy
     outputs = dict(zip(reference.names, reference.block.outputs, strict=True))
     # An array that it closes over may be an input like any other, unless it is returned as it is.
@@ -45,7 +61,7 @@ def _origins(reference: Program) -> tuple[set[Path], set[Path]]:
     stated = {
         p for p, var in outputs.items() if p not in reference.computed_paths or var not in (arrays | rounded)
     }
-    return stated, {path for path, var in outputs.items() if var in rounded}
+    return Origins(stated, {path for path, var in outputs.items() if var in rounded})
 
 
 def _is_float(value: object) -> bool:

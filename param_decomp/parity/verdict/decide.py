@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..comparison.trees import Path
 from ..noise import limits
 from ..noise.samples import SAMPLES
-from ..reports.findings import Finding
+from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport, Report, Verdict
 from .evidence import Evidence, Score
 from .standard import LeafStandard, Standard
@@ -40,6 +40,11 @@ LOST_DIGITS, LOST_BEYOND_REFERENCE, LOST_IN_HALF_PRECISION = 1 / 2, 1 / 3, 2.0**
 # Ordinary float32 programs err by 3 to 84 times the problem's conditioning in their worst element, which is
 # within this many times the limit in sigmas. A one-pass variance at a mean of 100 errs by 5,000 times.
 CONDITIONING_ROOM = 8.0
+# In half precision that would be a tenth of the values. So a reference that can be called gives less room,
+# since it shows if it is noisier itself.
+HALF_CONDITIONING_ROOM = 2.0
+# A pass at a coarser resolution says nothing once it would miss an error of this share of the values.
+COARSEST_RESOLUTION = 0.25
 # A rounding to half precision inside a function errs by 5 to 10 times the jumps that nudging shows of it.
 ROUGHNESS_ROOM = 32.0
 # A fit proves little unless it has this many elements for each constant that it moves.
@@ -167,6 +172,14 @@ def require_evidence(report: Report, why: Finding) -> Report:
     if report.bad_leaves:
         return report
     return dataclasses.replace(report, leaves=(*report.leaves, cannot_judge(why, used=0.0)))
+
+
+def require_resolution(report: Report) -> Report:
+    """Make a weakened pass inconclusive if the smallest error that it would have seen is gross."""
+    smallest = max((x.details["smallest"] for x in report.caveats if "smallest" in x.details), default=0.0)
+    if smallest <= COARSEST_RESOLUTION:
+        return report
+    return require_evidence(report, Finding(Kind.TOO_COARSE, smallest=smallest))
 
 
 def is_settled(report: Report, rough: Standard) -> bool:

@@ -83,7 +83,13 @@ def judge(outputs: Leaves, standard: Standard, options: Options, ask: AskFormula
         size, dtype = _count_checked(leaf), dtype_name(pair.expected.dtype)
         reports.append(LeafReport(path, pair.name, verdict, used, size, dtype, findings, picture))
         caveats += _flip_caveats(reasons[path], leaf, precision)
-        if leaf.is_half_precision and leaf.noise.sigma and not (answer and answer.is_sharp):
+        if (
+            leaf.is_half_precision
+            and leaf.noise.sigma
+            and size
+            and leaf.expected.any()
+            and not (answer and answer.is_sharp)
+        ):
             is_rounded = answer and answer.is_from_wider_arguments
             coarse[leaf.name] = _smallest_seen(answer.noise if answer and is_rounded else leaf.noise, leaf)
 

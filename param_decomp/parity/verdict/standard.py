@@ -75,7 +75,7 @@ class Standard:
     # For a rough standard, how many noisy runs it took, and whether it left any decision untried.
     rough_samples: int | None = None
     has_untried_decisions: bool = False
-    # The leaves whose noise is not that of the reference's operations, but what the problem justifies.
+    # The leaves of which no trace of the reference shows the operations.
     opaque: frozenset[Path] = frozenset()
     # Whether it was recorded earlier, so that the reference may have changed since.
     is_pinned: bool = False

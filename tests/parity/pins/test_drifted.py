@@ -79,7 +79,7 @@ def test_a_reference_that_may_have_changed_weakens_the_check_by_what_it_states(b
         bench.edit_record(program=None)
     report = pin.check(double)
     assert report.weakened and bench.regen().status == "current"
-    error = details_of(report, Kind.REFERENCE_HELD_WITH_DRIFT)["error"]
+    error = details_of(report, Kind.REFERENCE_HELD_WITH_DRIFT)["smallest"]
     with pytest.raises(parity.Mismatch):
         pin.check(lambda x: x * (2 + error))
     seen, unseen = (lambda x: x * (2 + 3 * error)), (lambda x: x * (2 + error))
@@ -97,7 +97,7 @@ def test_without_a_reference_the_pins_own_tolerance_comes_first(bench):
 def test_a_pass_that_needs_the_allowance_is_weakened_and_a_plain_bug_fails(bench):
     pin = drift(bench, double, (OLD,), (SPREAD,), expected=lambda: OLD * 2)
     report = pin.check(double)
-    assert report.weakened and 1e-6 < details_of(report, Kind.DRIFT_ALLOWED_FOR)["error"] < 1e-4
+    assert report.weakened and 1e-6 < details_of(report, Kind.DRIFT_ALLOWED_FOR)["smallest"] < 1e-4
     for wrong in (lambda x: x * 2.02), (lambda x: x[:4]), (lambda x: x * jnp.nan):
         with pytest.raises(parity.Mismatch):
             pin.check(wrong)

@@ -44,13 +44,13 @@ def test_a_half_precision_pin_sees_a_faint_bug_even_when_frozen(bench, pin):
             checked.check(BUG)
 
 
-def test_a_float32_pin_passes_a_rewrite_of_the_same_precision(bench):
-    x = np.append(np.asarray(X[0], np.float32), np.float32(1e-5))
-    pin = bench.write(lambda: parity.Case(jnp.expm1, x))
-    assert (
-        pin.check(lambda x: jnp.exp(x) - 1).ok
-        and parity.frozen(bench.file).check(lambda x: jnp.exp(x) - 1).ok
-    )
+def test_a_float32_pin_passes_a_rewrite_of_the_same_precision_until_it_loses_an_element(bench):
+    row = np.asarray(X[0], np.float32)
+    pin = bench.write(lambda: parity.Case(jnp.expm1, np.float32([*row, 2e-3, 1e-6])))
+    for checked in (pin, parity.frozen(bench.file)):
+        assert checked.check(lambda x: jnp.where(x == 1e-6, jnp.expm1(x), jnp.exp(x) - 1)).ok
+        with raises_finding(Kind.LOST_ELEMENT):
+            checked.check(lambda x: jnp.exp(x) - 1)
 
 
 def test_a_constant_that_only_a_lost_reference_rounds_is_imitated_or_named(bench):
@@ -87,12 +87,13 @@ def test_an_edited_reference_does_not_take_the_place_of_its_pin(bench, edit):
     assert bench.regen().status == "moved"
 
 
-def test_a_table_that_only_a_lost_reference_held_weakens_the_check(bench):
+def test_a_table_that_only_a_lost_reference_held_is_inconclusive(bench):
     table = jnp.asarray(np.cos(np.arange(32)), "bfloat16")
     pin = bench.write(lambda: parity.Case(lambda x: x * table, X))
     computed = lambda x: x * jnp.cos(jnp.arange(32.0)).astype(x.dtype)
     assert not pin.check(computed).weakened
-    assert Kind.LOST_TABLES in parity.frozen(bench.file).check(computed).kinds
+    with raises_finding(Kind.LOST_TABLES, parity.Inconclusive):
+        parity.frozen(bench.file).check(computed)
     with pytest.raises(parity.Mismatch):
         parity.frozen(bench.file).check(lambda x: computed(x) * 1.25)
 
@@ -122,9 +123,11 @@ def test_a_faint_change_to_code_that_both_sides_share_fails_and_moves_the_pin(be
     assert bench.regen().status == "moved"
 
 
-def test_a_pin_without_a_wide_result_checks_as_before_until_it_is_forced(bench, pin):
+def test_a_pin_without_a_wide_result_needs_its_reference_until_it_is_forced(bench, pin):
     rewrite_as_format_1(bench.file)
-    assert Kind.PIN_WITHOUT_WIDE_RESULT in pin.check(BUG).kinds
+    with raises_finding(Kind.ANOTHER_FORMULA):
+        pin.check(BUG)
+    assert Kind.HALF_PRECISION_ONLY in parity.frozen(bench.file).check(BUG).kinds
     assert (bench.regen().status, read_pin(bench.file).format) == ("current", 1)
     assert (bench.regen(force=True).status, read_pin(bench.file).format) == ("rewritten", FORMAT)
     with pytest.raises(parity.Mismatch):

@@ -225,7 +225,7 @@ class TestGradients:
         with raises_finding(Kind.PYTORCH_WITHOUT_GRADIENT):
             parity.assert_parity(jnp.tanh, parity.from_torch(torch.no_grad()(torch.tanh)), X, grad=True)
 
-    def test_a_candidate_that_makes_a_buffer_of_a_weight_is_weakened(self):
+    def test_a_candidate_that_makes_a_buffer_of_a_weight_fails(self):
         model = linear()
         bias = model.bias.detach()
         del model.bias

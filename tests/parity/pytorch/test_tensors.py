@@ -167,4 +167,4 @@ def test_a_tensor_of_nan_or_zeros_is_noted():
     tensors = [torch.full((2,), torch.nan), torch.zeros(2)]
     report = parity.assert_close(tensors, tensors, allow_nan=True)
     assert len(report.notes) == 2 and has_finding(report, Kind.ALL_NAN, name="[0]")
-    assert has_finding(report, Kind.BLANK_LEAVES, names=["[1]"])
+    assert has_finding(report, Kind.BLANK_LEAVES, names=["[0]", "[1]"])

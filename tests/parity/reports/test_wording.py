@@ -46,7 +46,7 @@ def test_each_finding_is_made_with_the_details_that_its_sentence_needs():
 
 # A value for each detail that cannot be just any text.
 NUMBERS = """candidate count error factor held left limit matched meant moved peak read reference relative
-rms rms_limit row_limit row_times share size times total used"""
+rms rms_limit row_limit row_times share size smallest times total used"""
 EXAMPLES = dict.fromkeys(NUMBERS.split(), 2) | {
     "changes": ["a change"],
     "decisions": ["a line"],
@@ -100,7 +100,11 @@ def test_every_kind_can_be_put_into_words(kind):
         (Kind.OBJECTS_DIFFER, {"may_hold_arrays": True}, "register it as a pytree.$"),
         (Kind.OBJECTS_DIFFER, {"may_hold_arrays": False}, "^found found, expected expected$"),
         (Kind.REFERENCE_UNTRACEABLE, {"may_be_pytorch": True}, "wrap it in parity.from_torch$"),
-        (Kind.REFERENCE_UNTRACEABLE, {"may_be_pytorch": False}, r"cannot be traced \(reason\)$"),
+        (
+            Kind.REFERENCE_UNTRACEABLE,
+            {"may_be_pytorch": False},
+            r"cannot be traced \(reason\), so .* justifies$",
+        ),
         (Kind.NO_BACKWARD_PASS, {}, "no backward pass for a,"),
         (Kind.NO_BACKWARD_PASS, {"names": []}, "for all arguments at once,"),
         (Kind.UNDER_ATOL, {"names": ["", "b"]}, "^value, b lies wholly under atol"),

@@ -1,0 +1,140 @@
+"""What a reference without a trace shows of its own rounding, when it is called on nudged arguments."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from ..comparison.host import flat_float64, to_host
+from ..comparison.tolerances import is_inexact
+from ..comparison.trees import Leaves, Path, is_array, is_tensor, rebuild
+from ..engine.rules.widths import FLOAT32, unit_roundoff
+from ..noise.levels import LeafNoise
+from ..noise.samples import SAMPLES
+from ..programs.calls import argument_leaves
+from ..programs.copies import like
+from ..verdict.decide import CONDITIONING_ROOM, Reason
+from ..verdict.judge import Judgement
+from ..verdict.standard import Standard
+from .justified import cap_reach, noise_of, unit_of, with_room
+from .sides import Side
+
+# Each float moves by one to three steps, either way. None stays, so one on a threshold always leaves it.
+_MEAN_NUDGE = 2.0
+# A step that changes every result in float32, and one that crosses any boundary that its rounding could.
+_CLEAR_STEP, _FLIPPING_STEP = 2.0**-12, 2.0**-20
+
+
+def with_probes(judgement: Judgement, maker: Callable[[], Side | None], most_unit: float) -> Standard:
+    """Correct a standard where a verdict rests on the candidate's noise, by what the reference shows.
+
+    Where a leaf failed, the reference may be the imprecise side. Where it passed but for flips, the
+    reference must be near a boundary there too.
+    """
+    standard = judgement.standard
+    failed = standard.only(x.path for x in judgement.report.failed_leaves if x.path in standard.opaque)
+    flipped = {
+        path: leaf
+        for path in standard.opaque
+        if judgement.reasons.get(path) is Reason.ONLY_FLIPS
+        and (leaf := standard.leaf(path))
+        and not leaf.is_half_precision
+    }
+    if not ((failed.expected or flipped) and standard.noise and (reference := maker())):
+        return standard
+    jumps = _jumps(reference, standard.only(flipped).expected)
+    leaves = {
+        **standard.noise.leaves,
+        **{path: cap_reach(flipped[path].noise, jumps[path]) for path in jumps},
+    }
+    standard = dataclasses.replace(standard, noise=dataclasses.replace(standard.noise, leaves=leaves))
+    return standard.widen(probe_reference(reference, failed.expected, most_unit, with_conditioning=False))
+
+
+def probe_reference(
+    reference: Side, expected: Leaves, most_unit: float, with_conditioning: bool
+) -> dict[Path, LeafNoise]:
+    """Call a reference on arguments that are moved both ways by a rounding, and measure its noise by that.
+
+    The mean of each such pair of calls holds only the reference's own errors, and the distance to the given
+    outputs holds the problem's conditioning. An input on a threshold makes one call of every pair jump, which
+    therefore moves neither the means apart nor the nearer call. Leaves that no call moves are left out.
+    """
+    floats = {
+        path: x for path, (_, x) in expected.items() if isinstance(x, np.ndarray) and is_inexact(x.dtype)
+    }
+    if not floats:
+        return {}
+    try:
+        # A round number can fit a narrow format by chance, but not again for other arguments.
+        nearby = call_nudged(reference, floats, 0, _CLEAR_STEP)
+        units = {
+            path: min(unit_of(x), unit_of(nearby[path].astype(x.dtype)), most_unit)
+            for path, x in floats.items()
+        }
+        step = 2 * min(units.values())
+        calls = [
+            [call_nudged(reference, floats, seed, x) for x in (step, -step)] for seed in range(SAMPLES // 2)
+        ]
+    except Exception:  # It is the user's code, and it may insist on exact inputs.
+        return {}
+    noises = {}
+    for path, value in floats.items():
+        with np.errstate(all="ignore"):
+            moves = np.array([[call[path] for call in pair] for pair in calls]) - flat_float64(value)
+            sigma = 2**0.5 * _robust_spread(moves.mean(1) - np.median(moves.mean(1).real, 0))
+            if with_conditioning:
+                slopes = _robust_spread(np.abs(moves).min(1)) / (4 * _MEAN_NUDGE)
+                sigma = np.maximum(sigma, with_room(slopes, value, units[path], CONDITIONING_ROOM))
+        if np.nan_to_num(moves).any():
+            noises[path] = noise_of(sigma, value, is_coarse=units[path] > FLOAT32)
+    return noises
+
+
+def call_nudged(side: Side, paths: Collection[Path], seed: int, step: float) -> dict[Path, np.ndarray]:
+    """Call a side on nudged arguments, and give some of its leaves as flat arrays."""
+    args = nudge_arguments(side.call.args, seed, step) if step else side.call.args
+    leaves = argument_leaves(args) | side.with_arguments(args).expected()
+    return {path: flat_float64(np.asarray(to_host(leaves[path].value))) for path in paths}
+
+
+def nudge_arguments(args: tuple[Any, ...], seed: int, step: float) -> tuple[Any, ...]:
+    """Move each float by about `step` of itself, or by its last digit. The opposite step moves it back."""
+    return tuple(rebuild(args, lambda _, leaf: _nudge(leaf, seed, step)))
+
+
+def _jumps(reference: Side, expected: Leaves) -> dict[Path, np.ndarray]:
+    """Find how far each element moves at most, for arguments within a few roundings."""
+    steps = [(seed, sign * _FLIPPING_STEP) for seed in range(SAMPLES // 2) for sign in (1, -1)]
+    try:
+        calls = [call_nudged(reference, expected, *step) for step in steps if expected]
+    except Exception:  # It is the user's code, and it may insist on exact inputs.
+        return {}
+    with np.errstate(all="ignore"):
+        return {
+            path: np.fmax.reduce([np.abs(call[path] - flat_float64(value)) for call in calls])
+            for path, (_, value) in expected.items()
+        }
+
+
+def _robust_spread(deviations: np.ndarray) -> np.ndarray:
+    """Take the root mean square over samples without the largest, which may be the jump of a decision."""
+    squares = np.sort(np.square(np.nan_to_num(np.abs(deviations), nan=0.0, posinf=0.0)), 0)
+    return np.asarray(np.sqrt(squares[:-1].mean(0)))
+
+
+def _nudge(leaf: Any, seed: int, step: float) -> Any:
+    """Equal elements move alike, which keeps symmetry and ties. Whole numbers may be masks, and stay."""
+    if not (is_array(leaf) or is_tensor(leaf)) or not is_inexact(
+        getattr(host := to_host(leaf), "dtype", None)
+    ):
+        return leaf
+    values = flat_float64(host).reshape(host.shape)
+    distinct, places = np.unique(values, return_inverse=True)
+    draws = np.random.default_rng(seed).uniform(-_MEAN_NUDGE, _MEAN_NUDGE, distinct.size)
+    draws = (draws + np.sign(draws))[places].reshape(host.shape)
+    size = np.copysign(max(abs(step), 2 * unit_roundoff(host.dtype)), step)
+    with np.errstate(all="ignore"):
+        moved = np.where(values == np.round(values), values, values * (1 + size * draws))
+    return like(leaf, moved.astype(host.dtype))
