@@ -268,8 +268,8 @@ WEAKENINGS: Sentences = {
     Kind.DRIFT_ALLOWED_FOR: "the drift of the inputs was added to the pin's noise, so a relative error under "
     "{smallest:.1e} would pass; {command} pins the present inputs",
     Kind.REFERENCE_HELD_WITH_DRIFT: "the reference is not known to be the pinned program, and was held to "
-    "the pin with the inputs' drift added to the noise, so a relative error under {smallest:.1e} in code that "
-    "both sides share would pass; {command} pins the present inputs",
+    "the pin with the inputs' drift added to the noise, so a relative error under {smallest:.1e} in code "
+    "that both sides share would pass; {command} pins the present inputs",
     Kind.STORED_WEAKENING: "{text}",
 }
 

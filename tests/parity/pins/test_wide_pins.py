@@ -160,3 +160,19 @@ def test_a_pin_keeps_its_masks(bench, elsewhere):
     with pytest.raises(parity.PinError, match="stale(?s:.*)where="):
         narrower.check(jnp.sin)
     assert bench.regen().status == "moved"
+
+
+def test_a_pin_keeps_what_precision_it_accepts(bench):
+    x, cast = jnp.asarray(X, "float32") / 3, lambda x: jnp.tanh(x.astype("bfloat16").astype(x.dtype))
+    pin = bench.write(lambda: parity.Case(jnp.tanh, x, allow_less_precise=True))
+    for checked in (pin, parity.frozen(bench.file)):
+        assert checked.check(cast).ok
+        with raises_finding(Kind.LESS_PRECISE):
+            checked.check(cast, allow_less_precise=False)
+        with raises_finding(Kind.VALUES_DIFFER):
+            checked.check(lambda x: cast(x) * 1.0001)
+
+
+def test_outputs_of_which_nothing_is_learnt_are_not_pinned(bench):
+    bench.define(lambda: parity.Case(jnp.multiply, X, jnp.zeros_like(X)))
+    assert bench.regen().status == "refused" and not bench.file.exists()

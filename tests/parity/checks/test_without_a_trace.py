@@ -1,0 +1,153 @@
+"""Against a reference that shows no operations, the candidate gets only the noise that the problem justifies."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+
+from param_decomp import parity
+from param_decomp.parity.reports.findings import Kind
+
+pytestmark = pytest.mark.usefixtures("without_diagnosis")
+
+BF16 = jnp.bfloat16
+
+
+def draw(*shape, mean=0.0, dtype="float32"):
+    return jnp.asarray(np.random.default_rng([7, *shape]).normal(mean, size=shape), dtype)
+
+
+def exact(x):
+    return np.asarray(x).astype(float)
+
+
+def report_of(candidate, reference, *args, **options):
+    try:
+        return parity.assert_parity(candidate, reference, *args, **options)
+    except (parity.Mismatch, parity.Inconclusive) as error:
+        return error.report
+
+
+def in_one_pass(x):
+    return (x * x).mean(-1) - x.mean(-1) ** 2
+
+
+def stack(x, weights, activation=jnp.tanh):
+    for w in weights:
+        x = x + activation(x @ w) / 4
+    return x
+
+
+def in_numpy(x, weights):
+    return stack(exact(x), exact(weights), np.tanh).astype(BF16)
+
+
+def gram(x):
+    q = jnp.linalg.qr(x)[0]
+    return q.T @ q
+
+
+HALF = draw(8, 16, dtype=BF16), draw(4, 16, 16, dtype=BF16) / 4
+STEPS = jnp.arange(1, 9) / 10
+
+# Each is a reference, its arguments, a sound candidate, and one that must fail.
+CASES = {
+    "a tail": (
+        lambda x: scipy.special.ndtr(-exact(x)),
+        [jnp.linspace(0, 5, 32)],
+        lambda x: jax.scipy.special.ndtr(-x),
+        lambda x: 1 - jax.scipy.special.ndtr(x),
+    ),
+    "a variance": (lambda x: exact(x).var(-1), [draw(4, 32, mean=200)], lambda x: x.var(-1), in_one_pass),
+    "a variance of half precision": (
+        lambda x: exact(x).var(-1),
+        [draw(4, 32, mean=5, dtype=BF16)],
+        lambda x: x.astype("float32").var(-1),
+        lambda x: in_one_pass(x).astype("float32"),
+    ),
+    "a rounded variance": (
+        lambda x: np.round(10 * exact(x).var(-1)).astype("int32"),
+        [draw(16, 16, mean=2000)],
+        lambda x: jnp.round(10 * x.var(-1)).astype("int32"),
+        lambda x: jnp.round(10 * in_one_pass(x)).astype("int32"),
+    ),
+    "pixels": (
+        lambda x: np.rint(255 * exact(x)).astype("uint8"),
+        [np.float32(np.arange(256) / 255)],
+        lambda x: jnp.round(255 * (jnp.asarray(x) - 0.5 + 0.5)).astype("uint8"),
+        lambda x: (255 * (jnp.asarray(x) - 0.5 + 0.5)).astype("uint8"),
+    ),
+    "a threshold": (
+        lambda x: np.where(np.asarray(x) > STEPS[2].item(), x, 0),
+        [STEPS],
+        lambda x: x * (x > STEPS[2]),
+        lambda x: x * (x >= STEPS[2]),
+    ),
+    "zeros": (
+        lambda x: jnp.zeros(4),
+        [draw(4, 32, mean=2000)],
+        lambda x: (x - x.mean(-1, keepdims=True)).mean(-1),
+        lambda x: in_one_pass(x) + 2,
+    ),
+    "the identity": (lambda x: jnp.eye(4), [draw(12, 4)], gram, lambda x: gram(x) * 1.0001),
+    "half precision": (in_numpy, HALF, stack, lambda x, w: stack(x, w, lambda h: jnp.tanh(h * 1.0625))),
+    "a Python float": (
+        lambda x: float(exact(x).var()),
+        [draw(64)],
+        lambda x: float(x.var()),
+        lambda x: float(x.var() * 1.0001),
+    ),
+    "a Python float of half precision": (
+        lambda x: float(exact(x).var()),
+        [draw(64, dtype=BF16)],
+        jnp.var,
+        lambda x: x.var(ddof=1),
+    ),
+    "a round number": (
+        lambda x: exact(x).mean(),
+        [np.arange(80) + 0.25],
+        lambda x: exact(x).sum() / 80,
+        lambda x: exact(x).sum() / 79,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_sound_candidate_passes_and_a_faulty_one_fails(name):
+    reference, args, sound, faulty = CASES[name]
+    report = report_of(sound, reference, *args)
+    assert report.ok and not report.weakened
+    assert not report_of(faulty, reference, *args).ok
+
+
+def test_the_reference_may_be_the_imprecise_side():
+    x = draw(8, 32, mean=20)
+    imprecise = lambda x: in_one_pass(np.asarray(x))
+    assert report_of(lambda x: x.var(-1), imprecise, x).ok
+    assert not report_of(lambda x: x.var(-1, ddof=1), imprecise, x).ok
+
+
+def test_a_reference_that_only_runs_in_half_precision_gives_its_resolution():
+    def reference(x, weights):
+        return np.asarray(stack(*(jnp.asarray(np.asarray(y), BF16) for y in (x, weights))))
+
+    (finding,) = [x for x in report_of(stack, reference, *HALF).caveats if x.kind is Kind.HALF_PRECISION_ONLY]
+    factor = BF16(1 + 1.5 * finding.details["smallest"])
+    assert factor < 1.1 and not report_of(lambda *xs: stack(*xs) * factor, reference, *HALF).ok
+
+
+def test_a_quantiser_that_differs_on_wider_arguments_is_inconclusive():
+    def quantised(x, levels=100):
+        return (jnp.round(x.astype("float32") * levels) / levels).astype(x.dtype) @ HALF[1][0].astype(x.dtype)
+
+    hidden = lambda x: np.asarray(quantised(jnp.asarray(np.asarray(x))))
+    assert report_of(quantised, hidden, HALF[0]).ok
+    assert Kind.QUANTISER_WITHOUT_TRACE in report_of(lambda x: quantised(x, 104), hidden, HALF[0]).kinds
+
+
+def test_an_argument_that_is_handed_back_is_no_evidence():
+    vanishing = lambda exp: lambda x: (exp(-500 - x * x), x)
+    x, reference = draw(16), vanishing(lambda x: np.exp(np.asarray(x)))
+    assert Kind.ALL_BLANK in report_of(vanishing(jnp.exp), reference, x).kinds
+    assert parity.measure(vanishing(jnp.exp), x).compare(reference(x)).verdict == "inconclusive"
