@@ -113,7 +113,7 @@ def _judge(
         return answers
 
     judgement = judge(outputs, aligned, candidate.options, ask)
-    if (probed := with_probes(judgement, maker, most_unit)) is not aligned:
+    if (probed := with_probes(judgement, candidate, maker, most_unit)) is not aligned:
         judgement = judge(outputs, probed, candidate.options, ask)
     return judgement
 

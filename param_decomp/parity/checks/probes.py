@@ -1,6 +1,7 @@
 """What a reference without a trace shows of its own rounding, when it is called on nudged arguments."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,10 +11,12 @@ from ..comparison.host import flat_float64, to_host
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaves, Path, is_array, is_tensor, rebuild
 from ..engine.rules.widths import FLOAT32, unit_roundoff
+from ..files.cache import measure_noise
 from ..noise.levels import LeafNoise
 from ..noise.samples import SAMPLES
 from ..programs.calls import argument_leaves
 from ..programs.copies import like
+from ..programs.edits import keep_outputs
 from ..verdict.decide import CONDITIONING_ROOM, Reason
 from ..verdict.judge import Judgement
 from ..verdict.standard import Standard
@@ -26,7 +29,9 @@ _MEAN_NUDGE = 2.0
 _CLEAR_STEP, _FLIPPING_STEP = 2.0**-12, 2.0**-20
 
 
-def with_probes(judgement: Judgement, maker: Callable[[], Side | None], most_unit: float) -> Standard:
+def with_probes(
+    judgement: Judgement, candidate: Side, maker: Callable[[], Side | None], most_unit: float
+) -> Standard:
     """Correct a standard where a verdict rests on the candidate's noise, by what the reference shows.
 
     Where a leaf failed, the reference may be the imprecise side. Where it passed but for flips, the
@@ -49,7 +54,8 @@ def with_probes(judgement: Judgement, maker: Callable[[], Side | None], most_uni
         **{path: cap_reach(flipped[path].noise, jumps[path]) for path in jumps},
     }
     standard = dataclasses.replace(standard, noise=dataclasses.replace(standard.noise, leaves=leaves))
-    return standard.widen(probe_reference(reference, failed.expected, most_unit, with_conditioning=False))
+    probed = probe_reference(reference, failed.expected, most_unit, with_conditioning=False)
+    return standard.widen(_without_quantisers(probed, candidate, failed.expected))
 
 
 def probe_reference(
@@ -102,6 +108,19 @@ def call_nudged(side: Side, paths: Collection[Path], seed: int, step: float) -> 
 def nudge_arguments(args: tuple[Any, ...], seed: int, step: float) -> tuple[Any, ...]:
     """Move each float by about `step` of itself, or by its last digit. The opposite step moves it back."""
     return tuple(rebuild(args, lambda _, leaf: _nudge(leaf, seed, step)))
+
+
+def _without_quantisers(
+    probed: dict[Path, LeafNoise], candidate: Side, expected: Leaves
+) -> dict[Path, LeafNoise]:
+    """A nudge in half precision crosses a quantiser's steps, so it counts up to the candidate's noise."""
+    program = candidate.program_or_none(expected) if candidate.has_half_precision_arguments else None
+    if program is None or not (paths := probed.keys() & program.computed_paths):
+        return probed
+    own = measure_noise(keep_outputs(program, paths), math.inf)[0].leaves
+    return probed | {
+        p: probed[p].at_most(own[p]) for p in paths if own[p].sigma and own[p].fits(expected[p].value)
+    }
 
 
 def _jumps(reference: Side, expected: Leaves) -> dict[Path, np.ndarray]:

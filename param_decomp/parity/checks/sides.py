@@ -50,6 +50,10 @@ class Side:
         """The device on which its own calls run. Under simulation that is the CPU."""
         return None if self.device and self.device.is_simulated else self.device
 
+    @property
+    def has_half_precision_arguments(self) -> bool:
+        return any(is_half(leaf.value) for leaf in argument_leaves(self.call.args).values())
+
     def outputs(self) -> Leaves:
         """Give what the function returns, mutates and differentiates to."""
         __tracebackhide__ = True
@@ -145,6 +149,13 @@ class Side:
         with collect_notices(self.notices), stage("tracing"):
             program = trace(self.call, find_definition, x64=x64)
         return dataclasses.replace(program, replaced_kernels=tuple(sorted(replaced)))
+
+
+def is_half(leaf: Any) -> bool:
+    """Whether a leaf is an array or a tensor in half precision."""
+    if is_tensor(leaf):
+        return bool(leaf.is_floating_point() and leaf.element_size() == 2)
+    return is_array(leaf) and leaf.dtype in HALF
 
 
 def copy_to_host(leaves: Leaves) -> Leaves:

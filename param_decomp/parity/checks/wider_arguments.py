@@ -12,11 +12,11 @@ import numpy as np
 
 from ..comparison.host import flat_float64, rms, rms_distance, to_host
 from ..comparison.pairs import Pair
-from ..comparison.trees import Path, is_array, is_tensor, rebuild
+from ..comparison.trees import Path, is_tensor, rebuild
 from ..engine.rules.widths import HALF, unit_roundoff
 from ..errors import PreconditionFailed
 from ..noise.wide import obstacles_to_widening
-from ..programs.calls import Function, argument_leaves
+from ..programs.calls import Function
 from ..programs.edits import keep_outputs
 from ..programs.trace import Untraceable
 from ..reports.findings import Finding, Kind
@@ -28,7 +28,7 @@ from ..verdict.readings import fragile_quantisers
 from ..verdict.standard import LeafStandard, Standard
 from .justified import is_rounded_to
 from .probes import call_nudged, nudge_arguments
-from .sides import Side
+from .sides import Side, is_half
 
 # Nudged by this share, 3% of bfloat16's roundings fall the other way, while float32 code stays nearly linear.
 _STEP = 2.0**-14
@@ -45,7 +45,7 @@ def ask_with_wider_arguments(
     candidate: Side, reference: Side, leaves: Mapping[Path, LeafStandard], judge_sides: JudgeSides
 ) -> Answers:
     """Answer for those leaves that neither side goes on computing in half precision."""
-    if not any(_is_half(leaf.value) for leaf in argument_leaves(candidate.call.args).values()):
+    if not candidate.has_half_precision_arguments:
         return Answers()
     if any(map(_has_half_precision_kernel, (candidate, reference))):
         return Answers()
@@ -120,15 +120,9 @@ def _returning_float32(fn: Function) -> Function:
 
 def _widen(tree: Any) -> Any:
     def widen(_: Path, leaf: Any) -> Any:
-        return leaf if not _is_half(leaf) else leaf.float() if is_tensor(leaf) else leaf.astype(np.float32)
+        return leaf if not is_half(leaf) else leaf.float() if is_tensor(leaf) else leaf.astype(np.float32)
 
     return rebuild(tree, widen)
-
-
-def _is_half(leaf: Any) -> bool:
-    if is_tensor(leaf):
-        return bool(leaf.is_floating_point() and leaf.element_size() == 2)
-    return is_array(leaf) and leaf.dtype in HALF
 
 
 def _has_half_precision_kernel(side: Side) -> bool:

@@ -1,4 +1,4 @@
-"""Against a reference that shows no operations, the candidate gets only the noise that the problem justifies."""
+"""Against a reference without a trace, the candidate gets only the noise that the problem justifies."""
 
 import jax
 import jax.numpy as jnp
@@ -117,7 +117,7 @@ CASES = {
 def test_a_sound_candidate_passes_and_a_faulty_one_fails(name):
     reference, args, sound, faulty = CASES[name]
     report = report_of(sound, reference, *args)
-    assert report.ok and not report.weakened
+    assert report.ok and bool(report.weakened) is (reference is in_numpy)  # Only that one rounds its result.
     assert not report_of(faulty, reference, *args).ok
 
 
@@ -141,8 +141,9 @@ def test_a_quantiser_that_differs_on_wider_arguments_is_inconclusive():
     def quantised(x, levels=100):
         return (jnp.round(x.astype("float32") * levels) / levels).astype(x.dtype) @ HALF[1][0].astype(x.dtype)
 
-    hidden = lambda x: np.asarray(quantised(jnp.asarray(np.asarray(x))))
+    hidden = lambda x, levels=100: np.asarray(quantised(jnp.asarray(np.asarray(x)), levels))
     assert report_of(quantised, hidden, HALF[0]).ok
+    assert not report_of(lambda x: x @ HALF[1][0].astype(x.dtype), lambda x: hidden(x, 10), HALF[0]).ok
     assert Kind.QUANTISER_WITHOUT_TRACE in report_of(lambda x: quantised(x, 104), hidden, HALF[0]).kinds
 
 

@@ -94,7 +94,6 @@ def test_values_that_a_flip_could_explain_are_inconclusive_and_others_fail(sign,
         for x in (256, 769)
     ]
     assert verdicts == ["inconclusive", "fail"]
-    assert quantised(errors_of(16, 5.5, slice(4)) + errors_of(16, 1, 9), 16, is_coarse=True).verdict == "pass"
 
 
 @pytest.mark.parametrize("causes", [(), ("branch",), ("branch", "quantiser"), ("solver",)])

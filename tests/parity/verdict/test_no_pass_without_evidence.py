@@ -43,7 +43,7 @@ def test_a_tie_does_not_excuse_another_rule():
 @pytest.mark.parametrize("smallest, verdict", [(0.25, "pass"), (0.26, "inconclusive")])
 def test_a_resolution_can_be_too_coarse(smallest, verdict):
     caveat = Finding(Kind.HALF_PRECISION_ONLY, names=["output"], smallest=smallest)
-    report = Report((LeafReport(("output",), "output", "pass", 0.1),), (caveat,))
+    report = Report((LeafReport(("output",), "output", "pass", 0.1, size=1),), (caveat,))
     assert require_resolution(report).verdict == verdict
 
 

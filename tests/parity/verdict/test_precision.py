@@ -57,7 +57,7 @@ def test_a_value_that_is_not_finite_fails_whatever_its_noise(special, sigma):
 
 
 @pytest.mark.parametrize(
-    "value, sigma", [(-1e9, 64), (0, 1), (VALUE, np.inf)], ids=["fill", "zero", "unbounded"]
+    "value, sigma", [(-1e12, 64), (0, 1), (VALUE, np.inf)], ids=["fill", "zero", "unbounded"]
 )
 def test_elements_that_say_nothing_lend_no_room_to_the_rest(value, sigma):
     def halves(left, right):
@@ -74,7 +74,7 @@ def test_elements_that_agree_on_a_real_value_or_miss_a_zero_do_count():
 
 def test_a_fill_may_be_off_by_its_own_last_digits_only():
     at = (0, 0)
-    expected, sigma = VALUE + errors_of(SHAPE, -1e9, at), 1 + errors_of(SHAPE, 63, at)
+    expected, sigma = VALUE + errors_of(SHAPE, -1e12, at), 1 + errors_of(SHAPE, 63, at)
     verdicts = [judged(errors_of(SHAPE, x * 256 * OWN, at), expected, sigma=sigma) for x in (0.99, 1.01)]
     assert [report.verdict for report in verdicts] == ["pass", "fail"]
 
