@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from ..comparison.host import flat_float64, rms, rms_distance
+from ..comparison.host import flat_float64
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaves, Path
 from ..engine.rules.widths import FLOAT32, HALF, TINY, unit_roundoff
@@ -24,6 +24,8 @@ from ..programs.program import Program
 from ..verdict.decide import CONDITIONING_ROOM, HALF_CONDITIONING_ROOM
 
 _COARSEST = max(map(unit_roundoff, HALF))
+# What float64's own rounding leaves is 2e-9 of float32's noise, and so is under this share of it.
+_FLOAT64_SHARE = 1e-7
 
 
 def justified_noise(
@@ -85,16 +87,23 @@ def _cap_sigma(
     own: LeafNoise, expected: np.ndarray, moves: Conditioning, unit: float, room: float
 ) -> LeafNoise:
     assert own.sigma is not None
-    # A result that does not depend on the inputs, as a mean of 0 or an identity, has no conditioning. Then
-    # float64 gives the expected values for any inputs, and the candidate's own noise is all there is.
-    size = rms(own.sigma.flat())
-    is_constant = (
-        rms(moves.sigma) <= 1e-7 * size and rms_distance(moves.exact, expected.reshape(-1)) <= size / 10
-    )
-    if not is_constant:
-        own = own.at_most(noise_of(with_room(moves.sigma, expected, unit, room), expected, own.is_coarse))
+    if own.standing != "vanishing" or not expected.any():
+        sigma = own.sigma.flat()
+        cap = np.where(_is_constant(moves, sigma, unit), sigma, with_room(moves.sigma, expected, unit, room))
+        own = own.at_most(noise_of(cap, expected, own.is_coarse))
     # Any noise is large beside zeros, which does not make it swamp them.
     return own if expected.any() else dataclasses.replace(own, standing="healthy", unchecked=0)
+
+
+def _is_constant(moves: Conditioning, sigma: np.ndarray, unit: float) -> np.ndarray:
+    """Mark the elements that do not depend on the inputs, as a mean of 0 or an identity does not.
+
+    They have no conditioning, so the candidate's own noise is all there is. An unstable candidate has so much
+    that anything looks constant beside it. So the element must be zero, or have kept half of its digits.
+    """
+    sizes = np.abs(moves.exact)
+    is_plausible = (sizes <= _FLOAT64_SHARE * sigma) | (sigma <= unit**0.5 * sizes)
+    return np.asarray(is_plausible & (moves.sigma <= _FLOAT64_SHARE * sigma) & moves.sigma.any())
 
 
 def cap_reach(own: LeafNoise, jumps: np.ndarray) -> LeafNoise:

@@ -17,11 +17,11 @@ from ..noise.samples import SAMPLES
 from ..programs.calls import argument_leaves
 from ..programs.copies import like
 from ..programs.edits import keep_outputs
-from ..verdict.decide import CONDITIONING_ROOM, Reason
+from ..verdict.decide import CONDITIONING_ROOM, HALF_CONDITIONING_ROOM, Reason
 from ..verdict.judge import Judgement
 from ..verdict.standard import Standard
 from .justified import cap_reach, noise_of, unit_of, with_room
-from .sides import Side
+from .sides import Side, is_half_precision
 
 # Each float moves by one to three steps, either way. None stays, so one on a threshold always leaves it.
 _MEAN_NUDGE = 2.0
@@ -86,15 +86,23 @@ def probe_reference(
     except Exception:  # It is the user's code, and it may insist on exact inputs.
         return {}
     noises = {}
+    # Half precision cannot be nudged by less than its last digit, however fine the results are.
+    dtypes = (
+        to_host(x.value).dtype
+        for x in argument_leaves(reference.call.args).values()
+        if is_half_precision(x.value)
+    )
+    taken = max([step, *(2 * unit_roundoff(dtype) for dtype in dtypes)])
     for path, value in floats.items():
         with np.errstate(all="ignore"):
             moves = np.array([[call[path] for call in pair] for pair in calls]) - flat_float64(value)
             sigma = 2**0.5 * _robust_spread(moves.mean(1) - np.median(moves.mean(1).real, 0))
             if with_conditioning:
-                slopes = _robust_spread(np.abs(moves).min(1)) / (4 * _MEAN_NUDGE)
-                sigma = np.maximum(sigma, with_room(slopes, value, units[path], CONDITIONING_ROOM))
+                slopes = _robust_spread(np.abs(moves).min(1)) * units[path] / (2 * _MEAN_NUDGE * taken)
+                room = HALF_CONDITIONING_ROOM if units[path] > FLOAT32 else CONDITIONING_ROOM
+                sigma = np.maximum(sigma, with_room(slopes, value, units[path], room))
         if np.nan_to_num(moves).any():
-            noises[path] = noise_of(sigma, value, is_coarse=units[path] > FLOAT32)
+            noises[path] = noise_of(sigma, value, is_coarse=max(units[path], taken / 2) > FLOAT32)
     return noises
 
 

@@ -52,13 +52,14 @@ class Side:
 
     @property
     def has_half_precision_arguments(self) -> bool:
-        return any(is_half(leaf.value) for leaf in argument_leaves(self.call.args).values())
+        return any(is_half_precision(leaf.value) for leaf in argument_leaves(self.call.args).values())
 
     def outputs(self) -> Leaves:
         """Give what the function returns, mutates and differentiates to."""
         __tracebackhide__ = True
         if False not in self._leaves:
-            self._leaves[False] = self.call_again()
+            # A function may return a buffer that a later call of either side writes to.
+            self._leaves[False] = {p: Leaf(name, _detached(x)) for p, (name, x) in self.call_again().items()}
         return self._leaves[False]
 
     def expected(self) -> Leaves:
@@ -151,11 +152,16 @@ class Side:
         return dataclasses.replace(program, replaced_kernels=tuple(sorted(replaced)))
 
 
-def is_half(leaf: Any) -> bool:
+def is_half_precision(leaf: Any) -> bool:
     """Whether a leaf is an array or a tensor in half precision."""
     if is_tensor(leaf):
         return bool(leaf.is_floating_point() and leaf.element_size() == 2)
     return is_array(leaf) and leaf.dtype in HALF
+
+
+def _detached(leaf: Any) -> Any:
+    """Copy a leaf that can be written to in place."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf.detach().clone() if is_tensor(leaf) else leaf
 
 
 def copy_to_host(leaves: Leaves) -> Leaves:

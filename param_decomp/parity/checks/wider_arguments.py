@@ -28,7 +28,7 @@ from ..verdict.readings import fragile_quantisers
 from ..verdict.standard import LeafStandard, Standard
 from .justified import is_rounded_to
 from .probes import call_nudged, nudge_arguments
-from .sides import Side, is_half
+from .sides import Side, is_half_precision
 
 # Nudged by this share, 3% of bfloat16's roundings fall the other way, while float32 code stays nearly linear.
 _STEP = 2.0**-14
@@ -120,7 +120,13 @@ def _returning_float32(fn: Function) -> Function:
 
 def _widen(tree: Any) -> Any:
     def widen(_: Path, leaf: Any) -> Any:
-        return leaf if not is_half(leaf) else leaf.float() if is_tensor(leaf) else leaf.astype(np.float32)
+        return (
+            leaf
+            if not is_half_precision(leaf)
+            else leaf.float()
+            if is_tensor(leaf)
+            else leaf.astype(np.float32)
+        )
 
     return rebuild(tree, widen)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..comparison.tolerances import is_inexact
 from ..programs import moves
+from ..programs.gates import find_gates
 from ..programs.program import Block, Op, Var
 from .rules.rule import Kind, OperandFacts, OpFacts
 from .rules.table import rule_of
@@ -33,6 +34,7 @@ class Facts:
         self._from_bits: set[Var] = set()
         self._decimals: set[Var] = set()
         self._readers: dict[Var, list[Op]] = collections.defaultdict(list)
+        self._gates = find_gates(block)
         self._visit(block)
         for op in block.walk():
             for var in op.inputs:
@@ -41,7 +43,7 @@ class Facts:
     def of(self, op: Op) -> OpFacts:
         """Return what the operation's rule may know."""
         factors = self._factors_of(op.outputs[0])
-        is_gate = bool(factors) and all(var.literal is None for var in factors)
+        is_gate = op in self._gates and bool(factors) and all(var.literal is None for var in factors)
         return OpFacts(tuple(map(self._of_operand, op.inputs)), bool(factors), is_gate)
 
     def _of_operand(self, var: Var) -> OperandFacts:

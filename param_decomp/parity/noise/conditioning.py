@@ -3,7 +3,6 @@
 That is the same for every program of one formula, however unstable, since it is measured in float64.
 """
 
-import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from ..comparison.trees import Path
 from ..engine.rules.rule import ROUNDING
 from ..engine.rules.widths import TINY, unit_roundoff
 from ..programs.edits import perturb_results, set_constants
+from ..programs.gates import find_gates
 from ..programs.program import Op, Program, Var
 from ..progress import advance
 from .wide import run_wide
@@ -24,7 +24,6 @@ _SAMPLES = 16
 # Inputs move by this share, and the effect is scaled to one rounding. It is small enough to flip few
 # decisions, and ten digits above float64's own rounding.
 _STEP = 2.0**-20
-_GATING_FUNCTIONS = ("tanh", "erf", "erfc", "logistic")
 
 
 class Conditioning(NamedTuple):
@@ -90,33 +89,10 @@ def _perturbed_programs(
     if sources := set(filter(_makes_floats, program.block.walk())):
         yield perturb_results(program, sources, factor=1 + _STEP), ROUNDING * least_unit / _STEP, False
     # The textbook forms of GELU and SiLU err by a rounding of 1 in their far tails, and that is accepted.
-    if gates := _gates(program):
+    if gates := find_gates(program.block):
         yield perturb_results(program, gates, offset=_STEP), ROUNDING * unit / _STEP, False
 
 
 def _makes_floats(op: Op) -> bool:
     is_source = op.name in ("iota", "convert_element_type", "bitcast_convert_type")
     return is_source and is_inexact(op.outputs[0].dtype) and not any(is_inexact(x.dtype) for x in op.inputs)
-
-
-def _gates(program: Program) -> set[Op]:
-    """Find the bounded functions that, but for constant terms and factors, only multiply another value."""
-    readers: dict[Var, list[Op]] = collections.defaultdict(list)
-    for op in program.block.walk():
-        for var in op.inputs:
-            readers[var].append(op)
-
-    def multiplies_a_value(var: Var) -> bool:
-        for op in readers[var]:
-            has_other_value = any(x is not var and x.literal is None for x in op.inputs)
-            if op.name == "mul" and has_other_value:
-                return True
-            if op.name in ("add", "mul", "div", "convert_element_type") and not has_other_value:
-                return multiplies_a_value(op.outputs[0])
-        return False
-
-    return {
-        op
-        for op in program.block.walk()
-        if op.name in _GATING_FUNCTIONS and multiplies_a_value(op.outputs[0])
-    }

@@ -27,6 +27,8 @@ from .wide import Values, run_in_float64
 # An element is swamped when its tolerance is this share of the leaf's values. Half precision cannot
 # help a tolerance of several percent, so it is given more room.
 _SWAMPED = {False: 0.1, True: 0.5}
+# So is a leaf with over this share of such elements. Half precision is also compared wider, by the first.
+_MOST_SWAMPED = {False: 0.01, True: 0.5}
 # Noise under this share of a leaf's largest value is its floor, as off the diagonal of Q.T @ Q.
 _FLOOR = {False: 1e-4, True: 0.02}
 # A flip that moves an element by less than this many typical sigmas is a kink, as in a ReLU, and no jump.
@@ -63,10 +65,10 @@ def estimate(sampler: Sampler) -> tuple[Noise, Values]:
         # A narrow output hides a faint bug in its last digit, even if the program rounds nothing.
         is_narrow = path in program.computed_paths and FLOAT32 < roundoff <= model.coarsest
         leaves[path] = dataclasses.replace(leaf, is_coarse=spread.coarse or is_narrow or var in behind_coarse)
-    for path in _vanishing_leaves(
-        program, {p: spreads[p] for p in leaves if leaves[p].standing == "swamped"}
-    ):
-        leaves[path] = dataclasses.replace(leaves[path], standing="vanishing")
+    swamped = {path: spreads[path] for path, leaf in leaves.items() if leaf.standing == "swamped"}
+    for path in _vanishing_leaves(program, swamped):
+        is_mostly = 2 * leaves[path].unchecked > leaves[path].noisy
+        leaves[path] = dataclasses.replace(leaves[path], standing="vanishing" if is_mostly else "healthy")
     for cause, decisions in groups.items():
         _add_decision_lines(sampler, leaves, decisions, cause)
     unknown = (UnknownOp(place_of(op), bool(op.hidden)) for op in model.of_kind(Kind.UNKNOWN))
@@ -90,12 +92,11 @@ def leaf_noise(spread: Spread, dtype: Any, moves: Mapping[Cause, np.ndarray]) ->
             causes=tuple(moves),
         )
     sigma = spread.sigma.astype(float, copy=False).reshape(-1)
-    sizes = np.nan_to_num(np.abs(spread.clean.reshape(-1)), nan=0.0, posinf=0.0)
+    sizes = _sizes(spread)
     noisy = sigma > 0
     limit = limits.rms_limit(spread.freedom)
     usual, peak, typical = _typical_sizes(sizes, sigma)
-    is_swamped = limit * math.sqrt(2) * sigma > _SWAMPED[spread.coarse] * np.maximum(sizes, usual)
-    hidden = int(np.count_nonzero(is_swamped & (sigma > _FLOOR[spread.coarse] * peak)))
+    hidden = int(np.count_nonzero(_swamped_elements(spread, usual, peak)))
     count = int(np.count_nonzero(noisy))
     if reach is not None:
         reach = reach.reshape(-1)
@@ -117,11 +118,23 @@ def leaf_noise(spread: Spread, dtype: Any, moves: Mapping[Cause, np.ndarray]) ->
         element_limit,
         limit,
         float(f"{min(rms(sigma) / (rms(sizes) or math.inf), 1e30):.2g}"),
-        "swamped" if 2 * hidden > count else "healthy",
+        "swamped" if hidden > _MOST_SWAMPED[spread.coarse] * count else "healthy",
         Levels.of(reach.reshape(shape)) if reach is not None and reach.any() else None,
         causes=tuple(cause for cause, move in moves.items() if (move > _KINK * typical).any()),
         unchecked=hidden,
     )
+
+
+def _swamped_elements(spread: Spread, usual: float, peak: float) -> np.ndarray:
+    """Mark the elements, flat, whose tolerance is a large share of them and of the leaf's usual size."""
+    sigma, sizes = spread.sigma.reshape(-1), _sizes(spread)
+    tolerance = limits.rms_limit(spread.freedom) * math.sqrt(2) * sigma.astype(float, copy=False)
+    is_large = tolerance > _SWAMPED[spread.coarse] * np.maximum(sizes, usual)
+    return np.asarray(is_large & (sigma > _FLOOR[spread.coarse] * peak))
+
+
+def _sizes(spread: Spread) -> np.ndarray:
+    return np.asarray(np.nan_to_num(np.abs(spread.clean.reshape(-1)), nan=0.0, posinf=0.0))
 
 
 def _typical_sizes(sizes: np.ndarray, sigma: np.ndarray) -> tuple[float, float, float]:
@@ -140,18 +153,23 @@ def _typical_sizes(sizes: np.ndarray, sigma: np.ndarray) -> tuple[float, float, 
 
 
 def _vanishing_leaves(program: Program, swamped: Mapping[Path, Spread]) -> Iterator[Path]:
-    """Yield the swamped leaves that exact arithmetic leaves zero, or the same as an input."""
+    """Yield the leaves whose swamped elements are zero in exact arithmetic, or the same as an input's."""
     exact = run_in_float64(keep_outputs(program, swamped)) if swamped else None
     for path, spread in swamped.items():
         inputs = float_inputs(keep_outputs(program, [path])).values()
-        noise = rms(spread.sigma)
+        at = _swamped_elements(spread, *_typical_sizes(_sizes(spread), spread.sigma.reshape(-1))[:2])
+        at = at.reshape(spread.clean.shape)
+        noise = rms(spread.sigma[at])
         if exact is None:
             # With no wider dtype to ask, a leaf vanishes if it is lost beside what it is computed from.
-            if max(noise, rms(spread.clean)) < 1e-6 * max(map(rms, inputs), default=0):
+            if max(noise, rms(spread.clean[at])) < 1e-6 * max(map(rms, inputs), default=0):
                 yield path
-        elif np.isfinite(value := exact[path]).all():
-            changes = [rms(value), *(rms_distance(value, x) for x in inputs if x.shape == value.shape)]
-            if min(changes) < 0.01 * noise:
+        elif np.isfinite(value := exact[path][at]).all():
+            # Weight decay still moves a weight whose gradient is only noise, but by little beside either.
+            alike = (x[at] for x in inputs if x.shape == at.shape)
+            if rms(value) < 1e-5 * noise or any(
+                rms_distance(value, x) < 0.01 * min(noise, rms(x)) for x in alike
+            ):
                 yield path
 
 

@@ -244,7 +244,7 @@ OF_A_LEAF: Sentences = {
 WEAKENINGS: Sentences = {
     Kind.HALF_PRECISION_ONLY: lambda names, smallest: (
         f"only half precision's noise could judge {_names(names)}, so the smallest error that would have "
-        f"been seen is {_percent(smallest)} of the values"
+        f"been seen is {_percent(smallest)} of the values, if it is spread over them"
     ),
     Kind.UNMEASURED_LEAVES: lambda names, smallest: (
         f"no noise could be measured for {_names(names)}, so the smallest error that would have been seen "

@@ -34,9 +34,9 @@ FLOAT32_PRECISION_ROOM = 2.0
 ELEMENT_ROOM = 5.0
 # Flips are rare. If they must explain over this share of a leaf, they could be hiding something else.
 MOST_FLIPPED = 0.25
-# An element is lost, whatever its row holds, if it has kept under half of its digits, and the reference a
+# An element is lost, whatever its row holds, if it keeps under a quarter of its digits, and the reference a
 # third of them more. A convolution by FFT does not go that far. Half precision has too few digits for that.
-LOST_DIGITS, LOST_BEYOND_REFERENCE, LOST_IN_HALF_PRECISION = 1 / 2, 1 / 3, 2.0**-4
+LOST_DIGITS, LOST_BEYOND_REFERENCE, LOST_IN_HALF_PRECISION = 1 / 4, 1 / 3, 2.0**-4
 # Ordinary float32 programs err by 3 to 84 times the problem's conditioning in their worst element, which is
 # within this many times the limit in sigmas. A one-pass variance at a mean of 100 errs by 5,000 times.
 CONDITIONING_ROOM = 8.0
@@ -52,6 +52,8 @@ ELEMENTS_PER_FITTED_CONSTANT = 4
 # A decay of 0.9999 cancels to a ten-thousandth, and keeps three digits. Where a constant's rounding is
 # magnified more than twice that, float32 has changed the setting itself, and the effect is not allowed for.
 MOST_MAGNIFIED = 2e4
+# In half precision the same holds where the constants' rounding moves a leaf by over this share of it.
+MOST_MOVED_BY_CONSTANTS = 2.0**-5
 # The full measurement tries decisions, which a rough one does not. With none to try, the two differ by the
 # luck of the draw alone, and a failure by this many tolerances is certain.
 CERTAIN_FAILURE = 100.0

@@ -60,7 +60,7 @@ def describe_precision(score: PrecisionScore, pair: Pair) -> Description:
     """Say how many times less precise a leaf is, and in which row most."""
     if score.lost_element is not None:
         return Description(
-            (Finding(Kind.LOST_ELEMENT), worst_element(pair, score.lost_element, "half of its digits"))
+            (Finding(Kind.LOST_ELEMENT), worst_element(pair, score.lost_element, "a quarter of its digits"))
         )
     shares, leading = score.row_times / score.row_limits, pair.expected.shape[:-1]
     worst = int(shares.argmax())

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..comparison.host import flat_float64, rms, to_host
+from ..comparison.host import flat_float64, rms, rms_distance, to_host
 from ..comparison.pairs import Pair
 from ..comparison.trees import Leaves, Path
 from ..noise.levels import LeafNoise
@@ -21,7 +21,7 @@ from ..programs.trace import Untraceable
 from ..reports.findings import Finding, Kind
 from . import tables
 from .constants import constant_arithmetic
-from .decide import MOST_MAGNIFIED, is_same_formula
+from .decide import MOST_MAGNIFIED, MOST_MOVED_BY_CONSTANTS, is_same_formula
 from .evidence import Score
 from .readings import SNAPS, Attempt, OpenSites, Reading, break_ties_alike, fragile_quantisers
 from .scores import score_elements
@@ -256,7 +256,12 @@ class _Question:
         candidate = sites.programs[0] if self.bits == 32 else self._with_float32_constants(sites, reading)
         own = (run_in_float64(candidate) if candidate else None) or {}
         floats = [path for path in found if path in own and leaves[path].noise.sigma is not None]
-        if floats and self.bits == 64:
+        if self.bits == 32:
+            meant = {path: found[path].pair.actual for path in floats}
+            floats = [
+                p for p, x in meant.items() if rms_distance(own[p], x) <= MOST_MOVED_BY_CONSTANTS * rms(x)
+            ]
+        else:
             # A float32 output is compared with the reference's output, whose own error is in the limit.
             with np.errstate(all="ignore"):
                 own = {

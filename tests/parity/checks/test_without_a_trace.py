@@ -104,6 +104,24 @@ CASES = {
         jnp.var,
         lambda x: x.var(ddof=1),
     ),
+    "a Python argument": (
+        lambda t: np.float32(np.expm1(t)),
+        [1e-6],
+        jnp.expm1,
+        lambda t: jnp.exp(t) - 1,
+    ),
+    "a tail that is scaled back up": (
+        lambda x: scipy.special.erfcx(exact(x)),
+        [jnp.linspace(0, 5, 32)],
+        lambda x: jax.lax.erfc(x) * jnp.exp(x * x),
+        lambda x: (1 - jax.lax.erf(x)) * jnp.exp(x * x),
+    ),
+    "an inverse": (
+        lambda x: np.eye(len(np.asarray(x))),
+        [draw(16, 16)],
+        lambda x: x @ jnp.linalg.inv(x),
+        lambda x: x @ jnp.linalg.inv(x + 1e-3),
+    ),
     "a round number": (
         lambda x: exact(x).mean(),
         [np.arange(80) + 0.25],
@@ -152,3 +170,22 @@ def test_an_argument_that_is_handed_back_is_no_evidence():
     x, reference = draw(16), vanishing(lambda x: np.exp(np.asarray(x)))
     assert Kind.ALL_BLANK in report_of(vanishing(jnp.exp), reference, x).kinds
     assert parity.measure(vanishing(jnp.exp), x).compare(reference(x)).verdict == "inconclusive"
+
+
+def test_a_buffer_that_both_sides_write_to_hides_nothing():
+    out = np.zeros(8, "float32")
+    writing = lambda function: lambda x: function(np.asarray(x), out=out)
+    assert report_of(writing(np.cos), writing(np.sin), draw(8)).verdict == "fail"
+
+
+def test_half_precision_arguments_do_not_blunt_two_sides_in_numpy():
+    variance = lambda ddof: lambda x: exact(x).var(ddof=ddof)
+    x = draw(64, dtype=BF16)
+    assert report_of(lambda x: np.square(exact(x) - exact(x).mean()).mean(), variance(0), x).ok
+    assert report_of(variance(1), variance(0), x).verdict == "fail"
+
+
+def test_a_leaf_that_is_only_noise_may_be_other_noise_in_the_reference():
+    both = lambda x: (x.sum(-1), (x - x.mean(-1, keepdims=True)).sum(-1))
+    stored = jax.device_get(both(draw(4, 32)[:, ::-1]))
+    assert report_of(both, lambda x: (np.asarray(x), stored)[1], draw(4, 32)).ok

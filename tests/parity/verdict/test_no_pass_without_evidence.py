@@ -40,6 +40,33 @@ def test_a_tie_does_not_excuse_another_rule():
     assert report_of(lambda x: jnp.floor(x / 10 + 0.5), lambda x: jnp.round(x / 10), x).verdict == "fail"
 
 
+def test_a_sigmoid_that_gates_another_value_keeps_its_small_results():
+    def normalised(epsilon):
+        return lambda x, mask: (weights := jax.nn.sigmoid(x) * mask) / (weights.sum() + epsilon)
+
+    assert report_of(normalised(1e-7), normalised(0), draw(8, mean=-16), jnp.ones(8)).verdict == "fail"
+
+
+def test_a_leaf_of_which_noise_swamps_a_part_is_inconclusive():
+    orbit = lambda steps: lambda x: jax.lax.scan(lambda x, _: (3.9 * x * (1 - x),) * 2, x, length=steps)[1]
+    verdicts = [report_of(orbit(n), orbit(n), jnp.array([0.2, 0.45])).verdict for n in (10, 36)]
+    assert verdicts == ["pass", "inconclusive"]
+
+
+def test_unless_that_part_is_zero_in_exact_arithmetic():
+    def signs(x):
+        total = jnp.concatenate([x.sum(1), (x - x.mean(1, keepdims=True))[:4].sum(1)])
+        return total / (jnp.abs(total) + 1e-8)
+
+    report = report_of(signs, signs, draw(12, 16))
+    assert report.ok and Kind.UNCHECKED_ELEMENTS in report.kinds
+
+
+def test_a_constants_rounding_is_not_excused_where_it_is_magnified():
+    rounded = lambda x: (1 - jnp.asarray(0.998, x.dtype)) * x
+    assert report_of(rounded, lambda x: (1 - 0.998) * x, draw(64, dtype=BF16)).verdict == "fail"
+
+
 @pytest.mark.parametrize("smallest, verdict", [(0.25, "pass"), (0.26, "inconclusive")])
 def test_a_resolution_can_be_too_coarse(smallest, verdict):
     caveat = Finding(Kind.HALF_PRECISION_ONLY, names=["output"], smallest=smallest)

@@ -80,7 +80,7 @@ class OpFacts(NamedTuple):
 
     operands: tuple[OperandFacts, ...]
     is_only_scaled: bool  # Its result is only ever multiplied or divided by something.
-    is_gate: bool  # And that something is never a constant, as with the sigmoid in x * sigmoid(x).
+    is_gate: bool  # And that something is its own operand, as with the sigmoid in x * sigmoid(x).
 
 
 @dataclasses.dataclass
