@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from ..comparison.host import flat_float64
+from ..comparison.host import flat_float64, rms, rms_distance
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Leaves, Path
 from ..engine.rules.widths import FLOAT32, HALF, TINY, unit_roundoff
@@ -87,8 +87,9 @@ def _cap_sigma(
     own: LeafNoise, expected: np.ndarray, moves: Conditioning, unit: float, room: float
 ) -> LeafNoise:
     assert own.sigma is not None
-    if own.standing != "vanishing" or not expected.any():
-        sigma = own.sigma.flat()
+    sigma = own.sigma.flat()
+    # A leaf that only moves by noise stays unchecked, if the expected values hold that much noise too.
+    if own.standing != "vanishing" or rms_distance(moves.exact, expected.reshape(-1)) < rms(sigma) / 100:
         cap = np.where(_is_constant(moves, sigma, unit), sigma, with_room(moves.sigma, expected, unit, room))
         own = own.at_most(noise_of(cap, expected, own.is_coarse))
     # Any noise is large beside zeros, which does not make it swamp them.
@@ -99,10 +100,14 @@ def _is_constant(moves: Conditioning, sigma: np.ndarray, unit: float) -> np.ndar
     """Mark the elements that do not depend on the inputs, as a mean of 0 or an identity does not.
 
     They have no conditioning, so the candidate's own noise is all there is. An unstable candidate has so much
-    that anything looks constant beside it. So the element must be zero, or have kept half of its digits.
+    that anything looks constant beside it. So the element must keep half of its digits, or a zero
+    half of those of the leaf's largest value.
     """
     sizes = np.abs(moves.exact)
-    is_plausible = (sizes <= _FLOAT64_SHARE * sigma) | (sigma <= unit**0.5 * sizes)
+    is_zero = sizes <= _FLOAT64_SHARE * sigma
+    is_plausible = is_zero.all() | (
+        sigma <= unit**0.5 * np.where(is_zero, np.fmax.reduce(sizes, initial=0), sizes)
+    )
     return np.asarray(is_plausible & (moves.sigma <= _FLOAT64_SHARE * sigma) & moves.sigma.any())
 
 

@@ -80,9 +80,8 @@ def probe_reference(
             for path, x in floats.items()
         }
         step = 2 * min(units.values())
-        calls = [
-            [call_nudged(reference, floats, seed, x) for x in (step, -step)] for seed in range(SAMPLES // 2)
-        ]
+        moves = _moves(reference, floats, step, SAMPLES // 2)
+        far_moves = _moves(reference, floats, _CLEAR_STEP, SAMPLES // 4 * with_conditioning)
     except Exception:  # It is the user's code, and it may insist on exact inputs.
         return {}
     noises = {}
@@ -95,13 +94,17 @@ def probe_reference(
     taken = max([step, *(2 * unit_roundoff(dtype) for dtype in dtypes)])
     for path, value in floats.items():
         with np.errstate(all="ignore"):
-            moves = np.array([[call[path] for call in pair] for pair in calls]) - flat_float64(value)
-            sigma = 2**0.5 * _robust_spread(moves.mean(1) - np.median(moves.mean(1).real, 0))
+            means = moves[path].mean(1)
+            sigma = 2**0.5 * _robust_spread(means - np.median(means.real, 0))
             if with_conditioning:
-                slopes = _robust_spread(np.abs(moves).min(1)) * units[path] / (2 * _MEAN_NUDGE * taken)
+                # A sum over many ties jumps in both calls, but no further for a longer step.
+                near, far = (_robust_spread(np.abs(x[path]).min(1)) for x in (moves, far_moves))
+                slopes = (
+                    np.minimum(near / taken, far / max(taken, _CLEAR_STEP)) * units[path] / (2 * _MEAN_NUDGE)
+                )
                 room = HALF_CONDITIONING_ROOM if units[path] > FLOAT32 else CONDITIONING_ROOM
                 sigma = np.maximum(sigma, with_room(slopes, value, units[path], room))
-        if np.nan_to_num(moves).any():
+        if np.nan_to_num(moves[path]).any():
             noises[path] = noise_of(sigma, value, is_coarse=max(units[path], taken / 2) > FLOAT32)
     return noises
 
@@ -131,18 +134,26 @@ def _without_quantisers(
     }
 
 
-def _jumps(reference: Side, expected: Leaves) -> dict[Path, np.ndarray]:
-    """Find how far each element moves at most, for arguments within a few roundings."""
-    steps = [(seed, sign * _FLIPPING_STEP) for seed in range(SAMPLES // 2) for sign in (1, -1)]
-    try:
-        calls = [call_nudged(reference, expected, *step) for step in steps if expected]
-    except Exception:  # It is the user's code, and it may insist on exact inputs.
-        return {}
+def _moves(
+    reference: Side, values: dict[Path, np.ndarray], step: float, pairs: int
+) -> dict[Path, np.ndarray]:
+    """Give how far each leaf moves, by pair of calls, direction and element."""
+    calls = [[call_nudged(reference, values, seed, x) for x in (step, -step)] for seed in range(pairs)]
     with np.errstate(all="ignore"):
         return {
-            path: np.fmax.reduce([np.abs(call[path] - flat_float64(value)) for call in calls])
-            for path, (_, value) in expected.items()
+            path: np.array([[call[path] - flat_float64(value) for call in pair] for pair in calls])
+            for path, value in values.items()
         }
+
+
+def _jumps(reference: Side, expected: Leaves) -> dict[Path, np.ndarray]:
+    """Find how far each element moves at most, for arguments within a few roundings."""
+    values = {path: leaf.value for path, leaf in expected.items()}
+    try:
+        moves = _moves(reference, values, _FLIPPING_STEP, SAMPLES // 2) if values else {}
+    except Exception:  # It is the user's code, and it may insist on exact inputs.
+        return {}
+    return {path: np.fmax.reduce(np.abs(x), (0, 1)) for path, x in moves.items()}
 
 
 def _robust_spread(deviations: np.ndarray) -> np.ndarray:

@@ -24,8 +24,9 @@ from .standards import standard_of
 Arrays = list[Any]
 OnArrays = Callable[[Arrays], Arrays]
 
-# What the other rows of a vmapped batch are scaled by. Near 1, so that they stay valid inputs.
-_NEIGHBOURS = (0.875, 0.75)
+# What the other rows of a vmapped batch are scaled by. Near 1, so that they stay valid inputs, and unevenly
+# on both sides of it, so that the batch has another maximum, minimum and mean.
+_NEIGHBOURS = (0.75, 1.125)
 
 
 def assert_variants(
@@ -181,7 +182,8 @@ def _vmap_middle_row(on_arrays: OnArrays) -> OnArrays:
 
     def batch(x: Any) -> jax.Array:
         if not jnp.issubdtype(x.dtype, jnp.inexact):
-            return jnp.stack([x] * 3)
+            other = jnp.roll(x, 1) if x.ndim and not jnp.issubdtype(x.dtype, jax.dtypes.extended) else x
+            return jnp.stack([other, x, other])
         first, last = (jax.lax.stop_gradient(jnp.asarray(x)) * factor for factor in _NEIGHBOURS)
         return jnp.stack([first, x, last])
 

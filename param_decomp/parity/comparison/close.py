@@ -127,7 +127,9 @@ def all_nan_notes(expected: Leaves) -> tuple[Finding, ...]:
 def note_blank_leaves(report: Report, expected: Leaves) -> Report:
     """Name in a passing report the leaves of only zeros and infinities, where any programs may agree."""
     compared = [leaf for leaf in report.leaves if leaf.size] if report.ok else []
-    blank = [x.name or "the value" for x in compared if not x.used and is_blank(expected[x.path].value)]
+    noted = {caveat.details["name"] for caveat in report.caveats if caveat.kind is Kind.ALL_NAN}
+    equal = (leaf for leaf in compared if not leaf.used and leaf.name not in noted)
+    blank = [leaf.name or "the value" for leaf in equal if is_blank(expected[leaf.path].value)]
     return report.with_caveats(Finding(Kind.BLANK_LEAVES, names=blank)) if blank else report
 
 

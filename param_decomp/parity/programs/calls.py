@@ -85,6 +85,12 @@ def differentiate(call: Call) -> Leaves:
     primals: dict[Path, Any] = {}
     copies = fresh_named(call.args, "args")
     rebuild(copies, lambda path, leaf: primals.setdefault(path, leaf) if _is_differentiable(leaf) else leaf)
+    for name, value in argument_leaves(call.args).values() if primals else ():
+        if is_tensor(value) and value.requires_grad:
+            raise TypeError(
+                f"grad=True cannot differentiate with respect to {name}, which is a PyTorch tensor. Pass a "
+                "JAX array, and wrap the PyTorch side in parity.from_torch."
+            )
     seen: Leaves = {}
     paths: list[Path] = []
     collected, buffers = notices(), set[Path]()

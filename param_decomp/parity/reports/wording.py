@@ -248,7 +248,7 @@ WEAKENINGS: Sentences = {
     ),
     Kind.UNMEASURED_LEAVES: lambda names, smallest: (
         f"no noise could be measured for {_names(names)}, so the smallest error that would have been seen "
-        f"is the fixed tolerance, {_percent(smallest)} of the values"
+        f"is the fixed tolerance, {_percent(smallest)} of their root mean square"
     ),
     Kind.CANDIDATES_DEVICE_NOISE: lambda device, smallest: (
         f"no program of the reference gives these outputs, so the noise of {device} was measured on the "

@@ -1,7 +1,9 @@
 """Outputs that are all zero, infinite or NaN, on which a wrong program agrees as well as a right one."""
 
 from collections.abc import Callable, Set
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..comparison.close import compare_leaves, is_blank, note_blank_leaves
 from ..comparison.tolerances import is_inexact
@@ -13,6 +15,7 @@ from ..reports.findings import Finding, Kind
 from ..reports.report import Report
 from .decide import require_evidence
 from .judge import Judgement
+from .standard import LeafStandard
 
 
 class Origins(NamedTuple):
@@ -31,10 +34,11 @@ def require_information(judgement: Judgement, find_origins: Callable[[], Origins
     report, expected = judgement.report, judgement.standard.expected
     compared = {leaf.path: leaf for leaf in report.leaves if leaf.size} if report.ok else {}
     blank = {path for path, leaf in compared.items() if not leaf.used and is_blank(expected[path].value)}
+    blank = {path for path in blank if not _cancels(judgement.standard.leaf(path))}
     if not blank:
         return report
     stated, computed = find_origins()
-    floats = [path for path in compared if _is_float(expected[path].value)]
+    floats = [path for path in compared if _is_measured_float(expected[path].value)]
     evidence = [path for path in floats if path in computed] or floats or list(compared)
     if (blank - stated).issuperset(evidence):
         return require_evidence(
@@ -64,5 +68,13 @@ def origins_in(reference: Program) -> Origins:
     return Origins(stated, {path for path, var in outputs.items() if var in rounded})
 
 
-def _is_float(value: object) -> bool:
-    return isinstance(value, float) or is_inexact(getattr(value, "dtype", None))
+def _cancels(leaf: LeafStandard | None) -> bool:
+    """Zeros that have noise are what is left of terms that cancel, which a wrong program would not give."""
+    return bool(leaf and leaf.noise.noisy and not leaf.expected.any())
+
+
+def _is_measured_float(value: Any) -> bool:
+    """A lone whole number other than zero is a counter, whatever its dtype."""
+    if not (isinstance(value, float) or is_inexact(getattr(value, "dtype", None))):
+        return False
+    return bool(np.ndim(value)) or not (value and complex(value).real.is_integer())

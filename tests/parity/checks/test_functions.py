@@ -59,7 +59,8 @@ def test_gradients_that_cannot_be_taken_are_an_error(fn, arg, error, words):
 
 @pytest.mark.parametrize("reference", [in_numpy, lambda x, w: in_numpy(x.astype(float), w)])
 def test_an_untraceable_reference_is_measured_on_the_jax_side(reference):
-    assert parity.assert_parity(layer, reference, X, W).kinds == {Kind.REFERENCE_UNTRACEABLE}
+    report = parity.assert_parity(layer, reference, X, W)
+    assert Kind.REFERENCE_UNTRACEABLE in report.kinds and not report.weakened
     with pytest.raises(parity.Mismatch):
         parity.assert_parity(lambda x, w: layer(x, w) * (1 + 3e-5), reference, X, W)
 

@@ -42,7 +42,7 @@ CHANGES = {
     "a deque grows": (lambda: collections.deque([X]), lambda d: d.append(1.0)),
     "a deque shrinks": (lambda: collections.deque([X, X]), lambda d: d.pop()),
     "a full deque moves on": (lambda: collections.deque([1, 2], maxlen=2), lambda d: d.append(3)),
-    "an array in a deque": (lambda: collections.deque([X.copy()]), lambda d: d[0].fill(0)),
+    "an array in a deque": (lambda: collections.deque([X.copy()]), lambda d: d[0].fill(7)),
     "a set grows": (set, lambda s: s.add(1)),
     "a set shrinks": (lambda: {1, 2}, lambda s: s.discard(1)),
     "a bytearray": (lambda: bytearray(b"ab"), lambda b: b.reverse()),

@@ -82,6 +82,15 @@ def test_a_batching_rule_that_mixes_rows_fails_as_vmapped():
     assert failure(centre, X).startswith("vmapped variant")
 
 
+def test_so_does_one_that_takes_the_batchs_maximum_or_its_first_indices():
+    scaled = jax.custom_batching.custom_vmap(lambda x: x / jnp.abs(x).max())
+    scaled.def_vmap(lambda size, batched, x: (x / jnp.abs(x).max(), True))
+    assert failure(scaled, X).startswith("vmapped variant")
+    chosen = jax.custom_batching.custom_vmap(lambda x, at: x[at])
+    chosen.def_vmap(lambda size, batched, x, at: (x[:, at[0]], True))
+    assert failure(chosen, jnp.linspace(1, 2, 5), jnp.array([0, 3])).startswith("vmapped variant")
+
+
 def test_a_function_that_changes_under_remat_fails_as_rematerialised(monkeypatch):
     monkeypatch.setattr(jax, "checkpoint", lambda f: lambda xs: f([jax.lax.stop_gradient(x) for x in xs]))
     parity.assert_variants(jnp.tanh, X)

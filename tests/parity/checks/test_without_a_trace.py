@@ -189,3 +189,19 @@ def test_a_leaf_that_is_only_noise_may_be_other_noise_in_the_reference():
     both = lambda x: (x.sum(-1), (x - x.mean(-1, keepdims=True)).sum(-1))
     stored = jax.device_get(both(draw(4, 32)[:, ::-1]))
     assert report_of(both, lambda x: (np.asarray(x), stored)[1], draw(4, 32)).ok
+
+
+def test_a_sum_over_many_ties_lends_no_noise():
+    quarters = np.float32(np.arange(-100, 100) / 4)
+    spread = lambda ddof: lambda x: np.round(np.asarray(x)).std(ddof=ddof)
+    assert report_of(spread(1), spread(0), quarters).verdict == "fail"
+
+
+def test_a_candidate_cannot_make_its_own_leaf_unchecked():
+    lossy = lambda x: (jnp.log(1 + jnp.expm1(x)), 2 * x)
+    assert report_of(lossy, lambda x: (x, 2 * x), draw(32) * 1e-7).verdict == "fail"
+
+
+def test_a_counter_is_no_evidence():
+    step = lambda rate: lambda x, count: (jnp.exp(-rate * (1 + x * x)), count + 1)
+    assert Kind.ALL_BLANK in report_of(step(500), step(900), draw(8), np.float32(2)).kinds

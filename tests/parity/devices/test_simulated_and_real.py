@@ -169,7 +169,10 @@ class TestReal:
     ):
         right, wrong, reference = (on_real(name, fn) for fn in (transposed, faintly_wrong, layer))
         plug_in(*device)
-        assert parity.Baseline(recorded).compare(right(X, W)).verdict == "fail"
+        assert (
+            dataclasses.replace(parity.measure(right, X, W), standard=recorded).compare(right(X, W)).verdict
+            == "fail"
+        )
         assert not parity.assert_parity(right, reference, X, W).simulated
         assert parity.measure(reference, X, W).compare(layer(X, W)).ok
         with raises_finding(Kind.ANOTHER_FORMULA):

@@ -173,6 +173,14 @@ def test_a_pin_keeps_what_precision_it_accepts(bench):
             checked.check(lambda x: cast(x) * 1.0001)
 
 
+def test_zeros_that_come_of_cancelling_can_be_pinned(bench):
+    residue, x = lambda x: (x - x.mean()).mean(), jnp.asarray(X, "float32") / 3
+    pin = bench.write(lambda: parity.Case(residue, x, expected=np.zeros((), "float32")))
+    assert pin.check(residue).ok
+    with pytest.raises(parity.Mismatch):
+        pin.check(lambda x: residue(x) + 1e-4)
+
+
 def test_outputs_of_which_nothing_is_learnt_are_not_pinned(bench):
     bench.define(lambda: parity.Case(jnp.multiply, X, jnp.zeros_like(X)))
     assert bench.regen().status == "refused" and not bench.file.exists()

@@ -167,4 +167,10 @@ def test_a_tensor_of_nan_or_zeros_is_noted():
     tensors = [torch.full((2,), torch.nan), torch.zeros(2)]
     report = parity.assert_close(tensors, tensors, allow_nan=True)
     assert len(report.notes) == 2 and has_finding(report, Kind.ALL_NAN, name="[0]")
-    assert has_finding(report, Kind.BLANK_LEAVES, names=["[0]", "[1]"])
+    assert has_finding(report, Kind.BLANK_LEAVES, names=["[1]"])
+
+
+def test_a_tensor_that_wants_a_gradient_is_not_left_out_silently():
+    both = lambda x, tensor: (x * 2, tensor * 2)
+    with pytest.raises(TypeError, match=r"args\[1\], which is a PyTorch tensor"):
+        parity.assert_parity(both, both, jnp.ones(2), torch.ones(2, requires_grad=True), grad=True)

@@ -32,7 +32,8 @@ def report_of(candidate, reference, *args, **options):
 
 
 def details(report, kind):
-    return [caveat.details for caveat in report.caveats if caveat.kind is kind]
+    findings = (*report.caveats, *(finding for leaf in report.leaves for finding in leaf.findings))
+    return [finding.details for finding in findings if finding.kind is kind]
 
 
 def line_of(report):
@@ -478,12 +479,12 @@ def test_values_alone_cannot_show_that_a_difference_is_a_flip():
 
 
 @undiagnosed
-def test_flips_that_could_hide_lost_precision_weaken_the_check():
+def test_flips_that_could_hide_any_loss_of_precision_are_inconclusive():
     gated = lambda x, w: jnp.where(x @ w > 0, x, 0)
     report = report_of(
         lambda *xs: running_sum(gated(*xs)), lambda *xs: (gated(*xs) * 2).sum(0), normal(512, 64), W
     )
-    assert report.ok and Kind.MOSTLY_FLIPS in report.kinds
+    assert report.verdict == "inconclusive" and {Kind.MOSTLY_FLIPS, Kind.TOO_COARSE} <= report.kinds
 
 
 @undiagnosed
