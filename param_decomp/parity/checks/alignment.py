@@ -132,7 +132,7 @@ def _with_justified_noise(
     left = standard.only(path for path in lacking.expected if not standard.leaf(path)).expected
     if left and (reference := maker()):
         standard = standard.widen(probe_reference(reference, left, most_unit, with_conditioning=True))
-    return dataclasses.replace(standard, opaque=unseen)
+    return dataclasses.replace(standard, justified=frozenset(lacking.expected), opaque=unseen)
 
 
 def _lacks_noise(standard: Standard, path: Path, outputs: Leaves) -> bool:

@@ -174,5 +174,7 @@ def _nudge(leaf: Any, seed: int, step: float) -> Any:
     draws = (draws + np.sign(draws))[places].reshape(host.shape)
     size = np.copysign(max(abs(step), 2 * unit_roundoff(host.dtype)), step)
     with np.errstate(all="ignore"):
-        moved = np.where(values == np.round(values), values, values * (1 + size * draws))
+        # Floats are sparser away from zero, so a distance that fits there fits exactly on both sides.
+        distances = (values * (1 + np.abs(size * draws))).astype(host.dtype).astype(values.dtype) - values
+        moved = np.where(values == np.round(values), values, values + np.sign(size * draws) * distances)
     return like(leaf, moved.astype(host.dtype))

@@ -73,6 +73,8 @@ class Kind(enum.Enum):
     CANDIDATES_DEVICE_NOISE = auto()
     UNMEASURED_LEAVES = auto()
     MOSTLY_FLIPS = auto()
+    ILL_CONDITIONED = auto()
+    AGAINST_ZEROS = auto()
     PYTORCH_SUMS_COARSELY = auto()
     NOT_COMPILED = auto()
     BUFFERS_UNKNOWN = auto()

@@ -258,6 +258,12 @@ WEAKENINGS: Sentences = {
         f"the formula of {name} is the same, but decisions flip in most of it, so the smallest loss of "
         f"precision that would have been seen is {_percent(smallest)} of the values"
     ),
+    Kind.ILL_CONDITIONED: lambda name, smallest: (
+        f"the formula of {name} is the same, but only the problem's conditioning bounds its noise, so the "
+        f"smallest loss of precision that would have been seen is {_percent(smallest)} of the values"
+    ),
+    Kind.AGAINST_ZEROS: "{name} is compared with zeros by the candidate's own noise, so the smallest error "
+    "that would have been seen is {size:.1e}",
     Kind.PYTORCH_SUMS_COARSELY: lambda name, smallest: (
         f"PyTorch's {name} is further from its operations, replayed in JAX, than their noise explains, as if "
         f"a kernel summed in half precision. The smallest error that was sure to be seen is "

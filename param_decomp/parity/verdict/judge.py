@@ -6,20 +6,22 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from ..comparison.close import all_nan_notes, compare_leaves, judge_fixed
-from ..comparison.host import rms
+from ..comparison.host import flat_float64, rms
 from ..comparison.pairs import Pair, dtype_name, pairs
 from ..comparison.tolerances import Options, is_inexact, tolerance_for
 from ..comparison.trees import Leaves, Path
 from ..noise.levels import LeafNoise
 from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport, Report
-from .decide import MOST_FLIPPED, REACH_MARGIN, Reason, decide, require_evidence
+from .decide import LOST_IN_HALF_PRECISION, MOST_FLIPPED, REACH_MARGIN, Reason, decide, require_evidence
 from .describe import Description, describe_elements, describe_flips, describe_precision
 from .evidence import Evidence
 from .formula import Answer, Answers
 from .precision import PrecisionScore, score_precision
 from .scores import room_for, score_elements
 from .standard import LeafStandard, Standard
+
+_FAR_ABOVE = 64.0
 
 AskFormula = Callable[[Mapping[Path, LeafStandard]], Answers]
 """Answers, for as many of these leaves as it can, whether the candidate has the reference's formula."""
@@ -83,6 +85,7 @@ def judge(outputs: Leaves, standard: Standard, options: Options, ask: AskFormula
         size, dtype = _count_checked(leaf), dtype_name(pair.expected.dtype)
         reports.append(LeafReport(path, pair.name, verdict, used, size, dtype, findings, picture))
         caveats += _flip_caveats(reasons[path], leaf, precision)
+        caveats += _justified_noise_caveats(pair, leaf, answer) if path in standard.justified else ()
         if (
             leaf.is_half_precision
             and leaf.noise.sigma
@@ -148,10 +151,25 @@ def _flip_caveats(reason: Reason, leaf: LeafStandard, precision: PrecisionScore 
             yield Finding(Kind.MOSTLY_FLIPS, name=leaf.name, smallest=smallest)
 
 
+def _justified_noise_caveats(pair: Pair, leaf: LeafStandard, answer: Answer | None) -> Iterator[Finding]:
+    """State the resolution where the problem alone bounds the candidate's noise loosely, or not at all."""
+    if (sigma := leaf.noise.sigma) is None:
+        return
+    if not leaf.expected.any() and pair.actual.any():
+        yield Finding(Kind.AGAINST_ZEROS, name=leaf.name, size=leaf.noise.rms_limit * rms(sigma.flat()))
+    is_judged = answer and leaf.is_half_precision and _count_checked(leaf) and leaf.expected.any()
+    if is_judged and (smallest := _smallest_seen(leaf.noise, leaf)) > LOST_IN_HALF_PRECISION:
+        yield Finding(Kind.ILL_CONDITIONED, name=leaf.name, smallest=smallest)
+
+
 def _smallest_seen(noise: LeafNoise, leaf: LeafStandard) -> float:
     """Find the smallest error that is sure to fail if it is spread over a leaf, as a share of its size."""
     assert noise.sigma is not None
-    return noise.rms_limit * room_for(noise) * rms(noise.sigma.flat()) / (rms(leaf.expected) or 1.0)
+    sizes = np.abs(flat_float64(leaf.expected))
+    # A mask's fill, or a few values far above the rest, would make the figure look small.
+    finite = np.unique(sizes[np.isfinite(sizes) & (sizes > 0)])
+    real = sizes <= _FAR_ABOVE * (np.median(finite) if finite.size else 0.0)
+    return noise.rms_limit * room_for(noise) * rms(noise.sigma.flat()[real]) / (rms(sizes[real]) or 1.0)
 
 
 def _unmeasured_caveats(unmeasured: list[Pair], faint: list[str]) -> Iterator[Finding]:

@@ -75,7 +75,9 @@ class Standard:
     # For a rough standard, how many noisy runs it took, and whether it left any decision untried.
     rough_samples: int | None = None
     has_untried_decisions: bool = False
-    # The leaves of which no trace of the reference shows the operations.
+    # The leaves whose noise is what the problem justifies, since the reference's operations give none.
+    justified: frozenset[Path] = frozenset()
+    # Those among them of which no trace of the reference shows the operations.
     opaque: frozenset[Path] = frozenset()
     # Whether it was recorded earlier, so that the reference may have changed since.
     is_pinned: bool = False

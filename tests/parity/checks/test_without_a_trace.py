@@ -135,7 +135,7 @@ CASES = {
 def test_a_sound_candidate_passes_and_a_faulty_one_fails(name):
     reference, args, sound, faulty = CASES[name]
     report = report_of(sound, reference, *args)
-    assert report.ok and bool(report.weakened) is (reference is in_numpy)  # Only that one rounds its result.
+    assert report.ok and bool(report.weakened) is (name in ("half precision", "zeros"))
     assert not report_of(faulty, reference, *args).ok
 
 
@@ -205,3 +205,17 @@ def test_a_candidate_cannot_make_its_own_leaf_unchecked():
 def test_a_counter_is_no_evidence():
     step = lambda rate: lambda x, count: (jnp.exp(-rate * (1 + x * x)), count + 1)
     assert Kind.ALL_BLANK in report_of(step(500), step(900), draw(8), np.float32(2)).kinds
+
+
+def test_a_result_in_float32_may_not_pass_through_half_precision():
+    x, w = HALF[0], HALF[1][0]
+    reference = lambda x, w: np.float32(exact(x) @ exact(w))
+    assert report_of(lambda x, w: jnp.matmul(x, w, preferred_element_type="float32"), reference, x, w).ok
+    assert report_of(lambda x, w: (x @ w).astype("float32"), reference, x, w).verdict == "fail"
+
+
+def test_what_a_badly_conditioned_problem_could_hide_is_stated():
+    normalised = lambda x: (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+    reference = lambda x: normalised(exact(x)).astype(x.dtype)
+    reports = [report_of(normalised, reference, draw(8, 16, mean=mean, dtype=BF16)) for mean in (0, 8)]
+    assert [Kind.ILL_CONDITIONED in report.kinds for report in reports] == [False, True]
