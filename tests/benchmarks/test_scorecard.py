@@ -44,7 +44,7 @@ def test_the_samples_of_many_commits_reach_every_group_and_each_has_every_suite(
     groups = sorted({score.group for score in read(STORED)})
     samples = [sample(groups, 0.03, f"commit {number}") for number in range(400)]
     assert {group for some in samples for group in some} == set(groups)
-    assert all(len({group.split("/")[0] for group in some}) == 4 for some in samples)
+    assert all(len({group.split("/")[0] for group in some}) == 5 for some in samples)
     assert samples[0] == sample(groups, 0.03, "commit 0") != samples[1]
 
 

@@ -269,6 +269,10 @@ WEAKENINGS: Sentences = {
         f"a kernel summed in half precision. The smallest error that was sure to be seen is "
         f"{_percent(smallest)} of the values; check in float32 too"
     ),
+    Kind.NO_BACKWARD_PASS: lambda names: (
+        f"JAX derives no backward pass for {_names(names) or 'all arguments at once'}, so it has no "
+        "collectives to check; if the program is never differentiated, pass grad=False"
+    ),
     Kind.NOT_COMPILED: "a program on an AbstractMesh cannot be compiled, so only its jaxpr was compared",
     Kind.BUFFERS_UNKNOWN: "the device does not say where its buffers lie, so a deleted one counts as reused",
     Kind.DRIFT_ALLOWED_FOR: "the drift of the inputs was added to the pin's noise, so a relative error under "
@@ -308,10 +312,6 @@ NOTES: Sentences = {
     Kind.STATISTICS_NOT_RETURNED: lambda names: (
         f"the PyTorch call updates {_names(names)} and does not return them, so they are not compared; "
         "have `call` return them, or use model.eval()"
-    ),
-    Kind.NO_BACKWARD_PASS: lambda names: (
-        f"JAX derives no backward pass for {_names(names) or 'all arguments at once'}, so it has no "
-        "collectives to check; if the program is never differentiated, pass grad=False"
     ),
     Kind.ALL_NAN: lambda name: (
         f"{name or 'value'} is expected to be all NaN, so none of its numbers is checked"

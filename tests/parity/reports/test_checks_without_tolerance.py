@@ -97,16 +97,16 @@ def test_a_check_that_never_reached_its_verdict_is_not_recorded():
 def test_what_a_check_of_collectives_had_to_leave_out_is_named():
     largest = sharded(lambda x, w: lax.pmax(x, "d") * w)
     partly, forward, uncompiled = (
-        recorded(lambda args=args, grad=grad: parity.assert_collectives_agree(*args, grad=grad))[0]
+        recorded(lambda args=args, grad=grad: parity.assert_collectives_agree(*args, grad=grad))[0].weakened
         for args, grad in [
             ((largest, SHAPE, SHAPE), True),
             ((largest, SHAPE, SHAPE), False),
             (([largest, largest], SHAPE, SHAPE), False),
         ]
     )
-    assert "no backward pass for args[0], so" in partly.notes[0]
-    assert forward.weakened == forward.notes == ()
-    assert "only its jaxpr was compared" in uncompiled.weakened[0]
+    assert "no backward pass for args[0], so" in partly[0]
+    assert forward == ()
+    assert "only its jaxpr was compared" in uncompiled[0]
 
 
 @pytest.mark.slow
