@@ -279,14 +279,15 @@ class TestExplicitSharding:
         with pytest.raises(parity.Mismatch, match="part / by"):
             parity.assert_parity(functools.partial(total, by=3.001), total, rows)
 
-    def test_an_unreduced_value_brings_the_fixed_tolerances(self, rows):
+    def test_an_unreduced_value_is_judged_without_a_trace(self, rows):
         @jax.jit
         def gram(x):
             parts = jnp.dot(x.T, x, out_sharding=PartitionSpec(unreduced={"d"}))
             return jax.sharding.reshard(parts, PartitionSpec())
 
-        with pytest.warns(UserWarning, match="unreduced value"):
-            assert parity.assert_parity(lambda x: gram(x), gram, rows).ok
+        assert Kind.REFERENCE_UNTRACEABLE in parity.assert_parity(lambda x: gram(x), gram, rows).kinds
+        with pytest.raises(parity.Mismatch):
+            parity.assert_parity(lambda x: gram(x) * 1.00005, gram, rows)
 
 
 def test_a_long_double_argument_is_judged_without_a_trace():
