@@ -70,7 +70,7 @@ def check_pin(
             report = check(side, reference, pin.standard)
         else:
             report = _check_with_drift(pin, pin.drift, side, reference)
-        report = report.with_caveats(*pin.caveats)
+        report = require_resolution(report.with_caveats(*pin.caveats))
         return conclude(report if report.ok else report.with_caveats(machine_note(pin.record)), pin.name)
 
 
@@ -85,9 +85,7 @@ def _check_with_drift(pin: OpenPin, drift: Report, candidate: Side, reference: S
     report = check(candidate, reference, allow_for_drift(drift, record))
     if report.ok:
         least = least_visible_error(drift, record)
-        return require_resolution(
-            report.with_caveats(Finding(Kind.DRIFT_ALLOWED_FOR, smallest=least, command=command))
-        )
+        return report.with_caveats(Finding(Kind.DRIFT_ALLOWED_FOR, smallest=least, command=command))
     if could_be_drift(report, candidate, record, drift):
         raise PinError(
             f"The pin {pin.name} is stale: it stores no inputs, and its generator's have drifted by "
