@@ -176,7 +176,12 @@ def open_numbers(ours: Constants, theirs: Constants) -> dict[Number, Interval]:
     intervals = {number: Interval.around(number.as_typed) for number in ours.magnified | theirs.magnified}
     rounded = {use.number for use in (*ours.uses, *theirs.uses) if use.number.is_half}
     # A number with many bits was surely rounded, so it is read first, and the others by it.
-    for number in sorted(rounded, key=lambda number: (-number.significand, number)):
+    # One that is still open on one side is read again, by what has been learnt of the later ones.
+    ordered = sorted(rounded, key=lambda number: (-number.significand, number))
+    for position, number in enumerate(2 * ordered):
+        is_open = number in intervals and not (number.is_plain or intervals[number].is_point)
+        if position >= len(ordered) and not (is_open and ours.holds(number) != theirs.holds(number)):
+            continue
         others = [other for side, other in ((ours, theirs), (theirs, ours)) if side.holds(number)]
         if interval := _interval_of(number, others, intervals, ours.numbers & theirs.numbers):
             intervals[number] = interval
