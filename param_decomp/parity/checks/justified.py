@@ -55,10 +55,9 @@ def justified_noise(
             moves = conditioning(part, unit, by_dtype=not can_probe)
         except NoWideRun:
             continue  # Nothing bounds its noise, so it gets none.
-        room = HALF_CONDITIONING_ROOM if can_probe and unit > FLOAT32 else CONDITIONING_ROOM
         for path, noise in own.leaves.items():
             if noise.fits(value := expected[path].value):
-                noise = _cap_sigma(noise, value, moves[path], unit, room) if noise.sigma else noise
+                noise = _cap_sigma(noise, value, moves[path], unit, can_probe) if noise.sigma else noise
                 # A stored half-precision value may have come of any flip.
                 leaves[path] = cap_reach(noise, moves[path].jumps) if coarsest <= FLOAT32 else noise
         unknown_ops += own.unknown_ops
@@ -84,13 +83,15 @@ def is_rounded_to(values: np.ndarray, dtype: np.dtype) -> bool:
 
 
 def _cap_sigma(
-    own: LeafNoise, expected: np.ndarray, moves: Conditioning, unit: float, room: float
+    own: LeafNoise, expected: np.ndarray, moves: Conditioning, unit: float, can_probe: bool
 ) -> LeafNoise:
     assert own.sigma is not None
     sigma = own.sigma.flat()
     # A leaf that only moves by noise stays unchecked, if the expected values hold that much noise too.
     if own.standing != "vanishing" or rms_distance(moves.exact, expected.reshape(-1)) < rms(sigma) / 100:
-        cap = np.where(_is_constant(moves, sigma, unit), sigma, with_room(moves.sigma, expected, unit, room))
+        cap = np.where(
+            _is_constant(moves, sigma, unit), sigma, with_room(moves.sigma, expected, unit, can_probe)
+        )
         own = own.at_most(noise_of(cap, expected, own.is_coarse))
     # Any noise is large beside zeros, which does not make it swamp them.
     return own if expected.any() else dataclasses.replace(own, standing="healthy", unchecked=0)
@@ -119,7 +120,9 @@ def cap_reach(own: LeafNoise, jumps: np.ndarray) -> LeafNoise:
     return dataclasses.replace(own, reach=Levels.of(reach.reshape(own.reach.codes.shape)))
 
 
-def with_room(moves: np.ndarray, values: np.ndarray, unit: float, room: float) -> np.ndarray:
+def with_room(moves: np.ndarray, values: np.ndarray, unit: float, can_probe: bool) -> np.ndarray:
+    """Give the most noise that a conditioning of `moves` justifies, with the last digit of the values."""
+    room = HALF_CONDITIONING_ROOM if can_probe and unit > FLOAT32 else CONDITIONING_ROOM
     sizes = np.nan_to_num(np.abs(flat_float64(values)), posinf=0.0)
     return np.asarray(room * np.hypot(moves, unit * sizes / 2))
 

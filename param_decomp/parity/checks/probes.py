@@ -17,7 +17,7 @@ from ..noise.samples import SAMPLES
 from ..programs.calls import argument_leaves
 from ..programs.copies import like
 from ..programs.edits import keep_outputs
-from ..verdict.decide import CONDITIONING_ROOM, HALF_CONDITIONING_ROOM, Reason
+from ..verdict.decide import Reason
 from ..verdict.judge import Judgement
 from ..verdict.standard import Standard
 from .justified import cap_reach, noise_of, unit_of, with_room
@@ -102,8 +102,7 @@ def probe_reference(
                 slopes = (
                     np.minimum(near / taken, far / max(taken, _CLEAR_STEP)) * units[path] / (2 * _MEAN_NUDGE)
                 )
-                room = HALF_CONDITIONING_ROOM if units[path] > FLOAT32 else CONDITIONING_ROOM
-                sigma = np.maximum(sigma, with_room(slopes, value, units[path], room))
+                sigma = np.maximum(sigma, with_room(slopes, value, units[path], can_probe=True))
         if np.nan_to_num(moves[path]).any():
             noises[path] = noise_of(sigma, value, is_coarse=max(units[path], taken / 2) > FLOAT32)
     return noises
