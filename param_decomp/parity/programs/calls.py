@@ -37,6 +37,8 @@ COTANGENT_FOR_ONE = -2.0
 """Stands in for a scalar's cotangent of 1, which a backward rule could ignore. Dividing by it is exact."""
 SCALING_BACK = "parity_scaling_back"
 """The `jax.named_scope` of that division, which is ours and so never to blame."""
+CONVERSION = "parity_conversion"
+"""The `jax.named_scope` of the operations that give a candidate its arguments from the reference's."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

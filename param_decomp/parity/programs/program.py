@@ -197,6 +197,8 @@ class Program:
     weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Of its PyTorch models.
     # The half-precision kernels whose place a function of `register_rule` has taken.
     replaced_kernels: tuple[str, ...] = ()
+    # The path of each of the function's own inputs, among its arguments.
+    argument_paths: tuple[Path, ...] = ()
 
     @functools.cached_property
     def computed_paths(self) -> set[Path]:

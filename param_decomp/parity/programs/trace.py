@@ -64,8 +64,9 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
         block = dataclasses.replace(block, outputs=[block.outputs[i] for i in kept.values()])
         unroll = (lambda: program(roll=False)) if roll else None
         inputs, masks = [*arrays.values(), *held, *constants], tuple(call.where.values())
+        outputs, weights = {path: names[path] for path in kept}, recordings.weights
         return Program(
-            block, inputs, len(arrays), {p: names[p] for p in kept}, x64, unroll, masks, recordings.weights
+            block, inputs, len(arrays), outputs, x64, unroll, masks, weights, argument_paths=tuple(arrays)
         )
 
     return program(roll=True)
