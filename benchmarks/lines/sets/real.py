@@ -14,7 +14,7 @@ BUGS = [
     RealBug(MODELS["mistral"].configured(sliding_window=4), "window_off_by_one", (243,)),
     RealBug(MODELS["mistral"].configured(sliding_window=None), "no_window", (243,)),
     RealBug(MODELS["gemma"].configured(hidden_act="gelu"), "gelu", (360, 363)),
-    # The scale is missing, so it could go on the query at either line.
+    # The scale is missing, and could go on the query where it is split or where it is used.
     RealBug(
         MODELS["gpt2"].configured(scale_attn_by_inverse_layer_idx=True), "scale_by_layer", (216, 262, 263)
     ),

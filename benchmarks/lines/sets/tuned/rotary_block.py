@@ -10,9 +10,9 @@ HEADS = 4
 def reference(params, x):
     length, width = x.shape
     half = width // HEADS // 2
-    angles = np.outer(np.arange(length), 100.0 ** (-np.arange(half) / half))
-    cos, sin = np.cos(angles), np.sin(angles)
-    rotations = jnp.asarray(np.array([[cos, -sin], [sin, cos]]), x.dtype)
+    angles = jnp.outer(jnp.arange(length), 100.0 ** (-jnp.arange(half) / half))
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    rotations = jnp.array([[cos, -sin], [sin, cos]]).astype(x.dtype)
 
     def project(name):
         return jnp.einsum("td,dhe->the", normed, params[name].reshape(width, HEADS, -1))
