@@ -2,14 +2,19 @@
 
 import contextlib
 import dataclasses
+import inspect
 
+import msgspec
 import numpy as np
 
+from ..comparison.host import Keys
 from ..comparison.pairs import Pair, pairs
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
 from ..comparison.weight_hashes import Catalogue
-from ..diagnosis.locate import diverge, noisy_trail, unknown
+from ..diagnosis.budget import Budget, OverBudget
+from ..diagnosis.evidence import noisy_trail
+from ..diagnosis.locate import Failure, diverge, unknown
 from ..diagnosis.overflow import differs_elsewhere, find_overflows, not_finite
 from ..diagnosis.pinned_trail import pack_trail, unpack_trail
 from ..diagnosis.precision import (
@@ -19,14 +24,16 @@ from ..diagnosis.precision import (
     where_precision_is_lost,
     with_overflow,
 )
-from ..diagnosis.trail import Budget, OverBudget
+from ..diagnosis.trail import Trail
 from ..engine.noise_model import NoiseModel
+from ..programs.calls import argument_leaves
+from ..programs.edits import keep_outputs
 from ..programs.program import Program
 from ..programs.trace import Untraceable, first_line
 from ..progress import stage
 from ..reports.divergence import Divergence
 from ..reports.findings import Finding, Kind
-from ..reports.report import Report
+from ..reports.report import LeafReport, Report
 from ..settings import settings
 from ..verdict.decide import Reason
 from ..verdict.formula import Programs, compare_formulas
@@ -55,7 +62,7 @@ def explain(failure: Judgement, candidate: Side, reference: Side | None) -> Repo
             report, divergence=where_device_loses_precision(program, paths[0], candidate.device)
         )
     # A candidate that was simulated has passed on the CPU, where the two sides would only agree again.
-    if report.divergence or report.simulated or not (reference or standard.trail or is_imprecise):
+    if report.divergence or report.simulated:
         return report
     report = dataclasses.replace(report, divergence=_find_divergence(failure, candidate, reference, budget))
     pair = next(pairs({paths[0]: failure.outputs[paths[0]]}, standard.only(paths[:1]).expected))
@@ -103,10 +110,14 @@ def trail_to_pin(standard: Standard, reference: Side) -> tuple[bytes, list[Findi
 def _failing_paths(failure: Judgement) -> list[Path]:
     """List the bad leaves that both sides have, worst first. Another formula comes before lost precision."""
     shared = failure.standard.expected.keys() & failure.outputs.keys()
-    paths = [
-        leaf.path for leaf in failure.report.failed_leaves or failure.report.bad_leaves if leaf.path in shared
-    ]
+    leaves = failure.report.failed_leaves or failure.report.bad_leaves
+    paths = [x.path for x in leaves if x.path in shared and not _is_of_another_type(x)]
     return [path for path in paths if failure.reasons.get(path) is not Reason.LESS_PRECISE] or paths
+
+
+def _is_of_another_type(leaf: LeafReport) -> bool:
+    """No value of such a leaf was compared, so nothing is known of the lines that compute it."""
+    return any(finding.kind in (Kind.DTYPE, Kind.SHAPE) for finding in leaf.findings)
 
 
 def _has_wide_result(standard: Standard, path: Path) -> bool:
@@ -147,40 +158,83 @@ def _find_divergence(
 
 
 def _find_parting(failure: Judgement, candidate: Side, reference: Side | None, budget: Budget) -> Divergence:
-    standard, paths, programs = failure.standard, _failing_paths(failure), []
-    if reference is None and standard.trail:
-        with contextlib.suppress(Exception):  # A damaged trail is reported below, if it is needed at all.
-            candidate = candidate.with_cotangent_for_one(unpack_trail(standard.trail).cotangent_for_one)
-    for role, side in (("candidate", candidate), ("reference", reference)):
-        try:
-            programs += [side.program(standard.expected).unrolled] if side else []
-        except Untraceable as error:
-            return unknown(f"JAX cannot trace the {role} ({error}){error.advice}")
-    if not paths:
-        return unknown("the failing leaves are not arrays that both sides compute")
-    is_half, answer = _has_wide_result(standard, paths[0]), failure.answers.get(paths[0])
+    if not (paths := _failing_paths(failure)):
+        return unknown(
+            failure.report.bad_leaves[0].summary if failure.report.bad_leaves else "nothing was compared"
+        )
     try:
-        # A cast down in a float32 program shows plainly beside the reference, which says more.
-        is_cast = reference and not is_half and _is_coarse(programs[0], paths[0])
+        program = candidate.program(failure.standard.expected)
+        is_half = _has_wide_result(failure.standard, paths[0])
+        # A cast down in a float32 program is a slip that an edit can undo.
+        is_cast = not is_half and _is_coarse(program, paths[0])
         if failure.reasons.get(paths[0]) is Reason.LESS_PRECISE and not is_cast:
-            return where_precision_is_lost(programs[0], paths[0], failure.outputs[paths[0]].value, budget)
-        # The trail of a pin with a wide result is that of a wide run, for its float32 leaves too.
-        is_wide = bool(answer and is_half) or (reference is None and standard.wide is not None)
-        if is_half and not answer and reference is None:
-            return unknown("the pin's trail is that of a wide run, and the candidate was not run wider")
-        if is_wide:
-            truths = {p: x.pair.expected for p, x in failure.answers.items() if _has_wide_result(standard, p)}
-            standard = standard.for_wide_runs(truths)
-            programs = [
-                answer.reading.apply(program, 32) if answer and is_half else program for program in programs
-            ]
-        paths = [path for path in paths if _has_wide_result(failure.standard, path) == is_half]
-        theirs = programs[1] if reference else unpack_trail(failure.standard.trail)
-        return diverge(programs[0], theirs, paths, standard, budget, is_wide)
+            return where_precision_is_lost(
+                program.unrolled, paths[0], failure.outputs[paths[0]].value, budget
+            )
+        if not (paths := [path for path in paths if path in program.computed_paths]):
+            return unknown("the failing leaves are not arrays that the candidate computes in JAX")
+        return diverge(_failure_to_explain(failure, paths, candidate, reference), budget)
+    except Untraceable as error:
+        return unknown(f"JAX cannot trace the candidate ({error}){error.advice}")
     except OverBudget as error:
         return unknown(str(error))
     except Exception as error:  # Any operation may refuse to run alone, and the mismatch must still be shown.
         return unknown(f"running one operation at a time gave {first_line(error)}")
+
+
+def _failure_to_explain(
+    failure: Judgement, paths: list[Path], candidate: Side, reference: Side | None
+) -> Failure:
+    """Choose the programs and the standard in which a failure shows most plainly."""
+    standard, subject = failure.standard, "the two"
+    theirs: Program | Trail | None = None
+    with contextlib.suppress(Untraceable):
+        theirs = reference.measurable_program(standard.expected).unrolled if reference else None
+    with contextlib.suppress(msgspec.DecodeError):  # Without a trail, edits are judged by the outputs alone.
+        theirs = unpack_trail(standard.trail) if theirs is None and standard.trail else theirs
+    if isinstance(theirs, Trail):
+        candidate = candidate.with_cotangent_for_one(theirs.cotangent_for_one)
+    if candidate.options.grad and (forward := [path for path in paths if path[0] != "grad"]):
+        # An edit of the forward pass does not reach the operations that were derived from it.
+        options = dataclasses.replace(candidate.options, grad=False)
+        candidate = Side(candidate.call.fn, candidate.call.args, options, candidate.device)
+        paths, subject = forward, "their outputs"
+    program = candidate.program(standard.expected).with_unused
+    is_half, answer = _has_wide_result(standard, paths[0]), failure.answers.get(paths[0])
+    paths = [path for path in paths if _has_wide_result(standard, path) == is_half]
+    others = [x.path for x in failure.report.leaves if x.verdict == "pass" and x.path in program.names]
+    judged = [
+        path for path in (*paths, *others) if isinstance(standard.expected[path].value, np.ndarray | Keys)
+    ]
+    # The trail of a pin with a wide result is that of a wide run, for its float32 leaves too.
+    is_wide = bool(answer and is_half) or (
+        isinstance(theirs, Trail) and standard.wide is not None and not is_half
+    )
+    if is_wide:
+        truths = {p: x.pair.expected for p, x in failure.answers.items() if _has_wide_result(standard, p)}
+        standard = standard.for_wide_runs(truths)
+    if answer and is_half:
+        program = answer.reading.apply(program, 32)
+        theirs = answer.reading.apply(theirs, 32) if isinstance(theirs, Program) else theirs
+    if isinstance(theirs, Program):
+        theirs = keep_outputs(theirs, judged) if theirs.names.keys() >= set(judged) else None
+    elif theirs and (not theirs.outputs.keys() >= set(paths) or (is_half and not answer)):
+        theirs = None
+    names = _argument_names(candidate, reference)
+    return Failure(program, theirs, paths, standard.only(judged), candidate.options, is_wide, names, subject)
+
+
+def _argument_names(candidate: Side, reference: Side | None) -> dict[Path, str]:
+    """Name each array among the arguments after the parameter that takes it."""
+    parameters: list[str] = []
+    with contextlib.suppress(TypeError, ValueError):  # A function need not have a signature.
+        signature = inspect.signature(candidate.call.fn).parameters.values()
+        parameters = [x.name for x in signature if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    names = {}
+    for (_, number, *rest), leaf in argument_leaves(candidate.call.args).items():
+        given = dict(enumerate(parameters)).get(int(number))
+        names[number, *rest] = leaf.name.replace(f"args[{number}]", given, 1) if given else leaf.name
+    return names
 
 
 def _is_coarse(program: Program, path: Path) -> bool:

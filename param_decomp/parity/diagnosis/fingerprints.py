@@ -41,6 +41,14 @@ class Fingerprint:
     def is_checksum(self) -> bool:
         return self.family[0] < 0
 
+    @property
+    def is_varied(self) -> bool:
+        """Return whether its elements differ, or it has only one and that is not zero."""
+        size = self.family[0]
+        return self.norm > 0 and (
+            size == 1 or abs(self.bins.sum()) < (1 - 1e-6) * self.norm * math.sqrt(size)
+        )
+
     def sigmas_from(self, reference: "Fingerprint") -> float:
         """Return how many times the reference's noise the two differ by, whatever their layouts."""
         if self.family != reference.family:
@@ -125,19 +133,21 @@ def fingerprint_of(
     return Fingerprint((flat.size, *specials), bins, order, sigma, norm, peak, scale * math.sqrt(squares))
 
 
-def sorted_elements(value: np.ndarray) -> np.ndarray:
-    """Return the elements as sorted reals, without those that a mask hides. NaN counts as infinite."""
-    flat = _reals(value)
-    return np.sort(np.where(np.isnan(flat), np.inf, flat)[~(flat <= -LEAST_FILL)])
+def finite_norm(value: np.ndarray) -> float:
+    """Return a fingerprint's `norm`, in a fraction of the time that the whole takes."""
+    flat = _finite_elements(value)[0].astype(np.float64, copy=False)
+    return math.sqrt(flat @ flat)
 
 
 def masks_as_infinite(value: np.ndarray) -> np.ndarray:
     """Replace a mask's fill, such as -1e9, by minus infinity. It would drown all else in a sum."""
     if value.dtype.kind not in "fV" or not is_inexact(value.dtype) or value.size < 2:
         return value
-    if not -math.inf < float(value.min()) <= -LEAST_FILL:
+    if not float(value.min()) <= -LEAST_FILL:
         return value
-    return np.where(fills(np.abs(value).astype(float)) & (value < 0), value.dtype.type(-math.inf), value)
+    # Where two masks meet, their fills may have added up to minus infinity already.
+    sizes = np.nan_to_num(np.abs(value).astype(float), posinf=0)
+    return np.where(fills(sizes) & (value < 0), value.dtype.type(-math.inf), value)
 
 
 def _random_signs(count: int) -> np.ndarray:

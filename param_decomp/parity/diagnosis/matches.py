@@ -10,7 +10,8 @@ import numpy as np
 from ..comparison.host import rms
 from ..comparison.tolerances import is_inexact
 from .fingerprints import in_sigmas, relative_error
-from .trail import Node, Trail
+from .nodes import Node, site_of
+from .trail import Trail
 
 # Values match within this many sigmas of the fingerprint's noise. Rounding alone gives about 1, and the
 # rest is room for a sigma that is estimated from four samples.
@@ -18,8 +19,8 @@ MATCH = 3.0
 # No element of a match is off by more than this many times the worst noise in any element. A correct
 # value is off by about that worst noise, and the room is wide since one element decides.
 _OUTLIER = 8.0
-# Averaging takes out most of the rounding, which leaves some ten float32 roundoffs.
-_SAME_MOMENT = 1e-6
+# A value with fewer distinct elements would be found in any large array.
+_FEWEST_IN_A_PART = 4
 
 
 class Nearest(NamedTuple):
@@ -37,6 +38,30 @@ class _Family:
         self.nodes = nodes
         self.bins = np.stack([node.fingerprint.bins for node in nodes])
         self.sigma = np.stack([node.fingerprint.sigma for node in nodes])
+        self.norms = np.array([node.fingerprint.norm for node in nodes])
+
+
+class _Pool:
+    """All the elements that one piece of source computes, over its trips and layers."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self._nodes, self.sizes = nodes, {node.var.size for node in nodes}
+        self.peak_noise = max(node.fingerprint.peak_noise for node in nodes)
+
+    @functools.cached_property
+    def _elements(self) -> np.ndarray:
+        return np.concatenate([[-np.inf], _distinct_elements(self._nodes), [np.inf]])
+
+    def holds(self, elements: np.ndarray, peak_noise: float) -> bool:
+        """Return whether it has all these sorted elements, where it lacks most numbers like them."""
+
+        def has(some: np.ndarray) -> np.ndarray:
+            above = np.searchsorted(self._elements, some)
+            gaps = np.minimum(self._elements[above] - some, some - self._elements[above - 1])
+            return np.asarray(gaps <= MATCH * peak_noise)
+
+        few = elements[:: len(elements) // 16 + 1]
+        return bool(has(few).all() and has(few * 1.01).mean() < 0.75 and has(elements).all())
 
 
 class Matcher:
@@ -45,11 +70,24 @@ class Matcher:
     def __init__(self, candidate: Trail, reference: Trail) -> None:
         self._candidates, self._references = _families(candidate), _families(reference)
         self._is_candidate = set(candidate.nodes)
+        self._pools = _pools(candidate), _pools(reference)
         self.matches = functools.cache(self._matches)
-        self.readers: dict[Node, list[Node]] = collections.defaultdict(list)
-        for node in candidate.nodes:
-            for parent in node.parents:
-                self.readers[parent].append(node)
+        self.agrees = functools.cache(self._agrees)
+
+    def _agrees(self, node: Node) -> bool:
+        """Return whether the other run has a value, or computes all its elements in arrays of other sizes.
+
+        That is so of one micro-batch among the whole, one step of decoding, and a table that is repeated.
+        """
+        if self.matches(node):
+            return True
+        if not node.is_computed or node.elements is None or node.elements.dtype.kind == "c":
+            return False
+        is_ours = node in self._is_candidate
+        pools = [x for x in self._pools[is_ours].get(node.name, ()) if x.sizes != {node.var.size}]
+        if not pools or len(elements := _distinct_elements([node])) < _FEWEST_IN_A_PART:
+            return False
+        return any(x.holds(elements, x.peak_noise if is_ours else node.fingerprint.peak_noise) for x in pools)
 
     def _matches(self, node: Node) -> list[Node]:
         """Return the other run's values that equal this one, in any layout."""
@@ -67,24 +105,16 @@ class Matcher:
         known = [size for size in distances if size is not None]
         return [] if known and min(known) > MATCH else others
 
-    def is_repeated(self, node: Node) -> bool:
-        """Return whether the reference has a candidate's value several times over, or a part that repeats.
-
-        Examples are a table of angles that is doubled, a mask that is broadcast, and keys for several heads.
-        """
-        sizes, moments = self._moments
-        size, own = node.fingerprint.family[0], _moments_of(node)
-        are_multiples = (sizes != size) & (np.maximum(sizes, size) % np.minimum(sizes, max(size, 1)) == 0)
-        return size > 1 and bool(
-            (are_multiples & (np.abs(moments - own).max(1) < _SAME_MOMENT * own[1])).any()
-        )
-
-    @functools.cached_property
-    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
-        nodes = [node for key, family in self._references.items() if key[0] > 1 for node in family.nodes]
-        return np.array([x.fingerprint.family[0] for x in nodes], int), np.reshape(
-            list(map(_moments_of, nodes)), (-1, 2)
-        )
+    def is_multiple(self, node: Node) -> bool:
+        """Return whether the other run has a value but for a factor, as when a scale is applied earlier."""
+        is_ours, own = node in self._is_candidate, node.fingerprint
+        family = (self._references if is_ours else self._candidates).get(own.family)
+        if family is None or len(own.bins) < _FEWEST_IN_A_PART or not own.norm:
+            return False
+        with np.errstate(all="ignore"):
+            factors = (family.norms / own.norm)[:, None]
+            sigma = family.sigma if is_ours else own.sigma * factors
+            return bool((in_sigmas(own.bins * factors, family.bins, 2 * sigma) <= MATCH).any())
 
     def in_place(self, node: Node) -> bool:
         """Return whether a candidate's value has a match with its elements in the same order."""
@@ -104,12 +134,6 @@ class Matcher:
         return Nearest(family.nodes[best], sigmas(node, family.nodes[best]), float(errors[best]))
 
 
-def _moments_of(node: Node) -> np.ndarray:
-    """Return the mean and the root mean square, which do not change when an array is repeated."""
-    size = max(node.fingerprint.family[0], 1)
-    return np.array([node.fingerprint.bins.sum() / size, node.fingerprint.norm / math.sqrt(size)])
-
-
 def sigmas(candidate: Node, reference: Node) -> float:
     """Return how many times the noise two values differ by."""
     return max(
@@ -122,7 +146,7 @@ def _by_element(candidate: Node, reference: Node) -> float | None:
 
     The sums of a fingerprint would drown one bad element or a faint drift.
     """
-    ours, theirs, fingerprint = candidate.value, reference.value, reference.fingerprint
+    ours, theirs, fingerprint = candidate.elements, reference.elements, reference.fingerprint
     if (
         ours is None
         or theirs is None
@@ -140,6 +164,23 @@ def _by_element(candidate: Node, reference: Node) -> float | None:
     return max(
         rms(off) / fingerprint.mean_noise if fingerprint.mean_noise else 0.0, peak if peak > _OUTLIER else 0.0
     )
+
+
+def _distinct_elements(nodes: list[Node]) -> np.ndarray:
+    """Return the values' elements in order, without the zeros and infinities that pad and mask."""
+    flat = np.concatenate([np.ravel(node.elements).astype(float) for node in nodes])  # type: ignore[arg-type]
+    return np.unique(flat[np.isfinite(flat) & (flat != 0)])
+
+
+def _pools(trail: Trail) -> dict[str, list[_Pool]]:
+    """Group a run's computed values by their source, and those groups by their operation."""
+    sites, pools = collections.defaultdict(list), collections.defaultdict(list)
+    for node in trail.nodes:
+        if node.is_computed and node.elements is not None and node.elements.dtype.kind != "c":
+            sites[site_of(node)].append(node)
+    for nodes in sites.values():
+        pools[nodes[0].name].append(_Pool(nodes))
+    return pools
 
 
 def _families(trail: Trail) -> dict[tuple[int, ...], _Family]:

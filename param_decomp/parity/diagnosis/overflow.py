@@ -16,7 +16,7 @@ from ..engine.arithmetic import PLAIN
 from ..engine.stepwise import SeenValue, run_stepwise
 from ..programs import moves
 from ..programs.program import Op, Program
-from .trail import Budget
+from .budget import Budget
 
 # Each element of their result is an element of an operand, so they move the numbers as they move the values.
 _MOVING = moves.REARRANGES | moves.SELECTS | moves.JOINS | {"pad", "rev", "select_n", "tile"}

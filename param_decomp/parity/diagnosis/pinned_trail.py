@@ -6,7 +6,6 @@ are read more than once.
 """
 
 import collections
-import dataclasses
 from collections.abc import Hashable, Sequence
 from pathlib import Path as File
 from typing import Any, Generic, TypeVar
@@ -23,7 +22,9 @@ from ..noise.levels import Levels
 from ..programs.program import Block, Op, Origin, Var
 from ..programs.source import Source
 from .fingerprints import Fingerprint
-from .trail import Iteration, Node, Trail
+from .iterations import Iteration
+from .nodes import Node
+from .trail import Trail
 from .uses import WeightUse
 
 # A value whose parents were dropped keeps this many of their ancestors, the latest.
@@ -208,18 +209,23 @@ def unpack_trail(content: bytes) -> Trail:
         trips = tuple(Trip(op, number) for number in each.trips if op)
         fingerprint = _decode_fingerprint(stored.values[each.values], each.order)
         nodes.append(
-            Node(
-                op, var, parents, trips, fingerprint, each.is_copied, len(nodes), each.depth, None, each.uses
-            )
+            Node(op, var, parents, trips, fingerprint, each.is_copied, len(nodes), each.depth, each.uses)
         )
         if each.iteration:
             loop, number, total = each.iteration
             iterations[nodes[-1]] = Iteration(None if loop is None else lines[loop], number, total)
     outputs = {path: nodes[number] for path, number in stored.outputs}
     stops = [nodes[number] for number in stored.stops]
-    trail = Trail(nodes, outputs, {}, stored.is_coarse, iterations, stops, Catalogue(stored.hashes))
-    return dataclasses.replace(
-        trail, complete_until=stored.complete_until, cotangent_for_one=stored.cotangent_for_one
+    return Trail(
+        nodes,
+        outputs,
+        {},
+        stored.is_coarse,
+        stops,
+        Catalogue(stored.hashes),
+        stored_iterations=iterations,
+        complete_until=stored.complete_until,
+        cotangent_for_one=stored.cotangent_for_one,
     )
 
 

@@ -17,11 +17,11 @@ from ..engine.rules import rule
 from ..noise.samples import Sampler
 from ..noise.wide import cancellations, run_in_float64
 from ..programs.program import Op, Program
-from ..programs.source import Source
 from ..reports.divergence import Divergence, Place
 from ..reports.findings import Finding, Kind
+from .budget import Budget
 from .overflow import Overflow, find_overflows
-from .trail import Budget
+from .places import place_at
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -60,13 +60,11 @@ def where_precision_is_lost(candidate: Program, path: Path, actual: Any, budget:
             return describe_overflow(overflow, hints=("a later line divides by it, which gives zero",))
     if is_beyond_rounding:
         return Divergence(
-            "The line cannot be told: the candidate's own operations do not give its output. Either the "
-            "compiler miscompiled it, it depends on hidden state, or a kernel differs from its rule"
+            "No line can be named: the rounding of the candidate's traced operations is far too small to "
+            "explain its output; try it without jit"
         )
     if not total > 0:
-        return Divergence(
-            "The line that loses the precision cannot be told: no operation's rounding explains it"
-        )
+        return Divergence("No line can be named: no operation's rounding explains the lost precision")
     cancelling = [key for key in groups if key[1] and groups[key].variance >= _SHARE_OF_CANCELLING * total]
     source, cancels = key = max(cancelling or groups, key=lambda key: groups[key].variance)
     if cancels:
@@ -94,7 +92,7 @@ def with_overflow(parting: Divergence, overflow: Overflow) -> Divergence:
     """Add the line of an overflow to that where two programs part, or show it if that one is unknown."""
     if parting.candidate is None:
         return describe_overflow(overflow)
-    if (own := place(overflow.op)).position == parting.candidate.position:
+    if parting.confirmed or (own := place(overflow.op)).position == parting.candidate.position:
         return parting
     hint = f"the output's infinity or NaN is first made by {own.operation} at {own.position}"
     return dataclasses.replace(parting, hints=(*parting.hints, hint))
@@ -117,9 +115,7 @@ def where_device_loses_precision(candidate: Program, path: Path, device: Acceler
 
 def place(op: Op) -> Place:
     """Give an operation's line, for a `Divergence`."""
-    source = op.source or Source("", 0, "")
-    callers = tuple(str(caller) for caller in op.stack[1:2] if caller != source)
-    return Place(source.file, source.line, source.text, op.name, None, op.scope, callers)
+    return place_at(None, op)
 
 
 def nearer_the_truth(

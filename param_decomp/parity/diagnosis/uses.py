@@ -49,13 +49,13 @@ class WeightTracker:
         value: np.ndarray,
         parents: Sequence[Any],
         fingerprint: Fingerprint,
-    ) -> bool:
-        """Record a value that is only moved from the inputs, and return whether it holds weights.
+    ) -> None:
+        """Record a value that is only moved from the inputs.
 
         `node` and `parents` serve only as keys.
         """
         if not is_inexact(var.dtype) or var.size < 2:
-            return False
+            return
         earlier = [
             match for parent in parents if parent in self._matches for match in self._matches[parent][1]
         ]
@@ -72,7 +72,6 @@ class WeightTracker:
             if not matches and len(earlier) == 1 and size < 2 * self._catalogue.hashes[earlier[0].name].size:
                 matches = [earlier[0]._replace(axes=_UNKNOWN_AXES)]
         self._matches[node] = var, matches
-        return bool(matches)
 
     def _look_up(self, value: np.ndarray, fingerprint: Fingerprint) -> list[WeightMatch]:
         """Look an array up once for both runs, which hold the largest and slowest tables in one layout."""

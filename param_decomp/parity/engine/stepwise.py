@@ -85,21 +85,7 @@ def run_stepwise(
 
     Under noise, `use_numpy` needs lanes that all replay the decisions of lane 0.
     """
-    with (
-        engine_settings(program.x64 or arithmetic.bits == 64, host := host_for(program)),
-        np.errstate(all="ignore"),
-    ):
-        runner = _StepwiseRunner(arithmetic, controls, watch, use_numpy, max_steps)
-        inputs = zip(
-            jax.device_put(program.inputs, host) if host else program.inputs,
-            program.block.inputs,
-            strict=True,
-        )
-        given = [
-            runner.show(None, var, _to_numpy(x, arithmetic.input_dtype(var))[None], []) for x, var in inputs
-        ]
-        outputs = Interpreter(runner).run(program.block, given)
-        return [output._replace(lanes=arithmetic.widen(output.lanes)) for output in outputs]
+    return StepwiseRunner(arithmetic, controls, watch, use_numpy, max_steps).run(program)
 
 
 def _to_numpy(value: Any, dtype: Any = None) -> Any:
@@ -109,23 +95,39 @@ def _to_numpy(value: Any, dtype: Any = None) -> Any:
     )
 
 
-class _StepwiseRunner:
+class StepwiseRunner:
     """A `Runner` whose values are concrete, and whose control flow is Python's."""
 
     def __init__(
         self,
         arithmetic: Arithmetic,
-        controls: Any,
-        watch: Callable[[SeenValue], Any] | None,
-        use_numpy: bool,
-        max_steps: float,
+        controls: Any = None,
+        watch: Callable[[SeenValue], Any] | None = None,
+        use_numpy: bool = False,
+        max_steps: float = math.inf,
     ) -> None:
         self.arithmetic, self.controls, self.watch = arithmetic, controls, watch
         self.trips: tuple[Trip, ...] = ()
-        self.platform = default_device().platform
+        self.platform = ""
         self._use_numpy, self._max_steps, self._steps = use_numpy, max_steps, 0
         self._noise = NumpyNoise(controls) if use_numpy and arithmetic.noise else None
         self._plans: dict[Op, _Plan] = {}
+
+    def run(self, program: Program) -> list[RunValue]:
+        """Run a program and return its outputs. A later run reuses the plans of the operations it shares."""
+        arithmetic, self.trips, self._steps = self.arithmetic, (), 0
+        with (
+            engine_settings(program.x64 or arithmetic.bits == 64, host := host_for(program)),
+            np.errstate(all="ignore"),
+        ):
+            self.platform = default_device().platform
+            values = jax.device_put(program.inputs, host) if host else program.inputs
+            given = [
+                self.show(None, var, _to_numpy(x, arithmetic.input_dtype(var))[None], [])
+                for x, var in zip(values, program.block.inputs, strict=True)
+            ]
+            outputs = Interpreter(self).run(program.block, given)
+            return [output._replace(lanes=arithmetic.widen(output.lanes)) for output in outputs]
 
     def show(self, op: Op | None, var: Var, lanes: Any, parents: Sequence[Any]) -> RunValue:
         """Show a value to the watcher, and keep what that returns."""

@@ -27,6 +27,7 @@ from ..comparison.where import apply_masks, require_fit
 from ..reports.findings import Finding, Kind
 from ..settings import settings
 from .copies import fresh_named, guard_uncopied
+from .jax_internals import backward_rules_at_their_own_lines
 from .notices import collect_notices, notices
 
 Function = Callable[..., Any]
@@ -63,7 +64,7 @@ def observe(call: Call) -> Leaves:
     copies = fresh_named(call.args, "args")
     containers: Leaves = {}
     original, before = argument_leaves(call.args), argument_leaves(copies, containers)
-    with guard_uncopied(before, containers), _precision(call):
+    with guard_uncopied(before, containers), _precision(call), backward_rules_at_their_own_lines():
         outputs = call.fn(*copies)
     mutations = _mutations(original, before, argument_leaves(copies))
     if mutations:
@@ -121,7 +122,7 @@ def differentiate(call: Call) -> Leaves:
         raise ValueError(f"grad=True has nothing to differentiate: no {lacking} is a floating-point array.")
     weights = [_cotangent(path, output) for path, output in zip(paths, outputs, strict=True)]
     factor = call.cotangent_for_one if any(x.size == 1 and x.item() == 1 for x in weights) else 1.0
-    with _precision(call), jax.transfer_guard("allow"):
+    with _precision(call), jax.transfer_guard("allow"), backward_rules_at_their_own_lines():
         gradients = pullback([_as_cotangent_of(y, x, factor) for x, y in zip(weights, outputs, strict=True)])
         if factor != 1:
             with jax.named_scope(SCALING_BACK):

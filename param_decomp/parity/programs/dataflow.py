@@ -1,5 +1,6 @@
 """Which values of a program depend on which."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 
 from .program import Block, Op, Var
@@ -13,6 +14,21 @@ def needed_ops(ops: Sequence[Op], outputs: Iterable[Var]) -> list[Op]:
             live.update(op.reads)
             kept.append(op)
     return kept[::-1]
+
+
+def without_effects(block: Block) -> Block:
+    """Drop the operations that no output depends on, if they print, call back or hold other programs."""
+    unneeded = set(block.ops).difference(needed_ops(block.ops, block.outputs))
+    ops, gone = [], set[Var]()
+    for op in block.ops:
+        is_pure = not (op.bodies or op.hidden or "callback" in op.name)
+        if op in unneeded and not (op.outputs and is_pure and gone.isdisjoint(op.inputs)):
+            gone.update(op.outputs)
+        else:
+            ops.append(
+                dataclasses.replace(op, bodies=(*map(without_effects, op.bodies),)) if op.bodies else op
+            )
+    return Block(block.inputs, ops, block.outputs)
 
 
 def downstream(block: Block, sources: Iterable[Var]) -> set[Var]:

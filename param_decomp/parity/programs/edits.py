@@ -1,16 +1,19 @@
 """The ways to change a program. Each returns a new one, and leaves the old one as it is."""
 
 import dataclasses
+import functools
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..comparison.trees import Path
 from .dataflow import needed_ops
+from .jaxprs import from_jaxpr
 from .program import Block, Op, Primitive, Program, Var
 
 # Runs are remembered by program, so the same cut of a program must be the same object.
@@ -43,6 +46,55 @@ def set_constants(program: Program, values: Mapping[Var, Any]) -> Program:
         return program
     inputs = dict(zip(program.block.inputs, program.inputs, strict=True)) | dict(values)
     return _with_block(program, inputs, program.block.ops, program.block.outputs, program.names)
+
+
+def replace_ops(program: Program, replacements: Mapping[Op, Sequence[Op]]) -> Program:
+    """Put other operations in the place of some. A block that holds none of them stays the same object."""
+
+    def edit(block: Block) -> Block:
+        ops = [new for op in block.ops for new in replacements.get(op) or [with_edited_bodies(op)]]
+        return block if ops == block.ops else Block(block.inputs, ops, block.outputs)
+
+    def with_edited_bodies(op: Op) -> Op:
+        bodies = tuple(map(edit, op.bodies))
+        return op if bodies == op.bodies else dataclasses.replace(op, bodies=bodies)
+
+    return dataclasses.replace(program, block=edit(program.block), unroll=None) if replacements else program
+
+
+def ops_of(
+    function: Callable[..., Any], inputs: Sequence[Var], output: Var, like: Op, *settings: Hashable
+) -> list[Op]:
+    """Return operations that compute `output` as `function(*inputs, *settings)`, at the line of `like`.
+
+    Raises whatever JAX raises if the function does not take such values.
+    """
+    with like.primitive.context():
+        types = tuple(var.type for var in inputs)
+        block = _traced(function, types, settings, output.dtype, like.primitive)
+    names = dict(zip(block.inputs, inputs, strict=True)) | {block.outputs[0]: output}
+    for var in (var for op in block.ops for var in op.outputs if var not in names):
+        names[var] = dataclasses.replace(var)
+    return [
+        dataclasses.replace(
+            like,
+            name=op.name,
+            params=op.params,
+            primitive=op.primitive,
+            inputs=[names.get(var) or dataclasses.replace(var) for var in op.inputs],
+            outputs=[names[var] for var in op.outputs],
+        )
+        for op in block.ops
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced(
+    function: Callable[..., Any], types: Hashable, settings: Any, dtype: Any, context: Primitive
+) -> Block:
+    """Trace a function. Its last operation is a copy, so that the result is never one of the inputs."""
+    copied = lambda *xs: jnp.copy(function(*xs, *settings)).astype(dtype)
+    return from_jaxpr(jax.make_jaxpr(copied)(*types))[0]  # type: ignore[misc]
 
 
 def snap_operands(program: Program, ops: Collection[Op], bits: int) -> Program:
@@ -100,16 +152,7 @@ class _RoundedResult(_Wrapper):
 def _wrap_primitives(
     program: Program, ops: Collection[Op], wrap: Callable[[Primitive], Primitive]
 ) -> Program:
-    def edit(op: Op) -> Op:
-        if op in ops:
-            return dataclasses.replace(op, primitive=wrap(op.primitive))
-        bodies = tuple(Block(body.inputs, [*map(edit, body.ops)], body.outputs) for body in op.bodies)
-        return dataclasses.replace(op, bodies=bodies) if bodies else op
-
-    if not ops:
-        return program
-    inputs = dict(zip(program.block.inputs, program.inputs, strict=True))
-    return _with_block(program, inputs, [*map(edit, program.block.ops)], program.block.outputs, program.names)
+    return replace_ops(program, {op: [dataclasses.replace(op, primitive=wrap(op.primitive))] for op in ops})
 
 
 def _with_block(

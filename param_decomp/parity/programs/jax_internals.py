@@ -3,6 +3,7 @@
 It asks what an object has, and never for a version number. tests/test_layout.py holds the others to this.
 """
 
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -16,7 +17,8 @@ from types import CodeType
 from typing import Any
 
 import jax
-from jax._src.interpreters import pxla
+from jax._src import source_info_util
+from jax._src.interpreters import ad, pxla
 from jax.extend.core import Literal, Primitive
 
 # Where JAX and Equinox wait for an array and do nothing else, as (module, function).
@@ -158,6 +160,28 @@ def frames(eqn: Any) -> Iterator[tuple[CodeType, int, int]]:
     if traceback := eqn.source_info.traceback:
         for code, instruction in zip(*traceback.raw_frames(), strict=True):
             yield code, traceback.code_addr2line(code, instruction), instruction
+
+
+@contextlib.contextmanager
+def backward_rules_at_their_own_lines() -> Iterator[None]:
+    """Have the equations of a `custom_vjp`'s backward rule carry its frames, and not the forward call's."""
+    rules, primitive = ad.primitive_transposes, ad.custom_lin_p
+    transpose = rules[primitive]
+
+    def at_its_own_lines(*args: Any, **params: Any) -> Any:
+        # An equation takes the traceback of the context, and its own only if that has none.
+        state, outer = source_info_util._source_info_context, source_info_util.current()
+        state.context = source_info_util.new_source_info().replace(name_stack=outer.name_stack)
+        try:
+            return transpose(*args, **params)
+        finally:
+            state.context = outer
+
+    rules[primitive] = at_its_own_lines
+    try:
+        yield
+    finally:
+        rules[primitive] = transpose
 
 
 def without_refs(jaxpr: Any) -> tuple[Any, list[Any]]:

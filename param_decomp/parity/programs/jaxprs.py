@@ -1,8 +1,8 @@
 """From a jaxpr to a `Block`: calls inlined, dead code dropped, every variable unique."""
 
 import functools
-import linecache
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from .dataflow import needed_ops
 from .jax_internals import JaxPrimitive, jaxpr_and_consts
 from .program import Block, Op, Var
 from .repeats import ScanEquation, roll_repeated_calls
-from .source import Source, is_users
+from .source import Source, is_librarys, is_users
 
 Definitions = Callable[[Op], Callable[..., Any] | None]
 """Gives the plain JAX function that an operation equals, where that should take its place."""
@@ -89,6 +89,7 @@ class _Reader:
             outputs=[_var(var.aval) for var in eqn.outvars],
             primitive=JaxPrimitive.of(eqn),
             find_stack=functools.partial(_stack, inner),
+            find_library_line=functools.partial(_library_line, inner),
             scope="/".join(filter(None, (str(each.source_info.name_stack) for each in inner))),
         )
         match eqn.primitive.name:
@@ -136,16 +137,26 @@ def _stack(eqns: Sequence[Any]) -> list[Source]:
 
 
 def _user_lines(eqn: Any, bounded: bool) -> list[Source]:
-    """Return the user's lines behind an equation.
+    return [Source.at(*frame) for frame in _frames(eqn, bounded) if is_users(frame[0].co_filename)]
+
+
+def _library_line(eqns: Sequence[Any]) -> Source | None:
+    """Return the innermost line of a library, unless one of the user's lies further in."""
+    for frame in (frame for eqn in reversed(eqns) for frame in _frames(eqn, bounded=True)):
+        if is_users(frame[0].co_filename):
+            return None
+        if is_librarys(frame[0].co_filename):
+            return Source.at(*frame)
+    return None
+
+
+def _frames(eqn: Any, bounded: bool) -> Iterator[tuple[CodeType, int, int]]:
+    """Yield the frames behind an equation, innermost first.
 
     With `bounded`, stop where its trace began: JAX caches a jitted function's trace, so the frames beyond may
     be those of an unrelated caller.
     """
-    lines = []
-    for code, line, instruction in jax_internals.frames(eqn):
-        if is_users(code.co_filename):
-            text = linecache.getline(code.co_filename, line).strip()
-            lines.append(Source(code.co_filename, line, text, instruction))
-        elif bounded and code.co_name.startswith("trace_to_jaxpr"):
-            break
-    return lines
+    for frame in jax_internals.frames(eqn):
+        if bounded and frame[0].co_name.startswith("trace_to_jaxpr"):
+            return
+        yield frame

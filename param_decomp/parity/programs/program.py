@@ -80,6 +80,8 @@ class Op:
     carried: int = 0
     hidden: tuple["Block", ...] = ()
     origin: Origin | None = None
+    # Gives the line of a library such as optax that made it, if the user's own code did not.
+    find_library_line: Callable[[], Source | None] = lambda: None
 
     @functools.cached_property
     def reads(self) -> list[Var]:
@@ -192,7 +194,7 @@ class Program:
     arguments: int
     names: dict[Path, str]
     x64: bool
-    unroll: Callable[[], "Program"] | None = None
+    unroll: Callable[[bool], "Program"] | None = None
     masks: tuple[np.ndarray, ...] = ()  # Those of `where=`, which the block applies to its outputs.
     weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Of its PyTorch models.
     # The half-precision kernels whose place a function of `register_rule` has taken.
@@ -216,4 +218,9 @@ class Program:
     @functools.cached_property
     def unrolled(self) -> "Program":
         """Return the program with every call of a jitted function in its own place, as the user wrote it."""
-        return self.unroll() if self.unroll else self
+        return self.unroll(False) if self.unroll else self
+
+    @functools.cached_property
+    def with_unused(self) -> "Program":
+        """Return it unrolled, and with the results that nothing reads. Leaving one out is a common slip."""
+        return self.unroll(True) if self.unroll else self

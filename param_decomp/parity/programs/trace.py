@@ -14,6 +14,7 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path, is_array, rebuild
 from ..reports.ledger import suspend_recording
 from .calls import Call, differentiate, observe
+from .dataflow import without_effects
 from .jax_internals import has_custom_vjp, is_unreduced, without_refs
 from .jaxprs import Definitions, from_jaxpr
 from .program import Program
@@ -52,9 +53,10 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
             jaxpr, arrays, names = _make_jaxpr_with_fallbacks(call, recordings)
         jaxpr, held = without_refs(jaxpr)
 
-    def program(roll: bool) -> Program:
+    def program(roll: bool, keep_unused: bool = False) -> Program:
         with jax.enable_x64(x64):
-            block, constants = from_jaxpr(jaxpr, definitions, roll=roll)
+            block, constants = from_jaxpr(jaxpr, definitions, roll=roll, keep_dead=keep_unused)
+            block = without_effects(block) if keep_unused else block
         if any(is_unreduced(var.type) for op in block.walk() for var in op.outputs):
             raise Untraceable("JAX allows only linear operations on an unreduced value, and noise is not one")
         recordings.label(block)
@@ -62,7 +64,7 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
         given = {("args", *path): var for path, var in zip(arrays, block.inputs, strict=False)}
         kept = {path: i for i, path in enumerate(names) if block.outputs[i] is not given.get(path)}
         block = dataclasses.replace(block, outputs=[block.outputs[i] for i in kept.values()])
-        unroll = (lambda: program(roll=False)) if roll else None
+        unroll = (lambda keep_unused: program(False, keep_unused)) if roll else None
         inputs, masks = [*arrays.values(), *held, *constants], tuple(call.where.values())
         outputs, weights = {path: names[path] for path in kept}, recordings.weights
         return Program(

@@ -47,10 +47,12 @@ class Place:
         line = f"{self.short_file}:{self.line}" if self.file else "(no source line)"
         return f"{self.module} at {line}" if self.module else line
 
-    def lines(self, side: str) -> list[str]:
-        lines = [f"  {side}  {self.position}  ({', '.join(self.details)})"]
-        lines += [f"      {self.text}"] if self.text else []
-        return lines + [f"      called from {caller}" for caller in self.callers]
+    def __str__(self) -> str:
+        return f"{self.position}  ({', '.join(self.details)})"
+
+    def lines(self, label: str) -> list[str]:
+        """Show it under a label, with its code on a line of its own."""
+        return [f"  {label}{self}", *([f"      {self.text}"] if self.text else [])]
 
     def for_record(self) -> "Place":
         return dataclasses.replace(self, file=self.short_file)
@@ -58,10 +60,11 @@ class Place:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Divergence:
-    """Where a candidate first differs from its reference.
+    """Where a candidate differs from its reference.
 
-    `file`, `line`, `operation` and `iteration` (from 0) are the candidate's. All are None if the programs
-    differ but the place could not be told, and `str` then says why.
+    If `confirmed`, the candidate was edited at the `suspects` as the `fix` says, and then agreed. Otherwise
+    the suspects are guesses, best first. `file`, `line`, `operation` and `iteration` (from 0) are the first
+    suspect's. All four are None if no line can be named, and `str` then says why.
     """
 
     summary: str
@@ -72,6 +75,22 @@ class Divergence:
     hints: tuple[str, ...] = ()
     # The checkpoint's name for the weight that is at fault, if one is.
     weight: str | None = None
+    confirmed: bool = False
+    fix: str | None = None
+    # The suspects after `candidate`, which is the first.
+    other_suspects: tuple[Place, ...] = ()
+    # The candidate's last value that the reference has too, and its first that stands for `reference`'s.
+    last_agreement: Place | None = None
+    first_difference: Place | None = None
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return (self.candidate, *self.other_suspects) if self.candidate else ()
+
+    @property
+    def suspects(self) -> tuple[tuple[str, int], ...]:
+        """The file and line of each suspect."""
+        return tuple((place.file, place.line) for place in self.places if place.file)
 
     @property
     def file(self) -> str | None:
@@ -101,18 +120,33 @@ class Divergence:
             candidate=self.candidate and self.candidate.for_record(),
             reference=self.reference and self.reference.for_record(),
             hints=(),
+            other_suspects=tuple(place.for_record() for place in self.other_suspects),
+            last_agreement=self.last_agreement and self.last_agreement.for_record(),
+            first_difference=self.first_difference and self.first_difference.for_record(),
         )
 
     def __repr__(self) -> str:
         return f"<Divergence: {self}>"
 
     def __str__(self) -> str:
-        lines = [f"{self.summary}{':' if self.candidate else '.'}"]
-        for side, place in (("candidate", self.candidate), ("reference", self.reference)):
-            lines += place.lines(side) if place else []
-        if len(self.growth) > 1:
+        return printable("\n".join(self.lines()))
+
+    def lines(self, is_whole: bool = False) -> list[str]:
+        """Give the answer and its places. The whole has their callers too, and how the error grows."""
+        has_guesses = not self.confirmed and (self.other_suspects or self.first_difference)
+        lines = [
+            self.summary + (". Suspects, best first:" if has_guesses else ":" if self.candidate else ".")
+        ]
+        for number, place in enumerate(self.places):
+            is_brief = number and not is_whole
+            lines += [f"  {place.position}: {place.text}"] if is_brief else place.lines("")
+            lines += [f"      called from {caller}" for caller in place.callers if is_whole]
+        if is_whole or not self.confirmed:
+            lines += [f"  they last agree at {self.last_agreement}"] if self.last_agreement else []
+            lines += [f"  they first differ at {self.first_difference}"] if self.first_difference else []
+        lines += self.reference.lines("the reference there: ") if self.reference else []
+        lines += [f"  hint: {hint}" for hint in self.hints]
+        if is_whole and len(self.growth) > 1:
             points = [*self.growth[: -1 : len(self.growth) // 7 + 1], self.growth[-1]]
-            lines.append(
-                "  error over noise, roughly: " + ", ".join(f"{ratio:.3g} at {at}" for at, ratio in points)
-            )
-        return printable("\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)]))
+            lines.append("  error over noise, roughly: " + ", ".join(f"{x:.3g} at {at}" for at, x in points))
+        return lines

@@ -67,7 +67,7 @@ class RecordedReport:
             report.name,
             report.divergence and report.divergence.for_record(),
             report.weakened,
-            str(report),
+            report.details,
             report.simulated,
             report.unsimulated,
             report.looser,

@@ -1,6 +1,7 @@
 """The `Report` in which every check ends. Its text, a run's record and the HTML page are views of it."""
 
 import dataclasses
+import itertools
 import math
 import textwrap
 from typing import Literal
@@ -14,6 +15,8 @@ from .text import count_of, first_few, printable
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 _SEVERITY = {"fail": 2, "inconclusive": 1, "pass": 0}
+# A failure fits on a small terminal. It names this many leaves besides the worst before it gives any note.
+_MOST_LINES, _FEW_LEAVES = 25, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,18 +148,37 @@ class Report:
         return f"<Report {self}>"
 
     def __str__(self) -> str:
-        lines = [f"{self.name}: {self._headline()}" if self.name else self._headline()]
+        """The verdict, the place and the fix, and as much else as fits in a few lines."""
+        top, leaves, caveats = self._sections(is_whole=False)
+        if self.verdict != "fail" or len(top) + sum(map(len, (*leaves, *caveats))) <= _MOST_LINES:
+            return printable("\n".join(itertools.chain(top, *leaves, *caveats)))
+        # The worst leaf is shown whole, and then the caveats have their turn before the other leaves.
+        room = _MOST_LINES - 1 - len(top)
+        worst = leaves[0][: max(min(room, _MOST_LINES // 2), 1)] if leaves else []
+        others = [lines[0] for lines in leaves[1:]]
+        notes = _whole_groups(caveats, room - len(worst) - min(len(others), _FEW_LEAVES))
+        lines = [*top, *worst, *others[: max(room - len(worst) - len(notes), 0)], *notes][: _MOST_LINES - 1]
+        rest = count_of(len(self.details.splitlines()) - len(lines), "more line")
+        return printable("\n".join([*lines, f"({rest} with pytest -v, or in the report's .details)"]))
+
+    @property
+    def details(self) -> str:
+        """All that the report has to say."""
+        top, leaves, caveats = self._sections(is_whole=True)
+        return printable("\n".join(itertools.chain(top, *leaves, *caveats)))
+
+    def _sections(self, is_whole: bool) -> tuple[list[str], list[list[str]], list[list[str]]]:
+        """Give the lines of the answer, of each bad leaf, and of each caveat."""
+        top = [f"{self.name}: {self._headline()}" if self.name else self._headline()]
         if self.simulated:
-            lines.append(f"simulated: in the arithmetic of {self.simulated}, on the CPU")
+            top.append(f"simulated: in the arithmetic of {self.simulated}, on the CPU")
         if self.unsimulated:
-            lines.append(f"not simulated: {self.unsimulated}")
-        lines += _with_label("weakened", self.weakened)
-        for leaf in self.bad_leaves:
-            lines += [f"  {leaf.summary}", *(f"      {line}" for line in leaf.lines[1:])]
+            top.append(f"not simulated: {self.unsimulated}")
         if self.divergence is not None:
-            lines += ["", str(self.divergence)]
-        lines += [*_with_label("warning", self.warnings), *_with_label("note", self.notes)]
-        return printable("\n".join(lines))
+            top += [*"\n".join(self.divergence.lines(is_whole)).splitlines(), ""]
+        leaves = [[f"  {x.summary}", *(f"      {line}" for line in x.lines[1:])] for x in self.bad_leaves]
+        labelled = (("weakened", self.weakened), ("warning", self.warnings), ("note", self.notes))
+        return top, leaves, [_with_label(label, text) for label, texts in labelled for text in texts]
 
     def _headline(self) -> str:
         total, verdict = count_of(len(self.leaves), "leaf", "leaves"), self.verdict
@@ -171,5 +193,13 @@ class Report:
         return f"fail: {count} of {total} {'differs' if count == 1 else 'differ'}{worst}"
 
 
-def _with_label(label: str, texts: tuple[str, ...]) -> list[str]:
-    return [f"{label}: {textwrap.indent(text, '  ').lstrip()}" for text in texts]
+def _with_label(label: str, text: str) -> list[str]:
+    return f"{label}: {textwrap.indent(text, '  ').lstrip()}".splitlines()
+
+
+def _whole_groups(groups: list[list[str]], room: int) -> list[str]:
+    """Take those groups of lines that fit whole."""
+    lines: list[str] = []
+    for group in groups:
+        lines += group if len(lines) + len(group) <= room else []
+    return lines

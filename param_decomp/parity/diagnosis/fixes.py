@@ -1,0 +1,138 @@
+"""A `Fix`: an edit that an experiment has borne out, in words and with the lines at which it can be made."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ..comparison.trees import Path
+from ..programs.program import Op, Program, Var
+from ..programs.source import Source
+from ..reports.divergence import Place
+from .changes import Rank
+from .constants import scalars_of
+from .definitions import definitions, origin_of_setting, passing_lines, reads_a_parameter, return_line
+from .evidence import Evidence
+from .expressions import Expressions
+from .places import frames_of, place_at
+from .repair import Trial
+from .syntax import operand_name, result_name, text_of
+
+
+class Fix(NamedTuple):
+    """`words` follow "with". `weight` is the checkpoint's name for the weight that the edit is about."""
+
+    words: str
+    places: list[Place]
+    weight: str | None
+
+
+def value_name(arguments: Mapping[Path, str], program: Program, expressions: Expressions, var: Var) -> str:
+    """Call a value what the source calls it, where it has a name there."""
+    if (
+        path := dict(zip(program.block.inputs, program.argument_paths, strict=False)).get(var, ())
+    ) in arguments:
+        return f"`{arguments[path]}`"
+    if (op := expressions.producers.get(var)) and (frames := frames_of(op)):
+        name = result_name(frames[0], op.outputs.index(var))
+        return f"`{name}` of line {frames[0].line}" if name else text_of(frames, op)
+    for reader in (x for x in expressions.readers.get(var, ()) if x.stack and not x.find_library_line()):
+        if name := operand_name(reader.stack[0], reader.inputs.index(var)):
+            return f"`{name}`"
+    return f"a {var.dtype}{list(var.shape)} input"
+
+
+def fix_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> Fix:
+    change, op = trial.change, trial.change.op
+    node = next((x for x in evidence.all_values if x.op is op), None)
+    trip = evidence.laboratory.trail.iterations.get(node) if node else None
+    lines = dict.fromkeys(_lines_of(trial, evidence, expressions)) if frames_of(op) else {}
+    places = [place_at(line, op, trip) for line in lines] or [place_at(None, op, trip)]
+    words, weight = change.describe() if change.describe else (change.words, None)
+    words += f" at {places[0].position}"
+    inside = op.find_library_line()
+    if change.constant is not None and inside and (setting := operand_name(inside, change.operand)):
+        new, _, old = change.words.partition(" for ")
+        words += f" ({setting} is {old} here and {new} there, in `{inside.function.partition('.<')[0]}`)"
+    if (
+        change.rank is Rank.OPERAND
+        and change.operand is not None
+        and node
+        and node.parents[change.operand].is_copied
+    ):
+        weight = next((use.name for use in node.uses if use.name), None)
+        words += f" (the weight {weight})" if weight else ""
+    return Fix(words, places, weight)
+
+
+def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> list[Source]:
+    """List the lines at which an edit can be made, the likeliest first."""
+    change, op, frames = trial.change, trial.change.op, frames_of(trial.change.op)
+    # An edit that must spare the other callers of a function is the business of this one.
+    depth = min(len(op.stack) - len(trial.scope[0].stack) + max(trial.depth, 1), len(frames)) - 1
+    line, is_own = frames[depth], not depth and op.find_library_line() in (None, frames[0])
+    operand = change.operand if is_own else None
+    if change.rank is Rank.WEIGHT:
+        return frames[:2]
+    if change.rank is Rank.INSERTION and change.operand is None:
+        return _lines_after(trial, depth, expressions)
+    if op.bodies and change.rank is Rank.OPERAND and change.operand is None:
+        last = next((x for x in reversed(op.bodies[-1].ops) if len(x.stack) > len(op.stack)), op)
+        return [*return_line(last.stack[max(len(last.stack) - len(op.stack) - 1, 0)]), line]
+    if not change.is_setting:
+        lines = [line, *(x for x, _ in passing_lines(line, expressions.lines)[:1])]
+        lines += definitions(line, operand, expressions.lines)[:1]
+    else:
+        lines = origin_of_setting(line, operand, change.constant, expressions.lines)
+        # A number that is right for its other uses was taken for another here.
+        if operand is not None and _is_still_used(trial, evidence):
+            lines = [line, *lines]
+    callers = frames[depth + 1 : depth + 2] if reads_a_parameter(line, operand) else []
+    return [*lines, *callers, *frames[:1]]
+
+
+def _is_still_used(trial: Trial, evidence: Evidence) -> bool:
+    edited = trial.edit.apply(evidence.program)
+    values, name = scalars_of(edited), operand_name(trial.change.op.stack[0], trial.change.operand)
+    uses = (
+        (op, i)
+        for op in edited.block.walk()
+        for i, x in enumerate(op.inputs)
+        if values.get(x) == trial.change.constant
+    )
+    return any(op.stack and operand_name(op.stack[0], i) == name for op, i in uses)
+
+
+def _lines_after(trial: Trial, depth: int, expressions: Expressions) -> list[Source]:
+    """List the lines that a result passes on its way to its first reader, where a step may be missing.
+
+    An edit that is needed in several places can only be made on a line that they all share.
+    """
+    routes = [_route_from(x.ops[-1], expressions) for x in trial.scope]
+    shared = [line for line in routes[0] if all(line in route for route in routes)]
+    return shared or frames_of(trial.change.op)[depth:]
+
+
+def _route_from(op: Op, expressions: Expressions) -> list[Source]:
+    ours, readers = frames_of(op), expressions.readers.get(op.outputs[0])
+    if not readers or not (theirs := frames_of(readers[0])):
+        return ours
+    shared = 0
+    while shared < min(len(ours), len(theirs)) - 1 and ours[-1 - shared] == theirs[-1 - shared]:
+        shared += 1
+    ours, theirs = ours[: len(ours) - shared][::-1], theirs[: len(theirs) - shared][::-1]
+    between = [
+        (x, calls)
+        for x, calls in passing_lines(theirs[0], expressions.lines)
+        if x.file == ours[0].file and ours[0].line < x.line < theirs[0].line
+    ]
+    # A line that only copies a name has most likely lost what it did.
+    copies, calls = ([x for x, is_call in between if is_call == kind] for kind in (False, True))
+    returns = [x for line in ours[1:] for x in return_line(line)]
+    return [*copies, ours[0], theirs[0], *ours[1:], *returns, *calls, *theirs[1:]]
+
+
+def distinct(fixes: Sequence[Fix]) -> list[Fix]:
+    """Keep the first fix at each line."""
+    found: dict[tuple[str, int], Fix] = {}
+    for fix in fixes:
+        found.setdefault((fix.places[0].file, fix.places[0].line), fix)
+    return list(found.values())
