@@ -96,8 +96,15 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    if call.excinfo and report.failed and item.config.getoption("verbose") > 0 and _is_in_use():
+        from param_decomp.parity.errors import Mismatch
+
+        if isinstance(error := call.excinfo.value, Mismatch) and error.report.details != str(error.report):
+            report.sections.append(("The whole parity report", error.report.details))
     if _LEDGER in item.stash and (checks := item.stash[_LEDGER].drain()):
         from param_decomp.parity.reports.codec import to_json_value
 

@@ -19,6 +19,7 @@ from ..diagnosis.overflow import differs_elsewhere, find_overflows, not_finite
 from ..diagnosis.pinned_trail import pack_trail, unpack_trail
 from ..diagnosis.precision import (
     describe_overflow,
+    is_within_own_rounding,
     nearer_the_truth,
     where_device_loses_precision,
     where_precision_is_lost,
@@ -65,13 +66,9 @@ def explain(failure: Judgement, candidate: Side, reference: Side | None) -> Repo
     if report.divergence or report.simulated:
         return report
     report = dataclasses.replace(report, divergence=_find_divergence(failure, candidate, reference, budget))
-    pair = next(pairs({paths[0]: failure.outputs[paths[0]]}, standard.only(paths[:1]).expected))
+    pair, leaf = _pair_at(failure, paths[0]), standard.leaf(paths[0])
     # In half precision the two questions have already told the formula from the precision.
-    if (
-        isinstance(pair, Pair)
-        and is_inexact(pair.expected.dtype)
-        and not ((leaf := standard.leaf(paths[0])) and leaf.is_half_precision)
-    ):
+    if pair and not (leaf and leaf.is_half_precision):
         with contextlib.suppress(OverBudget):
             budget.spend()
             ours = candidate.program_or_none(standard.expected)
@@ -113,6 +110,12 @@ def _failing_paths(failure: Judgement) -> list[Path]:
     leaves = failure.report.failed_leaves or failure.report.bad_leaves
     paths = [x.path for x in leaves if x.path in shared and not _is_of_another_type(x)]
     return [path for path in paths if failure.reasons.get(path) is not Reason.LESS_PRECISE] or paths
+
+
+def _pair_at(failure: Judgement, path: Path) -> Pair | None:
+    """Return both sides of a leaf, if they are floats of one shape."""
+    pair = next(pairs({path: failure.outputs[path]}, failure.standard.only([path]).expected))
+    return pair if isinstance(pair, Pair) and is_inexact(pair.expected.dtype) else None
 
 
 def _is_of_another_type(leaf: LeafReport) -> bool:
@@ -173,7 +176,11 @@ def _find_parting(failure: Judgement, candidate: Side, reference: Side | None, b
             )
         if not (paths := [path for path in paths if path in program.computed_paths]):
             return unknown("the failing leaves are not arrays that the candidate computes in JAX")
-        return diverge(_failure_to_explain(failure, paths, candidate, reference), budget)
+        found = diverge(_failure_to_explain(failure, paths, candidate, reference), budget)
+        pair = _pair_at(failure, paths[0])
+        if found.confirmed or is_half or not pair or not is_within_own_rounding(program, pair):
+            return found
+        return where_precision_is_lost(program.unrolled, paths[0], pair.actual, budget)
     except Untraceable as error:
         return unknown(f"JAX cannot trace the candidate ({error}){error.advice}")
     except OverBudget as error:

@@ -250,7 +250,7 @@ def diff(actual: Path, expected: Path, **options: Any) -> None:
     from ..files.diff import DiffOptions, diff_files
 
     report = diff_files(actual, expected, DiffOptions(**options))
-    click.echo(str(report))
+    click.echo(report.details)
     sys.exit(0 if report.ok else 1)
 
 

@@ -35,9 +35,9 @@ class Budget:
     _spent: float = 0.0
 
     def allow_for(self, *programs: Program) -> None:
-        """Set the allowance from the programs' first calls. One program stands for two if it is alone."""
+        """Set the allowance from the programs' first calls. One that is alone has the share of two."""
         mean = sum(costs_of(program.block).compiled for program in programs) / len(programs)
-        self.allowance = max(2 * _FIRST_CALLS * mean, _LEAST_WORK)
+        self.allowance = max(2 * _FIRST_CALLS * mean, 2 * _LEAST_WORK / len(programs))
 
     def has_room(self, share: float = 1.0) -> bool:
         """Return whether the work is still under that share of the allowance, and time is left."""

@@ -35,8 +35,8 @@ class Rank(enum.IntEnum):
 
     OPERATION = 0  # Another constant, integer, axis or operation, or none.
     FITTED_CONSTANT = 1
-    OPERAND = 2  # Another value, or the same in another layout.
-    WEIGHT = 3
+    LAYOUT = 2  # The same values in another order.
+    OPERAND = 3  # Another value.
     INSERTION = 4  # An operation that the candidate lacks.
     STAND_IN = 5  # An edit that nobody would write, and that makes up for a slip nearby.
 
@@ -59,6 +59,10 @@ class Change:
     fitted_digits: int = 0
     # For a change of weights, gives the words and the checkpoint's name, which take long to look up.
     describe: Callable[[], tuple[str, str | None]] | None = None
+
+    @property
+    def is_of_weights(self) -> bool:
+        return self.describe is not None
 
 
 class Dial(NamedTuple):

@@ -1,6 +1,7 @@
 """Constants that may be wrong, and fitting one to the reference."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from ..comparison.tolerances import is_inexact
 from ..engine.masks import LEAST_FILL
 from ..programs import moves
 from ..programs.program import Op, Program, Var
-from .changes import Change, Dial, Maker, Rank, on_constants, on_operand, on_result, with_number
+from .changes import Change, Chooser, Dial, Maker, Rank, on_constants, on_operand, on_result, with_number
 from .expressions import Expression
 from .slips import Namer
 from .syntax import operand_name
@@ -25,6 +26,11 @@ _STEPS = 7
 # A slope is measured by a move of this many sigmas at least.
 _CLEAR = 30.0
 _DIGITS_WRITTEN = 4
+_BOUNDS: dict[str, Callable[[Any, Any], Any]] = {
+    "at least": jnp.maximum,
+    "at most": jnp.minimum,
+    "clipped to plus or minus": lambda x, bound: jnp.clip(x, -bound, bound),
+}
 _SUMS = moves.LAYOUT_CHANGES | {"add", "sub", "add_any"}
 _PRODUCTS = moves.LAYOUT_CHANGES | {"mul", "div", "dot_general", "neg", "reduce_sum", "slice"}
 
@@ -144,6 +150,19 @@ def _missing(
         return Change(words, Rank.INSERTION, op, make, operand=operand)
 
     yield Dial(0.0 if is_term else 1.0, dtype, set_to)
+
+
+def missing_bounds(expression: Expression, theirs: Sequence[float]) -> Iterator[Change]:
+    """Yield the result held within one of the reference's constants."""
+    last, dtype = expression.ops[-1], np.dtype(np.float32)
+    if not last.bodies and len(last.outputs) == 1 and is_inexact(expression.result.dtype):
+        for value, (words, function) in itertools.product(theirs, _BOUNDS.items()):
+            make = with_number(value, dtype, functools.partial(_on_result, function))
+            yield Change(f"the result {words} {written(value, dtype)}", Rank.INSERTION, last, make)
+
+
+def _on_result(function: Callable[..., Any], other: Chooser) -> Maker:
+    return on_result(function, other=other)
 
 
 def likely_values(dial: Dial, theirs: Sequence[float]) -> list[float]:

@@ -127,7 +127,11 @@ class Evidence:
         last = self.parting[side]
         # A right value in the wrong place was misplaced on its way there, or by the operation that reads it.
         readers = [] if frontier.is_wrong(last) else [x for x in nodes if last in x.parents]
-        return list(dict.fromkeys([*readers[:1], *frontier.stretch(last), *readers]))
+        return list(
+            dict.fromkeys(
+                [*readers[:1], *frontier.stretch(last), *(x for y in readers for x in frontier.stretch(y))]
+            )
+        )
 
 
 class Examiner:

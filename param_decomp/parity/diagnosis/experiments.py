@@ -46,15 +46,16 @@ class Outcome:
     # The reference's values that the candidate lacked and now has, and how many it had and now lacks.
     gained: set[Node] = dataclasses.field(default_factory=set)
     lost: int = 0
-    # The masks and indices that it has gained. They are equal by chance too often to prove anything.
+    # The same for masks and indices, which are equal by chance too often to prove anything.
     gained_integers: set[Node] = dataclasses.field(default_factory=set)
+    lost_integers: int = 0
     watched: Fingerprint | None = None
     has_effect: bool = True
 
     @property
     def likeness(self) -> int:
         """How many more values the two runs have in common than before."""
-        return len(self.gained) + len(self.gained_integers) - self.lost
+        return len(self.gained) + len(self.gained_integers) - self.lost - self.lost_integers
 
     @property
     def misfit(self) -> float:
@@ -226,6 +227,7 @@ class _RecallingRunner(StepwiseRunner):
             return
         if not is_inexact(value.dtype):
             self._outcome.gained_integers.update(self._targets.equal_to(value, self._masks))
+            self._outcome.lost_integers += twin.fingerprint.is_varied and self._frontier.matcher.agrees(twin)
         elif not twin.is_copied:
             self._changed_values += 1
             self._outcome.gained.update(self._targets.equal_to(value, self._masks))
@@ -251,7 +253,7 @@ class _Targets:
         for node in nodes:
             is_float = is_inexact(node.var.dtype)
             if not (is_float and node.is_copied) and node.fingerprint.is_varied:
-                groups[node.var.size, is_float].append(node)
+                groups[node.fingerprint.family[0], is_float].append(node)
         self._groups = {
             key: (group, np.array([x.fingerprint.norm for x in group]), np.array([*map(_room, group)]))
             for key, group in groups.items()
@@ -270,4 +272,7 @@ class _Targets:
 
 def _room(node: Node) -> float:
     """Return how far rounding may move a value's norm."""
-    return MATCH * node.fingerprint.mean_noise * math.sqrt(node.var.size) + 1e-9 * node.fingerprint.norm
+    return (
+        MATCH * node.fingerprint.mean_noise * math.sqrt(node.fingerprint.family[0])
+        + 1e-9 * node.fingerprint.norm
+    )

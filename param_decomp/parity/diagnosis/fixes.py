@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..comparison.trees import Path
+from ..programs import moves
 from ..programs.program import Op, Program, Var
 from ..programs.source import Source
 from ..reports.divergence import Place
@@ -14,7 +15,7 @@ from .evidence import Evidence
 from .expressions import Expressions
 from .places import frames_of, place_at
 from .repair import Trial
-from .syntax import operand_name, result_name, text_of
+from .syntax import operand_name, operand_text, result_name, text_of
 
 
 class Fix(NamedTuple):
@@ -31,12 +32,14 @@ def value_name(arguments: Mapping[Path, str], program: Program, expressions: Exp
         path := dict(zip(program.block.inputs, program.argument_paths, strict=False)).get(var, ())
     ) in arguments:
         return f"`{arguments[path]}`"
-    if (op := expressions.producers.get(var)) and (frames := frames_of(op)):
+    op = expressions.producers.get(var)
+    if op and op.name not in moves.COPIES and (frames := frames_of(op)):
         name = result_name(frames[0], op.outputs.index(var))
-        return f"`{name}` of line {frames[0].line}" if name else text_of(frames, op)
+        unnamed = ("the gradient through " if op.is_backward else "") + text_of(frames, op)
+        return f"`{name}` of line {frames[0].line}" if name else unnamed
     for reader in (x for x in expressions.readers.get(var, ()) if x.stack and not x.find_library_line()):
-        if name := operand_name(reader.stack[0], reader.inputs.index(var)):
-            return f"`{name}`"
+        if text := operand_text(reader.stack[0], reader.inputs.index(var)):
+            return text
     return f"a {var.dtype}{list(var.shape)} input"
 
 
@@ -53,7 +56,7 @@ def fix_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> Fix:
         new, _, old = change.words.partition(" for ")
         words += f" ({setting} is {old} here and {new} there, in `{inside.function.partition('.<')[0]}`)"
     if (
-        change.rank is Rank.OPERAND
+        change.rank in (Rank.LAYOUT, Rank.OPERAND)
         and change.operand is not None
         and node
         and node.parents[change.operand].is_copied
@@ -70,7 +73,7 @@ def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> lis
     depth = min(len(op.stack) - len(trial.scope[0].stack) + max(trial.depth, 1), len(frames)) - 1
     line, is_own = frames[depth], not depth and op.find_library_line() in (None, frames[0])
     operand = change.operand if is_own else None
-    if change.rank is Rank.WEIGHT:
+    if change.is_of_weights:
         return frames[:2]
     if change.rank is Rank.INSERTION and change.operand is None:
         return _lines_after(trial, depth, expressions)

@@ -148,10 +148,12 @@ def _needed(steps: list[_Step], first: Evidence) -> list[_Step]:
 
 
 def _confirmed(failure: Failure, evidence: Evidence, steps: Sequence[_Step]) -> Divergence:
-    fix = f"with {_listed([step.fix.words for step in steps])}, {failure.subject} agree"
+    fix = f"with {_listed([*dict.fromkeys(step.fix.words for step in steps)])}, {failure.subject} agree"
     rivals = steps[-1].fixes[1:]
     firsts = [x.places[0] for x in (*(step.fix for step in steps), *rivals[:2])]
-    others = itertools.zip_longest(*(x.places[1:3] for x in (*(step.fix for step in steps), *rivals[:1])))
+    # Where there is room, add the lines that each edit's value comes through.
+    likely = (*(step.fix for step in steps), *rivals[:1]) if len(steps) < 3 else ()
+    others = itertools.zip_longest(*(x.places[1:3] for x in likely))
     places = first_few_lines([*firsts, *filter(None, itertools.chain(*others))], len(steps))
     return dataclasses.replace(
         _with_parting(Divergence(f"Confirmed: {fix}", places[0]), evidence),
@@ -179,8 +181,8 @@ def _suspected(
         hints.append(fact.sentence)
         weight, pointed = weight or fact.name, [*filter(None, [fact.node]), *pointed]
     examiner.budget.allowance = examiner.budget.work + examiner.budget.allowance / 8
-    observations += itertools.islice(agreeing_inputs(last, examiner, _namer(failure, last, expressions)), 2)
-    hints += [observation.sentence for observation in observations]
+    agreeing = list(itertools.islice(agreeing_inputs(last, examiner, _namer(failure, last, expressions)), 2))
+    hints += [observation.sentence for observation in (*observations, *agreeing)]
     hints += [
         f"with {fix.words}, the error is {rms(last.residual) / misfit:.2g} times smaller"
         for fix, misfit in leads[:1]
@@ -188,6 +190,9 @@ def _suspected(
     ]
     firsts = [step.fix.places[0] for step in steps]
     found, led = list(suspect_places(pointed, last, expressions)), [fix.places[0] for fix, _ in leads]
+    # If one argument alone hides the fault, the line that reads it is a lead too.
+    readers = agreeing[0].suspects if len(agreeing) == 1 else ()
+    led[:0] = [place_of(x, last.laboratory.trail.iterations) for x in readers if isinstance(x, Node)]
     # The leads count for more where many lines lie between the last agreement and the first difference.
     is_narrow = pointed or (
         last.parting and len({x.op and x.op.source for x in last.stretch}) <= MOST_SUSPECTS

@@ -132,7 +132,7 @@ def _fills_in(node: Node) -> int:
 
 def _other_integers(evidence: Evidence, frontier: Frontier) -> Observation | None:
     """The first wrong value is a mask or holds indices."""
-    if evidence.parting is None:
+    if evidence.parting is None or evidence.parting.ours.name.startswith("random_"):
         return None
     ours, theirs = (x.value for x in evidence.parting)
     if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)) or is_inexact(ours.dtype):
@@ -164,8 +164,22 @@ def agreeing_inputs(
             if goal.with_expected(wanted).is_met(ours) and all(
                 _is_telling(wanted[p], goal.standard.expected[p]) for p in goal.failing
             ):
-                yield Observation(f"they agree when {name(var)} is {_FILLS[var.dtype == bool][fill]}")
+                yield Observation(
+                    f"they agree when {name(var)} is {_FILLS[var.dtype == bool][fill]}",
+                    _readers_of(var, evidence),
+                )
                 break
+
+
+def _readers_of(argument: Var, evidence: Evidence) -> list[Node]:
+    """Return the values on the way to the failure that are the first to compute with an argument."""
+    copies, readers = set[Node](), []
+    for node in evidence.laboratory.trail.nodes:
+        if node.var is argument or (node.is_copied and not copies.isdisjoint(node.parents)):
+            copies.add(node)
+        elif not copies.isdisjoint(node.parents) and evidence.frontier and node in evidence.frontier.wrong:
+            readers.append(node)
+    return readers[:1]
 
 
 def _is_telling(value: Any, usual: Leaf) -> bool:

@@ -39,6 +39,8 @@ class Overflow(NamedTuple):
 
     op: Op
     is_too_large: bool
+    # The operations that made its operands, the last operand's first, since that is a division's divisor.
+    causes: tuple[Op, ...] = ()
 
 
 class Overflows(NamedTuple):
@@ -52,6 +54,7 @@ class _Value(NamedTuple):
     value: Any
     makers: np.ndarray | None  # A number for each element; None if all are finite.
     inverted: float  # The least number among the infinities that were divided by on the way here.
+    op: Op | None  # The last operation on the way here that did more than rearrange it.
 
 
 def find_overflows(program: Program, path: Path, wrong: np.ndarray, budget: Budget) -> Overflows:
@@ -61,14 +64,16 @@ def find_overflows(program: Program, path: Path, wrong: np.ndarray, budget: Budg
     def watch(seen: SeenValue) -> _Value:
         budget.spend()
         inverted = min((parent.inverted for parent in seen.parents), default=_FINITE)
+        is_moved = seen.op and seen.op.name in moves.LAYOUT_CHANGES
+        op = seen.parents[0].op if is_moved else seen.op
         if not is_inexact(seen.value.dtype):
-            return _Value(seen.value, None, inverted)
+            return _Value(seen.value, None, inverted, op)
         value = np.asarray(seen.value)
         is_finite = np.isfinite(value)
         if seen.op and seen.op.name in _INVERTING and (value == 0).any():
             inverted = min(inverted, float(np.where(value == 0, _inherit(seen), _FINITE).min()))
         if is_finite.all():
-            return _Value(value, None, inverted)
+            return _Value(value, None, inverted, op)
         makers = np.where(is_finite, _FINITE, _inherit(seen) if seen.op else _GIVEN).astype(np.float32)
         is_new = ~is_finite & (makers == _FINITE)
         if seen.op and (seen.op.name in _MOVING or seen.op.bodies):
@@ -78,8 +83,9 @@ def find_overflows(program: Program, path: Path, wrong: np.ndarray, budget: Budg
                 is_new |= (makers == _GIVEN) & np.isnan(value)  # As a row that is all masked makes.
             if is_new.any():
                 makers[is_new] = len(found)
-                found.append(Overflow(seen.op, _is_too_large(seen, is_new)))
-        return _Value(value, makers, inverted)
+                causes = tuple(x.op for x in reversed(seen.parents) if x.op)
+                found.append(Overflow(seen.op, _is_too_large(seen, is_new), causes))
+        return _Value(value, makers, inverted, op)
 
     outputs = run_stepwise(program, PLAIN, watch=watch, use_numpy=True)
     output: _Value = outputs[list(program.names).index(path)].annotation

@@ -21,7 +21,7 @@ from ..reports.divergence import Divergence, Place
 from ..reports.findings import Finding, Kind
 from .budget import Budget
 from .overflow import Overflow, find_overflows
-from .places import place_at
+from .places import first_few_lines, place_at
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -79,13 +79,22 @@ def where_precision_is_lost(candidate: Program, path: Path, actual: Any, budget:
     return Divergence(summary, place(op))
 
 
+def is_within_own_rounding(candidate: Program, pair: Pair) -> bool:
+    """Return whether the reference is nearer the candidate's float64 run than the candidate itself is."""
+    exact = _in_float64(candidate, pair.path, pair.expected.shape)
+    return exact is not None and rms_distance(pair.expected, exact) < rms_distance(pair.actual, exact)
+
+
 def describe_overflow(overflow: Overflow, hints: tuple[str, ...] = ()) -> Divergence:
     """Show the line that first makes an infinity or NaN."""
     if overflow.is_too_large:
         summary = f"The candidate first overflows {overflow.op.outputs[0].dtype} here"
     else:
         summary = "The candidate first makes an infinity or NaN here"
-    return Divergence(summary, place(overflow.op), hints=hints)
+    first, *others = first_few_lines(
+        place(op) for op in (overflow.op, *overflow.causes) if op.source or op is overflow.op
+    )
+    return Divergence(summary, first, hints=hints, other_suspects=tuple(others))
 
 
 def with_overflow(parting: Divergence, overflow: Overflow) -> Divergence:

@@ -17,11 +17,12 @@ from ..comparison.host import rms
 from ..comparison.tolerances import is_inexact
 from ..engine.interpreter import engine_settings
 from .changes import Change, Dial, Edit, Rank, edit_of
-from .constants import constant_dials, fit, likely_values, missing_dials, scalars_of
+from .constants import constant_dials, fit, likely_values, missing_bounds, missing_dials, scalars_of
 from .evidence import Evidence, Examiner
 from .experiments import Outcome, Stop
 from .expressions import Expression, Expressions
 from .nodes import Node, descendants
+from .observations import observe
 from .slips import Namer, slips_in
 from .weights import weight_slips
 
@@ -41,7 +42,7 @@ _DIGITS_OF_PROOF = 3.0
 # An edit that gains this many of the reference's values has not done so by chance.
 _VALUES_OF_PROOF = 3
 # By the outputs alone, an edit counts if it divides the error by the first factor, and is sure by the second.
-_SOME_GAIN, _CLEAR_GAIN = 1.5, 8.0
+_SOME_GAIN, _CLEAR_GAIN = 1.3, 8.0
 # Where a first wrong value is known, a fault elsewhere is unlikely, and gets this share of the allowance.
 _SHARE_ELSEWHERE = 0.5
 
@@ -78,11 +79,14 @@ class Round:
         self._their_constants = (
             _constants_near(theirs, frontier.reference.nodes, self._scalars.values()) if frontier else []
         )
+        bounding = (x for x in theirs if x.name in ("max", "min", "clamp"))
+        self._their_bounds = _constants_in(x for node in bounding for x in node.parents)[:2]
         self._beyond = set(descendants(parting.theirs, frontier.missing)) if frontier and parting else None
 
     def best_trials(self) -> list[Trial]:
         """Return the edits that make the two agree, likeliest first, or else the one that helps most."""
-        near = self._expressions_of(self._evidence.near_values)[:_NEAR_EXPRESSIONS]
+        pointed = [x for each in observe(self._evidence) for x in each.suspects if isinstance(x, Node)]
+        near = self._expressions_of([*pointed[: 2 * _BATCH], *self._evidence.near_values])[:_NEAR_EXPRESSIONS]
         batches = near[:_BATCH], near[_BATCH : 3 * _BATCH], near[3 * _BATCH :]
         found: list[Trial] = []
         for number, (batch, stages) in enumerate([(near, _STAGES[:1]), *((x, _STAGES[1:]) for x in batches)]):
@@ -117,17 +121,19 @@ class Round:
             edit, outcome = self._run(change, self._onward(change, x), stop)
             self._note_lead(Trial(change, len(x.place), [x], edit, outcome, False))
             if self._has_gained(outcome):
+                trials = (self._trial(change, *scope) for scope in self._scopes(change, x))
                 found.append(
-                    min((self._trial(change, *each) for each in self._scopes(change, x)), key=self._order)
+                    min(trials, key=lambda x: (not x.agrees, x.outcome.lost - len(x.outcome.gained)))
                 )
         return [trial for trial in found if trial.agrees or self._has_gained(trial.outcome)]
 
     def _onward(self, change: Change, expression: Expression) -> list[Expression]:
         """Return an expression, and its later repeats in a Python loop."""
-        return [expression] if change.rank is Rank.WEIGHT else self.expressions.repeats(expression)
+        return [expression] if change.is_of_weights else self.expressions.repeats(expression)
 
     def _note_lead(self, trial: Trial) -> None:
-        if trial.outcome.misfit < rms(self._start) / _SOME_GAIN:
+        # To leave out a whole call makes any error in it smaller.
+        if trial.outcome.misfit < rms(self._start) / _SOME_GAIN and not trial.scope[0].inner_frames:
             self.leads = sorted([*self.leads, trial], key=lambda x: x.outcome.misfit)[:_MOST_LEADS]
 
     def _anywhere(self, near: Sequence[Expression]) -> Iterator[list[Trial]]:
@@ -167,7 +173,9 @@ class Round:
                     yield dial.set_to(value), x
         for x in expressions:
             for change in itertools.chain(
-                slips_in(x, self.expressions, self._name, self._their_ops), self._weight_slips(x, ranks)
+                slips_in(x, self.expressions, self._name, self._their_ops),
+                self._weight_slips(x, ranks),
+                missing_bounds(x, self._their_bounds if not x.inner_frames else ()),
             ):
                 if not self._budget.has_room():
                     return
@@ -175,7 +183,7 @@ class Round:
                     yield change, x
 
     def _weight_slips(self, expression: Expression, ranks: Sequence[Rank]) -> Iterator[Change]:
-        if Rank.WEIGHT in ranks and not expression.inner_frames:
+        if Rank.INSERTION not in ranks and not expression.inner_frames:
             readers = (x for x in self._evidence.all_values if x.op in expression.ops and not x.is_copied)
             for reader in {x.op: x for x in reversed(list(readers))}.values():
                 yield from weight_slips(reader, self._evidence.program, self._laboratory.trail, self._name)
@@ -217,7 +225,7 @@ class Round:
 
     def _scopes(self, change: Change, expression: Expression) -> list[tuple[int, list[Expression]]]:
         """List the distinct sets of expressions in which a change could be made, widest first."""
-        if change.rank is Rank.WEIGHT:
+        if change.is_of_weights:
             return [(1, [expression])]
         found: dict[tuple[Expression, ...], int] = {}
         for depth, scope in self.expressions.scopes(expression, change.needs_form):
@@ -282,7 +290,7 @@ class Round:
         """Prefer the edit that leaves the candidate most like the reference, inside as well as at its end."""
         outcome = trial.outcome
         if trial.agrees:
-            return 0, trial.supposes_much, -outcome.likeness, trial.change.rank
+            return 0, trial.supposes_much, -outcome.likeness, trial.change.rank, trial.change.fitted_digits
         return 1, -outcome.likeness, trial.supposes_much, outcome.misfit
 
     def _best_of(self, trials: list[Trial]) -> list[Trial]:
@@ -318,17 +326,24 @@ def _is_rival(trial: Trial, best: Trial) -> bool:
     return trial.supposes_much == best.supposes_much or trial.outcome.likeness >= best.outcome.likeness
 
 
-_STAGES = (Rank.OPERATION, Rank.FITTED_CONSTANT), (Rank.OPERAND, Rank.WEIGHT), (Rank.INSERTION, Rank.STAND_IN)
+_STAGES = (
+    (Rank.OPERATION, Rank.FITTED_CONSTANT, Rank.LAYOUT),
+    (Rank.OPERAND,),
+    (Rank.INSERTION, Rank.STAND_IN),
+)
+
+
+def _constants_in(nodes: Iterable[Node]) -> list[float]:
+    scalars = (x for x in nodes if x.is_copied and x.fingerprint.family == (1,))
+    return list(dict.fromkeys(float(x.fingerprint.bins[0]) for x in scalars))
 
 
 def _constants_near(stretch: Sequence[Node], nodes: Sequence[Node], ours: Iterable[float]) -> list[float]:
     """List the constants that lead to the reference's missing values, and others that the candidate lacks."""
-
-    def values(some: Iterable[Node]) -> list[float]:
-        scalars = (x for x in some if x.is_copied and x.fingerprint.family == (1,))
-        return list(dict.fromkeys(float(x.fingerprint.bins[0]) for x in scalars))
-
-    held, near = np.array(list(ours), float), values(x for node in stretch for x in (node, *node.parents))
-    new = [x for x in (*near, *values(nodes)) if not np.isclose(x, held, rtol=1e-7, atol=0).any()]
+    held, near = (
+        np.array(list(ours), float),
+        _constants_in(x for node in stretch for x in (node, *node.parents)),
+    )
+    new = [x for x in (*near, *_constants_in(nodes)) if not np.isclose(x, held, rtol=1e-7, atol=0).any()]
     ordered = [*(x for x in near[:_THEIR_CONSTANTS] if x in new), *near[:3], *new]
     return list(dict.fromkeys(ordered))[:_THEIR_CONSTANTS]

@@ -80,15 +80,18 @@ _ALONG_AXIS: dict[str, Callable[..., Any]] = {
     "cumsum": jnp.cumsum,
 }
 _BEFORE_ACTIVATION = {"dot_general", "conv_general_dilated", "add", "split"}
-# The ways in which a forgotten value may belong in a result, for numbers and for masks.
-_JOININGS: dict[bool, dict[str, Callable[[Any, Any], Any]]] = {
-    False: {
+_SUMMING = {"add", "sub", "reduce_sum", "cumsum"}
+# The ways in which a forgotten value may belong in a result, by whether the result and the value are masks.
+_JOININGS: dict[tuple[bool, bool], dict[str, Callable[[Any, Any], Any]]] = {
+    (False, False): {
         "{} added to the result": jnp.add,
         "{} subtracted from the result": jnp.subtract,
         "the result multiplied by {}": jnp.multiply,
         "the result divided by {}": jnp.divide,
     },
-    True: {"the result kept only where {} holds": jnp.logical_and},
+    (False, True): {"the result multiplied by {}": jnp.multiply},
+    (True, False): {"the result kept only where {} is set": jnp.logical_and},
+    (True, True): {"the result kept only where {} holds": jnp.logical_and},
 }
 _ORDERED = {"sub", "div", "pow", "concatenate", "dot_general", "atan2", "stack"}
 # A wrong operand is looked for among this many of the latest values, and as many neighbours of its own.
@@ -207,7 +210,7 @@ _SLICE_ENDS = "start_indices", "limit_indices"
 
 def _other_layouts(index: int, op: Op) -> Iterator[Change]:
     """Yield other ways to arrange the same values in the result's shape."""
-    change = functools.partial(Change, rank=Rank.OPERAND, op=op)
+    change = functools.partial(Change, rank=Rank.LAYOUT, op=op)
     if op.name not in ("reshape", "transpose", "tile", "concatenate") or op.outputs[0].size < 4:
         return
     before, after = op.inputs[0].shape, op.outputs[0].shape
@@ -289,9 +292,9 @@ def _other_operands(expression: Expression, operand: int, name: Namer) -> Iterat
     change = functools.partial(Change, rank=Rank.OPERAND, op=op, operand=op.inputs.index(var))
     for i, j in _axis_pairs(var.shape, must_be_equal=True):
         how = "transposed" if len(var.shape) == 2 else f"transposed on axes {i} and {j}"
-        yield change(f"{name(var)} {how}", make=on_operand(operand, jnp.swapaxes, i, j))
+        yield change(f"{name(var)} {how}", make=on_operand(operand, jnp.swapaxes, i, j), rank=Rank.LAYOUT)
     if var.dtype == bool:
-        yield change(f"{name(var)} negated", make=on_operand(operand, jnp.logical_not))
+        yield change(f"{name(var)} negated", make=on_operand(operand, jnp.logical_not), rank=Rank.LAYOUT)
     for number, other in enumerate(expression.operands[:operand] if expression.ops[1:] else ()):
         if _is_like(other, var):
             yield change(f"{name(other)} and {name(var)} exchanged", make=operands_exchanged(number, operand))
@@ -312,17 +315,19 @@ def _insertions(expression: Expression, expressions: Expressions, name: Namer) -
         if var.dtype != bool:
             make = on_operand(i, _complement)
             yield change(f"1 minus {name(var)} in its place", make=make, op=expression.ops[0], operand=i)
-    choosers = [
-        _fitting(expressions, back, is_unused)
-        for is_unused in (True, False)
-        for back in range(_NEIGHBOURS + 2)
-    ]
+    kinds = (expressions.is_unused, _is_mask, lambda _: True)
+    choosers = [_fitting(None, is_kind, back) for is_kind in kinds for back in range(_NEIGHBOURS + 1)]
     for other, choose in _chosen(expression, choosers).items():
-        for words, function in _JOININGS[result.dtype == bool].items():
-            yield change(words.format(name(other)), make=on_result(function, other=choose))
-        for i, var in enumerate(expression.operands) if expression.form[-1] in ("add", "sub") else ():
-            make = on_operand(i, jnp.multiply, other=choose)
-            yield change(f"{name(var)} multiplied by {name(other)}", make=make, operand=i)
+        for words, function in _JOININGS[result.dtype == bool, other.dtype == bool].items():
+            yield change(words.format(name(other)), make=on_result(_joined, function, other=choose))
+    # A factor on an operand of a sum is none on its result.
+    for i, var in enumerate(expression.operands[:2]) if not _SUMMING.isdisjoint(expression.form) else ():
+        choosers = [_fitting(i, is_kind, back) for is_kind in kinds for back in range(_NEIGHBOURS // 2)]
+        for other, choose in _chosen(expression, choosers).items():
+            make = on_operand(i, _joined, jnp.multiply, other=choose)
+            yield change(
+                f"{name(var)} multiplied by {name(other)}", make=make, op=expression.ops[0], operand=i
+            )
     if not is_inexact(result.dtype):
         return
     for activation in _ACTIVATIONS if not _BEFORE_ACTIVATION.isdisjoint(expression.form) else ():
@@ -332,8 +337,8 @@ def _insertions(expression: Expression, expressions: Expressions, name: Namer) -
 # Each of these finds the value in the same way in every layer.
 
 
-def _latest(operand: int | None, back: int) -> Chooser:
-    return lambda x: x.earlier_like(x.result if operand is None else x.operands[operand])[-1 - back]
+def _latest(operand: int, back: int) -> Chooser:
+    return lambda x: x.earlier_like(x.operands[operand])[-1 - back]
 
 
 def _neighbour(operand: int, offset: int) -> Chooser:
@@ -344,17 +349,20 @@ def _neighbour(operand: int, offset: int) -> Chooser:
     return choose
 
 
-def _fitting(expressions: Expressions, back: int, is_unused: bool) -> Chooser:
-    """Choose among the arrays that broadcast to the result: those that nothing reads, or the latest."""
+def _fitting(operand: int | None, is_kind: Callable[[Var], bool], back: int) -> Chooser:
+    """Choose among the latest arrays of a kind whose axes fit those of an operand, or else of the result."""
 
     def choose(expression: Expression) -> Var:
-        arrays = (x for x in reversed(expression.earlier) if isinstance(x.dtype, np.dtype))
-        fitting = (x for x in arrays if _broadcasts(x.shape, expression.result.shape))
-        return next(
-            itertools.islice((x for x in fitting if expressions.is_unused(x) == is_unused), back, None)
-        )
+        own = expression.result if operand is None else expression.operands[operand]
+        arrays = (x for x in reversed(expression.earlier) if isinstance(x.dtype, np.dtype) and x is not own)
+        fitting = (x for x in arrays if is_kind(x) and _aligned(x.shape, own.shape) is not None)
+        return next(itertools.islice(fitting, back, None))
 
     return choose
+
+
+def _is_mask(var: Var) -> bool:
+    return bool(var.dtype == bool)
 
 
 def _chosen(expression: Expression, choosers: Sequence[Chooser]) -> dict[Var, Chooser]:
@@ -367,8 +375,11 @@ def _chosen(expression: Expression, choosers: Sequence[Chooser]) -> dict[Var, Ch
     return found
 
 
-def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
-    return len(shape) <= len(to) and all(n in (1, m) for n, m in zip(shape[::-1], to[::-1], strict=False))
+def _aligned(shape: tuple[int, ...], to: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Return a shape that broadcasts to another, with new axes before it or else after it."""
+    ones = (1,) * (len(to) - len(shape))
+    options = ((*ones, *shape), (*shape, *ones)) if len(shape) <= len(to) else ()
+    return next((x for x in options if all(n in (1, m) for n, m in zip(x, to, strict=True))), None)
 
 
 def _axis_pairs(shape: Sequence[int], must_be_equal: bool = False) -> list[tuple[int, int]]:
@@ -423,6 +434,10 @@ def _interleaved(*operands_and_settings: Any) -> Any:
     whole, size = primitive(operands, dict(params))[0], operands[0].shape[axis]
     parts = whole.reshape(*whole.shape[:axis], -1, size, *whole.shape[axis + 1 :])
     return parts.swapaxes(axis, axis + 1).reshape(whole.shape)
+
+
+def _joined(x: Any, other: Any, function: Callable[[Any, Any], Any]) -> Any:
+    return function(x, other.reshape(_aligned(other.shape, x.shape)))
 
 
 def _complement(x: Any) -> Any:

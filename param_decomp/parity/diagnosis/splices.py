@@ -52,7 +52,7 @@ def _with_operands(frontier: Frontier, nodes: list[Node]) -> list[Node]:
 
 
 def _could_stand_for(ours: Node, theirs: Node, frontier: Frontier) -> bool:
-    if ours.var.size != theirs.var.size or is_inexact(ours.var.dtype) != is_inexact(theirs.var.dtype):
+    if ours.value.size != theirs.value.size or is_inexact(ours.var.dtype) != is_inexact(theirs.var.dtype):
         return False
     return ours.is_copied == theirs.is_copied or not is_inexact(ours.var.dtype) or frontier.is_wrong(theirs)
 

@@ -11,8 +11,8 @@ from .definitions import definitions, origin_of_table, passing_lines
 from .evidence import Evidence
 from .expressions import Expressions
 from .iterations import Iteration
-from .nodes import Node
-from .places import MOST_SUSPECTS, frames_of, place_at
+from .nodes import Node, walk_back
+from .places import MOST_SUSPECTS, frames_of, place_at, place_of
 
 # The lines around a value's own, such as its caller's, come after those of this many more values each.
 _STEP_ASIDE = 1.5
@@ -28,6 +28,7 @@ def suspect_places(
             [Place(trip.loop.file, trip.loop.line, trip.loop.text, "loop", trip.number)] if trip.loop else []
         )
     if frontier is None:
+        yield from _only_for_failing(evidence)
         return
     nodes = [*(x for x in pointed if isinstance(x, Node)), *evidence.near_values]
     # A function that gives right values to another caller is less suspect than this caller.
@@ -53,6 +54,22 @@ def suspect_places(
         if len(seen) > MOST_SUSPECTS:
             break
     yield from (place for _, place in sorted(ranked, key=lambda x: x[0]))
+
+
+def _only_for_failing(evidence: Evidence) -> list[Place]:
+    """List the lines that only the failing outputs depend on, last first, if there are few enough."""
+    trail, goal = evidence.laboratory.trail, evidence.laboratory.goal
+    passing = (
+        x for path, x in trail.outputs.items() if path in goal.standard.expected and path not in goal.failing
+    )
+    cleared = set(walk_back(passing, lambda _: True))
+    nodes = [
+        x
+        for x in evidence.all_values
+        if x not in cleared and x.op and frames_of(x.op) and CONVERSION not in x.op.scope
+    ]
+    places = [place_of(x, trail.iterations) for x in reversed(nodes)]
+    return places if len({(x.file, x.line) for x in places}) <= MOST_SUSPECTS else []
 
 
 def _call(op: Op, depth: int) -> tuple[object, ...]:

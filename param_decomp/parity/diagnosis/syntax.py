@@ -66,9 +66,18 @@ def result_name(source: Source, number: int) -> str | None:
 
 def text_of(stack: Sequence[Source], op: Op) -> str:
     """Quote the innermost expression of a stack if it is short, or else name its operation."""
-    node = expression_at(stack[0]) if stack else None
+    return _quoted(expression_at(stack[0]) if stack else None) or f"the {op.name}"
+
+
+def operand_text(source: Source, operand: int) -> str | None:
+    """Quote one side of an operator, if it is short."""
+    is_operator = isinstance(expression_at(source), ast.BinOp)
+    return _quoted(expression_at(source, operand)) if is_operator else None
+
+
+def _quoted(node: ast.expr | None) -> str | None:
     text = ast.unparse(node) if node else ""
-    return f"`{text}`" if 0 < len(text) <= _LONGEST_QUOTE else f"the {op.name}"
+    return f"`{text}`" if 0 < len(text) <= _LONGEST_QUOTE else None
 
 
 def _parsed(file: str) -> tuple[dict[object, ast.AST], dict[ast.AST, ast.AST]]:

@@ -23,6 +23,7 @@ from .uses import WeightUse
 # A weight is exchanged with this many others of its shape, the nearest in the tree.
 _OTHERS = 12
 
+Layout = Callable[[np.ndarray], np.ndarray]
 Part = tuple[Var, int | None]
 """An input, or one row of an input in which layers are stacked."""
 
@@ -47,31 +48,38 @@ def weight_slips(
     def checkpoints_name(part: Part) -> str | None:
         return next((match.name for match in trail.catalogue.find(value_of(part))), None)
 
-    def change(words: str, parts: Sequence[Part], new: Callable[[], Sequence[Any]]) -> Change:
+    def change(words: str, sources: dict[Part, Part], function: Layout = np.asarray) -> Change:
+        """Give each part the value of its source, passed through a function."""
+
         def make(_: object) -> Edit:
-            inputs = {var: np.array(values[var]) for var, _ in parts}
-            for (var, row), value in zip(parts, new(), strict=True):
-                inputs[var][... if row is None else row] = value
+            inputs = {var: np.array(values[var]) for var, _ in sources}
+            for (var, row), source in sources.items():
+                inputs[var][... if row is None else row] = function(value_of(source))
             return Edit({}, inputs)
 
         def describe() -> tuple[str, str | None]:
-            names = [checkpoints_name(x) or name(x[0]) + f"[{x[1]}]" * (x[1] is not None) for x in parts]
+            parts = next(iter(sources.items()))
+            names = [checkpoints_name(x) or name(x[0]) + ("" if x[1] is None else f"[{x[1]}]") for x in parts]
             return words.format(*names), checkpoints_name(parts[0])
 
         assert reader.op is not None
-        return Change("", Rank.WEIGHT, reader.op, make, describe=describe)
+        rank = Rank.OPERAND if function is np.asarray else Rank.LAYOUT
+        return Change("", rank, reader.op, make, describe=describe)
 
     for var, row in filter(None, (_part_behind(x, values) for x in reader.parents if x.is_copied)):
         for part in dict.fromkeys([(var, row), (var, None)]):
             is_stack = part[1] is None and row is not None
             for how, function in _layouts(var.shape[row is not None :]):
-                each = (lambda x, f=function: np.stack([f(y) for y in x])) if is_stack else function
-                yield change("{} " + how, [part], lambda part=part, each=each: [each(value_of(part))])
-            for other in _others_like(part, list(values)):
                 yield change(
-                    "{} and {} swapped", [part, other], lambda a=part, b=other: [value_of(b), value_of(a)]
+                    "{} " + how, {part: part}, functools.partial(_by_row, function) if is_stack else function
                 )
-                yield change("{1} for {0}", [part, other], lambda b=other: [value_of(b)] * 2)
+            for other in _others_like(part, list(values)):
+                yield change("{} and {} swapped", {part: other, other: part})
+                yield change("{1} for {0}", {part: other})
+
+
+def _by_row(function: Layout, stack: np.ndarray) -> np.ndarray:
+    return np.stack([function(row) for row in stack])
 
 
 def _part_behind(node: Node, values: dict[Var, Any]) -> Part | None:
@@ -89,7 +97,7 @@ def _part_behind(node: Node, values: dict[Var, Any]) -> Part | None:
     return var, next((i for i, row in enumerate(rows) if np.array_equal(row, taken.reshape(-1))), None)
 
 
-def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[str, Callable[[np.ndarray], np.ndarray]]]:
+def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[str, Layout]]:
     """Yield the ways in which a loader may have laid out a weight otherwise, in the same shape."""
     for i, j in itertools.combinations(range(len(shape)), 2) if len(shape) > 2 else ():
         if shape[i] == shape[j] > 1:

@@ -196,4 +196,4 @@ def _on_old_inputs(
 
 
 def _with_heading(heading: str, report: Report | str) -> str:
-    return f"{heading}:\n{textwrap.indent(str(report), '  ')}"
+    return f"{heading}:\n{textwrap.indent(report if isinstance(report, str) else report.details, '  ')}"

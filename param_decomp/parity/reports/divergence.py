@@ -88,6 +88,15 @@ class Divergence:
         return (self.candidate, *self.other_suspects) if self.candidate else ()
 
     @property
+    def labelled_places(self) -> list[tuple[str, Place]]:
+        """Each of the candidate's lines, and the reference's."""
+        labels = ("Candidate", *["Also" if self.confirmed else "Or"] * len(self.other_suspects))
+        return [
+            *zip(labels, self.places, strict=False),
+            *([("Reference", self.reference)] if self.reference else []),
+        ]
+
+    @property
     def suspects(self) -> tuple[tuple[str, int], ...]:
         """The file and line of each suspect."""
         return tuple((place.file, place.line) for place in self.places if place.file)
