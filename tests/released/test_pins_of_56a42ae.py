@@ -115,7 +115,7 @@ def test_a_scalars_trail_locates_a_bug_in_the_backward_pass(old, project, comman
 
     with pytest.raises(parity.Mismatch) as caught:
         frozen(old, "scalar_gradients", candidate)
-    assert "faulty(h)" in caught.value.report.divergence.candidate.text, caught.value
+    assert "cotangent * 1.001" in caught.value.report.divergence.candidate.text, caught.value
 
     ignoring = jax.custom_vjp(lambda x: x)
     ignoring.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.ones(()),))

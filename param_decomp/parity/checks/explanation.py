@@ -170,7 +170,8 @@ def _find_parting(failure: Judgement, candidate: Side, reference: Side | None, b
         is_half = _has_wide_result(failure.standard, paths[0])
         # A cast down in a float32 program is a slip that an edit can undo.
         is_cast = not is_half and _is_coarse(program, paths[0])
-        if failure.reasons.get(paths[0]) is Reason.LESS_PRECISE and not is_cast:
+        is_imprecise = failure.reasons.get(paths[0]) is Reason.LESS_PRECISE
+        if is_imprecise and not is_cast:
             return where_precision_is_lost(
                 program.unrolled, paths[0], failure.outputs[paths[0]].value, budget
             )
@@ -178,9 +179,12 @@ def _find_parting(failure: Judgement, candidate: Side, reference: Side | None, b
             return unknown("the failing leaves are not arrays that the candidate computes in JAX")
         found = diverge(_failure_to_explain(failure, paths, candidate, reference), budget)
         pair = _pair_at(failure, paths[0])
-        if found.confirmed or is_half or not pair or not is_within_own_rounding(program, pair):
+        if found.confirmed or not (
+            pair and (is_imprecise or (not is_half and is_within_own_rounding(program, pair)))
+        ):
             return found
-        return where_precision_is_lost(program.unrolled, paths[0], pair.actual, budget)
+        lost = where_precision_is_lost(program.unrolled, paths[0], pair.actual, budget)
+        return lost if lost.candidate else found
     except Untraceable as error:
         return unknown(f"JAX cannot trace the candidate ({error}){error.advice}")
     except OverBudget as error:

@@ -102,8 +102,10 @@ def _constant_dial(
     def set_to(new: float) -> Change:
         words = f"{written(new, dtype)} for {written(old, dtype)}"
         make = on_constants(functools.partial(choose, new))
-        # Nobody would write so long a number for a short one, so it makes up for a slip elsewhere.
-        is_contrived = _digits(new, dtype) > _DIGITS_WRITTEN >= _digits(old, dtype)
+        # Nobody would write a factor of zero, or so long a number for a short one.
+        is_contrived = (new == 0 and op.name == "mul") or _digits(new, dtype) > _DIGITS_WRITTEN >= _digits(
+            old, dtype
+        )
         return Change(
             words, Rank.STAND_IN if is_contrived else rank, op, make, needs_form, True, operand, old
         )
@@ -184,7 +186,7 @@ def likely_values(dial: Dial, theirs: Sequence[float]) -> list[float]:
         return [int(x) for x in dict.fromkeys(values) if x != old and limits.min <= x <= limits.max]
     # Any other number in a mask's place would only happen to work on these inputs.
     others = [x for x in theirs if (x % 1 or abs(x) > 1) and (abs(x) >= LEAST_FILL or abs(old) < LEAST_FILL)]
-    fills = [-math.inf] if old <= 0 else []
+    fills = [-math.inf] if old < 0 or (old == 0 and theirs) else []
     values = [*others, -old, *(1 / x for x in (old, *others) if 0 < abs(x) < LEAST_FILL), *fills]
     return [x for x in dict.fromkeys(values) if not math.isclose(x, old, rel_tol=1e-7)]
 

@@ -73,6 +73,9 @@ class Evidence:
         )
         # A step that is done twice looks right where it is done first.
         earlier = [x for node in agreed[:1] for parent in node.parents for x in (parent, *parent.parents)]
+        # Values in another order than the reference's may have been wrong for a while.
+        shuffled = walk_back(agreed[:2], lambda x: not (x.is_computed and frontier.matcher.in_place(x)))[::-1]
+        earlier += [x for node in shuffled[:_FIRST_VALUES] for x in (node, *node.parents)]
         later = descendants(self.stretch[0], frontier.wrong)[:_LATER_VALUES] if self.stretch else []
         nearest = [*likeliest, *self.stretch[:4], *agreed[:2]]
         return list(
@@ -91,11 +94,13 @@ class Evidence:
 
     def _around(self, head: Node, frontier: Frontier) -> list[Node]:
         """Return a wrong value, the steps to it that the reference lacks, and the last right value."""
-        before = frontier.stretch(head)[1:]
+        before, shown = frontier.stretch(head)[1:], self.parting and self.parting.ours
         if self.parting and self.parting.ours in head.parents:
             before = frontier.stretch(self.parting.ours)
         strange = [
-            x for x in before if x.var.size > 1 and x.name not in _IDLE and not frontier.matcher.in_place(x)
+            x
+            for x in before
+            if x.var.size > 1 and x.name not in _IDLE and (x is shown or not frontier.matcher.in_place(x))
         ]
         is_shown = (self.parting and self.parting.ours in before) or frontier.has_counterpart(head)
         new = {x for x in strange if frontier.reads_new_table(x) or (frontier.is_wrong(x) and x.is_computed)}

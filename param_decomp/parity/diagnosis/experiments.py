@@ -49,6 +49,8 @@ class Outcome:
     # The same for masks and indices, which are equal by chance too often to prove anything.
     gained_integers: set[Node] = dataclasses.field(default_factory=set)
     lost_integers: int = 0
+    # How many values were changed that lay as the reference's do.
+    displaced: int = 0
     watched: Fingerprint | None = None
     has_effect: bool = True
 
@@ -159,7 +161,8 @@ class _RecallingRunner(StepwiseRunner):
         for node in trail.nodes if trail else ():
             self._twins[node.var].append(node)
         self._last = trail.nodes[-1] if trail and not trail.outputs else None
-        self._targets = _Targets(frontier.unmatched if frontier else [])
+        self._targets = _Targets(frontier.reference.nodes if frontier else [])
+        self._unmatched = set(frontier.unmatched if frontier else ())
         self._signatures = {op.signature for op in program.block.walk() if not numpy_op_for(op)}
         self._needs_compiling: dict[Op, bool] = {}
 
@@ -225,13 +228,19 @@ class _RecallingRunner(StepwiseRunner):
     def _compare(self, twin: Node, value: Any) -> None:
         if self._frontier is None or not isinstance(value, np.ndarray):
             return
-        if not is_inexact(value.dtype):
-            self._outcome.gained_integers.update(self._targets.equal_to(value, self._masks))
-            self._outcome.lost_integers += twin.fingerprint.is_varied and self._frontier.matcher.agrees(twin)
-        elif not twin.is_copied:
+        self._outcome.displaced += self._frontier.matcher.in_place(twin)
+        if is_inexact(value.dtype) and twin.is_copied:
+            return
+        outcome, equal = self._outcome, self._targets.equal_to(value, self._masks)
+        if is_inexact(value.dtype):
             self._changed_values += 1
-            self._outcome.gained.update(self._targets.equal_to(value, self._masks))
-            self._outcome.lost += twin in self._frontier.settled
+            outcome.gained |= self._unmatched.intersection(equal)
+            outcome.lost += not equal and twin in self._frontier.settled
+        else:
+            outcome.gained_integers |= self._unmatched.intersection(equal)
+            outcome.lost_integers += (
+                not equal and twin.fingerprint.is_varied and self._frontier.matcher.agrees(twin)
+            )
 
     def _pass(self, twin: Node, lanes: Any) -> None:
         stop, outcome = self._stop, self._outcome
@@ -246,7 +255,7 @@ class _RecallingRunner(StepwiseRunner):
 
 
 class _Targets:
-    """The reference's values that the candidate lacks. Their norms rule out nearly all at little cost."""
+    """The reference's values. Their norms rule out nearly all at little cost."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         groups = collections.defaultdict(list)

@@ -97,10 +97,10 @@ class Expressions:
             yield depth, alike
         yield 1, [expression]
 
-    def repeats(self, expression: Expression) -> list[Expression]:
-        """Return an expression, and the later ones that the same calls made, as on each trip of a loop."""
+    def repeats(self, expression: Expression, only_later: bool) -> list[Expression]:
+        """Return an expression, and the others that the same calls made, as on each trip of a loop."""
         alike = self._alike[expression.place, expression.form] if expression.place else [expression]
-        return alike[alike.index(expression) :]
+        return alike[alike.index(expression) :] if only_later else alike
 
     def _gather(self, block: Block, outer: Sequence[Var]) -> None:
         scope, found = [*outer, *block.inputs], []

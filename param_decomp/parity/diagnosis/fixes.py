@@ -14,8 +14,8 @@ from .definitions import definitions, origin_of_setting, passing_lines, reads_a_
 from .evidence import Evidence
 from .expressions import Expressions
 from .places import frames_of, place_at
-from .repair import Trial
 from .syntax import operand_name, operand_text, result_name, text_of
+from .trials import Trial
 
 
 class Fix(NamedTuple):
@@ -69,6 +69,7 @@ def fix_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> Fix:
 def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> list[Source]:
     """List the lines at which an edit can be made, the likeliest first."""
     change, op, frames = trial.change, trial.change.op, frames_of(trial.change.op)
+    frames = op.stack if trial.scope[0].inner_frames else frames
     # An edit that must spare the other callers of a function is the business of this one.
     depth = min(len(op.stack) - len(trial.scope[0].stack) + max(trial.depth, 1), len(frames)) - 1
     line, is_own = frames[depth], not depth and op.find_library_line() in (None, frames[0])

@@ -34,7 +34,10 @@ from .weights import weight_fact
 # A loader's one slip may touch every matrix of a layer, and each takes an edit.
 _MOST_EDITS = 8
 # The first edit that is kept adds this share of the allowance for the search for the next, and so on.
-_SHARE_FOR_NEXT = 0.6
+_SHARE_FOR_NEXT = 0.7
+
+# Many a wrong edit halves a large error, so only one that divides it by this much is mentioned.
+_WORTH_A_HINT = 4
 
 _AGREES_STEP_BY_STEP = (
     "the candidate agrees when its traced operations are run one at a time; try it without jit"
@@ -43,6 +46,7 @@ _AGREES_WITH_COTANGENT_OF_ONE = (
     "the candidate agrees when it is run one operation at a time and a scalar's cotangent is 1, as in this "
     "pin's trail; look for a backward rule that ignores its cotangent"
 )
+_GETS_ROUND = "the outputs agree, but values on the way that agreed no longer do"
 _ONLY_OUTPUTS = ", and the reference shows only its outputs"
 _THINNED = (
     "this deep in the reference the pin keeps only some values, so the fault may lie a few lines earlier; "
@@ -115,7 +119,11 @@ def diverge(failure: Failure, budget: Budget) -> Divergence:
         search = Round(evidence, examiner, functools.partial(_namer, failure, evidence))
         trials = search.best_trials()
         if evidence is sure.evidence:
-            leads = [(fix_of(x, evidence, search.expressions), x.outcome.misfit) for x in search.leads]
+            leads = [(fix_of(x, evidence, search.expressions), min(x.gain, 1e9)) for x in search.leads]
+        if trials and trials[0].agrees and trials[0].outcome.lost:
+            # It gets round the fault, by changing values that were right.
+            leads.insert(0, (fix_of(trials[0], evidence, search.expressions), math.inf))
+            break
         if not trials or (residual := trials[0].outcome.residual) is None:
             break
         steps.append(
@@ -150,7 +158,7 @@ def _needed(steps: list[_Step], first: Evidence) -> list[_Step]:
 def _confirmed(failure: Failure, evidence: Evidence, steps: Sequence[_Step]) -> Divergence:
     fix = f"with {_listed([*dict.fromkeys(step.fix.words for step in steps)])}, {failure.subject} agree"
     rivals = steps[-1].fixes[1:]
-    firsts = [x.places[0] for x in (*(step.fix for step in steps), *rivals[:2])]
+    firsts = [x.places[0] for x in (*(step.fix for step in steps), *rivals)]
     # Where there is room, add the lines that each edit's value comes through.
     likely = (*(step.fix for step in steps), *rivals[:1]) if len(steps) < 3 else ()
     others = itertools.zip_longest(*(x.places[1:3] for x in likely))
@@ -160,7 +168,10 @@ def _confirmed(failure: Failure, evidence: Evidence, steps: Sequence[_Step]) -> 
         confirmed=True,
         fix=fix,
         other_suspects=tuple(places[1:]),
-        hints=tuple(f"they also agree with {rival.words}" for rival in rivals[:2]),
+        hints=(
+            *(x.sentence for x in observe(evidence)),
+            *(f"they also agree with {x.words}" for x in rivals[:2]),
+        ),
         weight=next((step.fix.weight for step in steps if step.fix.weight), None),
     )
 
@@ -170,7 +181,7 @@ def _suspected(
 ) -> Divergence:
     """Give the lines of edits that did some good, and then the suspects for what is left.
 
-    Each of the `leads` is an edit that made the error smaller, with the misfit that it left.
+    Each of the `leads` is an edit that made the error smaller, with the factor by which it did.
     """
     last, steps = sure
     observations, expressions = list(observe(last)), Expressions(last.program)
@@ -183,11 +194,9 @@ def _suspected(
     examiner.budget.allowance = examiner.budget.work + examiner.budget.allowance / 8
     agreeing = list(itertools.islice(agreeing_inputs(last, examiner, _namer(failure, last, expressions)), 2))
     hints += [observation.sentence for observation in (*observations, *agreeing)]
-    hints += [
-        f"with {fix.words}, the error is {rms(last.residual) / misfit:.2g} times smaller"
-        for fix, misfit in leads[:1]
-        if misfit
-    ]
+    for fix, gain in (x for x in leads[:1] if x[1] > _WORTH_A_HINT):
+        effect = f"the error is {gain:.2g} times smaller" if gain < math.inf else _GETS_ROUND
+        hints.append(f"with {fix.words}, {effect}")
     firsts = [step.fix.places[0] for step in steps]
     found, led = list(suspect_places(pointed, last, expressions)), [fix.places[0] for fix, _ in leads]
     # If one argument alone hides the fault, the line that reads it is a lead too.
@@ -205,17 +214,15 @@ def _suspected(
     if end is not None and any(node.position >= end for node in last.their_stretch[:1]):
         hints.append(_THINNED)
     if not places:
-        reason = "no edit that was tried makes the two agree" + ("" if last.frontier else _ONLY_OUTPUTS)
+        reason = "no fix was found" + ("" if last.frontier else _ONLY_OUTPUTS)
         return dataclasses.replace(unknown(reason), hints=tuple(hints))
-    result = Divergence(
-        "No edit that was tried makes the two agree", places[0], hints=tuple(hints), weight=weight
-    )
+    result = Divergence("No fix was found", places[0], hints=tuple(hints), weight=weight)
     return _with_parting(dataclasses.replace(result, other_suspects=tuple(places[1:])), last)
 
 
 def _progress(first: Evidence, last: Evidence) -> str:
     before, after = rms(first.residual), rms(last.residual)
-    if after < before / 1.5:
+    if 0 < after < before / 1.5:
         return f"the error is {before / after:.2g} times smaller"
     return "more of their values agree, but the outputs still differ"
 

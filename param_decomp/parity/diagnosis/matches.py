@@ -73,6 +73,7 @@ class Matcher:
         self._pools = _pools(candidate), _pools(reference)
         self.matches = functools.cache(self._matches)
         self.agrees = functools.cache(self._agrees)
+        self.in_place = functools.cache(self._in_place)
 
     def _agrees(self, node: Node) -> bool:
         """Return whether the other run has a value, or computes all its elements in arrays of other sizes.
@@ -116,7 +117,7 @@ class Matcher:
             sigma = family.sigma if is_ours else own.sigma * factors
             return bool((in_sigmas(own.bins * factors, family.bins, 2 * sigma) <= MATCH).any())
 
-    def in_place(self, node: Node) -> bool:
+    def _in_place(self, node: Node) -> bool:
         """Return whether a candidate's value has a match with its elements in the same order."""
         return any(node.fingerprint.has_same_order(other.fingerprint) for other in self.matches(node))
 
@@ -160,7 +161,7 @@ def _by_element(candidate: Node, reference: Node) -> float | None:
         wide = np.result_type(np.float32, *(x.dtype for x in (ours, theirs) if x.dtype.kind in "fc"))
         off = np.abs(ours.reshape(-1).astype(wide) - theirs.reshape(-1).astype(wide))
     off = np.where(np.isfinite(off), off, 0)
-    peak = float(off.max()) / fingerprint.peak_noise
+    peak = float(off.max()) / fingerprint.peak_noise if fingerprint.peak_noise else 0.0
     return max(
         rms(off) / fingerprint.mean_noise if fingerprint.mean_noise else 0.0, peak if peak > _OUTLIER else 0.0
     )

@@ -1,5 +1,6 @@
 """Facts about a failure that no edit is needed for, each with the values whose lines it points to."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,12 +26,14 @@ _FILLS = {False: ("zero", "all ones"), True: ("all false", "all true")}
 class Observation(NamedTuple):
     sentence: str
     suspects: Sequence[Node | Iteration] = ()
+    # Whether it is a difference in structure, which an edit of one expression could only imitate.
+    is_structural: bool = False
 
 
 def observe(evidence: Evidence) -> Iterator[Observation]:
     """Yield what the two trails show."""
     if frontier := evidence.frontier:
-        for look in (_trip_counts, _lone_stop, _other_keys, _other_mask, _other_integers):
+        for look in (_trip_counts, _lone_stop, _common_factor, _other_keys, _other_mask, _other_integers):
             if observation := look(evidence, frontier):
                 yield observation
 
@@ -49,7 +52,7 @@ def _trip_counts(evidence: Evidence, frontier: Frontier) -> Observation | None:
                 f"the candidate's loop makes {own.total} trips and the reference's {other.total}, and they "
                 f"agree in iteration {own.number}, the last that both make"
             )
-            return Observation(sentence, [own._replace(number=own.number + 1)])
+            return Observation(sentence, [own._replace(number=own.number + 1)], is_structural=True)
     return None
 
 
@@ -66,9 +69,28 @@ def _lone_stop(evidence: Evidence, frontier: Frontier) -> Observation | None:
                 sentence += stop.op.source.position
                 readers = [x for x in frontier.candidate.nodes if not set(matches).isdisjoint(x.parents)]
                 return Observation(
-                    sentence, [stop] if side == "candidate" else [*readers[::-1][:2], matches[-1]]
+                    sentence, [stop] if side == "candidate" else [*readers[::-1][:2], matches[-1]], True
                 )
     return None
+
+
+def _common_factor(evidence: Evidence, frontier: Frontier) -> Observation | None:
+    """Every failing output is the reference's times one number, which may be missing at the very end."""
+    if not (frontier.candidate.outputs and frontier.reference.outputs):
+        return None
+    pairs = [
+        (frontier.candidate.outputs[x], frontier.reference.outputs[x])
+        for x in evidence.laboratory.goal.failing
+    ]
+    if not all(
+        ours.fingerprint.norm and theirs.fingerprint.norm and frontier.matcher.is_multiple(ours)
+        for ours, theirs in pairs
+    ):
+        return None
+    factors = [ours.fingerprint.norm / theirs.fingerprint.norm for ours, theirs in pairs]
+    if not np.allclose(factors, factors[0], rtol=1e-3) or math.isclose(factors[0], 1, rel_tol=1e-3):
+        return None
+    return Observation(f"what differs is {factors[0]:.4g} times the reference's", [pairs[0][0]])
 
 
 def _other_keys(evidence: Evidence, frontier: Frontier) -> Observation | None:

@@ -5,6 +5,7 @@ These are only guesses. An experiment tells whether one is right.
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -117,7 +118,7 @@ def slips_in(
         yield from _other_operands(expression, operand, name)
     if not expression.ops[-1].bodies and len(expression.ops[-1].outputs) == 1:
         yield from _other_functions(expression)
-        yield from _other_orders(expression, expressions)
+        yield from _other_sequences(expression, expressions)
         yield from _insertions(expression, expressions, name) if not expression.inner_frames else ()
 
 
@@ -225,13 +226,14 @@ def _other_layouts(index: int, op: Op) -> Iterator[Change]:
             make = on_op(index, _interleaved, op.primitive, _frozen(op), axis)
             yield change(f"the parts of {op.name} interleaved along axis {axis}", make=make)
     elif [n for n in before if n > 1] != [n for n in after if n > 1]:
-        for i, j in _axis_pairs(before):
+        for order in _other_orders_of(before):
             yield change(
-                f"axes {i} and {j} exchanged before the reshape", make=on_layout(index, _merged, i, j)
+                f"axes in the order {order} before the reshape", make=on_layout(index, _merged, order)
             )
-        for i, j in _axis_pairs(after):
-            words = f"a reshape to {swapped(after, i, j)} and then axes {i} and {j} exchanged"
-            yield change(words, make=on_layout(index, _split, i, j))
+        for order in _other_orders_of(after):
+            first = tuple(after[order.index(axis)] for axis in range(len(after)))
+            words = f"a reshape to {first} and then axes in the order {order}"
+            yield change(words, make=on_layout(index, _split, order))
 
 
 def _other_functions(expression: Expression) -> Iterator[Change]:
@@ -243,6 +245,7 @@ def _other_functions(expression: Expression) -> Iterator[Change]:
     reduced = [
         tuple(x.params["axes"]) for x in expression.ops if x.name.startswith("reduce_") and "axes" in x.params
     ]
+    is_bent = names & _BENDS and len(expression.operands) == 1
     for i, var in enumerate(expression.operands[:_MOST_OPERANDS]):
         if _is_like(var, result) and len(expression.ops) > 1:
             yield change("that call left out", make=on_whole(i, _pick, 0), is_setting=False)
@@ -252,7 +255,7 @@ def _other_functions(expression: Expression) -> Iterator[Change]:
         if var.shape == result.shape and (reduced or "cumsum" in names):
             for function, axis in itertools.product(_ALONG_AXIS, axes):
                 yield change(f"{function} along axis {axis}", make=on_whole(i, _along_axis, function, axis))
-        elif var.shape == result.shape and (names & _BENDS or expression.form == ("mul",)):
+        elif var.shape == result.shape and (is_bent or expression.form == ("mul",)):
             for function in _ACTIVATIONS:
                 yield change(function, make=on_whole(i, _activation, function))
         elif reduced and len(expression.operands) == 1:
@@ -274,7 +277,7 @@ def _other_functions(expression: Expression) -> Iterator[Change]:
                     yield change(words, make=on_whole(i, _reduction, function, over, keeps))
 
 
-def _other_orders(outer: Expression, expressions: Expressions) -> Iterator[Change]:
+def _other_sequences(outer: Expression, expressions: Expressions) -> Iterator[Change]:
     """Yield the expression done before the one that it reads, as when a bracket is misplaced."""
     for i, var in enumerate(outer.operands[:_MOST_OPERANDS]):
         inner = expressions.of.get(expressions.producers.get(var))  # type: ignore[arg-type]
@@ -324,7 +327,7 @@ def _insertions(expression: Expression, expressions: Expressions, name: Namer) -
     for i, var in enumerate(expression.operands[:2]) if not _SUMMING.isdisjoint(expression.form) else ():
         choosers = [_fitting(i, is_kind, back) for is_kind in kinds for back in range(_NEIGHBOURS // 2)]
         for other, choose in _chosen(expression, choosers).items():
-            make = on_operand(i, _joined, jnp.multiply, other=choose)
+            make = on_operand(i, _joined, operator.mul, other=choose)
             yield change(
                 f"{name(var)} multiplied by {name(other)}", make=make, op=expression.ops[0], operand=i
             )
@@ -387,6 +390,16 @@ def _axis_pairs(shape: Sequence[int], must_be_equal: bool = False) -> list[tuple
     return [(i, j) for i, j in pairs if shape[i] == shape[j] or not must_be_equal]
 
 
+def _other_orders_of(shape: Sequence[int]) -> list[tuple[int, ...]]:
+    """List the orders in which two axes have changed places, or one has moved past others."""
+    axes, pairs = list(range(len(shape))), _axis_pairs(shape)
+    orders = [swapped(axes, i, j) for i, j in pairs]
+    for i, j in (pair for pair in pairs if sum(n > 1 for n in shape[pair[0] : pair[1]]) > 1):
+        orders.append((*axes[:i], *axes[i + 1 : j + 1], i, *axes[j + 1 :]))
+        orders.append((*axes[:i], j, *axes[i:j], *axes[j + 1 :]))
+    return orders
+
+
 def _is_like(one: Var, other: Var) -> bool:
     return one.shape == other.shape and one.dtype == other.dtype
 
@@ -400,7 +413,12 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _spoken(op: Op) -> str:
-    return {"select_n": "where", "dot_general": "the product", "rev": "reversal"}.get(op.name, op.name)
+    return {
+        "select_n": "where",
+        "dot_general": "the product",
+        "rev": "reversal",
+        "add_any": "sum of the gradients",
+    }.get(op.name, op.name)
 
 
 def _frozen(op: Op) -> tuple[tuple[str, Any], ...]:
@@ -448,12 +466,12 @@ def _shifted_count(primitive: Any, params: Any, step: int) -> Any:
     return primitive([], dict(params))[0] + step
 
 
-def _merged(x: Any, i: int, j: int, shape: tuple[int, ...]) -> Any:
-    return x.swapaxes(i, j).reshape(shape)
+def _merged(x: Any, order: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    return x.transpose(order).reshape(shape)
 
 
-def _split(x: Any, i: int, j: int, shape: tuple[int, ...]) -> Any:
-    return x.reshape(swapped(shape, i, j)).swapaxes(i, j)
+def _split(x: Any, order: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    return x.reshape([shape[order.index(axis)] for axis in range(len(shape))]).transpose(order)
 
 
 def _widened(x: Any) -> Any:

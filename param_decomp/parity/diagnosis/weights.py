@@ -7,7 +7,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,9 +37,12 @@ class WeightFact(NamedTuple):
 
 
 def weight_slips(
-    reader: Node, program: Program, trail: Trail, name: Callable[[Var], str]
+    reader: Node, program: Program, trail: Trail, name: Callable[[Var], str], unread: Mapping[str, np.ndarray]
 ) -> Iterator[Change]:
-    """Yield other values for the inputs that an operation reads: transposed, or exchanged with another."""
+    """Yield other values for the inputs that an operation reads: transposed, or exchanged with another.
+
+    The other may be one of the checkpoint's weights that are `unread`.
+    """
     values = dict(zip(program.block.inputs, program.inputs, strict=True))
 
     def value_of(part: Part) -> np.ndarray:
@@ -48,7 +51,9 @@ def weight_slips(
     def checkpoints_name(part: Part) -> str | None:
         return next((match.name for match in trail.catalogue.find(value_of(part))), None)
 
-    def change(words: str, sources: dict[Part, Part], function: Layout = np.asarray) -> Change:
+    def change(
+        words: str, sources: dict[Part, Part], function: Layout = np.asarray, weight: str | None = None
+    ) -> Change:
         """Give each part the value of its source, passed through a function."""
 
         def make(_: object) -> Edit:
@@ -60,13 +65,13 @@ def weight_slips(
         def describe() -> tuple[str, str | None]:
             parts = next(iter(sources.items()))
             names = [checkpoints_name(x) or name(x[0]) + ("" if x[1] is None else f"[{x[1]}]") for x in parts]
-            return words.format(*names), checkpoints_name(parts[0])
+            return words.format(*names, weight=weight), weight or checkpoints_name(parts[0])
 
         assert reader.op is not None
         rank = Rank.OPERAND if function is np.asarray else Rank.LAYOUT
         return Change("", rank, reader.op, make, describe=describe)
 
-    for var, row in filter(None, (_part_behind(x, values) for x in reader.parents if x.is_copied)):
+    for var, row in (part for x in reader.parents if x.is_copied for part in _parts_behind(x, values)):
         for part in dict.fromkeys([(var, row), (var, None)]):
             is_stack = part[1] is None and row is not None
             for how, function in _layouts(var.shape[row is not None :]):
@@ -76,25 +81,34 @@ def weight_slips(
             for other in _others_like(part, list(values)):
                 yield change("{} and {} swapped", {part: other, other: part})
                 yield change("{1} for {0}", {part: other})
+            for weight, value in unread.items():
+                for layout in (value, value.T)[: value.ndim] if value.size == value_of(part).size else ():
+                    words = "the checkpoint's {weight} loaded in the place of {0}"
+                    yield change(words, {part: part}, functools.partial(_replaced, layout), weight)
+
+
+def _replaced(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    return new.reshape(old.shape)
 
 
 def _by_row(function: Layout, stack: np.ndarray) -> np.ndarray:
     return np.stack([function(row) for row in stack])
 
 
-def _part_behind(node: Node, values: dict[Var, Any]) -> Part | None:
-    """Follow a value back through moves to an input, and to the row of it that was taken."""
+def _parts_behind(node: Node, values: dict[Var, Any]) -> list[Part]:
+    """Follow a value back through moves to an input, and to the rows of it that may have been taken."""
     chain = [node]
     while chain[-1].parents:
         chain.append(chain[-1].parents[0])
     var = chain[-1].var
     if var not in values or not is_inexact(var.dtype) or var.size < 2:
-        return None
+        return []
     taken = next((x.value for x in reversed(chain) if x.var.size != var.size), None)
     if taken is None or taken.size * var.shape[0] != var.size:
-        return var, None
+        return [(var, None)]
     rows = np.asarray(values[var]).reshape(var.shape[0], -1)
-    return var, next((i for i, row in enumerate(rows) if np.array_equal(row, taken.reshape(-1))), None)
+    equal = [(var, i) for i, row in enumerate(rows) if np.array_equal(row, taken.reshape(-1))]
+    return [*equal[:_OTHERS]] or [(var, None)]
 
 
 def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[str, Layout]]:
@@ -155,6 +169,8 @@ def weight_fact(ours: Sequence[Node], theirs: Sequence[Node], frontier: Frontier
                 for x in frontier.matcher.matches(parent)
             )
             sentence = f"the reference reads {name} there, and the candidate never reads its values"
+            if other := stand_in and next((x.name for x in stand_in.uses if x.name), None):
+                sentence += f", but those of {other}"
             return WeightFact(name, sentence, stand_in or next(before, None))
     return None
 

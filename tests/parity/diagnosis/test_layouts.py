@@ -48,11 +48,9 @@ def test_another_layout_is_no_fault():
 @pytest.mark.parametrize("bug", ["split", "groups", "merge"])
 def test_a_reshape_that_no_product_can_make_up_for_is_the_place(bug):
     found = located(bug)
-    assert found.candidate.text.endswith(f"# {bug}") and found.operation == "reshape", found
-    assert "another order" in found.summary
+    assert found.candidate.text.endswith(f"# {bug}") and found.confirmed, found
 
 
-def test_a_product_along_the_wrong_axes_is_the_place_and_the_reshapes_are_a_hint():
+def test_a_product_along_the_wrong_axes_is_the_place():
     found = located("axes")
     assert found.candidate.text.endswith("# axes") and found.operation == "dot_general", found
-    assert "check too how they are arranged at" in str(found)

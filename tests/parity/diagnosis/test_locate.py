@@ -9,13 +9,8 @@ import pytest
 from jax import lax
 
 from param_decomp import parity
-from param_decomp.parity.diagnosis.locate import diverge
-from param_decomp.parity.diagnosis.trail import Budget
-from param_decomp.parity.programs.calls import Call
-from param_decomp.parity.programs.trace import trace
 from param_decomp.parity.reports.findings import Kind
 from param_decomp.parity.reports.record import RecordedReport
-from param_decomp.parity.verdict.standard import Standard
 from tests.parity.findings import raises_finding
 
 RNG = np.random.default_rng(0)
@@ -66,25 +61,18 @@ def test_a_fault_among_harmless_rewrites_is_found_at_its_line_and_layer(fault):
     assert (divergence.file, divergence.iteration) == (__file__, 2)
 
 
-def test_a_bfloat16_sized_error_gets_a_hint():
-    assert "bfloat16-sized" in str(located(fault="bfloat16"))
-    assert not any("sized" in hint for hint in located(fault="epsilon").hints)
-
-
-@pytest.mark.parametrize(("layers", "first", "word"), [(3, 3, "missing"), (5, 4, "extra")])
-def test_a_wrong_layer_count_names_the_loop_and_its_first_odd_iteration(layers, first, word):
+@pytest.mark.parametrize(("layers", "first"), [(3, 3), (5, 4)])
+def test_a_wrong_layer_count_names_the_loop_and_its_first_odd_iteration(layers, first):
     divergence = located(layers=layers)
-    assert "for i in range(layers)" in text(divergence)
+    assert "for i in range(layers)" in text(divergence) and not divergence.confirmed
     assert divergence.iteration == first
-    assert f"iteration {first} is the first {word} one" in str(divergence)
+    assert f"makes {layers} trips and the reference's 4" in str(divergence)
 
 
-@pytest.mark.parametrize(("trips", "word"), [(2, "missing"), (4, "extra")])
-def test_a_wrong_count_is_named_where_the_loop_gives_the_output_itself(trips, word):
+@pytest.mark.parametrize("trips", [2, 4])
+def test_a_wrong_count_is_named_where_the_loop_gives_the_output_itself(trips):
     repeated = lambda count: lambda x: lax.fori_loop(0, count, lambda _, h: jnp.sin(h) * 1.3, x)
-    assert f"iteration {min(trips, 3)} is the first {word}" in str(
-        parity.locate(repeated(trips), repeated(3), X)
-    )
+    assert f"length=3 for {trips} in scan" in parity.locate(repeated(trips), repeated(3), X).fix
 
 
 @pytest.mark.slow
@@ -101,7 +89,8 @@ def test_a_mismatch_shows_both_sides_the_growth_and_the_truth():
     message = str(caught.value)
     assert "(convert_element_type, iteration 1, scope mixer)" in message
     assert "(dot_general, iteration 1, scope mixer)" in message and "else h @ w[0]" in message
-    assert "at iteration 3" in message
+    assert "at iteration 3" in caught.value.report.details and "at iteration 3" not in message
+    assert "with no rounding to bfloat16" in message
     (truth,) = caught.value.report.caveats
     assert truth.details["candidate"] > 100 * truth.details["reference"] and not truth.details["is_another"]
     assert Kind.LESS_PRECISE in caught.value.report.kinds
@@ -122,15 +111,17 @@ def test_a_permuted_output_is_found():
     assert "flipped =" in text(parity.locate(candidate, lambda x: jnp.sin(x) * 3, X))
 
 
-def test_an_untraceable_side_is_a_divergence_without_a_line():
-    divergence = parity.locate(jnp.sin, np.cos, X)
-    assert (divergence.file, divergence.line) == (None, None)
-    assert "JAX cannot trace the reference" in str(divergence)
+def test_an_untraceable_candidate_is_a_divergence_without_a_line():
+    divergence = parity.locate(np.cos, jnp.sin, X)
+    assert (divergence.file, divergence.line, divergence.suspects) == (None, None, ())
+    assert "JAX cannot trace the candidate" in str(divergence)
 
 
-def test_a_fault_that_shows_only_when_run_as_given_is_put_down_to_the_compiler():
+def test_a_fault_that_shows_only_when_run_as_given_gets_no_line_and_no_invented_reason():
     candidate = lambda x: jnp.sin(x) + (0 if isinstance(x, jax.core.Tracer) else 1)
-    assert "miscompiled" in str(parity.locate(candidate, jnp.sin, X))
+    divergence = parity.locate(candidate, jnp.sin, X)
+    assert divergence.line is None and "try it without jit" in str(divergence)
+    assert "miscompiled" not in str(divergence)
 
 
 @pytest.mark.parametrize("setting", ["locate_seconds", "locate_megabytes"])
@@ -167,9 +158,10 @@ def test_a_fault_in_one_element_of_a_large_argument_is_found():
     assert "clipped =" in text(parity.locate(candidate, lambda x: jnp.arccos(jnp.divide(x, 1.01)), x))
 
 
-def test_an_error_too_faint_to_follow_gets_no_line():
-    with pytest.raises(parity.Mismatch, match="cannot be told: no value on the way stands clear"):
+def test_an_error_of_one_rounding_confirms_nothing():
+    with pytest.raises(parity.Mismatch) as caught:
         parity.assert_parity(lambda x: jnp.exp(x) * (1 + 1.2e-7), jnp.exp, X, rtol=0, atol=0)
+    assert not caught.value.report.divergence.confirmed
 
 
 def attention(x, capped=True, fill=-1e30):
@@ -180,18 +172,22 @@ def attention(x, capped=True, fill=-1e30):
 
 
 @pytest.mark.parametrize("fill", [-1e30, -1e9, -np.inf])
-def test_a_right_value_in_the_wrong_place_blames_its_reader_whatever_fills_the_mask(fill):
+def test_a_missing_step_lies_between_the_suspects_whatever_fills_the_mask(fill):
     divergence = parity.locate(lambda x: attention(x, False, fill), attention, jnp.array(X))
-    assert "masked =" in text(divergence)
+    assert {"raw", "masked"} <= {place.text.split()[0] for place in divergence.places}
     assert "e-3" not in str(divergence)
 
 
-def test_swapped_arguments_are_found_where_they_are_first_read():
+def test_swapped_arguments_are_found_at_the_call():
     def gap(a, b):
         log_p = jax.nn.log_softmax(a)
         return (jnp.exp(log_p) * (log_p - jax.nn.log_softmax(b))).sum(-1)
 
-    assert "log_p =" in text(parity.locate(lambda a, b: gap(b, a), gap, X, X + np.cos(X) / 5))
+    def candidate(a, b):
+        return gap(b, a)
+
+    divergence = parity.locate(candidate, gap, X, X + np.cos(X) / 5)
+    assert "gap(b, a)" in text(divergence) and "`b` and `a` exchanged" in divergence.fix
 
 
 def test_a_key_that_is_used_twice_is_found_at_its_second_use():
@@ -221,9 +217,12 @@ def test_a_gradient_that_one_side_stops_shows_that_sides_stop(stops):
         return hidden * jax.nn.softmax(seen)
 
     sides = (functools.partial(gated, stop=side == stops) for side in ("candidate", "reference"))
-    lines = str(parity.locate(*sides, X, grad=True)).splitlines()
-    assert f"{stops} stops" in lines[0]
-    assert "seen =" in lines[1 + next(i for i, line in enumerate(lines) if line.startswith(f"  {stops}"))]
+    divergence = parity.locate(*sides, X, grad=True)
+    line = gated.__code__.co_firstlineno + 2
+    assert f"only the {stops} stops the gradient" in divergence.hints[0] and divergence.hints[0].endswith(
+        f":{line}"
+    )
+    assert not divergence.confirmed and divergence.line == line + (stops == "reference")
 
 
 def test_a_vmapped_loop_whose_rows_stop_apart_is_followed():
@@ -259,27 +258,24 @@ def test_a_suite_under_jaxs_strict_modes_is_still_measured_and_located():
         assert "scaled = x * scale" in str(caught.value.report.divergence)
 
 
-def test_widened_programs_show_a_fault_that_bfloat16s_noise_hides():
+def test_a_fix_is_confirmed_in_bfloat16():
     def layer(x, w, factor=1.0):
         product = jnp.sin(x).astype(jnp.float32) @ (w.astype(jnp.float32) * 2)
         scaled = product * (0.7 * factor)
         return jnp.tanh(scaled.astype(x.dtype))
 
     args = jnp.array(X, jnp.bfloat16), jnp.array(WEIGHTS[0, 0], jnp.bfloat16)
-    ours, theirs = (trace(Call(f, args), None) for f in (functools.partial(layer, factor=1.0005), layer))
-    found = lambda **how: diverge(ours, theirs, [*ours.names], Standard({}), Budget(99, 99), **how)
-    assert found().line is None
-    assert "scaled =" in text(found(widened=True)) and not found(widened=True).hints
+    divergence = parity.locate(functools.partial(layer, factor=1.02), layer, *args)
+    assert "scaled =" in text(divergence) and "with 0.7 for 0.714" in divergence.fix
 
 
-def test_a_fault_in_a_rewritten_stretch_lists_the_lines_that_could_not_be_checked():
+def test_a_fault_in_a_rewritten_stretch_is_found_by_the_outputs():
     def tanh(x):
         growth = jnp.exp(2.002 * x)
         return (growth - 1) / (growth + 1)
 
     divergence = parity.locate(tanh, jnp.tanh, X)
-    first = tanh.__code__.co_firstlineno
-    assert "have parted by here" in str(divergence) and f"test_locate.py:{first + 1}" in divergence.hints[0]
+    assert "growth =" in text(divergence) and "with 2 for 2.002" in str(divergence)
 
 
 def test_a_wrong_value_that_is_computed_twice_is_blamed_where_it_first_is():
@@ -311,6 +307,5 @@ def test_another_operation_on_the_same_two_arrays_is_blamed_before_a_harmless_re
         centred = jnp.sin(x) + mean
         return centred * factor
 
-    assert "centred =" in text(
-        parity.locate(candidate, reference, *np.random.default_rng(0).normal(size=(3, 64)))
-    )
+    divergence = parity.locate(candidate, reference, *np.random.default_rng(0).normal(size=(3, 64)))
+    assert divergence.fix and "sub for add" in divergence.fix and "centred =" in text(divergence), divergence

@@ -56,8 +56,10 @@ def test_a_trail_keeps_to_its_cap_and_says_where_it_is_thin(bench, settings):
     bench.write(case)
     assert 6000 < len(read_pin(bench.file).trail) <= 9000
     early, late = (divergence(parity.frozen(bench.file), layer) for layer in (0, 11))
-    assert early.candidate.text.endswith("# scaled") and not early.hints
-    assert "have parted by here" in late.summary and "trail_kilobytes" in late.hints[0]
+    assert all(x.confirmed and x.candidate.text.endswith("# scaled") for x in (early, late))
+    with pytest.raises(parity.Mismatch) as caught:
+        parity.frozen(bench.file).check(lambda weights, x: jnp.cbrt(network(weights, x)))
+    assert any("trail_kilobytes" in hint for hint in caught.value.report.divergence.hints)
 
 
 @pytest.mark.parametrize("kilobytes, is_warned", [(0, False), (0.1, True)])
@@ -65,7 +67,7 @@ def test_a_pin_can_do_without(bench, settings, kilobytes, is_warned):
     settings(f"trail_kilobytes = {kilobytes}")
     bench.define(case)
     assert ("the pin has no trail" in text_of(bench.regen())) == is_warned
-    assert divergence(parity.frozen(bench.file), 0) is None
+    assert "with 1.5 for 1.501" in divergence(parity.frozen(bench.file), 0).fix
 
 
 def test_a_damaged_trail_changes_no_verdict(bench):
@@ -73,7 +75,7 @@ def test_a_damaged_trail_changes_no_verdict(bench):
     record = read_pin(bench.file)
     bench.file.write_bytes(encode(dataclasses.replace(record, trail=record.trail[:100])))
     assert parity.frozen(bench.file).check(network)
-    assert "cannot be told" in divergence(parity.frozen(bench.file), 0).summary
+    assert divergence(parity.frozen(bench.file), 0).candidate.text.endswith("# scaled")
 
 
 def test_a_pin_in_bfloat16_locates_by_its_wide_run(bench):

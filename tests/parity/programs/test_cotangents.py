@@ -35,10 +35,9 @@ RULES = {
 @pytest.mark.parametrize("rule", RULES)
 def test_a_backward_rule_that_is_right_only_for_one_fails(rule, dtype):
     x, wrong = jnp.asarray(X, dtype), with_rule(RULES[rule])
-    candidate = lambda x: wrong(x)  # JAX gives a backward rule's operations the line of the call.
     with fails_at("gradient") as caught:
-        parity.assert_parity(candidate, loss, x, grad=True)
-    assert "wrong(x)" in caught.value.report.divergence.candidate.text, caught.value
+        parity.assert_parity(wrong, loss, x, grad=True)
+    assert rule in caught.value.report.divergence.candidate.text, caught.value
     parity.assert_parity(with_rule(lambda x, cotangent: 2 * x * cotangent), loss, x, grad=True)
 
 

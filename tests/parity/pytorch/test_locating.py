@@ -52,48 +52,48 @@ def swapped(one, other):
 def test_the_ports_line_comes_first_and_then_pytorchs_module_line_and_layer(divergence):
     found = divergence(bug=1e-3)
     assert found.candidate.text.endswith("# epsilon") and (found.iteration, found.weight) == (0, None)
-    first, _, second = str(found).partition("  reference  ")
+    first, _, second = str(found).partition("  the reference there: ")
     assert f"tiny.py:{found.line}" in first
     assert second.startswith("layers.0.norm at tests/parity/pytorch/tiny.py:")
     assert "in PyTorch's native_layer_norm, layer 0)\n      h = self.norm(x)" in second
 
 
 @pytest.mark.parametrize(
-    "changes, sentence",
+    "changes, fix",
     [
-        (
-            lambda w: {"layers.1.out.weight": w["layers.1.out.weight"].T},
-            "layers.1.out.weight is used transposed",
-        ),
-        (lambda w: {"layers.0.v.weight": w["layers.0.v.weight"].T}, "layers.0.v.weight is used transposed"),
-        (
-            lambda w: {"layers.1.up.weight": w["layers.0.up.weight"]},
-            "layers.1.up.weight is taken from the wrong layer: the port uses layers.0.up.weight",
-        ),
-        (
-            lambda w: {"layers.1.out.weight": w["layers.1.out.weight"] * 1.5},
-            "layers.1.out.weight is never loaded",
-        ),
-        (lambda w: {"layers.0.out.bias": np.zeros(16, "f4")}, "layers.0.out.bias is never used by the port"),
+        (lambda w: {"layers.1.out.weight": w["layers.1.out.weight"].T}, "layers.1.out.weight transposed"),
+        (lambda w: {"layers.0.v.weight": w["layers.0.v.weight"].T}, "layers.0.v.weight transposed"),
         (
             swapped("layers.0.out.weight", "layers.0.up.weight"),
-            "layers.0.out.weight and layers.0.up.weight are swapped",
-        ),
-        (
-            swapped("layers.1.gate.weight", "layers.1.up.weight"),
-            "layers.1.gate.weight and layers.1.up.weight are swapped",
+            "layers.0.up.weight and layers.0.out.weight swapped",
         ),
         (
             swapped("layers.0.q.weight", "layers.0.k.weight"),
-            r"layers.0.[qk].weight and layers.0.[qk].weight are swapped",
+            "layers.0.[qk].weight and layers.0.[qk].weight swapped",
         ),
     ],
 )
-def test_a_wrong_weight_is_named(divergence, changes, sentence):
-
+def test_a_misplaced_weight_is_put_right(divergence, changes, fix):
     found = divergence(changes)
-    assert re.match(f"The weight {sentence}", str(found)), found
-    assert re.match(sentence.split()[0], found.weight)
+    assert found.confirmed and re.match(f"with {fix} at", found.fix), found
+    assert found.weight in found.fix
+
+
+@pytest.mark.parametrize(
+    "weight, value",
+    [
+        ("layers.1.up.weight", lambda w: w["layers.0.up.weight"]),
+        ("layers.0.out.bias", lambda w: np.zeros(16, "f4")),
+    ],
+)
+def test_a_weight_that_is_not_loaded_is_named(divergence, weight, value, request):
+    found = divergence(lambda w: {weight: value(w)})
+    assert found.weight == weight, found
+    # A pin holds hashes of the weights, and so has none to try.
+    if request.node.callspec.params["divergence"] == "live":
+        assert found.fix.startswith(f"with the checkpoint's {weight} loaded")
+    else:
+        assert f"the reference reads {weight} there, and the candidate never reads its values" in str(found)
 
 
 def test_parts_of_a_fused_matrix_in_another_order_are_named():
@@ -109,5 +109,4 @@ def test_parts_of_a_fused_matrix_in_another_order_are_named():
         return jax.nn.softmax(q @ k.T) @ v
 
     found = parity.locate(port, reference, np.random.default_rng(0).normal(size=(6, 16)).astype("f4"))
-    assert "The weight weight has two parts that are swapped" in str(found)
-    assert "q @ k.T" in found.candidate.text
+    assert "results 0 and 1 of split exchanged" in found.fix and "jnp.split" in found.candidate.text

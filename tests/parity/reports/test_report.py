@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 
+import msgspec
 import numpy as np
 
 from param_decomp import parity
@@ -37,16 +38,23 @@ def test_each_leaf_has_its_path():
     assert verdicts == {("a", 0): "pass", ("a", 1): "fail", ("b",): "fail", ("c",): "fail"}
 
 
-def test_the_reasons_for_a_weaker_rule_come_directly_under_the_headline():
+def test_the_reasons_for_a_weaker_rule_come_before_the_notes():
     passed = Report((GOOD,), (NOTE, *WEAKENED, *WEAKENED))
     assert str(passed).splitlines()[1:] == ["weakened: no trace", "weakened: in place", "note: a note"]
     assert passed.ok and passed.weakened == ("no trace", "in place")
     failed = dataclasses.replace(passed, leaves=(BAD,))
-    assert str(failed).splitlines()[1:4] == [
-        "weakened: no trace",
-        "weakened: in place",
-        "  output[1]: differs",
-    ]
+    assert str(failed).splitlines()[1] == "  output[1]: differs"
+    assert str(failed).splitlines()[-3:] == str(passed).splitlines()[1:]
+
+
+def test_a_long_failure_gives_its_answer_first_and_the_rest_in_its_details():
+    leaves = tuple(msgspec.structs.replace(BAD, name=f"output[{i}]") for i in range(60))
+    divergence = Divergence("Confirmed: with 2 for 3", Place("/model.py", 3, "x + 3", "add"), confirmed=True)
+    report = Report(leaves, (NOTE,), "logits", divergence)
+    lines = str(report).splitlines()
+    assert len(lines) == 25 and lines[1].startswith("Confirmed") and "model.py:3" in lines[2]
+    assert "note: a note" in lines and "more lines with pytest -v" in lines[-1]
+    assert "output[59]" in report.details and "output[59]" not in str(report)
 
 
 def test_json_gives_back_all_but_the_leaves_that_passed():
@@ -63,7 +71,7 @@ def test_json_gives_back_all_but_the_leaves_that_passed():
         {"label": "there", "ratio": None},
     ]
     read = from_json_value(RecordedReport, written)
-    assert read == RecordedReport.of(report) and read.text == str(report)
+    assert read == RecordedReport.of(report) and read.text == report.details
 
 
 def test_a_divergence_names_the_absolute_file_and_shows_and_records_the_relative_one(tmp_path, monkeypatch):
@@ -71,7 +79,7 @@ def test_a_divergence_names_the_absolute_file_and_shows_and_records_the_relative
     file = str(tmp_path.resolve() / "src" / "model.py")
     divergence = Divergence("They part", Place(file, 3, "x + 1", "add"), Place("", 0, "", "sub"))
     assert (divergence.file, divergence.line) == (file, 3)
-    assert "candidate  src/model.py:3  (add)" in str(divergence) and "(no source line)" in str(divergence)
+    assert "  src/model.py:3  (add)" in str(divergence) and "(no source line)" in str(divergence)
     assert [divergence.for_record().candidate.file, divergence.for_record().reference.file] == [
         "src/model.py",
         "",
