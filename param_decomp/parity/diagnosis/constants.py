@@ -21,8 +21,8 @@ from .syntax import operand_name
 
 # The fit goes on only if a constant's slope explains this share of the error's square.
 _EXPLAINED = 0.25
-# Each step of the fit is a run. A constant that enters linearly needs one, and a power some five.
-_STEPS = 7
+# Each step of the fit is a run. A constant that enters linearly needs one, and a divisor up to ten.
+_STEPS = 11
 # A slope is measured by a move of this many sigmas at least.
 _CLEAR = 30.0
 _DIGITS_WRITTEN = 4

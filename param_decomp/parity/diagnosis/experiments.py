@@ -51,6 +51,8 @@ class Outcome:
     lost_integers: int = 0
     # How many values were changed that lay as the reference's do.
     displaced: int = 0
+    # How many were changed that agreed, whether or not they became others of the reference's.
+    disturbed: int = 0
     watched: Fingerprint | None = None
     has_effect: bool = True
 
@@ -234,6 +236,7 @@ class _RecallingRunner(StepwiseRunner):
         outcome, equal = self._outcome, self._targets.equal_to(value, self._masks)
         if is_inexact(value.dtype):
             self._changed_values += 1
+            outcome.disturbed += twin in self._frontier.settled
             outcome.gained |= self._unmatched.intersection(equal)
             outcome.lost += not equal and twin in self._frontier.settled
         else:

@@ -209,6 +209,7 @@ def _suspected(
     ahead, led = (
         (3, first_few_lines(led)[:1]) if is_narrow else (0, first_few_lines(led)[: 2 if found else None])
     )
+    ahead = max(ahead, any(gain == math.inf for _, gain in leads))
     places = first_few_lines([*firsts[:3], *found[:ahead], *led, *found])
     end = last.frontier.reference.complete_until if last.frontier else None
     if end is not None and any(node.position >= end for node in last.their_stretch[:1]):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..comparison.host import rms
 from ..comparison.tolerances import is_inexact
-from .fingerprints import in_sigmas, relative_error
+from .fingerprints import Fingerprint, in_sigmas, relative_error
 from .nodes import Node, site_of
 from .trail import Trail
 
@@ -133,6 +133,13 @@ class Matcher:
         ties = np.flatnonzero(errors <= errors.min() * 1.001)
         best = next((i for i in ties if family.nodes[i].name == node.name), ties[0])
         return Nearest(family.nodes[best], sigmas(node, family.nodes[best]), float(errors[best]))
+
+
+def is_multiple(ours: Fingerprint, theirs: Fingerprint) -> bool:
+    """Return whether a value is one of the reference's times a positive number."""
+    if ours.family != theirs.family or not (ours.norm and theirs.norm) or len(ours.bins) < _FEWEST_IN_A_PART:
+        return False
+    return bool(in_sigmas(ours.bins * theirs.norm / ours.norm, theirs.bins, 2 * theirs.sigma) <= MATCH)
 
 
 def sigmas(candidate: Node, reference: Node) -> float:

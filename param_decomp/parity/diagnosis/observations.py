@@ -14,6 +14,7 @@ from ..reports.text import count_of
 from .evidence import Evidence, Examiner
 from .frontier import Frontier
 from .iterations import Iteration
+from .matches import is_multiple
 from .nodes import Node, walk_back
 
 # An argument is set to zero or one only if the program has no more than this many.
@@ -82,10 +83,7 @@ def _common_factor(evidence: Evidence, frontier: Frontier) -> Observation | None
         (frontier.candidate.outputs[x], frontier.reference.outputs[x])
         for x in evidence.laboratory.goal.failing
     ]
-    if not all(
-        ours.fingerprint.norm and theirs.fingerprint.norm and frontier.matcher.is_multiple(ours)
-        for ours, theirs in pairs
-    ):
+    if not all(is_multiple(ours.fingerprint, theirs.fingerprint) for ours, theirs in pairs):
         return None
     factors = [ours.fingerprint.norm / theirs.fingerprint.norm for ours, theirs in pairs]
     if not np.allclose(factors, factors[0], rtol=1e-3) or math.isclose(factors[0], 1, rel_tol=1e-3):

@@ -83,7 +83,7 @@ def _rejoins(
             stop = Stop(patience=_PATIENCE, enough=proofs)
             outcome = laboratory.run(laboratory.program, stop, {ours: value})
             # The next trip's value would rejoin the reference too, but spoil what agreed in this one.
-            if not proofs.isdisjoint(outcome.gained) and outcome.lost <= (ours in frontier.settled):
+            if not proofs.isdisjoint(outcome.gained) and outcome.disturbed <= (ours in frontier.settled):
                 return True
     return False
 

@@ -51,10 +51,15 @@ def best_of(trials: Sequence[Trial]) -> list[Trial]:
     least = min((x.outcome.misfit for x in trials if x.agrees), default=0)
     agreeing = [x for x in trials if x.agrees and x.outcome.misfit <= 2 * least + 1]
     if not agreeing:
-        return sorted(trials, key=lambda x: (-x.outcome.likeness, x.supposes_much, x.outcome.misfit))[:1]
+        return sorted(trials, key=_order_of_progress)[:1]
     # The likeliest leaves the candidate most like the reference, inside as well as at its end.
     best, *others = sorted(agreeing, key=_order)
     return [best, *(x for x in others if _is_rival(x, best))]
+
+
+def _order_of_progress(trial: Trial) -> tuple[float, ...]:
+    """Of edits that take the agreement as far, prefer one that mends other layers too."""
+    return -trial.outcome.likeness, trial.supposes_much, -len(trial.scope), trial.outcome.misfit
 
 
 def _order(trial: Trial) -> tuple[float, ...]:

@@ -57,9 +57,10 @@ def test_a_trail_keeps_to_its_cap_and_says_where_it_is_thin(bench, settings):
     assert 6000 < len(read_pin(bench.file).trail) <= 9000
     early, late = (divergence(parity.frozen(bench.file), layer) for layer in (0, 11))
     assert all(x.confirmed and x.candidate.text.endswith("# scaled") for x in (early, late))
-    with pytest.raises(parity.Mismatch) as caught:
-        parity.frozen(bench.file).check(lambda weights, x: jnp.cbrt(network(weights, x)))
-    assert any("trail_kilobytes" in hint for hint in caught.value.report.divergence.hints)
+    unmended = divergence(
+        parity.frozen(bench.file), 11, gain=np.linspace(1, 2, X.shape[-1], dtype=np.float32)
+    )
+    assert not unmended.confirmed and any("trail_kilobytes" in hint for hint in unmended.hints), unmended
 
 
 @pytest.mark.parametrize("kilobytes, is_warned", [(0, False), (0.1, True)])
