@@ -19,6 +19,7 @@ def assert_parity(
     candidate: Function,
     reference: Function,
     *args: Any,
+    convert: Function | None = None,
     grad: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
@@ -33,31 +34,30 @@ def assert_parity(
     or `atol` replaces the measured tolerance. `where` is a boolean mask, or a tree of them, that picks the
     output elements to compare along their leading axes. `allow_less_precise` accepts the same formula
     at any lower precision or, as a number, at up to so many times the usual limit.
+
+    `convert(*args)` gives the candidate's arguments, as a tuple, where they are not the reference's. Its
+    gradients, and the weights and states that it returns or mutates, are compared in the reference's layout.
     """
     __tracebackhide__ = True
     options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)), allow_less_precise)
     with one_check():
-        return conclude(check(*_sides(candidate, reference, args, options)))
+        return conclude(check(*_sides(candidate, reference, args, options, convert)))
 
 
 def locate(
     candidate: Function,
     reference: Function,
     *args: Any,
+    convert: Function | None = None,
     grad: bool = False,
     where: Any = None,
     allow_less_precise: bool | float = False,
 ) -> Divergence | None:
     """Find the line where two functions part. Returns None if they differ by rounding at most."""
     __tracebackhide__ = True
-    sides = _sides(
-        candidate,
-        reference,
-        args,
-        Options(
-            grad, allow_nan=True, where=masks_of(where, ("output",)), allow_less_precise=allow_less_precise
-        ),
-    )
+    masks = masks_of(where, ("output",))
+    options = Options(grad, allow_nan=True, where=masks, allow_less_precise=allow_less_precise)
+    sides = _sides(candidate, reference, args, options, convert)
     with one_check():
         judgement = judge_candidate(*sides)
         if (report := judgement.report).ok:
@@ -68,7 +68,11 @@ def locate(
 
 
 def _sides(
-    candidate: Function, reference: Function, args: tuple[Any, ...], options: Options
+    candidate: Function,
+    reference: Function,
+    args: tuple[Any, ...],
+    options: Options,
+    convert: Function | None,
 ) -> tuple[Side, Side]:
     __tracebackhide__ = True
     for role, fn in (("candidate", candidate), ("reference", reference)):
@@ -78,4 +82,5 @@ def _sides(
                 "To compare values, use assert_close(actual, expected)."
             )
     device = present_device()
-    return Side(candidate, args, options, device), Side(reference, args, options, device)
+    theirs = Side(reference, args, options, device)
+    return Side(candidate, args, options, device).converted(convert, theirs.expected), theirs

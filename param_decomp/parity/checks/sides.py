@@ -5,6 +5,7 @@ What lies below takes the leaves and the `Program` that come from here, and neve
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..engine.rules.table import definition_of, registered_name
 from ..engine.rules.widths import HALF
 from ..errors import PreconditionFailed
 from ..programs.calls import Call, Function, argument_leaves, observe
+from ..programs.conversion import CannotUndo, WayBack, call_convert
 from ..programs.notices import Notices, collect_notices
 from ..programs.program import Op, Program
 from ..programs.pytorch.wrapper import from_torch, is_module
@@ -27,6 +29,7 @@ from ..programs.trace import Untraceable, trace
 from ..progress import stage
 from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport, Report
+from ..verdict.decide import cannot_judge
 
 
 class Side:
@@ -75,6 +78,9 @@ class Side:
         try:
             with collect_notices(self.notices):
                 return observe(dataclasses.replace(self.call, is_reference=is_reference))
+        except CannotUndo as error:
+            leaf = cannot_judge(error.finding, path=error.path, name=error.name)
+            raise PreconditionFailed(Report((leaf,))) from None
         except ValueError as error:
             if self.device is self.real_device or "not supported by dot_general on CPU" not in str(error):
                 raise
@@ -129,7 +135,24 @@ class Side:
 
     def with_arguments(self, args: Sequence[Any]) -> "Side":
         """Make a side of the same function on other arguments."""
-        return Side(self.call.fn, args, self.options, self.device)
+        side = Side(self.call.fn, args, self.options, self.device)
+        side.call = dataclasses.replace(side.call, convert=self.call.convert, way_back=self.call.way_back)
+        return side
+
+    def converted(self, convert: Function | None, expected: Callable[[], Leaves]) -> "Side":
+        """Make a side whose function takes `convert(*args)`, with its results laid out as the `expected`."""
+        __tracebackhide__ = True
+        if convert is None:
+            return self
+        if not callable(convert):
+            raise TypeError(
+                "convert must be a function from the reference's arguments to the candidate's, "
+                f"not {type(convert).__name__}."
+            )
+        side, checked = self.with_arguments(self.call.args), functools.partial(call_convert, convert)
+        way_back = WayBack(checked, self.call.args, expected)
+        side.call = dataclasses.replace(side.call, convert=checked, way_back=way_back)
+        return side
 
     def with_cotangent_for_one(self, cotangent: float) -> "Side":
         """Return this side with another stand-in for a scalar's cotangent, as a pin's trail may have."""

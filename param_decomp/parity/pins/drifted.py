@@ -74,7 +74,7 @@ def could_be_drift(failure: Report, side: Side, record: PinRecord, drift: Report
     if not unexplained <= errors.keys():
         return False
     for args in _moved_arguments(side.call.args, drift_sizes(drift, record)):
-        moved = Side(side.call.fn, args, side.options, side.device).outputs()
+        moved = side.with_arguments(args).outputs()
         for path, move in _largest_differences(moved, side.outputs()).items():
             # The distance between two indices says nothing of how near the tie was.
             is_exact = not is_inexact(getattr(moved[path].value, "dtype", None))

@@ -26,6 +26,7 @@ from ..comparison.trees import (
 from ..comparison.where import apply_masks, require_fit
 from ..reports.findings import Finding, Kind
 from ..settings import settings
+from .conversion import WayBack
 from .copies import fresh_named, guard_uncopied
 from .jax_internals import backward_rules_at_their_own_lines
 from .notices import collect_notices, notices
@@ -39,7 +40,7 @@ COTANGENT_FOR_ONE = -2.0
 SCALING_BACK = "parity_scaling_back"
 """The `jax.named_scope` of that division, which is ours and so never to blame."""
 CONVERSION = "parity_conversion"
-"""The `jax.named_scope` of the operations that give a candidate its arguments from the reference's."""
+"""The `jax.named_scope` of the operations that convert a candidate's arguments, and map its results back."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,20 +57,31 @@ class Call:
     is_as_written: bool = False
     # It is 1 only to follow the trail of a pin that was recorded so.
     cotangent_for_one: float = COTANGENT_FOR_ONE
+    # With these two, `args` are the reference's, and so is the layout of the results.
+    convert: Function | None = None
+    way_back: WayBack | None = None
 
 
 def observe(call: Call) -> Leaves:
     """Make the call on copies of its arguments. Paths start with "output", "args" (mutated) or "grad"."""
     __tracebackhide__ = True
-    copies = fresh_named(call.args, "args")
+    args = call.args
+    if call.convert:
+        with jax.named_scope(CONVERSION), _precision(call):
+            args = call.convert(*fresh_named(args, "args"))
+    copies = fresh_named(args, "args")
     containers: Leaves = {}
-    original, before = argument_leaves(call.args), argument_leaves(copies, containers)
+    original, before = argument_leaves(args), argument_leaves(copies, containers)
     with guard_uncopied(before, containers), _precision(call), backward_rules_at_their_own_lines():
         outputs = call.fn(*copies)
-    mutations = _mutations(original, before, argument_leaves(copies))
+    after = argument_leaves(copies)
+    mutations = _mutations(original, before, after)
     if mutations:
         _refuse_shared(mutations, containers, call.args)
     leaves = output_leaves(outputs)
+    if call.way_back:
+        with jax.named_scope(CONVERSION):
+            leaves, mutations = call.way_back.undo(leaves, mutations, before, after)
     if call.is_reference:
         require_fit(leaves, call.where)
     leaves = apply_masks(leaves, call.where) | mutations

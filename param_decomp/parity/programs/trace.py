@@ -14,11 +14,13 @@ from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path, is_array, rebuild
 from ..reports.ledger import suspend_recording
 from .calls import Call, differentiate, observe
+from .conversion import CannotUndo
 from .dataflow import without_effects
 from .jax_internals import has_custom_vjp, is_unreduced, without_refs
 from .jaxprs import Definitions, from_jaxpr
 from .program import Program
 from .pytorch.recordings import NotRecorded, Recordings
+from .rearrangement import holds_numbers
 from .source import Source, is_users
 
 NARROWED = "narrowed argument"
@@ -130,12 +132,17 @@ def _make_jaxpr(
         with _convert_user_errors(), recordings.replay(forward_only):
             return call.fn(*args)
 
+    def convert(*args: Any) -> Any:
+        with _convert_user_errors():
+            return call.convert(*args) if call.convert else args
+
     def program(*values: Any) -> list[Any]:
         given = {
             path: checkpoint_name(value, NARROWED) if _is_rounded(array, value.dtype) else value
             for (path, array), value in zip(arrays.items(), values, strict=True)
         }
-        traced = dataclasses.replace(call, fn=call_user_function, args=rebuild(call.args, given.get))
+        args = rebuild(call.args, given.get)
+        traced = dataclasses.replace(call, fn=call_user_function, args=args, convert=call.convert and convert)
         leaves = differentiate(traced) if is_one_pass else observe(traced)
         names.update((path, leaf.name) for path, leaf in leaves.items() if _is_numeric(leaf.value))
         return [_require_jax_type(leaves[path].value) for path in names]
@@ -148,7 +155,7 @@ def _make_jaxpr(
     )
     try:
         return jax.make_jaxpr(program)(*arrays.values()), arrays, names
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, CannotUndo) as error:
         # A custom derivative runs outside the function's own call.
         raise Untraceable(first_line(error)) from None
 
@@ -167,7 +174,4 @@ def _is_rounded(array: Any, dtype: Any) -> bool:
 
 
 def _is_numeric(leaf: Any) -> bool:
-    if not is_array(leaf):
-        return False
-    dtype = leaf.dtype
-    return not isinstance(dtype, np.dtype) or is_inexact(dtype) or dtype.kind == "b" or "int" in dtype.name
+    return is_array(leaf) and holds_numbers(leaf)

@@ -67,6 +67,10 @@ class Kind(enum.Enum):
     ONLY_NOISE = auto()
     ALL_BLANK = auto()
     BROKEN_RULE = auto()
+    CONVERT_COMPUTES = auto()
+    CONVERT_DROPS = auto()
+    CONVERT_COPIES = auto()
+    CONVERTED_LEAF_RESHAPED = auto()
 
     # Caveats: a true pass, but at a coarser resolution than usual.
     HALF_PRECISION_ONLY = auto()
@@ -147,6 +151,8 @@ class Kind(enum.Enum):
     PYTORCH_WITHOUT_GRADIENT = auto()
     NUMBER_LEAVES_PYTORCH = auto()
     PYTORCH_OBJECT_IGNORED = auto()
+    MAPPED_BACK = auto()
+    NOT_MAPPED_BACK = auto()
     STORED_NOTE = auto()
 
 

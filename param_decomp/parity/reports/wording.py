@@ -11,6 +11,10 @@ Sentences = Mapping[Kind, str | Callable[..., str]]
 # As many names as keep a note to a line or two.
 _MOST_NAMED = 5
 _UNDER_ATOL = "{} lies wholly under atol, so even a wrong sign would pass; give a smaller atol"
+_UNDO_IT_YOURSELF = (
+    "\nhave the candidate return this leaf in the reference's layout, or leave it out of the results of both "
+    "sides. One that is mutated must be returned instead"
+)
 
 
 def sentence(finding: Finding) -> str:
@@ -239,6 +243,15 @@ OF_A_LEAF: Sentences = {
     Kind.ONLY_NOISE: "every output is rounding noise and nothing else, so a wrong program would pass too\n"
     "return something that is not zero in exact arithmetic",
     Kind.BROKEN_RULE: "{message}",
+    Kind.CONVERT_COMPUTES: "it cannot be mapped back, since convert computes or casts the candidate's "
+    "{name}, and only moves can be undone" + _UNDO_IT_YOURSELF,
+    Kind.CONVERT_DROPS: "it cannot be mapped back, since convert drops elements of the arrays that it makes "
+    "the candidate's {name} from" + _UNDO_IT_YOURSELF,
+    Kind.CONVERT_COPIES: "it cannot be mapped back, since convert copies elements of {name} to several "
+    "places, and the candidate's values there differ. If that is not meant, mend convert or keep the copies "
+    "tied. If they are gradients, use grad=True, which sums them" + _UNDO_IT_YOURSELF,
+    Kind.CONVERTED_LEAF_RESHAPED: "it cannot be mapped back, since the candidate removes {name} or gives it "
+    "another shape" + _UNDO_IT_YOURSELF,
 }
 
 WEAKENINGS: Sentences = {
@@ -391,6 +404,14 @@ NOTES: Sentences = {
     Kind.NUMBER_LEAVES_PYTORCH: "PyTorch hands a number to Python at {place}, so what is computed from it "
     "there counts as exact; keep it as a tensor if the outputs depend on it",
     Kind.PYTORCH_OBJECT_IGNORED: "PyTorch's {name}, a {type}, is not compared",
+    Kind.MAPPED_BACK: lambda names: (
+        f"mapped back through convert, into the reference's layout: {_names(names)}"
+    ),
+    Kind.NOT_MAPPED_BACK: lambda names: (
+        f"compared as the candidate gave them, and not mapped back through convert: {_names(names)}. A "
+        "result is mapped back if it has the shape and the last keys of an argument that convert only moves. "
+        "Return it under that argument's keys, or in the reference's layout"
+    ),
     Kind.STORED_NOTE: "{text}",
 }
 
