@@ -17,6 +17,7 @@ from .errors import DonationError as DonationError
 from .errors import Inconclusive as Inconclusive
 from .errors import Mismatch as Mismatch
 from .errors import PinError as PinError
+from .errors import RevisionError as RevisionError
 from .files.arrays import load as load
 from .pins.case import Case as Case
 from .pins.frozen import frozen as frozen
@@ -25,6 +26,7 @@ from .programs.copies import fresh as fresh
 from .programs.pytorch.wrapper import from_torch as from_torch
 from .reports.divergence import Divergence as Divergence
 from .reports.report import Report as Report
+from .revisions.at import at as at
 from .training.compiles import max_compiles as max_compiles
 from .training.dispatch import assert_nonblocking as assert_nonblocking
 from .training.dispatch import time_dispatch as time_dispatch

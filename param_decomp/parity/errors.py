@@ -47,6 +47,10 @@ class PinError(UnusableError):
     """A pin or array file is missing, stale, damaged or unreadable."""
 
 
+class RevisionError(UnusableError):
+    """`at` cannot give a function as it was at a git revision, or under a release of a library."""
+
+
 class Damaged(Exception):
     """A file's content cannot be used. Whoever knows the file's path turns this into a `PinError`."""
 

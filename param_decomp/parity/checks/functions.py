@@ -8,8 +8,11 @@ from ..devices.simulation import present_device
 from ..diagnosis.locate import unknown
 from ..programs.calls import Function
 from ..reports.divergence import Divergence
+from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
+from ..revisions.at import At
+from ..revisions.commits import Commit
 from .check import check, judge_candidate, one_check
 from .explanation import locate_failure
 from .sides import Side
@@ -41,7 +44,10 @@ def assert_parity(
     __tracebackhide__ = True
     options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)), allow_less_precise)
     with one_check():
-        return conclude(check(*_sides(candidate, reference, args, options, convert)))
+        report = check(*_sides(candidate, reference, args, options, convert))
+        if isinstance(reference, At) and isinstance(old := reference.namespace, Commit) and old.is_unchanged:
+            report = report.with_caveats(Finding(Kind.REVISION_UNCHANGED, revision=old.label))
+        return conclude(report)
 
 
 def locate(
@@ -83,4 +89,6 @@ def _sides(
             )
     device = present_device()
     theirs = Side(reference, args, options, device)
+    if isinstance(candidate, At):  # Then the reference is the side that stands for today's code.
+        theirs = theirs.converted(None, theirs.expected)
     return Side(candidate, args, options, device).converted(convert, theirs.expected), theirs

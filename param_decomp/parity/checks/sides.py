@@ -5,7 +5,6 @@ What lies below takes the leaves and the `Program` that come from here, and neve
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +28,8 @@ from ..programs.trace import Untraceable, trace
 from ..progress import stage
 from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport, Report
+from ..revisions.at import At
+from ..revisions.objects import to_present, to_present_if_possible
 from ..verdict.decide import cannot_judge
 
 
@@ -77,7 +78,9 @@ class Side:
         __tracebackhide__ = True
         try:
             with collect_notices(self.notices):
-                return observe(dataclasses.replace(self.call, is_reference=is_reference))
+                leaves = observe(dataclasses.replace(self.call, is_reference=is_reference))
+            # An enum member or a function of another revision is compared as today's of that name.
+            return {path: Leaf(name, to_present_if_possible(x)) for path, (name, x) in leaves.items()}
         except CannotUndo as error:
             leaf = cannot_judge(error.finding, path=error.path, name=error.name)
             raise PreconditionFailed(Report((leaf,))) from None
@@ -140,17 +143,26 @@ class Side:
         return side
 
     def converted(self, convert: Function | None, expected: Callable[[], Leaves]) -> "Side":
-        """Make a side whose function takes `convert(*args)`, with its results laid out as the `expected`."""
+        """Make a side whose function takes `convert(*args)`, with its results laid out as the `expected`.
+
+        Objects that `at` has built take today's classes, or the candidate would run the reference's code.
+        """
         __tracebackhide__ = True
+        modernise: Callable[[Any], Any] = (lambda args: args) if isinstance(self.call.fn, At) else to_present
         if convert is None:
-            return self
+            args = modernise(self.call.args)
+            return self if args is self.call.args else self.with_arguments(args)
         if not callable(convert):
             raise TypeError(
                 "convert must be a function from the reference's arguments to the candidate's, "
                 f"not {type(convert).__name__}."
             )
-        side, checked = self.with_arguments(self.call.args), functools.partial(call_convert, convert)
-        way_back = WayBack(checked, self.call.args, expected)
+
+        def checked(*args: Any) -> tuple[Any, ...]:
+            __tracebackhide__ = True
+            return tuple(modernise(call_convert(convert, *args)))
+
+        side, way_back = self.with_arguments(self.call.args), WayBack(checked, self.call.args, expected)
         side.call = dataclasses.replace(side.call, convert=checked, way_back=way_back)
         return side
 

@@ -268,9 +268,8 @@ def _are_same(one: Any, other: Any) -> bool:
         if isinstance(one, types.MethodType):
             return _are_same(*((f.__func__, f.__self__) for f in (one, other)))
         if isinstance(one, types.FunctionType):
-            return one.__code__ is other.__code__ and _are_same(
-                _captured_values(one), _captured_values(other)
-            )
+            is_same_code = one.__code__ == other.__code__ and one.__globals__ is other.__globals__
+            return is_same_code and _are_same(_captured_values(one), _captured_values(other))
     equal = one == other
     return equal is True or equal is np.True_
 

@@ -151,6 +151,7 @@ class Kind(enum.Enum):
     PYTORCH_WITHOUT_GRADIENT = auto()
     NUMBER_LEAVES_PYTORCH = auto()
     PYTORCH_OBJECT_IGNORED = auto()
+    REVISION_UNCHANGED = auto()
     MAPPED_BACK = auto()
     NOT_MAPPED_BACK = auto()
     STORED_NOTE = auto()

@@ -404,6 +404,8 @@ NOTES: Sentences = {
     Kind.NUMBER_LEAVES_PYTORCH: "PyTorch hands a number to Python at {place}, so what is computed from it "
     "there counts as exact; keep it as a tensor if the outputs depend on it",
     Kind.PYTORCH_OBJECT_IGNORED: "PyTorch's {name}, a {type}, is not compared",
+    Kind.REVISION_UNCHANGED: "every file that the reference imports is the same at {revision} as in the "
+    "working tree. If the change has been committed, name the revision before it",
     Kind.MAPPED_BACK: lambda names: (
         f"mapped back through convert, into the reference's layout: {_names(names)}"
     ),

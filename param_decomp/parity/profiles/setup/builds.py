@@ -16,6 +16,7 @@ import msgspec
 import platformdirs
 
 from ...errors import UnusableError
+from ...processes.packages import packages
 from ..table import Profile, jax_profile
 from . import emulation, mirror, other_jax
 from .mirror import ReportStep
@@ -85,7 +86,7 @@ def set_up(profile: Profile, report_step: ReportStep) -> None:
 
 
 def _build(profile: Profile, folder: Path, report_step: ReportStep) -> None:
-    packages = _inventory()
+    inventory = _inventory()
     (folder / _STAMP).unlink(missing_ok=True)
     if folder.exists():
         shutil.rmtree(folder)
@@ -98,7 +99,7 @@ def _build(profile: Profile, folder: Path, report_step: ReportStep) -> None:
     except BaseException:  # Whatever stopped it, Ctrl-C included, half a build is only wasted space.
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    (folder / _STAMP).write_bytes(msgspec.json.encode(_Stamp(packages, notes)))
+    (folder / _STAMP).write_bytes(msgspec.json.encode(_Stamp(inventory, notes)))
 
 
 def _read_stamp(profile: Profile) -> _Stamp | None:
@@ -112,7 +113,7 @@ def _read_stamp(profile: Profile) -> _Stamp | None:
 def _inventory() -> list[str]:
     """Return one line for Python and for each of the user's packages, which changes when that does."""
     lines = [f"python {mirror.format_version(mirror.OWN_PYTHON)}"]
-    for name, package in sorted(mirror.packages().items()):
+    for name, package in sorted(packages().items()):
         # A project is reinstalled many times under one version, so its files count too.
         content = [item for item in package.files.items() if ".dist-info/" not in item[0]]
         digest = hashlib.sha256(repr(sorted(content)).encode()).hexdigest()[:12] if package.is_direct else ""

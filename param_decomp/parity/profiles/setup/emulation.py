@@ -18,8 +18,9 @@ from pathlib import Path
 from ...errors import UnusableError
 from ...processes import machine
 from ...processes.child import run, tail
+from ...processes.packages import uv
 from . import mirror
-from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, ReportStep, WheelTarget, format_version, uv
+from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, ReportStep, WheelTarget, format_version
 
 
 @dataclasses.dataclass(frozen=True)

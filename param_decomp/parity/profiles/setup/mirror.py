@@ -4,7 +4,6 @@ Whatever can run there as it is gets linked from the user's own files. That carr
 and the editable install of their project. Compiled packages are fetched for the target, at the same versions.
 """
 
-import csv
 import dataclasses
 import filecmp
 import importlib.metadata
@@ -13,15 +12,11 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from site import getsitepackages, getusersitepackages
-
-from packaging.utils import canonicalize_name
-from uv import find_uv_bin
 
 from ...errors import UnusableError
-from ...processes.child import run
+from ...processes.packages import Package, packages, path_files, uv
 
 # Reports one step of a set-up to the user.
 ReportStep = Callable[[str], None]
@@ -42,21 +37,6 @@ _LINUX = "manylinux_2_28"
 
 
 @dataclasses.dataclass(frozen=True)
-class Package:
-    """An installed distribution. `files` maps each path under `home` to its hash, and may be empty."""
-
-    name: str
-    version: str
-    home: Path
-    files: dict[str, str]
-    # It holds no compiled code, so the same files serve any Python on any CPU.
-    is_pure: bool
-    # It came from a folder, a repository or a URL, so its name on an index may be a stranger's.
-    is_direct: bool
-    requires: frozenset[str]
-
-
-@dataclasses.dataclass(frozen=True)
 class WheelTarget:
     """What wheels must run on. `cpu` is as `uname -m` prints it, or None for this machine's."""
 
@@ -71,22 +51,6 @@ def format_version(version: PythonVersion) -> str:
 def site_of(env: Path, python: PythonVersion) -> Path:
     """Return the site-packages folder of a virtual environment."""
     return env / "lib" / f"python{format_version(python)}" / "site-packages"
-
-
-def site_folders() -> list[Path]:
-    """Return the folders that hold the user's packages, in the order in which Python searches them."""
-    known = {*getsitepackages(), getusersitepackages()}
-    return [Path(entry) for entry in dict.fromkeys(sys.path) if entry in known]
-
-
-def packages(folders: Iterable[Path] | None = None) -> dict[str, Package]:
-    """Return the packages in some folders, by default the user's, by normalised name."""
-    found: dict[str, Package] = {}
-    for folder in site_folders() if folders is None else folders:
-        for distribution in importlib.metadata.distributions(path=[str(folder)]):
-            if package := _read(distribution, folder):
-                found.setdefault(package.name, package)
-    return found
 
 
 def fill(
@@ -139,15 +103,6 @@ def fetch(requirements: list[str], site: Path, target: WheelTarget, *options: st
         fitting.append(f"--python-platform={target.cpu}-{_LINUX}")
     place = ["--python", sys.executable, "--target", str(site)]
     uv("pip", "install", "--no-deps", *place, *fitting, *options, *requirements)
-
-
-def uv(*arguments: str | Path) -> None:
-    """Run the uv that is installed with this package. It reads the user's own uv configuration."""
-    try:
-        program = find_uv_bin()
-    except FileNotFoundError:
-        raise UnusableError("The uv package has lost its program. Install uv again.") from None
-    run(program, "--quiet", *arguments)
 
 
 def _fetch_available(wanted: list[Package], site: Path, target: WheelTarget) -> list[Package]:
@@ -208,44 +163,9 @@ def _adopt_bytecode(wanted: list[Package], site: Path) -> None:
 def _copy_loose_paths(site: Path) -> None:
     """Carry over folders added by `setup.py develop`, `conda develop` or by hand, which no package lists."""
     lines = [
-        folder / line
-        for folder in site_folders()
-        for file in sorted(folder.glob("*.pth"))
+        file.parent / line
+        for file in path_files()
         for line in file.read_text("utf-8-sig", errors="replace").splitlines()
         if line.strip() and not line.startswith(("#", "import ", "import\t"))
     ]
     (site / "parity-mirror.pth").write_text("".join(f"{line}\n" for line in lines), "utf-8")
-
-
-def _read(distribution: importlib.metadata.Distribution, home: Path) -> Package | None:
-    """Read an installed distribution.
-
-    Returns None for the folder that an interrupted install or uninstall leaves behind.
-    """
-    try:
-        metadata = distribution.metadata
-    except FileNotFoundError:
-        return None
-    if not metadata or "Name" not in metadata or "Version" not in metadata:
-        return None
-    rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
-    files = {row[0]: row[1] for row in rows if len(row) > 1 and not row[0].startswith(("..", "/"))}
-    tags = re.findall(r"^Tag: *(\S+)", distribution.read_text("WHEEL") or "", re.M)
-    needs = [
-        line for line in metadata.get_all("Requires-Dist") or () if not re.search(r"\bextra\b *==", line)
-    ]
-    return Package(
-        name=canonicalize_name(metadata["Name"]),
-        version=metadata["Version"],
-        home=home,
-        files={path: digest for path, digest in files.items() if not path.endswith(".pyc")},
-        is_pure=all(tag.endswith("-any") for tag in tags) and not any(path.endswith(".so") for path in files),
-        is_direct=_is_direct(distribution),
-        requires=frozenset(canonicalize_name(re.split(r"[^\w.-]", line)[0]) for line in needs),
-    )
-
-
-def _is_direct(distribution: importlib.metadata.Distribution) -> bool:
-    # conda records the folder in which it built a package that anyone can fetch by name.
-    from_conda = (distribution.read_text("INSTALLER") or "").strip() == "conda"
-    return distribution.read_text("direct_url.json") is not None and not from_conda

@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 from ...errors import UnusableError
+from ...processes.packages import dependents, packages, uv
 from . import mirror
-from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, ReportStep, WheelTarget, format_version, uv
+from .mirror import OLDEST_PYTHON, OWN_PYTHON, PythonVersion, ReportStep, WheelTarget, format_version
 
 # JAX drops one Python a year, so a release needs at most a few versions more than any user has.
 _NEWER_MINORS = 3
@@ -20,8 +21,8 @@ def build(version: str, folder: Path, report_step: ReportStep) -> list[str]:
     site = mirror.site_of(env, python)
     notes = mirror.fill(site, WheelTarget(python), report_step, without=("jax", "jaxlib"))
     report_step(f"Installing jax {version}, and versions of your other packages that accept it")
-    theirs, present = mirror.packages(), mirror.packages([site])
-    movable = [name for name in _dependents("jax", theirs) if name in present and not theirs[name].is_direct]
+    theirs, present = packages(), packages([site])
+    movable = [name for name in dependents("jax", theirs) if name in present and not theirs[name].is_direct]
     try:
         # uv keeps each installed package that fits, and replaces the others.
         uv("pip", "install", "--python", env / "bin" / "python", *pinned, *sorted(movable))
@@ -64,11 +65,3 @@ def _why_no_wheels(pinned: list[str], python: PythonVersion, folder: Path) -> st
     except UnusableError as error:
         return str(error)
     return None
-
-
-def _dependents(name: str, among: dict[str, mirror.Package]) -> set[str]:
-    """Return the packages that need `name`, directly or through others."""
-    reached = {name}
-    while more := {other for other, package in among.items() if package.requires & reached} - reached:
-        reached |= more
-    return reached - {name}

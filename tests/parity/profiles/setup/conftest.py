@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from param_decomp.parity.profiles.setup import mirror
+from param_decomp.parity.processes import packages
 
 from .packages import install
 
@@ -12,7 +12,7 @@ from .packages import install
 def theirs(project, tmp_path, monkeypatch):
     """The user's site-packages."""
     install(tmp_path / "theirs", "jax", "0.10.0")
-    monkeypatch.setattr(mirror, "site_folders", lambda: [tmp_path / "theirs"])
+    monkeypatch.setattr(packages, "site_folders", lambda: [tmp_path / "theirs"])
     return tmp_path / "theirs"
 
 

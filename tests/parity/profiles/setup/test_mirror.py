@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from param_decomp.parity.errors import UnusableError
+from param_decomp.parity.processes import packages
 from param_decomp.parity.profiles.setup import mirror
 
 from .packages import OWN_TAG, install, publish, quiet
@@ -54,6 +55,6 @@ def test_a_uv_without_its_program_is_named(monkeypatch):
     def find_uv_bin():
         raise FileNotFoundError
 
-    monkeypatch.setattr(mirror, "find_uv_bin", find_uv_bin)
+    monkeypatch.setattr(packages, "find_uv_bin", find_uv_bin)
     with pytest.raises(UnusableError, match="Install uv again"):
-        mirror.uv("--version")
+        packages.uv("--version")
