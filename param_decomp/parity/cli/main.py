@@ -278,7 +278,7 @@ def audit(names: tuple[str, ...]) -> None:
     "built",
     multiple=True,
     metavar="NAME",
-    help="Build an emulated or jax==VERSION profile in your cache folder. May be repeated.",
+    help="Build an emulated or PACKAGE==VERSION profile in your cache folder. May be repeated.",
 )
 @click.option(
     "--run",

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import functools
 import importlib.metadata
 import re
 import sys
@@ -25,6 +26,11 @@ class Release(NamedTuple):
 
     name: str
     version: str
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        """The packages that must have this version."""
+        return ("jax", "jaxlib") if self.name in ("jax", "jaxlib") else (self.name,)
 
     def __str__(self) -> str:
         return f"{self.name}=={self.version}"
@@ -65,6 +71,22 @@ def packages(folders: Iterable[Path] | None = None) -> dict[str, Package]:
             if package := _read(distribution, folder):
                 found.setdefault(package.name, package)
     return found
+
+
+def versions_behind(files: Iterable[str]) -> dict[str, str]:
+    """Return the version of each installed package that holds one of these files, wherever it lies."""
+    paths = {Path(file) for file in files if Path(file).is_absolute()}
+    parents = {parent for path in paths for parent in path.parents}
+    versions = {}
+    for home in (folder for folder in sorted(parents) if any(folder.glob("*.dist-info"))):
+        inside = [path.relative_to(home).as_posix() for path in paths if path.is_relative_to(home)]
+        versions |= {x.name: x.version for x in _packages_in(home) if not x.files.keys().isdisjoint(inside)}
+    return versions
+
+
+@functools.cache
+def _packages_in(folder: Path) -> list[Package]:
+    return list(packages([folder]).values())
 
 
 def path_files() -> list[Path]:

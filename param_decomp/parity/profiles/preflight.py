@@ -38,7 +38,8 @@ def inspect(launch: Launch, seconds: float, stop: threading.Event | None = None)
     if profile.is_built and (problem := builds.problem(profile)):
         raise UnavailableError(problem)
     try:
-        child = launch.start(launch.module(f"{__package__}.probe"), {"JAX_ENABLE_COMPILATION_CACHE": "false"})
+        words = launch.module(f"{__package__}.probe", *(profile.release.packages if profile.release else ()))
+        child = launch.start(words, {"JAX_ENABLE_COMPILATION_CACHE": "false"})
     except UnusableError as error:
         raise UnavailableError(str(error)) from None
     with child:
@@ -59,8 +60,9 @@ def _confirm(profile: Profile, found: dict[str, str]) -> None:
     """
     if profile.emulates and found["architecture"] != profile.emulates:
         raise UnusableError(f"It runs on {found['architecture']}, not on {profile.emulates}.")
-    if profile.jax and Version(found["jax"]) != Version(profile.jax):
-        raise UnusableError(f"It imports jax {found['jax']}. Is another jax on PYTHONPATH?")
+    if (release := profile.release) and Version(found[release.name]) != Version(release.version):
+        name = release.name
+        raise UnusableError(f"It imports {name} {found[name]}. Is another {name} on PYTHONPATH?")
     if profile.platform not in (None, "cpu") and found["device"] == "cpu":
         raise UnavailableError(_no_device(profile))
 

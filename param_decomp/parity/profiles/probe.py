@@ -1,7 +1,9 @@
 """The program that preflight runs under a profile: it describes the machine and hashes the canary's bits."""
 
 import hashlib
+import importlib.metadata
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -50,4 +52,5 @@ def _values(*shape: int) -> Any:
 
 
 if __name__ == "__main__":
-    Link().send("probe", machine=machine.describe(), canary=canary())
+    versions = {name: importlib.metadata.version(name) for name in sys.argv[1:]}
+    Link().send("probe", machine=versions | machine.describe(), canary=canary())

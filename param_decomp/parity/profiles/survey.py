@@ -64,8 +64,8 @@ def choose(names: Sequence[str], settings: Settings) -> list[ChosenProfile]:
     for name in names:
         if name == ALL:
             rows = list(table.table(settings).values())
-            declared = {profile.jax for profile in rows}
-            for profile in rows + [other for other in builds.cached_versions() if other.jax not in declared]:
+            declared = {profile.release for profile in rows}
+            for profile in rows + [x for x in builds.cached_versions() if x.release not in declared]:
                 chosen.setdefault(profile.name, ChosenProfile(profile, named=profile.name == NATIVE))
         elif name == SIMULATED:
             chosen |= {
@@ -77,9 +77,9 @@ def choose(names: Sequence[str], settings: Settings) -> list[ChosenProfile]:
 
 
 def check(choices: Sequence[ChosenProfile], plan: Plan) -> list[ProfileRun]:
-    """Build the environment of each jax version that was asked for by name, and then call `run_all`."""
+    """Build the environment of each release that was asked for by name, and then call `run_all`."""
     runs = {}
-    for profile in (choice.profile for choice in choices if choice.named and choice.profile.jax):
+    for profile in (choice.profile for choice in choices if choice.named and choice.profile.release):
         try:
             builds.set_up(profile, functools.partial(plan.step, profile.name))
         except UnusableError as error:
@@ -110,7 +110,10 @@ def run_all(choices: Sequence[ChosenProfile], plan: Plan) -> list[ProfileRun]:
             stop.set()
             pool.shutdown(cancel_futures=True)
     made = [runs[choice.profile.name] for choice in choices]
-    return [_compare_canary(run, (on_cpu if _is_on_cpu(run) else runs[NATIVE]).canary) for run in made]
+    return [
+        _compare_canary(choice.profile, run, (on_cpu if _is_on_cpu(run) else runs[NATIVE]).canary)
+        for choice, run in zip(choices, made, strict=True)
+    ]
 
 
 def _is_on_cpu(run: ProfileRun) -> bool:
@@ -182,9 +185,10 @@ def _test(profile: Profile, probed: ProfileRun, plan: Plan, stop: threading.Even
     )
 
 
-def _compare_canary(run: ProfileRun, native: dict[str, str]) -> ProfileRun:
-    # A simulation lies in the checks, where the canary cannot see it.
-    if run.profile == NATIVE or run.simulated or not run.canary or not native:
+def _compare_canary(profile: Profile, run: ProfileRun, native: dict[str, str]) -> ProfileRun:
+    # The canary is plain JAX. It sees neither a simulation, which lies in the checks, nor another library.
+    is_unseen = run.simulated or (profile.release and "jax" not in profile.release.packages)
+    if run.profile == NATIVE or is_unseen or not run.canary or not native:
         return run
     moved = [program for program, bits in run.canary.items() if native.get(program, bits) != bits]
     return dataclasses.replace(run, moved=moved)

@@ -13,13 +13,12 @@ from msgspec import Meta
 from ..accelerators import SIMULATED_DEVICE, accelerators
 from ..errors import UnusableError
 from ..processes import environment, machine
+from ..processes.packages import VERSION, Release, parse_release
 from ..settings import MATMUL_PRECISION, MatmulPrecision, Settings, parse_table, suggestion
 
 NATIVE = "native"
 ALL = "all"
 SIMULATED = "simulated"
-
-_VERSION = r"\d+(\.\d+)*((a|b|rc|\.post|\.dev)\d+)*"
 
 # No argument or variable of a process can hold a NUL character.
 _Text = Annotated[str, Meta(pattern=r"\A[^\0]+\Z")]
@@ -27,7 +26,7 @@ _VariableName = Annotated[str, Meta(pattern=r"\A[A-Za-z_]\w*\Z")]
 _VariableValue = Annotated[str, Meta(pattern=r"\A[^\0]*\Z")] | int | bool
 # JAX takes "gpu" for cuda and rocm together, and fails on a machine that has only one.
 _PlatformName = Annotated[str, Meta(pattern=r"\A(?!gpu\Z)[^\0]+\Z")]
-_JaxVersion = Annotated[str, Meta(pattern=rf"\A{_VERSION}\Z")]
+_JaxVersion = Annotated[str, Meta(pattern=rf"\A{VERSION}\Z")]
 _Seconds = Annotated[float, Meta(gt=0)]
 
 
@@ -60,7 +59,8 @@ class Profile:
     description: str = ""
     env: Mapping[str, str] = dataclasses.field(default_factory=dict)
     platform: str | None = None
-    jax: str | None = None
+    # The package that it has at another version than the user.
+    release: Release | None = None
     prefix: tuple[str, ...] = ()
     shell: bool = False
     python: str | None = None
@@ -76,7 +76,7 @@ class Profile:
     @property
     def is_built(self) -> bool:
         """Return whether it runs in a Python environment of its own."""
-        return bool(self.jax or self.emulates)
+        return bool(self.release or self.emulates)
 
     @property
     def device(self) -> str:
@@ -171,19 +171,21 @@ def resolve(name: str, settings: Settings) -> Profile:
     rows = table(settings) | device_profiles(settings)
     if name in rows:
         return rows[name]
-    if re.fullmatch(f"jax=={_VERSION}", name):
-        return jax_profile(name.removeprefix("jax=="))
+    if release := parse_release(name):
+        return release_profile(release)
     if name == machine.architecture():
         raise UnusableError(f"This machine is {name}, so there is nothing to emulate. Use {NATIVE!r}.")
-    hint = "Write an exact version, as in jax==0.8.0." if name.startswith("jax") else None
+    is_requirement = name.startswith("jax") or re.search("[=<>]", name)
+    hint = "Write an exact version, as in jax==0.8.0 or optax==0.2.2." if is_requirement else None
     raise UnusableError(
-        f"No profile is named {name!r}. {hint or suggestion(name, [*rows, SIMULATED, 'jax==VERSION'])}"
+        f"No profile is named {name!r}. {hint or suggestion(name, [*rows, SIMULATED, 'PACKAGE==VERSION'])}"
     )
 
 
-def jax_profile(version: str) -> Profile:
-    """Return the profile `jax==VERSION`."""
-    return Profile(f"jax=={version}", f"jax and jaxlib {version}", platform="cpu", jax=version)
+def release_profile(release: Release) -> Profile:
+    """Return the profile `PACKAGE==VERSION`."""
+    description = f"{' and '.join(release.packages)} {release.version}"
+    return Profile(str(release), description, platform="cpu", release=release)
 
 
 def _parse(name: str, table: object, where: str) -> Profile:
@@ -209,8 +211,8 @@ def _parse(name: str, table: object, where: str) -> Profile:
     is_ssh = bool(prefix) and Path(prefix[0]).name == "ssh"
     shell = is_ssh if row.shell is None else row.shell
     fields = msgspec.structs.asdict(row)
-    del fields["device"], fields["matmul_precision"]
+    del fields["device"], fields["matmul_precision"], fields["jax"]
     fields.update(
         env=env, prefix=prefix, shell=shell, platform=row.platform or ("cpu" if is_for_cpu else None)
     )
-    return Profile(name, **fields)
+    return Profile(name, release=Release("jax", row.jax) if row.jax else None, **fields)

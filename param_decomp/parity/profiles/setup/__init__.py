@@ -1,1 +1,1 @@
-"""The environments of emulated and `jax==` profiles, which uv and apt build."""
+"""The environments of emulated and `PACKAGE==VERSION` profiles, which uv and apt build."""

@@ -1,4 +1,4 @@
-"""The cached Python environments of emulated and `jax==` profiles.
+"""The cached Python environments of emulated and `PACKAGE==VERSION` profiles.
 
 A build counts only once its stamp exists, and the stamp is written last. It lists the user's packages as
 they were, so that a build which no longer mirrors them is known to be out of date.
@@ -16,9 +16,9 @@ import msgspec
 import platformdirs
 
 from ...errors import UnusableError
-from ...processes.packages import packages
-from ..table import Profile, jax_profile
-from . import emulation, mirror, other_jax
+from ...processes.packages import packages, parse_release
+from ..table import Profile, release_profile
+from . import emulation, mirror, other_release
 from .mirror import ReportStep
 
 _STAMP = "complete.json"
@@ -32,7 +32,7 @@ class _Stamp:
 
 def folder_of(profile: Profile) -> Path:
     """Return where a profile's build is kept. Each of the user's environments has builds of its own."""
-    return _cache() / (profile.emulates or f"jax-{profile.jax}")
+    return _cache() / ("-".join(profile.release) if profile.release else f"{profile.emulates}")
 
 
 def python_of(profile: Profile) -> Path:
@@ -41,13 +41,14 @@ def python_of(profile: Profile) -> Path:
 
 
 def cached_versions() -> list[Profile]:
-    """Return the `jax==` profiles that have been built, whether or not they are up to date."""
-    stamps = sorted(_cache().glob(f"jax-*/{_STAMP}"))
-    return [jax_profile(stamp.parent.name.removeprefix("jax-")) for stamp in stamps]
+    """Return the `PACKAGE==VERSION` profiles that have been built, whether or not they are up to date."""
+    names = [stamp.parent.name for stamp in sorted(_cache().glob(f"*/{_STAMP}"))]
+    releases = (parse_release("==".join(name.rsplit("-", 1))) for name in names if name != "x86-64")
+    return [release_profile(release) for release in releases if release]
 
 
 def problem(profile: Profile) -> str | None:
-    """ReportStep why a profile's build cannot be used, and the remedy. Returns None if it can."""
+    """Say why a profile's build cannot be used, and the remedy. Returns None if it can."""
     remedy = f"Run `parity profiles --setup {profile.name}`."
     stamp = _read_stamp(profile)
     if stamp is None or not python_of(profile).exists():
@@ -92,10 +93,10 @@ def _build(profile: Profile, folder: Path, report_step: ReportStep) -> None:
         shutil.rmtree(folder)
     folder.mkdir()
     try:
-        if profile.emulates:
-            notes = emulation.build(profile.emulates, folder, report_step)
+        if profile.release:
+            notes = other_release.build(profile.release, folder, report_step)
         else:
-            notes = other_jax.build(str(profile.jax), folder, report_step)
+            notes = emulation.build(str(profile.emulates), folder, report_step)
     except BaseException:  # Whatever stopped it, Ctrl-C included, half a build is only wasted space.
         shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -4,12 +4,13 @@ import sys
 
 import pytest
 
+from param_decomp.parity.processes.packages import Release
 from param_decomp.parity.profiles import table as profiles
-from param_decomp.parity.profiles.setup import builds, other_jax
+from param_decomp.parity.profiles.setup import builds, other_release
 
 from .packages import install, quiet
 
-PROFILE = profiles.jax_profile("0.8.0")
+PROFILE = profiles.release_profile(Release("jax", "0.8.0"))
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def built(theirs, monkeypatch):
         folders.append(folder)
         return ["flax 1 stands in for your 2"]
 
-    monkeypatch.setattr(other_jax, "build", build)
+    monkeypatch.setattr(other_release, "build", build)
     return folders
 
 
