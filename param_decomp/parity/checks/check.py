@@ -26,6 +26,7 @@ from ..verdict.decide import cannot_judge, could_settle, is_settled, require_res
 from ..verdict.formula import Answers, Programs, compare_formulas
 from ..verdict.judge import Judgement, judge
 from ..verdict.standard import LeafStandard, Standard
+from ..verdict.updates import lost_updates
 from .alignment import align, narrow_like
 from .explanation import explain
 from .omissions import with_omissions
@@ -151,6 +152,9 @@ def _with_devices_and_omissions(
 
     report = require_resolution(require_information(judgement, find_origins))
     report = with_omissions(report, candidate.call.args)
+    if report.ok:
+        arguments = argument_leaves(candidate.call.args)
+        report = report.with_caveats(*lost_updates(judgement.standard, arguments, programs.reference))
     judgement = judgement.with_report(report.with_caveats(*candidate.notices.caveats))
     is_jax = reference and not (reference.notices.is_pytorch or isinstance(reference.call.fn, TorchProgram))
     # Under fixed tolerances nothing else is traced on a CPU.

@@ -74,6 +74,7 @@ class Kind(enum.Enum):
 
     # Caveats: a true pass, but at a coarser resolution than usual.
     HALF_PRECISION_ONLY = auto()
+    UPDATE_LOST = auto()
     CANDIDATES_DEVICE_NOISE = auto()
     UNMEASURED_LEAVES = auto()
     MOSTLY_FLIPS = auto()

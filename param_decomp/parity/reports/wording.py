@@ -162,7 +162,7 @@ def _reference_changed(has_trail: bool) -> str:
 def _machine(changes: Sequence[str]) -> str:
     if not changes:
         return "the pin was recorded with the same versions, CPU, flags and settings as here"
-    return _lines("the pin was recorded under other conditions, which excuses no difference", changes)
+    return "\n".join(["the pin was recorded under other conditions, which excuses no difference:", *changes])
 
 
 OF_A_LEAF: Sentences = {
@@ -281,6 +281,11 @@ WEAKENINGS: Sentences = {
         f"PyTorch's {name} is further from its operations, replayed in JAX, than their noise explains, as if "
         f"a kernel summed in half precision. The smallest error that was sure to be seen is "
         f"{_percent(smallest)} of the values; check in float32 too"
+    ),
+    Kind.UPDATE_LOST: lambda names, share: (
+        f"the update of {_names(names)} is lost in the rounding of the weights: "
+        + (f"an error of {_percent(share)} of it" if share < 1 else "leaving all of it out")
+        + " could pass. Have both sides return the updates in place of the weights, or start after the warm-up"
     ),
     Kind.NO_BACKWARD_PASS: lambda names: (
         f"JAX derives no backward pass for {_names(names) or 'all arguments at once'}, so it has no "
