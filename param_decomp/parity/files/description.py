@@ -38,6 +38,7 @@ def describe_pin(record: PinRecord) -> str:
     origin = " (made elsewhere)" if record.from_elsewhere else " (from PyTorch)" if record.pytorch else ""
     standard = record.standard
     said = Report((), (*standard.caveats, *standard.noise_warnings(), *standard.noise_notes()))
+    versions = {**record.machine, **record.libraries, **record.traced_libraries}
     sections = {
         "options": options,
         "inputs" if record.has_inputs else "inputs (summaries only)": inputs,
@@ -47,7 +48,7 @@ def describe_pin(record: PinRecord) -> str:
         "weakened": list(said.weakened),
         "warnings": list(said.warnings),
         "notes": [*said.notes, *(() if record.noise else ("no noise was measured",))],
-        "recorded with": [f"{key}: {value}" for key, value in {**record.machine, **record.libraries}.items()],
+        "recorded with": [f"{key}: {value}" for key, value in versions.items()],
     }
     lines = [f"pin, format {record.format}"]
     for heading, texts in sections.items():

@@ -85,6 +85,8 @@ class PinRecord:
     libraries: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Where the inputs are not stored, the `code_digest` of the JAX reference that made the outputs.
     program: str | None = None
+    # The versions of the packages, beside those in `machine`, that the reference's trace passed through.
+    traced_libraries: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def standard(self) -> Standard:
@@ -203,6 +205,7 @@ class _StoredManifest(_StoredFormat):
     standalone: bool | UnsetType = UNSET
     libraries: dict[str, str] | UnsetType = UNSET
     program: str | UnsetType = UNSET
+    traced_libraries: dict[str, str] | UnsetType = UNSET
 
 
 def encode(record: PinRecord) -> bytes:
@@ -241,6 +244,7 @@ def encode(record: PinRecord) -> bytes:
         standalone=record.standalone or UNSET,
         libraries=dict(sorted(record.libraries.items())) or UNSET,
         program=record.program or UNSET,
+        traced_libraries=dict(sorted(record.traced_libraries.items())) or UNSET,
     )
 
     def stored_leaves(leaves: Leaves) -> list[_StoredEntry]:
@@ -316,6 +320,7 @@ def decode(content: bytes) -> PinRecord:
         manifest.format,
         manifest.libraries or {},
         manifest.program or None,
+        manifest.traced_libraries or {},
     )
     return (
         _with_coarse_leaves(record, manifest.noise.about.coarse)

@@ -13,7 +13,7 @@ from ..errors import PinError
 from ..files.disk import regen_command
 from ..files.drift import allow_for_drift, least_visible_error
 from ..files.pin_format import PinRecord
-from ..processes.machine import describe, differences
+from ..processes.machine import describe, differences, library_changes
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
@@ -103,5 +103,6 @@ def rewrite_command(name: str) -> str:
 
 
 def machine_note(record: PinRecord) -> Finding:
-    """Say how this machine differs from the one that wrote the pin."""
-    return Finding(Kind.MACHINE, changes=differences(record.machine, describe()))
+    """Say how this machine and its libraries differ from those that wrote the pin."""
+    libraries = library_changes(record.libraries, record.traced_libraries)
+    return Finding(Kind.MACHINE, changes=[*libraries, *differences(record.machine, describe())])

@@ -87,6 +87,13 @@ def libraries_in_use() -> dict[str, str]:
     return _installed_versions(name for name in _LIBRARIES if sys.modules.get(name))
 
 
+def library_changes(imported: Mapping[str, str], traced: Mapping[str, str]) -> list[str]:
+    """List the recorded libraries that are at another version now. One that is gone counts if it was traced."""
+    recorded = {_LIBRARIES.get(name, name): version for name, version in imported.items()} | dict(traced)
+    current = dict.fromkeys(traced, "not installed") | _installed_versions(recorded)
+    return differences({name: recorded[name] for name in current}, current)
+
+
 def input_source_changes(machine: Mapping[str, str], libraries: Mapping[str, str]) -> list[str]:
     """List the recorded versions and PRNG settings that differ now, and so could give other inputs.
 
@@ -115,8 +122,8 @@ def architecture() -> str:
 def _installed_versions(modules: Iterable[str]) -> dict[str, str]:
     versions = {}
     for name in modules:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(_LIBRARIES[name])
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError):
+            versions[name] = importlib.metadata.version(_LIBRARIES.get(name, name))
     return versions
 
 

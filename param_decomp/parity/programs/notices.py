@@ -1,9 +1,9 @@
-"""`Notices`: what a PyTorch call, deep inside a user's function, has to tell the check around it."""
+"""`Notices`: what a call or a trace, deep inside a user's function, has to tell the check around it."""
 
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..reports.findings import Finding
@@ -16,6 +16,8 @@ class Notices:
     is_pytorch: bool = False
     caveats: list[Finding] = dataclasses.field(default_factory=list)
     buffers: list[Any] = dataclasses.field(default_factory=list)
+    # Gives the source files that the last trace passed through.
+    find_files: Callable[[], set[str]] = set
 
 
 _open: contextvars.ContextVar[Notices | None] = contextvars.ContextVar("notices", default=None)

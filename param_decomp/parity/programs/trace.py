@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -16,8 +18,9 @@ from ..reports.ledger import suspend_recording
 from .calls import Call, differentiate, observe
 from .conversion import CannotUndo
 from .dataflow import without_effects
-from .jax_internals import has_custom_vjp, is_unreduced, without_refs
+from .jax_internals import frames, has_custom_vjp, is_unreduced, jaxpr_and_consts, sub_programs, without_refs
 from .jaxprs import Definitions, from_jaxpr
+from .notices import notices
 from .program import Program
 from .pytorch.recordings import NotRecorded, Recordings
 from .rearrangement import holds_numbers
@@ -53,6 +56,7 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
             with _convert_user_errors(), recordings.record():
                 differentiate(call) if call.grad else observe(call)
             jaxpr, arrays, names = _make_jaxpr_with_fallbacks(call, recordings)
+        notices().find_files = functools.partial(_files_behind, jaxpr)
         jaxpr, held = without_refs(jaxpr)
 
     def program(roll: bool, keep_unused: bool = False) -> Program:
@@ -74,6 +78,20 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
         )
 
     return program(roll=True)
+
+
+def _files_behind(jaxpr: Any) -> set[str]:
+    """Return the files of the frames that made its equations, from where each trace began."""
+    files: set[str] = set()
+    pending, seen = [jaxpr], {id(jaxpr)}
+    while pending:
+        for eqn in jaxpr_and_consts(pending.pop())[0].eqns:
+            codes = (code for code, _, _ in frames(eqn))
+            inside = itertools.takewhile(lambda code: not code.co_name.startswith("trace_to_jaxpr"), codes)
+            files.update(code.co_filename for code in inside)
+            pending += (new := [inner for inner in sub_programs(eqn) if id(inner) not in seen])
+            seen.update(map(id, new))
+    return files
 
 
 def first_line(error: BaseException) -> str:

@@ -11,6 +11,7 @@ from ..checks.check import judge_candidate, one_check, require_masks
 from ..checks.explanation import trail_to_pin
 from ..checks.sides import Side
 from ..checks.standards import standard_of, standard_of_values
+from ..comparison.trees import Leaves
 from ..engine.host import real_device
 from ..errors import PreconditionFailed
 from ..files.digests import code_digest
@@ -22,6 +23,7 @@ from ..pins.changes import Changes, find_changes, judge_expected, rerun_referenc
 from ..pins.drifted import could_be_drift, jax_program
 from ..pins.opened import machine_note
 from ..processes.machine import describe, libraries_in_use
+from ..processes.packages import versions_behind
 from ..programs.edits import keep_outputs
 from ..reports import wording
 from ..reports.findings import Finding, Kind
@@ -77,6 +79,7 @@ def record_case(case: Case, expected: Any) -> NewPin:
         describe(),
         wide,
         libraries=libraries_in_use(),
+        traced_libraries=_traced_libraries(reference, standard.expected),
     )
     if reference.notices.is_pytorch and not from_elsewhere:
         made = dataclasses.replace(made, pytorch=True, standalone=are_plain(case.args, inputs))
@@ -104,6 +107,14 @@ def record_case(case: Case, expected: Any) -> NewPin:
         untraceable = wording.sentences(standard.caveats, wording.WEAKENINGS)
         warnings += [f"{why}, so each check will measure the noise on its candidate" for why in untraceable]
     return NewPin(encode(dataclasses.replace(made, trail=trail)), tuple(dict.fromkeys(warnings)), rerun)
+
+
+def _traced_libraries(reference: Side, expected: Leaves) -> dict[str, str]:
+    reference.program_or_none(expected)  # Under fixed tolerances it has not been traced yet.
+    known = {*describe(), "param-decomp-parity"}
+    return {
+        name: x for name, x in versions_behind(reference.notices.find_files()).items() if name not in known
+    }
 
 
 @dataclasses.dataclass(frozen=True)
