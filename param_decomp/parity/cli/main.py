@@ -160,8 +160,15 @@ def check(
 @click.option("--force", is_flag=True, help="Rewrite current pins too. Those that moved still need --accept.")
 @click.option("--check", is_flag=True, help="Write nothing; exit with 1 if a pin is missing or has moved.")
 @click.option("--prune", is_flag=True, help="Remove the pins that no generator claims.")
-def regen(names: tuple[str, ...], accept: bool, force: bool, check: bool, prune: bool) -> None:
-    """Write missing pins, and list those that moved.
+@click.option(
+    "--convert",
+    metavar="MODULE:FUNCTION",
+    help="A function from a pin's stored inputs to its generator's new arguments, to carry it over by.",
+)
+def regen(
+    names: tuple[str, ...], accept: bool, force: bool, check: bool, prune: bool, convert: str | None
+) -> None:
+    """Write missing pins, carry over those whose inputs were rearranged, and list those that moved.
 
     NAME is module/name, a module, a glob, or the path of a pin or its module. Without one, all run.
     """
@@ -171,10 +178,11 @@ def regen(names: tuple[str, ...], accept: bool, force: bool, check: bool, prune:
     from ..regen.discovery import discover_generators
 
     with terminal.status_line("Finding generators") as announce, discover_generators() as found:
-        from ..regen.outcomes import RegenOptions, regen_status, regenerate_all
+        from ..regen.outcomes import RegenOptions, find_conversion, regen_status, regenerate_all
         from ..views.pins import print_regeneration
 
-        reached = regenerate_all(found, names, RegenOptions(accept, force, check, prune), announce)
+        mode = RegenOptions(accept, force, check, prune, find_conversion(convert) if convert else None)
+        reached = regenerate_all(found, names, mode, announce)
         outcomes = print_regeneration(reached, found, check)
     sys.exit(regen_status(outcomes, found, names, check))
 

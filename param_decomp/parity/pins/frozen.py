@@ -30,15 +30,19 @@ class Frozen:
         candidate: Callable[..., Any],
         /,
         *,
+        convert: Callable[..., Any] | None = None,
         rtol: float | None = None,
         atol: float | None = None,
         allow_less_precise: bool | float | None = None,
     ) -> Report:
-        """Run the candidate on the stored inputs, as nested dicts and lists, and raise unless it agrees."""
+        """Run the candidate on the stored inputs, as nested dicts and lists, and raise unless it agrees.
+
+        `convert` gives the candidate's arguments from those, as in `assert_parity`.
+        """
         __tracebackhide__ = True
         cached = read_file(self._file, "Restore it from version control.")
         opened = open_without_code(cached, self._file, f"{self._file.parent.name}/{self._file.stem}")
-        return check_pin(opened, candidate, rtol, atol, allow_less_precise)
+        return check_pin(opened, candidate, rtol, atol, allow_less_precise, convert)
 
 
 def open_without_code(cached: OpenFile, file: Path, name: str) -> OpenPin:

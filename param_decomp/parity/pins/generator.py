@@ -40,6 +40,7 @@ class Generator:
         candidate: Callable[..., Any],
         /,
         *,
+        convert: Callable[..., Any] | None = None,
         rtol: float | None = None,
         atol: float | None = None,
         allow_less_precise: bool | float | None = None,
@@ -50,9 +51,15 @@ class Generator:
         A pin that its generator no longer describes is a `PinError`. Keywords choose among a parametrised
         generator's pins. `rtol` and `atol` replace the measured tolerance for this check, and
         `allow_less_precise` replaces that of the `Case`.
+
+        `convert` gives the candidate's arguments from the pinned ones, as in `assert_parity`. Once the
+        generator has moved to the candidate's tree, it takes the stored inputs as nested dicts and lists.
         """
         __tracebackhide__ = True
-        return check_pin(self._choose_pin(parameters).open(), candidate, rtol, atol, allow_less_precise)
+        if "convert" in self._labels:  # The keyword chooses a pin of a generator that has such a parameter.
+            parameters, convert = parameters | {"convert": convert}, None
+        opened = self._choose_pin(parameters).open(convert=convert)
+        return check_pin(opened, candidate, rtol, atol, allow_less_precise, convert)
 
     def __repr__(self) -> str:
         return f"<pin {self._name}>"

@@ -14,6 +14,7 @@ from ..files.disk import regen_command
 from ..files.drift import allow_for_drift, least_visible_error
 from ..files.pin_format import PinRecord
 from ..processes.machine import describe, differences, library_changes
+from ..programs.calls import Function
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
@@ -29,7 +30,7 @@ class OpenPin:
     """A pin ready to run, under `x64_as(record.x64)`. `args` are shared, so call on copies of them.
 
     A frozen pin has no `reference`. `caveats` go into each report. `drift` is that of `args` from the inputs
-    to which `standard` belongs.
+    to which `standard` belongs. If its generator has moved to another tree, `convert` leads there from `args`.
     """
 
     name: str
@@ -40,6 +41,7 @@ class OpenPin:
     standard: Standard
     caveats: tuple[Finding, ...] = ()
     drift: Report | None = None
+    convert: Function | None = None
 
 
 def check_pin(
@@ -48,6 +50,7 @@ def check_pin(
     rtol: float | None,
     atol: float | None,
     allow_less_precise: bool | float | None,
+    convert: Function | None,
 ) -> Report:
     """Raise `Mismatch` or `Inconclusive` unless the candidate gives the pinned outputs."""
     __tracebackhide__ = True
@@ -66,6 +69,7 @@ def check_pin(
         fn = None if pin.record.pytorch else pin.reference
         reference = None if fn is None else Side(fn, pin.args, options, device)
         side = Side(candidate, pin.args, options, device)
+        side = side.converted(pin.convert or convert, lambda: pin.standard.expected)
         if pin.drift is None:
             report = check(side, reference, pin.standard)
         else:

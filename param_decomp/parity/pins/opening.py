@@ -10,6 +10,7 @@ from ..files.disk import regen_command
 from ..files.drift import drift_sizes, explain_changed_inputs, least_visible_error
 from ..files.pin_format import PinRecord
 from ..processes.machine import input_source_changes
+from ..programs.calls import Function
 from ..programs.trace import first_line
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
@@ -18,28 +19,33 @@ from ..reports.text import indented_list
 from .arguments import restore_arguments
 from .case import Case, has_expected_function
 from .changes import Changes, find_changes, judge_expected, rerun_reference, standard_for
+from .converted import old_inputs
 from .drifted import jax_program
 from .opened import OpenPin, rewrite_command
 
 
-def open_case(name: str, case: Case, record: PinRecord) -> tuple[OpenPin, bool]:
+def open_case(name: str, case: Case, record: PinRecord, convert: Function | None) -> tuple[OpenPin, bool]:
     """Open a pin, or raise `PinError` if it is stale. Also returns whether its reference was called."""
     __tracebackhide__ = True
     changes = find_changes(case, record)
     if changes.settings:
         raise _stale(name, "its Case has changed", changes.settings)
+    if convert and (moved := _open_moved(name, case, record, changes, convert)):
+        return moved, False
     if changes.structure:
         _fail_if_loaded(name, record, changes.structure)
         lines = [leaf.summary for leaf in changes.structure]
-        raise _stale(name, "its generator's inputs are not the stored ones", lines)
+        raise PinError(
+            f"The pin {name} is stale: its generator's inputs are not the stored ones.{indented_list(lines)}"
+            f"Run {regen_command(name)}. If they are the old values rearranged, it checks the new code "
+            "against the old outputs and carries the pin over. Or give check a convert= from the stored "
+            "inputs to the new ones. For a change that is meant to move the outputs, add --accept."
+        )
     caveats: tuple[Finding, ...] = ()
     if changes.moved_arrays:  # Any `expected=` values have followed them, and so cannot be compared.
         caveats += (_excuse_moved_arrays(name, changes, record),)
     elif case.expected is not None and not has_expected_function(case):
-        elsewhere = judge_expected(case.expected, case.options, standard_for(record, changes.drift))
-        if not elsewhere.ok:
-            lines = [leaf.summary for leaf in elsewhere.bad_leaves]
-            raise _stale(name, "its expected= values are not the pinned ones", lines)
+        _require_pinned_values(name, case, record, changes.drift)
 
     # Copies even of the generator's own values, which another test could donate or change.
     args = restore_arguments(case.args, record.inputs if record.has_inputs else changes.inputs)
@@ -54,6 +60,50 @@ def open_case(name: str, case: Case, record: PinRecord) -> tuple[OpenPin, bool]:
         return opened, False
     reference = Side(case.reference, args, case.options, real_device())
     return _with_rerun_reference(opened, reference, changes.values), True
+
+
+def _open_moved(
+    name: str, case: Case, record: PinRecord, changes: Changes, convert: Function
+) -> OpenPin | None:
+    """Open a pin whose generator has moved to the tree that `convert` gives. Returns None if it has not."""
+    __tracebackhide__ = True
+    if changes.structure:
+        old = old_inputs(record, case.args, convert)
+    elif changes.moved_arrays:
+        # The shapes are as they were, so only the values can show that these are the old ones rearranged.
+        try:
+            old = old_inputs(record, case.args, convert)
+        except Exception:  # It is the user's code, and may be meant for the generator's own classes.
+            return None
+        if old and (old.misfits or old.other_values):
+            return None
+    else:
+        return None
+    if old is None:
+        return None
+    if old.misfits:
+        lines = [leaf.summary for leaf in old.misfits]
+        raise PinError(
+            f"The generator of {name} has moved to another tree than convert makes of the stored inputs. "
+            f"Beside what convert returns, the generator's arguments differ so:{indented_list(lines)}"
+            "Have convert give the generator's tree."
+        )
+    if case.expected is not None and not has_expected_function(case):
+        _require_pinned_values(name, case, record, old.drift)
+    note = Finding(
+        Kind.GENERATOR_MOVED, names=[x.name for x in old.other_values], command=regen_command(name)
+    )
+    return OpenPin(
+        name, None, old.args, case.options, record, record.standard, (note,), old.drift, old.convert
+    )
+
+
+def _require_pinned_values(name: str, case: Case, record: PinRecord, drift: Report | None) -> None:
+    __tracebackhide__ = True
+    elsewhere = judge_expected(case.expected, case.options, standard_for(record, drift))
+    if not elsewhere.ok:
+        lines = [leaf.summary for leaf in elsewhere.bad_leaves]
+        raise _stale(name, "its expected= values are not the pinned ones", lines)
 
 
 def _excuse_moved_arrays(name: str, changes: Changes, record: PinRecord) -> Finding:

@@ -11,7 +11,7 @@ from ..errors import PinError
 from ..files.disk import regen_command
 from ..files.entries import input_entries, is_stateless
 from ..files.pin_format import PinRecord
-from ..programs.calls import argument_leaves
+from ..programs.calls import Function, argument_leaves
 from ..programs.trace import first_line
 from ..reports.findings import Finding, Kind
 from ..reports.paths import display_path
@@ -46,11 +46,11 @@ class Pin:
             )
         return case
 
-    def open(self, with_reference: bool = False) -> OpenPin:
+    def open(self, with_reference: bool = False, convert: Function | None = None) -> OpenPin:
         """Gather the reference, the stored inputs in the generator's structure, and the pinned outputs.
 
         Raises `PinError` if the pin is stale. Unless `with_reference`, a standalone pin is opened as stored
-        where its generator cannot run.
+        where its generator cannot run. `convert` may lead from the stored inputs to the generator's new tree.
         """
         __tracebackhide__ = True
         self._require_unique()
@@ -75,9 +75,9 @@ class Pin:
             else:
                 raise
         else:
-            opened = self._open_case(case, record)
+            opened = self._open_case(case, record, convert)
         # An object that a candidate could change, and that `fresh` cannot copy, is made anew each time.
-        if _is_reusable(opened):
+        if _is_reusable(opened) and not opened.convert:
             cached.made, cached.key = opened, key
         return opened
 
@@ -105,12 +105,12 @@ class Pin:
             pass  # Reading it will name the cause.
         return self.file
 
-    def _open_case(self, case: Case, record: PinRecord) -> OpenPin:
+    def _open_case(self, case: Case, record: PinRecord, convert: Function | None) -> OpenPin:
         __tracebackhide__ = True
         if needs_x64(case.args) != record.x64:
             raise x64_error(self.name, record.x64)
         with x64_as(record.x64), one_check(self.name):
-            opened, has_called_reference = open_case(self.name, case, record)
+            opened, has_called_reference = open_case(self.name, case, record, convert)
         if not has_called_reference or _is_reusable(opened):
             return opened
         # The reference may have changed an object that cannot be copied.

@@ -24,15 +24,21 @@ from ..pins.drifted import could_be_drift, jax_program
 from ..pins.opened import machine_note
 from ..processes.machine import describe, libraries_in_use
 from ..processes.packages import versions_behind
+from ..programs.calls import Function
 from ..programs.edits import keep_outputs
 from ..reports import wording
 from ..reports.findings import Finding, Kind
 from ..reports.report import Report
 from ..reports.text import first_few
 from ..verdict.readings import with_open_sites
+from .carrying import try_rearranged
 
 # Listed for each pin. A new seed changes every leaf of every pin.
 _MOST_CHANGES = 10
+_GIVE_CONVERT = (
+    "if the tree has changed, write a function from the stored inputs to the new arguments, and give it as "
+    "--convert module:function. The pin is then carried over if the new code gives the old outputs"
+)
 DISAGREES = "the reference does not give the expected outputs"
 
 
@@ -119,15 +125,18 @@ def _traced_libraries(reference: Side, expected: Leaves) -> dict[str, str]:
 
 @dataclasses.dataclass(frozen=True)
 class Staleness:
-    """How a pin is stale. It "disagrees" if its reference moved and the outputs made elsewhere did not."""
+    """How a pin is stale. It "disagrees" if its reference moved and the outputs made elsewhere did not.
 
-    status: Literal["current", "moved", "inconclusive", "disagrees"]
+    It is "rearranged" if its inputs have another layout, in which the reference gives the pinned outputs.
+    """
+
+    status: Literal["current", "rearranged", "moved", "inconclusive", "disagrees"]
     headline: str = ""
     findings: tuple[str, ...] = ()
 
 
 @one_check()
-def staleness(case: Case, expected: Any, record: PinRecord) -> Staleness:
+def staleness(case: Case, expected: Any, record: PinRecord, convert: Function | None = None) -> Staleness:
     """Compare what a generator gives now with what its pin holds."""
     found = find_changes(case, record)
     changes = {"settings": found.settings}
@@ -143,7 +152,14 @@ def staleness(case: Case, expected: Any, record: PinRecord) -> Staleness:
             _with_heading("the expected= values against the pinned ones", elsewhere)
         ]
 
-    rerun, may_be_drift = _on_old_inputs(case, record, found, anything_moved=any(changes.values()))
+    rerun: Report | str | None
+    if trial := try_rearranged(case, record, found, convert):
+        if trial.can_carry and not (found.settings or "expected outputs" in changes):
+            headline = "its inputs have another layout, in which the new code gives the old outputs"
+            return Staleness("rearranged", headline, (str(trial.result),))
+        rerun, may_be_drift = trial.result, False
+    else:
+        rerun, may_be_drift = _on_old_inputs(case, record, found, anything_moved=any(changes.values()))
     has_passed = rerun is None or (isinstance(rerun, Report) and rerun.ok)
     if not (record.is_from_reference and has_passed):
         changes["inputs"] += first_few(found.values, _MOST_CHANGES)
@@ -163,6 +179,9 @@ def staleness(case: Case, expected: Any, record: PinRecord) -> Staleness:
         findings.append("the reference has the operations and constants that were pinned")
     else:
         findings.append(_with_heading("the new code on the old inputs", rerun))
+    findings += trial.notes if trial else ()
+    if found.structure and not convert and not (trial and isinstance(rerun, Report) and not rerun.ok):
+        findings.append(_GIVE_CONVERT)
     findings.append(wording.sentence(machine_note(record)))
     if not moved and expected is not None and not _only_mutations_differ(rerun):
         return Staleness("disagrees", DISAGREES, tuple(findings))

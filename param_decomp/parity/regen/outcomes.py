@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +20,8 @@ from ..files.drift import allow_for_drift
 from ..files.pin_format import read_pin
 from ..pins.case import Case, needs_x64, x64_as
 from ..pins.pin import Pin
+from ..programs.calls import Function
+from ..programs.trace import first_line
 from ..reports.ledger import suspend_recording
 from ..reports.paths import display_path
 from .content import DISAGREES, expected_values, record_case, staleness
@@ -31,10 +34,12 @@ PinStatus = Literal[
     "written",
     "replaced",
     "rewritten",
+    "carried",
     "not run",
     "orphan",
     "pruned",
     "missing",
+    "rearranged",
     "moved",
     "inconclusive",
     "disagrees",
@@ -45,6 +50,7 @@ PinStatus = Literal[
 # The exit status that each outcome gives the command, where that is not 0.
 EXIT_STATUS = {
     "missing": 1,
+    "rearranged": 1,
     "moved": 1,
     "inconclusive": 1,
     "disagrees": 1,
@@ -64,6 +70,7 @@ class RegenOptions:
     force: bool = False
     check: bool = False
     prune: bool = False
+    convert: Function | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +101,19 @@ def regenerate_all(
         yield regenerate(pin, mode, root)
     for stray in selection.unclaimed:
         yield _settle(stray, mode, is_blocked=bool(found.errors))
+
+
+def find_conversion(name: str) -> Function:
+    """Import the function that `--convert` names."""
+    try:
+        found: Function = pkgutil.resolve_name(name)
+    except USER_ERRORS as error:  # Its module is the user's code.
+        raise UnusableError(
+            f"--convert takes module:function, and {name} gave {first_line(error)}."
+        ) from None
+    if not callable(found):
+        raise UnusableError(f"--convert takes module:function, and {name} is a {type(found).__name__}.")
+    return found
 
 
 def no_generators(found: Discovery) -> str:
@@ -151,9 +171,11 @@ def _regenerate(pin: Pin, case: Case, expected: Any, mode: RegenOptions) -> PinO
         if mode.accept:
             return write("replaced", ("the old file could not be read, so nothing was compared",))
         return PinOutcome(pin.name, "damaged", details=(str(error),))
-    judged = staleness(case, expected, record)
+    judged = staleness(case, expected, record, mode.convert)
     if judged.status == "current":
         return write("rewritten") if mode.force else PinOutcome(pin.name, "current")
+    if judged.status == "rearranged" and not mode.check:
+        return write("carried", (judged.headline, *judged.findings))
     if mode.accept and judged.status != "disagrees":
         return write("replaced", (judged.headline, *judged.findings))
     return PinOutcome(pin.name, judged.status, judged.headline, judged.findings)

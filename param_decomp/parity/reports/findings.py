@@ -132,6 +132,7 @@ class Kind(enum.Enum):
     JUDGED_BY_LIVE_REFERENCE = auto()
     INPUTS_CHANGED_WITH_LIBRARIES = auto()
     GENERATOR_NOT_RUN = auto()
+    GENERATOR_MOVED = auto()
     LOOSER_ON_DEVICE = auto()
     FLIPS_EXCUSED = auto()
     ROUNDED_CONSTANT = auto()

@@ -159,6 +159,13 @@ def _reference_changed(has_trail: bool) -> str:
     )
 
 
+def _generator_moved(names: Sequence[str], command: str) -> str:
+    checked = "the generator has moved to another tree, so the stored inputs were checked through convert"
+    if not names:
+        return f"{checked}; {command} carries the pin over"
+    return f"{checked}. It has other values for {_names(names)}, so {command} needs --convert to carry the pin over"
+
+
 def _machine(changes: Sequence[str]) -> str:
     if not changes:
         return "the pin was recorded with the same versions, CPU, flags and settings as here"
@@ -373,6 +380,7 @@ NOTES: Sentences = {
     ),
     Kind.GENERATOR_NOT_RUN: "the generator cannot run here ({reason}), so the pin was checked as stored, and "
     "an edit to the generator would go unseen",
+    Kind.GENERATOR_MOVED: _generator_moved,
     Kind.LOOSER_ON_DEVICE: _looser,
     Kind.FLIPS_EXCUSED: lambda name, decisions: _lines(
         f"{name} passes but for values that rounding took across a boundary", decisions

@@ -18,6 +18,8 @@ from ..reports.text import printable
 
 _ADVICE = {
     "missing": "Run `parity regen` to write the missing pins.",
+    "rearranged": "Run `parity regen` to carry the rearranged pins over.",
+    "carried": "A carried pin holds the new layout, so take any convert= for the old one out of its checks.",
     "moved": "Moved pins were left as they are. If a change is intended, run `parity regen NAME --accept`.",
     "orphan": "If an orphan's generator was renamed, move the file to the new name. If it was deleted, move "
     "the file out of pins/ and check it with parity.frozen, or remove it with --prune.",
