@@ -4,7 +4,7 @@ import importlib
 
 import click
 
-_PARTS = ("comparing", "pins")
+_PARTS = ("comparing", "pins", "refactors")
 
 
 @click.command()

@@ -49,8 +49,9 @@ def test_all_four_forwards_match_the_numpy_witness_in_float64(layout, sizes, cou
 @examples(4)
 @given(cases(stackable_sizes))
 def test_stacked_and_unstacked_agree_in_float32(case):
-    stacked = jax.jit(lambda model, *rest: four_forwards(to_stacked(model), *rest))
-    parity.assert_parity(four_forwards, stacked, *tiny.on_device(case))
+    model, *rest = tiny.on_device(case)
+    stacked = jax.jit(four_forwards)
+    parity.assert_parity(four_forwards, stacked, to_stacked(model), *rest, convert=forwards.unstacking)
 
 
 @few_and_many(2, 6)

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from fixtures import forwards, transformers_logits
-from param_decomp.decomposition.conversion import to_unstacked, unstack_target
+from param_decomp.decomposition.conversion import unstack_target
 from param_decomp.decomposition.stacked import frozen_output
 from param_decomp.decomposition.unstacked import Unstacked
 
@@ -14,8 +14,8 @@ from . import witness
 def in_numpy(compute, dtype):
     """A candidate that works in float64 and rounds once, at the end."""
 
-    def candidate(model, *rest):
-        result = compute(to_unstacked(jax.device_get(model)), *jax.device_get(rest))
+    def candidate(*args):
+        result = compute(*jax.device_get(args))
         return jax.tree.map(lambda array: array.astype(dtype), result)
 
     return candidate
@@ -30,15 +30,20 @@ def test_the_numpy_witness_holds_every_forward_pin(dtype):
         _, inputs = witness.forward(model, tokens, {})
         return {"site_inputs": inputs, "weight_deltas": witness.weight_deltas(model)}
 
-    forwards.site_inputs_and_weight_deltas.check(in_numpy(inputs_and_deltas, dtype), dtype=dtype)
+    forwards.site_inputs_and_weight_deltas.check(
+        in_numpy(inputs_and_deltas, dtype), convert=forwards.unstacking, dtype=dtype
+    )
     for pin in (forwards.clean_output, forwards.masked_all_live, forwards.masked_routed_subset):
-        pin.check(in_numpy(logits, dtype), dtype=dtype)
+        pin.check(in_numpy(logits, dtype), convert=forwards.unstacking, dtype=dtype)
 
 
 @pytest.mark.parametrize(
-    "clean_output",
-    [frozen_output, lambda target, tokens: Unstacked(unstack_target(target), {}).clean_output(tokens)],
+    "clean_output, convert",
+    [
+        (frozen_output, None),
+        (Unstacked.clean_output, lambda target, tokens: (Unstacked(unstack_target(target), {}), tokens)),
+    ],
     ids=["stacked", "unstacked"],
 )
-def test_the_clean_output_matches_transformers_with_llama_3_scaling(clean_output):
-    transformers_logits.tiny_llama3.check(jax.jit(clean_output))
+def test_the_clean_output_matches_transformers_with_llama_3_scaling(clean_output, convert):
+    transformers_logits.tiny_llama3.check(jax.jit(clean_output), convert=convert)

@@ -24,7 +24,7 @@ def placed(tree, mesh, *axes):
 
 
 def data_parallel(layout, devices):
-    """The step on the first `devices` devices, and the pinned function with its inputs placed on them."""
+    """The step on the first `devices` devices, and a check of it against the pin, with the inputs placed."""
     mesh = Mesh(np.array(jax.devices()[:devices]), ("data",))
     assert mesh.size == devices
     step = make_train_step(trajectory.LAYOUTS[layout], trajectory.SETTINGS, mesh=mesh)
@@ -32,7 +32,11 @@ def data_parallel(layout, devices):
     def place(target, state, batches):
         return *placed((target, state), mesh), placed(batches, mesh, "data")
 
-    return step, place, lambda *inputs: trajectory.rollout_of(layout, step)(*place(*inputs))
+    def check():
+        candidate = lambda *inputs: trajectory.rollout_of(step)(*place(*inputs))
+        return trajectory.three_steps.check(candidate, convert=trajectory.CONVERT[layout])
+
+    return step, place, check
 
 
 @pytest.mark.parity_devices(4)
@@ -45,8 +49,8 @@ def data_parallel(layout, devices):
     ],
 )
 def test_the_step_holds_the_pin_on_any_number_of_devices(layout, devices):
-    step, place, rollout = data_parallel(layout, devices)
-    trajectory.three_steps.check(rollout)
+    step, place, check = data_parallel(layout, devices)
+    check()
     if layout == "stacked":
         target, state, (tokens, *_) = place(*trajectory.inputs())
         assert len(tokens.addressable_shards[0].data) == 1
@@ -58,7 +62,7 @@ def test_the_step_holds_the_pin_on_any_number_of_devices(layout, devices):
 def test_a_sum_of_gradients_in_place_of_their_mean_fails(monkeypatch, without_diagnosis):
     monkeypatch.setattr(step_module, "_combined", jax.lax.psum)
     with pytest.raises(parity.Mismatch, match="gradient_norms"):
-        trajectory.three_steps.check(data_parallel("unstacked", 2)[2])
+        data_parallel("unstacked", 2)[2]()
 
 
 @pytest.mark.parity_devices(4)
@@ -69,7 +73,7 @@ def test_a_batch_that_the_devices_cannot_share_is_refused():
 
 
 def check_in_this_rank():
-    report = trajectory.three_steps.check(data_parallel("unstacked", jax.device_count())[2])
+    report = data_parallel("unstacked", jax.device_count())[2]()
     return jax.process_count(), report.verdict
 
 

@@ -20,9 +20,13 @@ pytestmark = [
 ]
 
 
+def check(step):
+    trajectory.three_steps.check(trajectory.rollout_of(step), convert=trajectory.unstacking)
+
+
 def failing_leaves(step):
     with pytest.raises(parity.Mismatch) as caught:
-        trajectory.three_steps.check(trajectory.rollout_of("unstacked", step))
+        check(step)
     return " ".join(leaf.name for leaf in caught.value.report.leaves if leaf.verdict == "fail")
 
 
@@ -36,7 +40,7 @@ def step_with(weights, target, state, tokens):
 @pytest.mark.parametrize("term", Terms._fields)
 def test_a_loss_weight_off_by_one_percent_fails_in_the_trained_state(term):
     weights = trajectory.SETTINGS.weights
-    trajectory.three_steps.check(trajectory.rollout_of("unstacked", functools.partial(step_with, weights)))
+    check(functools.partial(step_with, weights))
     off = weights._replace(**{term: 1.01 * getattr(weights, term)})
     failing = failing_leaves(functools.partial(step_with, off))
     assert "output[1][0].loss" in failing

@@ -32,7 +32,7 @@ def test_the_step_donates_all_of_the_state_and_nothing_else(layout):
 @pytest.mark.parametrize("layout", [pytest.param("stacked", marks=pytest.mark.sweep), "unstacked"])
 def test_donating_and_not_donating_agree(layout):
     keeping = make_train_step(trajectory.LAYOUTS[layout], SETTINGS, donate=False)
-    trajectory.three_steps.check(trajectory.rollout_of(layout, keeping))
+    trajectory.three_steps.check(trajectory.rollout_of(keeping), convert=trajectory.CONVERT[layout])
     target, state, batches = INPUTS[layout]()
     with pytest.raises(parity.DonationError):
         parity.assert_donates(keeping, target, state, batches[0], donated=(1,))
