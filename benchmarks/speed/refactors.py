@@ -52,7 +52,10 @@ def rows() -> Iterator[Row]:
         identity = ("-c", "user.name=A", "-c", "user.email=a@example.com", "-c", "commit.gpgSign=false")
         for words in (["init"], ["add", "."], ["commit", "--message", "A model"]):
             subprocess.run(["git", *identity, *words], check=True, capture_output=True)
-        with mock.patch.object(sys, "path", [folder, *sys.path]), mock.patch.dict(os.environ, PARITY_CACHE="off"):
+        with (
+            mock.patch.object(sys, "path", [folder, *sys.path]),
+            mock.patch.dict(os.environ, PARITY_CACHE="off"),
+        ):
             yield from _rows(importlib.import_module("refactored"))
 
 

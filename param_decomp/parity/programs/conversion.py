@@ -55,7 +55,7 @@ class _Placement:
 
     @property
     def changes_nothing(self) -> bool:
-        return self.bundle.sources is None and self.reads == tuple(self.writes.values())
+        return self.bundle.places is None and self.reads == tuple(self.writes.values())
 
 
 def call_convert(convert: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
@@ -164,7 +164,7 @@ class WayBack:
             bundles[p] for p in mutations if p in bundles and p not in self._obstacles
         ):
             for path, shape in bundle.converted.items():
-                if bundle.sources is not None and (path not in after or _shape(after[path]) != shape):
+                if bundle.places is not None and (path not in after or _shape(after[path]) != shape):
                     name = mutations[path].name
                     raise CannotUndo(path, name, _FINDINGS[Obstacle.RESHAPED](name))
             if after.keys() >= bundle.converted.keys():
@@ -304,7 +304,7 @@ class WayBack:
             ):
                 finding = _FINDINGS[self._obstacles[blocked[0]]](converted[blocked[0]].name)
                 raise CannotUndo(path, leaf.name, finding)
-            is_like_moved = any(x in bundles and bundles[x].sources is not None for x in leaders)
+            is_like_moved = any(x in bundles and bundles[x].places is not None for x in leaders)
             if _shape(leaf) not in (None, ()) and (blocked or is_like_moved or not self._fits(path, leaf)):
                 as_they_are += [leaf.name] if self._counts(path, leaf) else []
         moved = [p for x in placed if not x.changes_nothing for p in x.writes.values() if p in self._expected]

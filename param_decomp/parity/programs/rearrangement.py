@@ -7,9 +7,9 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ Shapes = Mapping[Path, tuple[int, ...]]
 
 # An element's number is written in digits, one to a run. float32 counts exactly up to this base.
 _LARGEST_BASE = 1 << 24
+# Random values repeat after this many. It is prime, so that no row or layer repeats another.
+_PERIOD = 4099
 _ONE_ELEMENT = lax.GatherDimensionNumbers(offset_dims=(), collapsed_slice_dims=(0,), start_index_map=(0,))
 
 
@@ -44,44 +46,35 @@ class Obstacle(enum.Enum):
 class Bundle:
     """Some leaves of the arguments, and the converted leaves that hold their elements and no others.
 
-    With each side's leaves laid end to end, `sources` gives for each converted element its place in the
-    arguments, or -1 for padding. It is None for one leaf that is at most renamed. `aliases` gives the
-    further paths of tied leaves their first.
+    With the converted leaves laid end to end, `places` gives one that holds each element of the arguments, or
+    -1 if none does. It is None for one leaf that is at most renamed. `copies` pairs each further place that
+    holds an element with that one. `aliases` gives the further paths of tied leaves their first.
     """
 
     original: Shapes
     converted: Shapes
-    sources: np.ndarray | None
+    places: Mapping[Path, np.ndarray] | None
+    copies: tuple[np.ndarray, np.ndarray] | None
     aliases: Mapping[Path, Path]
 
     @functools.cached_property
-    def places(self) -> np.ndarray:
-        """For each element of the arguments, a converted one that holds it, or -1 if none does."""
-        assert self.sources is not None
-        places = np.full(sum(map(math.prod, self.original.values())), -1, self.sources.dtype)
-        held = np.flatnonzero(self.sources >= 0)
-        places[self.sources[held]] = held
-        return places
-
-    @property
     def is_complete(self) -> bool:
         """Whether every element of its arguments is in a converted leaf."""
-        return self.sources is None or bool((self.places >= 0).all())
+        return all(some.min() >= 0 for some in (self.places or {}).values())
 
     def undo(self, values: Sequence[Any]) -> dict[Path, Any] | None:
         """Rearrange arrays that are laid out as the converted leaves into the layout of the arguments.
 
         Returns None if two copies of one element differ. That cannot be seen under a trace.
         """
-        if self.sources is None:
+        if self.places is None:
             return dict(zip(self.original, values, strict=True))
         flat = join(values)
-        if not isinstance(flat, jax.core.Tracer) and np.count_nonzero(self.sources >= 0) > self.places.size:
-            bits, held = _bits(to_host(flat)), self.sources >= 0
-            if not np.array_equal(bits[held], bits[self.places[self.sources[held]]]):
+        if self.copies and not isinstance(flat, jax.core.Tracer):
+            bits = _bits(to_host(flat))
+            if not np.array_equal(bits[self.copies[0]], bits[self.copies[1]]):
                 return None
-        places = split(self.places, self.original.values())
-        undone = {path: take(flat, some) for path, some in zip(self.original, places, strict=True)}
+        undone = {path: take(flat, some) for path, some in self.places.items()}
         return undone | {alias: undone[path] for alias, path in self.aliases.items()}
 
 
@@ -105,22 +98,15 @@ def join(values: Sequence[Any]) -> Any:
     """Lay arrays end to end. That is done on the host where it can be, which compiles nothing."""
     hosts = [x if isinstance(x, jax.core.Tracer) else to_host(x) for x in values]
     if all(isinstance(x, np.ndarray) for x in hosts):
-        return np.concatenate([x.reshape(-1) for x in hosts])
+        return np.concatenate([x.reshape(-1) for x in hosts]) if hosts[1:] else hosts[0].reshape(-1)
     return jnp.concatenate([_unsharded(x).reshape(-1) for x in values])
 
 
 def take(flat: Any, places: np.ndarray) -> Any:
     """Pick elements of a flat array, as one operation."""
     if isinstance(flat, np.ndarray):
-        return np.asarray(flat[places])
+        return np.asarray(flat.take(places))
     return lax.gather(flat, places[..., None], _ONE_ELEMENT, (1,), mode="promise_in_bounds")
-
-
-def split(flat: np.ndarray, shapes: Iterable[tuple[int, ...]]) -> list[np.ndarray]:
-    """Undo `join`."""
-    shapes = list(shapes)
-    pieces = np.split(flat, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
-    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
 def find_rearrangement(convert: Convert, args: tuple[Any, ...]) -> Rearrangement:
@@ -134,97 +120,128 @@ def find_rearrangement(convert: Convert, args: tuple[Any, ...]) -> Rearrangement
     tied: dict[int, list[Path]] = {}
     for path, (_, leaf) in given.items():
         tied.setdefault(id(leaf), []).append(path)
-    hosts = {paths[0]: to_host(given[paths[0]].value) for paths in tied.values()}
-    sizes = [math.prod(_shape(host)) for host in hosts.values()]
-    starts = dict(zip(hosts, np.cumsum([0, *sizes]).tolist(), strict=False))
-    index_type = np.int32 if sum(sizes) < 2**31 - 1 else np.int64
-
-    def numbers(path: Path) -> np.ndarray:
-        return np.arange(starts[path], starts[path] + math.prod(_shape(hosts[path])), dtype=index_type)
-
+    elements = _Elements({paths[0]: to_host(given[paths[0]].value) for paths in tied.values()})
     passed = {path: tied[id(leaf)][0] for path, (_, leaf) in drawn.items() if id(leaf) in tied}
     moved = {path: to_host(leaf) for path, (_, leaf) in drawn.items() if path not in passed}
-    runs = max((_digits_needed(sum(sizes), _base(host)) for host in moved.values()), default=0)
+    runs = max((_digits_needed(elements.end, _base(host)) for host in moved.values()), default=0)
 
     def digits(run: int) -> dict[Path, Any]:
-        # Numbers start at 1 here, so that the zeros of padding are no element's.
-        _, leaves = _run(convert, args, lambda path, host: _digit_like(host, numbers(path) + 1, run))
+        _, leaves = _run(convert, args, lambda path, host: _digit_like(host, elements.numbers(path), run))
         return {path: to_host(leaves[path].value) for path in moved}
 
     seen = list(map(digits, range(runs)))
-    sources = {path: numbers(origin) for path, origin in passed.items()}
-    obstacles, randoms = {}, _Elements(hosts, starts)
+    sources = {path: _Sources(elements.numbers(origin), [origin]) for path, origin in passed.items()}
+    obstacles = {}
     for path, host in moved.items():
-        found = randoms.sources_of(host, [run[path] for run in seen])
-        if found is None or not (found >= 0).any():
-            obstacles[path] = Obstacle.COMPUTED if found is None else Obstacle.MADE_ANEW
+        found = elements.sources_of(host, [run.pop(path) for run in seen])
+        if found and found.leaves:
+            sources[path] = found
         else:
-            sources[path] = found.astype(index_type)
+            obstacles[path] = Obstacle.MADE_ANEW if found else Obstacle.COMPUTED
     shapes = {path: tuple(leaf.shape) for path, (_, leaf) in drawn.items()}
+    aliases = {paths[0]: paths[1:] for paths in tied.values()}
     bundles: dict[Path, Bundle] = {}
-    for group in randoms.connect(sources):
-        bundle = _bundle({p: sources[p] for p in group}, shapes, randoms, {x[0]: x for x in tied.values()})
+    for group in _connect(sources):
+        bundle = elements.bundle({path: sources[path] for path in group}, shapes, aliases)
         bundles |= dict.fromkeys(group, bundle)
         obstacles |= dict.fromkeys(() if bundle.is_complete else group, Obstacle.DROPS_ELEMENTS)
     return Rearrangement({path: bundles[path] for path in drawn if path in bundles}, obstacles)
 
 
+class _Sources(NamedTuple):
+    """The number of each element of a converted leaf, or 0 for a constant, and the leaves that have those."""
+
+    numbers: np.ndarray
+    leaves: list[Path]
+
+
 class _Elements:
-    """The random values of the arguments' leaves, whose elements are numbered from each one's start."""
+    """The random values of the arguments' leaves. Their elements are numbered from 1, as padding is often 0."""
 
-    def __init__(self, hosts: Mapping[Path, Any], starts: Mapping[Path, int]) -> None:
-        self.hosts, self.starts = hosts, starts
-        self._paths, self._ends = list(hosts), [starts[p] + math.prod(_shape(x)) for p, x in hosts.items()]
+    def __init__(self, hosts: Mapping[Path, Any]) -> None:
+        self._hosts, self._paths = hosts, list(hosts)
+        self._starts = np.cumsum([1, *(math.prod(_shape(host)) for host in hosts.values())]).tolist()
+        self._spans = {path: slice(*self._starts[i : i + 2]) for i, path in enumerate(hosts)}
+        self.end: int = self._starts[-1]
+        self._type = np.int32 if self.end < 2**31 else np.int64
+        self._places = np.full(self.end, -1, self._type)
+        self._pools: dict[object, np.ndarray] = {}
 
-    def leaves_of(self, numbers: np.ndarray) -> dict[Path, np.ndarray]:
-        """Return, for each leaf that has some of these elements, which they are."""
-        owners = np.searchsorted(self._ends, numbers, side="right")
-        known = (numbers >= 0) & (owners < len(self._paths))
-        return {self._paths[i]: known & (owners == i) for i in np.flatnonzero(np.bincount(owners[known]))}
+    def numbers(self, path: Path) -> np.ndarray:
+        return np.arange(self._spans[path].start, self._spans[path].stop, dtype=self._type)
 
-    def sources_of(self, random: Any, digits: Sequence[Any]) -> np.ndarray | None:
-        """Number the elements of a converted leaf, with -1 for a constant. None if any is computed."""
+    def sources_of(self, random: Any, digits: Sequence[Any]) -> _Sources | None:
+        """Read the numbers of a converted leaf's elements. Returns None if any is computed."""
         if any(_kind(x) != _kind(random) or _shape(x) != _shape(random) for x in digits):
             return None
         base, bits = _base(random), _bits(random)
-        numbers = np.full(len(bits), -1)
-        for run, digit in enumerate(digits[: _digits_needed(self._ends[-1] if self._ends else 0, base)]):
+        numbers = np.zeros(len(bits), self._type)
+        for run, digit in enumerate(digits[: _digits_needed(self.end, base)]):
             values = digit.data[..., 0] if isinstance(digit, Keys) else digit
             with np.errstate(invalid="ignore"):
-                numbers += values.real.astype(np.int64).reshape(-1) * base**run
-        is_moved = np.zeros(len(bits), bool)
-        for path, own in self.leaves_of(numbers).items():
-            if _kind(self.hosts[path]) == _kind(random):
-                is_moved[own] = (bits[own] == _bits(self.hosts[path])[numbers[own] - self.starts[path]]).all(
-                    1
-                )
-        is_constant = all(np.array_equal(_bits(x)[~is_moved], bits[~is_moved]) for x in digits)
-        return np.where(is_moved, numbers, -1) if is_constant else None
+                read = values.real.astype(self._type).reshape(-1)
+            numbers = numbers + (read << (base.bit_length() - 1) * run) if run else read
+        if numbers.min() < 0 or numbers.max() >= self.end:
+            numbers[(numbers < 0) | (numbers >= self.end)] = 0
+        held = self._pool(random).take(numbers, axis=0)
+        if not (numbers.all() and np.array_equal(held, bits)):
+            is_constant = np.all([(_bits(x) == bits).all(1) for x in digits], axis=0)
+            is_moved = (held == bits).all(1) & (numbers > 0)
+            if not (is_constant | is_moved).all():
+                return None
+            numbers[~is_moved] = 0
+        leaves = self._leaves_with(numbers)
+        is_cast = any(_kind(self._hosts[path]) != _kind(random) for path in leaves)
+        return None if is_cast else _Sources(numbers, leaves)
 
-    def connect(self, sources: Mapping[Path, np.ndarray]) -> list[list[Path]]:
-        """Group the converted leaves that hold elements of the same leaves, directly or through others."""
-        groups, holders = DisjointSet(sources), dict[Path, Path]()
-        for path, numbers in sources.items():
-            for origin in self.leaves_of(numbers):
-                groups.merge(path, holders.setdefault(origin, path))
-        order = {path: index for index, path in enumerate(sources)}
-        return [sorted(group, key=order.__getitem__) for group in groups.subsets()]
+    def bundle(
+        self, sources: Mapping[Path, _Sources], shapes: Shapes, tied: Mapping[Path, list[Path]]
+    ) -> Bundle:
+        leaves = sorted(
+            {x for own in sources.values() for x in own.leaves}, key=lambda x: self._spans[x].start
+        )
+        original = {path: _shape(self._hosts[path]) for path in leaves}
+        converted = {path: shapes[path] for path in sources}
+        aliases = {alias: path for path in original for alias in tied[path]}
+        numbers = join([own.numbers for own in sources.values()])
+        is_alike = len(converted) == 1 and list(original.values()) == list(converted.values()) and not aliases
+        if is_alike and np.array_equal(numbers, self.numbers(leaves[0])):
+            return Bundle(original, converted, None, None, aliases)
+        self._places[numbers] = np.arange(numbers.size, dtype=self._type)
+        places = {path: self._places[self._spans[path]].reshape(original[path]) for path in original}
+        copies = None
+        if np.count_nonzero(numbers) > sum(map(math.prod, original.values())):
+            copies = (held := np.flatnonzero(numbers)), self._places[numbers[held]]
+        return Bundle(original, converted, places, copies, aliases)
+
+    def _pool(self, like: Any) -> np.ndarray:
+        """Return the bits of the elements of one dtype, by their numbers."""
+        if _kind(like) not in self._pools:
+            bits = _bits(like)
+            pool = self._pools[_kind(like)] = np.zeros((self.end, bits.shape[1]), bits.dtype)
+            for path, host in self._hosts.items():
+                if _kind(host) == _kind(like):
+                    pool[self._spans[path]] = _bits(host)
+        return self._pools[_kind(like)]
+
+    def _leaves_with(self, numbers: np.ndarray) -> list[Path]:
+        # Neighbours that count up by one lie in one leaf, or run on through whole ones.
+        ends = np.flatnonzero(np.diff(numbers) != 1)
+        firsts, lasts = numbers[np.append(0, ends + 1)], numbers[np.append(ends, -1)]
+        first, past = (np.searchsorted(self._starts, x, side="right") for x in (np.maximum(firsts, 1), lasts))
+        count = len(self._starts)
+        depth = np.cumsum(np.bincount(first - 1, minlength=count) - np.bincount(past, minlength=count))
+        return [self._paths[i] for i in np.flatnonzero(depth)]
 
 
-def _bundle(
-    sources: Mapping[Path, np.ndarray], shapes: Shapes, elements: _Elements, tied: Mapping[Path, list[Path]]
-) -> Bundle:
-    numbers = np.concatenate(list(sources.values()))
-    local, original, count = numbers.copy(), {}, 0
-    for path, own in elements.leaves_of(numbers).items():
-        local[own] += count - elements.starts[path]
-        original[path] = _shape(elements.hosts[path])
-        count += math.prod(original[path])
-    converted = {path: shapes[path] for path in sources}
-    aliases = {alias: path for path in original for alias in tied[path][1:]}
-    is_kept = len(converted) == 1 and list(original.values()) == list(converted.values()) and not aliases
-    is_kept = is_kept and np.array_equal(local, np.arange(count))
-    return Bundle(original, converted, None if is_kept else local, aliases)
+def _connect(sources: Mapping[Path, _Sources]) -> list[list[Path]]:
+    """Group the converted leaves that hold elements of the same leaves, directly or through others."""
+    groups, holders = DisjointSet(sources), dict[Path, Path]()
+    for path, own in sources.items():
+        for origin in own.leaves:
+            groups.merge(path, holders.setdefault(origin, path))
+    order = {path: index for index, path in enumerate(sources)}
+    return [sorted(group, key=order.__getitem__) for group in groups.subsets()]
 
 
 def _run(convert: Convert, args: tuple[Any, ...], fill: Callable[[Path, Any], Any]) -> tuple[Leaves, Leaves]:
@@ -255,24 +272,27 @@ def _random_like(host: Any, rng: np.random.Generator) -> Any:
     """Draw values of both signs and many sizes, which no clipping or rounding leaves as they are."""
     if isinstance(host, Keys):
         return Keys(_random_like(host.data, rng), host.impl)
+    count = min(host.size, _PERIOD)
     if is_inexact(host.dtype):
-        values = rng.standard_normal((2, *host.shape), np.float64 if host.itemsize > 4 else np.float32)
-        return np.asarray(values[0] + 1j * values[1] if host.dtype.kind == "c" else values[0] / 3).astype(
-            host.dtype
-        )
-    return np.asarray(rng.integers(0, _base(host), host.shape)).astype(host.dtype)
+        values = rng.standard_normal(count) / 3
+        values = values + 1j * rng.standard_normal(count) if host.dtype.kind == "c" else values
+    else:
+        values = rng.integers(0, _base(host), count)
+    return np.resize(values.astype(host.dtype), host.shape)
 
 
 def _digit_like(host: Any, numbers: np.ndarray, run: int) -> Any:
     base = _base(host)
-    digits = (numbers.astype(np.int64) // min(base**run, 2**62) % base).reshape(_shape(host))
+    numbers >>= min((base.bit_length() - 1) * run, 8 * numbers.itemsize - 1)
+    numbers &= base - 1
+    digits = numbers.reshape(_shape(host))
     if isinstance(host, Keys):
         return Keys(np.broadcast_to(digits[..., None], host.data.shape).astype(host.data.dtype), host.impl)
     return np.asarray(digits.astype(host.dtype))
 
 
 def _base(host: Any) -> int:
-    """Return how many whole numbers, from 0 on, the dtype holds exactly."""
+    """Return how many whole numbers, from 0 on, the dtype holds exactly. It is a power of two."""
     dtype = (host.data if isinstance(host, Keys) else host).dtype.newbyteorder("=")
     if dtype.kind == "b":
         return 2
@@ -293,9 +313,9 @@ def _kind(host: Any) -> object:
 
 
 def _bits(host: Any) -> np.ndarray:
-    """Return the bytes of each element, as (elements, bytes)."""
+    """Return the bits of each element, as (elements, words)."""
     array = np.ascontiguousarray(host.data if isinstance(host, Keys) else host)
-    return array.reshape(-1).view(np.uint8).reshape(math.prod(_shape(host)), -1)
+    return array.reshape(-1).view(f"u{math.gcd(array.itemsize, 8)}").reshape(math.prod(_shape(host)), -1)
 
 
 def _unsharded(value: Any) -> Any:
