@@ -12,7 +12,6 @@ from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
 from ..revisions.at import At
-from ..revisions.commits import Commit
 from .check import check, judge_candidate, one_check
 from .explanation import locate_failure
 from .sides import Side
@@ -44,10 +43,13 @@ def assert_parity(
     __tracebackhide__ = True
     options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)), allow_less_precise)
     with one_check():
-        report = check(*_sides(candidate, reference, args, options, convert))
-        if isinstance(reference, At) and isinstance(old := reference.namespace, Commit) and old.is_unchanged:
-            report = report.with_caveats(Finding(Kind.REVISION_UNCHANGED, revision=old.label))
-        return conclude(report)
+        ours, theirs = _sides(candidate, reference, args, options, convert)
+        report = check(ours, theirs)
+        # Explicit tolerances drop a standard's caveats, and this one holds under any tolerance.
+        caveats = [x for x in theirs.notices.caveats if x.kind is Kind.CONSTRUCTOR_NOT_COMPARED]
+        if report.ok and isinstance(reference, At) and reference.is_unchanged_in(candidate):
+            caveats.append(Finding(Kind.REVISION_UNCHANGED, revision=reference.namespace.label))
+        return conclude(report.with_caveats(*(x for x in caveats if x not in report.caveats)))
 
 
 def locate(

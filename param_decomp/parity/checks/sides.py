@@ -150,8 +150,11 @@ class Side:
         __tracebackhide__ = True
         modernise: Callable[[Any], Any] = (lambda args: args) if isinstance(self.call.fn, At) else to_present
         if convert is None:
-            args = modernise(self.call.args)
-            return self if args is self.call.args else self.with_arguments(args)
+            with collect_notices(found := Notices()):
+                args = modernise(self.call.args)
+            side = self if args is self.call.args else self.with_arguments(args)
+            side.notices.caveats += found.caveats
+            return side
         if not callable(convert):
             raise TypeError(
                 "convert must be a function from the reference's arguments to the candidate's, "

@@ -30,7 +30,7 @@ class OpenPin:
     """A pin ready to run, under `x64_as(record.x64)`. `args` are shared, so call on copies of them.
 
     A frozen pin has no `reference`. `caveats` go into each report. `drift` is that of `args` from the inputs
-    to which `standard` belongs. If its generator has moved to another tree, `convert` leads there from `args`.
+    to which `standard` belongs. `convert` leads from `args` to a new tree that its generator has moved to.
     """
 
     name: str

@@ -88,7 +88,7 @@ def libraries_in_use() -> dict[str, str]:
 
 
 def library_changes(imported: Mapping[str, str], traced: Mapping[str, str]) -> list[str]:
-    """List the recorded libraries that are at another version now. One that is gone counts if it was traced."""
+    """List the recorded libraries whose version has changed. One that is gone counts if it was traced."""
     recorded = {_LIBRARIES.get(name, name): version for name, version in imported.items()} | dict(traced)
     current = dict.fromkeys(traced, "not installed") | _installed_versions(recorded)
     return differences({name: recorded[name] for name in current}, current)

@@ -156,7 +156,7 @@ class _Sources(NamedTuple):
 
 
 class _Elements:
-    """The random values of the arguments' leaves. Their elements are numbered from 1, as padding is often 0."""
+    """The random values of the arguments' leaves. Elements are numbered from 1, as padding is often 0."""
 
     def __init__(self, hosts: Mapping[Path, Any]) -> None:
         self._hosts, self._paths = hosts, list(hosts)

@@ -20,7 +20,7 @@ _MOST_NAMED = 5
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`result` is the report, or why there is none. `can_carry` says that the pin may follow its generator."""
+    """`result` is the report, or why there is none. With `can_carry` the pin may follow its generator."""
 
     result: Report | str
     can_carry: bool = False

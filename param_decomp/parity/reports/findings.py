@@ -75,6 +75,8 @@ class Kind(enum.Enum):
     # Caveats: a true pass, but at a coarser resolution than usual.
     HALF_PRECISION_ONLY = auto()
     UPDATE_LOST = auto()
+    REVISION_UNCHANGED = auto()
+    CONSTRUCTOR_NOT_COMPARED = auto()
     CANDIDATES_DEVICE_NOISE = auto()
     UNMEASURED_LEAVES = auto()
     MOSTLY_FLIPS = auto()
@@ -153,7 +155,6 @@ class Kind(enum.Enum):
     PYTORCH_WITHOUT_GRADIENT = auto()
     NUMBER_LEAVES_PYTORCH = auto()
     PYTORCH_OBJECT_IGNORED = auto()
-    REVISION_UNCHANGED = auto()
     MAPPED_BACK = auto()
     NOT_MAPPED_BACK = auto()
     STORED_NOTE = auto()

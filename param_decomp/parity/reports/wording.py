@@ -163,7 +163,7 @@ def _generator_moved(names: Sequence[str], command: str) -> str:
     checked = "the generator has moved to another tree, so the stored inputs were checked through convert"
     if not names:
         return f"{checked}; {command} carries the pin over"
-    return f"{checked}. It has other values for {_names(names)}, so {command} needs --convert to carry the pin over"
+    return f"{checked}. It has other values for {_names(names)}, so {command} needs --convert"
 
 
 def _machine(changes: Sequence[str]) -> str:
@@ -292,8 +292,13 @@ WEAKENINGS: Sentences = {
     Kind.UPDATE_LOST: lambda names, share: (
         f"the update of {_names(names)} is lost in the rounding of the weights: "
         + (f"an error of {_percent(share)} of it" if share < 1 else "leaving all of it out")
-        + " could pass. Have both sides return the updates in place of the weights, or start after the warm-up"
+        + " could pass. Have both sides return the updates in place of the weights, or skip the warm-up"
     ),
+    Kind.CONSTRUCTOR_NOT_COMPARED: "the constructor of {name} has changed, and only one version of it built "
+    "the argument of both sides, so a slip in it would pass. Build the reference's with parity.at, and have "
+    "convert put its arrays into one that is built today",
+    Kind.REVISION_UNCHANGED: "the function was compared with itself: every file that it imports is the same "
+    "at {revision} as in the working tree. If the change has been committed, name the revision before it",
     Kind.NO_BACKWARD_PASS: lambda names: (
         f"JAX derives no backward pass for {_names(names) or 'all arguments at once'}, so it has no "
         "collectives to check; if the program is never differentiated, pass grad=False"
@@ -417,8 +422,6 @@ NOTES: Sentences = {
     Kind.NUMBER_LEAVES_PYTORCH: "PyTorch hands a number to Python at {place}, so what is computed from it "
     "there counts as exact; keep it as a tensor if the outputs depend on it",
     Kind.PYTORCH_OBJECT_IGNORED: "PyTorch's {name}, a {type}, is not compared",
-    Kind.REVISION_UNCHANGED: "every file that the reference imports is the same at {revision} as in the "
-    "working tree. If the change has been committed, name the revision before it",
     Kind.MAPPED_BACK: lambda names: (
         f"mapped back through convert, into the reference's layout: {_names(names)}"
     ),

@@ -9,9 +9,9 @@ from typing import Any
 from ..errors import RevisionError
 from ..processes.packages import parse_release
 from ..settings import project_root, suggestion
-from .commits import commit_at
+from .commits import Commit, commit_at
 from .namespace import Namespace, activate, import_in
-from .objects import Translation
+from .objects import Translation, to_present_if_possible
 from .releases import under_release
 
 _NAME = re.compile(r"(?P<module>\w+(\.\w+)*):(?P<path>\w+(\.\w+)*)")
@@ -41,6 +41,11 @@ class At:
                 )
             raise
         return arguments.write_back(result)
+
+    def is_unchanged_in(self, function: Callable[..., Any]) -> bool:
+        """Whether a function is the present version of this one, and none of its files has been edited."""
+        is_unchanged = isinstance(self.namespace, Commit) and self.namespace.is_unchanged
+        return is_unchanged and to_present_if_possible(self._function) is function
 
     @property
     def __wrapped__(self) -> "At":

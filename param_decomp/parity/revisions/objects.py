@@ -22,6 +22,8 @@ import numpy as np
 
 from ..comparison.trees import is_tensor
 from ..errors import RevisionError
+from ..programs.notices import notices
+from ..reports.findings import Finding, Kind
 from .namespace import FRAMEWORK, Namespace, import_in, module_in, namespaces
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
@@ -137,6 +139,8 @@ class Translation:
             raise self._refusal(
                 f"a {kind.__name__} around code of the project, which cannot be rebuilt around the code"
             ) from None
+        if kind is not type(node) and _constructor(kind) != _constructor(type(node)):
+            _note_constructor(kind)
         attributes = {name: self._translate(x) for name, x in parts.attributes.items()}
         _fill(made, _Parts(attributes, [*map(self._translate, parts.items)]))
         self._filled.append((node, made, _parts_of(made)))
@@ -215,6 +219,27 @@ def to_present_if_possible(value: Any) -> Any:
     with contextlib.suppress(RevisionError):
         return to_present(value)
     return value
+
+
+def _constructor(kind: type) -> object:
+    """Return what tells two versions of a class's constructor apart, whatever their lines and comments."""
+
+    def outline(value: Any) -> object:
+        if inspect.isfunction(value):
+            return outline((value.__code__, value.__defaults__, tuple((value.__kwdefaults__ or {}).items())))
+        if isinstance(value, types.CodeType):
+            return value.co_code, value.co_names, outline(value.co_consts)
+        if isinstance(value, tuple):
+            return tuple(map(outline, value))
+        return repr(value) if type(value) in _ATOMS else getattr(value, "__name__", type(value).__name__)
+
+    return [outline(inspect.unwrap(getattr(kind, name, len))) for name in ("__init__", "__post_init__")]
+
+
+def _note_constructor(kind: type) -> None:
+    finding = Finding(Kind.CONSTRUCTOR_NOT_COMPARED, name=f"{kind.__module__}:{kind.__qualname__}")
+    if finding not in notices().caveats:
+        notices().caveats.append(finding)
 
 
 def _is_named(node: Any) -> bool:

@@ -57,7 +57,7 @@ def lost_updates(
 
 
 def _updates(standard: Standard, arguments: Leaves) -> Iterator[_Update]:
-    """Pair each result with an argument of its shape that is near it, and whose path ends most like its own."""
+    """Pair each result with an argument that is near it, among those whose paths end most like its own."""
     by_ending = collections.defaultdict[tuple[tuple[int, ...], Path], list[Any]](list)
     for path, (_, value) in arguments.items():
         if is_array(value) and is_inexact(value.dtype):

@@ -1,6 +1,8 @@
 """A pin checks what its generator says, and `parity regen` leads out of each stale one."""
 
 import importlib
+import runpy
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,8 @@ from param_decomp import parity
 from param_decomp.parity.files.pin_format import read_pin
 from param_decomp.parity.processes.machine import describe
 from param_decomp.parity.reports.findings import Kind
-from tests.parity.findings import containing, has_finding
+from tests.parity.findings import containing, has_finding, raises_finding
+from tests.parity.profiles.setup.packages import install
 
 X = np.linspace(0.5, 2, 6, dtype="float32")
 double = lambda x: x * 2
@@ -65,6 +68,27 @@ def test_a_library_that_is_not_here_excuses_nothing(bench):
     bench.write(lambda: parity.Case(double, X))
     bench.edit_record(libraries={"absent": "1.0"})
     assert_stale_until_accepted(bench, lambda: parity.Case(double, X + 1), double, r"args\[0\]")
+
+
+def test_a_failure_names_each_library_of_the_trace_that_has_changed(bench, tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    install(site, "squash", "1.0", files={"squash.py": "import jax\nsquash = jax.jit(lambda x: x / (1 + x))"})
+    install(site, "bystander", "1.0")
+    monkeypatch.syspath_prepend(site)
+    squash, _ = (runpy.run_path(str(site / f"{name}.py")).get(name) for name in ("squash", "bystander"))
+    squash(X)  # Its trace is cached by the time of the pin.
+    optax = importlib.import_module("optax")
+    pin = bench.write(lambda: parity.Case(lambda x: optax.l2_loss(squash(x)), X, rtol=0, atol=0))
+    assert read_pin(bench.file).traced_libraries == {"squash": "1.0", "optax": optax.__version__}
+
+    (site / "squash-1.0.dist-info/METADATA").write_text("Name: squash\nVersion: 2.0\n")
+    with raises_finding(Kind.MACHINE, changes=["squash: 1.0 -> 2.0"]):
+        pin.check(double)
+    bench.edit_record(traced_libraries=types.MappingProxyType({"gone": "3"}), libraries={"optax": "0.2.5"})
+    with raises_finding(
+        Kind.MACHINE, changes=["gone: 3 -> not installed", f"optax: 0.2.5 -> {optax.__version__}"]
+    ):
+        pin.check(double)
 
 
 def test_the_libraries_in_use_are_recorded_apart_from_what_keys_the_cache(bench):

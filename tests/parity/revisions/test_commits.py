@@ -33,7 +33,8 @@ def test_a_check_against_the_same_files_says_so(repository):
     repository.write("lm.py", SCALE)
     repository.commit()
     report = parity.assert_parity(repository.today("lm").scale, parity.at("HEAD", "lm:scale"), X, grad=True)
-    assert Kind.REVISION_UNCHANGED in report.kinds
+    assert Kind.REVISION_UNCHANGED in report.kinds and report.weakened
+    assert not parity.assert_parity(lambda x: x * 2 + x / 2, parity.at("HEAD", "lm:scale"), X).weakened
 
 
 IMPORTS = {

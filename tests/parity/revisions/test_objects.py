@@ -1,5 +1,7 @@
 """Instances of the project's own classes, on their way into another revision's function and out of it."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,9 @@ import pytest
 from flax import nnx
 
 from param_decomp import parity
-from tests.parity.findings import fails_at
+from param_decomp.parity.reports.findings import Kind
+from tests.parity.findings import fails_at, has_finding
+from tests.parity.pins.project import Bench
 
 pytestmark = pytest.mark.usefixtures("without_diagnosis")
 
@@ -129,6 +133,31 @@ def test_results_and_mutations_compare_across_revisions(repository):
     lm = repository.today("lm")
     report = parity.assert_parity(lm.train, parity.at("HEAD", "lm:train"), lm.Nnx(), X, grad=True)
     assert {"args[0].last", "output[0].weight.value", "output[1]"} <= {leaf.name for leaf in report.leaves}
+
+
+@pytest.mark.parametrize("width", ["3  # As it was.", "4"])
+def test_a_constructor_that_only_one_side_has_run_weakens_the_check(repository, width):
+    repository.module("lm.py", MODEL, "pad = lambda config, x: x + config.width\n")
+    repository.commit()
+    repository.edit("lm.py", "int = 3", f"int = {width}")
+    lm, old = repository.today("lm"), parity.at("HEAD", "lm:pad")
+    old_config = parity.at("HEAD", "lm:Config")()
+    for config, convert in [(lm.Config(), None), (old_config, None), (old_config, lambda *args: args)]:
+        report = parity.assert_parity(lm.pad, old, config, X, convert=convert, **EXACT)
+        assert has_finding(report, Kind.CONSTRUCTOR_NOT_COMPARED, name="lm:Config") == (width == "4")
+    with fails_at("output") if width == "4" else contextlib.nullcontext():
+        parity.assert_parity(lm.pad, old, old_config, X, convert=lambda _, x: (lm.Config(), x), **EXACT)
+
+
+def test_a_pin_of_an_old_function_holds_no_path_of_this_machine(repository, monkeypatch):
+    monkeypatch.delenv("PARITY_LOCATE")
+    repository.module("lm.py", "def scale(x):\n    return jnp.sin(x) * 2.5\n")
+    repository.commit()
+    bench = Bench(repository.root)
+    bench.write(lambda: parity.Case(parity.at("HEAD", "lm:scale"), X))
+    assert b"parity-revision" not in bench.file.read_bytes()
+    with pytest.raises(parity.Mismatch, match="lm.py:4"):
+        parity.frozen(bench.file).check(lambda x: jnp.sin(x) * 2.501)
 
 
 def test_what_has_no_counterpart_is_refused_by_name(lm, repository):
