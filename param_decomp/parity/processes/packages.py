@@ -77,7 +77,7 @@ def versions_behind(files: Iterable[str]) -> dict[str, str]:
     """Return the version of each installed package that holds one of these files, wherever it lies."""
     paths = {Path(file) for file in files if Path(file).is_absolute()}
     parents = {parent for path in paths for parent in path.parents}
-    versions = {}
+    versions: dict[str, str] = {}
     for home in (folder for folder in sorted(parents) if any(folder.glob("*.dist-info"))):
         inside = [path.relative_to(home).as_posix() for path in paths if path.is_relative_to(home)]
         versions |= {x.name: x.version for x in _packages_in(home) if not x.files.keys().isdisjoint(inside)}

@@ -175,7 +175,7 @@ class _Elements:
         if any(_kind(x) != _kind(random) or _shape(x) != _shape(random) for x in digits):
             return None
         base, bits = _base(random), _bits(random)
-        numbers = np.zeros(len(bits), self._type)
+        numbers: np.ndarray = np.zeros(len(bits), self._type)
         for run, digit in enumerate(digits[: _digits_needed(self.end, base)]):
             values = digit.data[..., 0] if isinstance(digit, Keys) else digit
             with np.errstate(invalid="ignore"):
@@ -273,6 +273,7 @@ def _random_like(host: Any, rng: np.random.Generator) -> Any:
     if isinstance(host, Keys):
         return Keys(_random_like(host.data, rng), host.impl)
     count = min(host.size, _PERIOD)
+    values: np.ndarray
     if is_inexact(host.dtype):
         values = rng.standard_normal(count) / 3
         values = values + 1j * rng.standard_normal(count) if host.dtype.kind == "c" else values

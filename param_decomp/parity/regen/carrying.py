@@ -2,15 +2,17 @@
 
 import dataclasses
 import textwrap
+from typing import Any
 
 from ..checks.check import check, judge_candidate
 from ..checks.sides import Side
+from ..comparison.trees import is_array, rebuild
 from ..engine.host import real_device
 from ..files.pin_format import PinRecord
 from ..pins.case import Case, x64_as
 from ..pins.changes import Changes, standard_for
 from ..pins.converted import old_inputs
-from ..programs.calls import Function
+from ..programs.calls import Function, argument_leaves
 from ..reports.report import Report
 from ..reports.text import first_few
 from .layouts import guess_conversion
@@ -46,7 +48,7 @@ def try_rearranged(case: Case, record: PinRecord, found: Changes, convert: Funct
             is_sure = not (guess and (old.other_values or guess.is_any_new))
             standard = standard_for(record, old.drift)
             side = Side(case.reference, old.args, record.options, real_device())
-            side = side.converted(old.convert, lambda: standard.expected)
+            side = side.converted(_arrays_alone(old.convert, case.args), lambda: standard.expected)
             report = check(side, None, standard) if is_sure else judge_candidate(side, None, standard).report
     except Exception as error:  # The reference and the conversion are the user's code.
         lines = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]
@@ -59,3 +61,13 @@ def try_rearranged(case: Case, record: PinRecord, found: Changes, convert: Funct
         note = f"only names and neighbours placed {names}. If that went wrong, give --convert"
         return Trial(report, notes=(note,))
     return Trial(report, can_carry=report.ok)
+
+
+def _arrays_alone(convert: Function, present: tuple[Any, ...]) -> Function:
+    """The next pin is made with the generator's settings, so those are the ones to try, and not convert's."""
+
+    def into_present(*args: Any) -> tuple[Any, ...]:
+        leaves = argument_leaves(convert(*args))
+        return tuple(rebuild(present, lambda path, x: leaves["args", *path].value if is_array(x) else x))
+
+    return into_present

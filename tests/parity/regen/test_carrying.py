@@ -173,9 +173,14 @@ class Tower(nnx.Module):
 def test_dicts_from_convert_take_the_generators_classes(bench):
     bench.write(lambda: parity.Case(Tower.grow, Tower(layers()), **EXACT))
     convert = lambda tower: ({"layers": parity.stack(tower["layers"])},)
-    with fails_at("layers[2]['b']"):
-        wrong = bench.define(lambda: parity.Case(Tower.grow, Tower(parity.stack(layers()), 3), **EXACT))
-        wrong.check(lambda tower: tower.grow() or tower.grow(), convert=convert)
+    values = lambda layer: {key: x["value"] for key, x in layer.items()}
+    wrong = bench.define(lambda: parity.Case(Tower.grow, Tower(parity.stack(layers()), 3), **EXACT))
+    with fails_at("layers[2]['w']"):
+        wrong.check(Tower.grow, convert=convert)
+    # The setting that the generator has got wrong is tried, even if convert builds the right one.
+    right = lambda tower: (Tower(parity.stack(map(values, tower["layers"]))),)
+    wrong.check(Tower.grow, convert=right)
+    assert bench.regen(convert=right).headline == "inputs and outputs changed"
     pin = bench.define(lambda: parity.Case(Tower.grow, Tower(parity.stack(layers())), **EXACT))
     pin.check(Tower.grow, convert=convert)
     with pytest.raises(AttributeError, match="dicts and lists"):
