@@ -56,13 +56,14 @@ def rows() -> Iterator[Row]:
             mock.patch.object(sys, "path", [folder, *sys.path]),
             mock.patch.dict(os.environ, PARITY_CACHE="off"),
         ):
-            yield from _rows(importlib.import_module("refactored"))
+            for width in (64, 512):
+                yield from _rows(importlib.import_module("refactored"), width)
 
 
-def _rows(model: Any) -> Iterator[Row]:
+def _rows(model: Any, width: int) -> Iterator[Row]:
     rng = np.random.default_rng(0)
     draw = lambda *shape: jax.device_put(rng.normal(size=shape).astype("float32") / shape[0] ** 0.5)
-    args = [{"up": draw(64, 256), "down": draw(256, 64)} for _ in range(4)], draw(32, 64)
+    args = [{"up": draw(width, 4 * width), "down": draw(4 * width, width)} for _ in range(4)], draw(32, width)
     stacking = lambda layers, x: (parity.stack(layers), x)
     loss_by_hand = lambda *args: model.new_loss(*stacking(*args))
     step_by_hand = lambda *args: parity.unstack(model.new_step(*stacking(*args)))
@@ -86,8 +87,10 @@ def _rows(model: Any) -> Iterator[Row]:
     }
     for (work, beside), sides in pairs.items():
         cold = [functools.partial(_with_nothing_compiled, side) for side in sides]
-        yield at_most(f"{work}, nothing compiled", beside, ratio(cold[0], cold[1], rounds=3), 1.2)
-        yield at_most("The same, warm", "that", ratio(sides[0], sides[1], rounds=7), 1.2)
+        yield at_most(
+            f"{work}, width {width}, nothing compiled", beside, ratio(cold[0], cold[1], rounds=2), 1.2
+        )
+        yield at_most("The same, warm", "that", ratio(sides[0], sides[1], rounds=5), 1.2)
 
 
 def _with_nothing_compiled(check: Callable[[], object]) -> None:

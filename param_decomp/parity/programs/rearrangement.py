@@ -179,7 +179,7 @@ class _Elements:
         for run, digit in enumerate(digits[: _digits_needed(self.end, base)]):
             values = digit.data[..., 0] if isinstance(digit, Keys) else digit
             with np.errstate(invalid="ignore"):
-                read = values.real.astype(self._type).reshape(-1)
+                read: np.ndarray = values.real.astype(self._type).reshape(-1)
             numbers = numbers + (read << (base.bit_length() - 1) * run) if run else read
         if numbers.min() < 0 or numbers.max() >= self.end:
             numbers[(numbers < 0) | (numbers >= self.end)] = 0

@@ -46,7 +46,7 @@ class Namespace:
         """Return whether it has its own version of a module, or would have if that existed."""
         top = name.partition(".")[0]
         if top not in self._folders:
-            is_shared = top in sys.stdlib_module_names or top in ("__main__", "pytest_parity")
+            is_shared = top in sys.stdlib_module_names or top == "__main__"
             folders = None if is_shared else self._search_path(top)
             # A name that nothing provides may be found later, once `sys.path` has grown.
             if folders is None and top not in sys.modules:

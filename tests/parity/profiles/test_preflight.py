@@ -7,10 +7,12 @@ import pytest
 
 from param_decomp.parity.errors import UnusableError
 from param_decomp.parity.processes import machine
+from param_decomp.parity.processes.packages import Release
 from param_decomp.parity.profiles import launch as launching
-from param_decomp.parity.profiles import preflight
+from param_decomp.parity.profiles import preflight, survey
 from param_decomp.parity.profiles.setup import builds
 from param_decomp.parity.profiles.table import Profile
+from param_decomp.parity.settings import settings
 
 PATIENT = 300
 
@@ -49,7 +51,7 @@ def test_a_bad_value_or_a_missing_platform_is_named(project, row, message):
         ({"prefix": ("no-such-program",)}, "Cannot start no-such-program"),
         ({"prefix": ("env",), "python": "no-such-python"}, "(?s)status 127.*`python` setting"),
         ({"needs": "abacus"}, "only on abacus"),
-        ({"jax": "0.8.0"}, "not set up. Run `parity profiles --setup tried`"),
+        ({"release": Release("jax", "0.8.0")}, "not set up. Run `parity profiles --setup tried`"),
         ({"platform": "cuda", "prefix": pretending(device="cpu")}, "finds no cuda device"),
     ],
 )
@@ -64,7 +66,8 @@ def test_a_profile_that_cannot_run_here_says_why(project, row, message):
         ({"prefix": ("sh", "-c", "kill -SEGV $$")}, PATIENT, "killed by SIGSEGV"),
         ({"prefix": ("sh", "-c", "sleep 3600")}, 0.1, "did not start within 0.1 s"),
         ({"emulates": "arm64", "prefix": pretending(architecture="x86-64")}, PATIENT, "not on arm64"),
-        ({"jax": "0.8", "prefix": pretending(jax="0.9.0")}, PATIENT, "imports jax 0.9.0"),
+        ({"release": Release("jax", "0.8"), "prefix": pretending(jax="0.9.0")}, PATIENT, "imports jax 0.9.0"),
+        ({"release": Release("optax", "1"), "prefix": pretending(optax="2")}, PATIENT, "imports optax 2"),
     ],
 )
 def test_a_crash_a_hang_or_an_impostor_is_an_error_even_under_all(
@@ -77,6 +80,13 @@ def test_a_crash_a_hang_or_an_impostor_is_an_error_even_under_all(
     with pytest.raises(UnusableError, match=message) as caught:
         inspect(project, seconds, **row)
     assert not isinstance(caught.value, preflight.UnavailableError)
+
+
+def test_the_canary_speaks_for_another_jax_and_for_no_other_library(project, monkeypatch):
+    monkeypatch.setattr(preflight, "inspect", lambda *_: preflight.ProbeResult({"jax": "0"}, {"sum": "same"}))
+    choices = survey.choose(["jax==0.8.0", "Optax==0.2.2"], settings())
+    runs = survey.run_all(choices, survey.Plan(settings(), None))
+    assert {run.profile: run.moved for run in runs} == {"jax==0.8.0": [], "optax==0.2.2": None}
 
 
 FLAKE = """
