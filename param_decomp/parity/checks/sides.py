@@ -32,6 +32,11 @@ from ..revisions.at import At
 from ..revisions.objects import to_present, to_present_if_possible
 from ..verdict.decide import cannot_judge
 
+_OLD_OBJECTS = (
+    "The candidate was given objects that parity.at built, in today's classes. If their attributes have "
+    "changed, give the check a convert= that makes today's from them."
+)
+
 
 class Side:
     """A candidate or a reference, with its arguments. It is called once and traced once, if that is needed.
@@ -48,6 +53,7 @@ class Side:
         self.options, self.device, self.notices = options, device, Notices()
         self._leaves: dict[bool, Leaves] = {}
         self._traces: dict[bool, Program | Untraceable] = {}
+        self._has_old_objects = False
 
     @property
     def real_device(self) -> Accelerator | None:
@@ -62,8 +68,14 @@ class Side:
         """Give what the function returns, mutates and differentiates to."""
         __tracebackhide__ = True
         if False not in self._leaves:
+            try:
+                leaves = self.call_again()
+            except Exception as error:  # It is the user's code.
+                if self._has_old_objects:
+                    error.add_note(_OLD_OBJECTS)
+                raise
             # A function may return a buffer that a later call of either side writes to.
-            self._leaves[False] = {p: Leaf(name, _detached(x)) for p, (name, x) in self.call_again().items()}
+            self._leaves[False] = {p: Leaf(name, _detached(x)) for p, (name, x) in leaves.items()}
         return self._leaves[False]
 
     def expected(self) -> Leaves:
@@ -154,6 +166,7 @@ class Side:
                 args = modernise(self.call.args)
             side = self if args is self.call.args else self.with_arguments(args)
             side.notices.caveats += found.caveats
+            side._has_old_objects = side is not self
             return side
         if not callable(convert):
             raise TypeError(

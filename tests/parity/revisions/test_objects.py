@@ -185,3 +185,5 @@ def test_an_object_whose_attributes_have_changed_gets_advice(lm):
     del model.weight
     with pytest.raises(AttributeError, match="build them with parity.at"):
         parity.at("HEAD", "run:call")(model, X)
+    with pytest.raises(AttributeError, match="give the check a convert="):
+        parity.assert_parity(lambda m: m.newer, lambda m: m.weight[...], parity.at("HEAD", "lm:Nnx")())
