@@ -13,15 +13,20 @@ class Row(NamedTuple):
     holds: bool
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def ratio(work: Callable[[], object], beside: Callable[[], object], rounds: int = 5) -> float:
+def ratio(
+    work: Callable[[], object],
+    beside: Callable[[], object],
+    rounds: int = 5,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
     """The best time of `work` over the best of `beside`. They alternate, so that load hits both."""
-    pairs = [(seconds(work), seconds(beside)) for _ in range(rounds + 1)][1:]
+    pairs = [(seconds(work, clock), seconds(beside, clock)) for _ in range(rounds + 1)][1:]
     return min(pair[0] for pair in pairs) / min(pair[1] for pair in pairs)
 
 

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from param_decomp import parity
 
 from .ratios import Row, at_most, ratio
 
+_UNIT = "x the CPU time"
 _MODEL = """
 import jax
 import jax.numpy as jnp
@@ -88,9 +90,13 @@ def _rows(model: Any, width: int) -> Iterator[Row]:
     for (work, beside), sides in pairs.items():
         cold = [functools.partial(_with_nothing_compiled, side) for side in sides]
         yield at_most(
-            f"{work}, width {width}, nothing compiled", beside, ratio(cold[0], cold[1], rounds=2), 1.2
+            f"{work}, width {width}, nothing compiled",
+            beside,
+            ratio(cold[0], cold[1], 2, time.process_time),
+            1.2,
+            _UNIT,
         )
-        yield at_most("The same, warm", "that", ratio(sides[0], sides[1], rounds=5), 1.2)
+        yield at_most("The same, warm", "that", ratio(sides[0], sides[1], 5, time.process_time), 1.2, _UNIT)
 
 
 def _with_nothing_compiled(check: Callable[[], object]) -> None:

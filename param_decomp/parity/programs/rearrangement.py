@@ -29,6 +29,7 @@ Shapes = Mapping[Path, tuple[int, ...]]
 _LARGEST_BASE = 1 << 24
 # Random values repeat after this many. It is prime, so that no row or layer repeats another.
 _PERIOD = 4099
+_BLOCK = 1 << 16
 _ONE_ELEMENT = lax.GatherDimensionNumbers(offset_dims=(), collapsed_slice_dims=(0,), start_index_map=(0,))
 
 
@@ -105,7 +106,7 @@ def join(values: Sequence[Any]) -> Any:
 def take(flat: Any, places: np.ndarray) -> Any:
     """Pick elements of a flat array, as one operation."""
     if isinstance(flat, np.ndarray):
-        return np.asarray(flat.take(places))
+        return np.asarray(flat[places])
     return lax.gather(flat, places[..., None], _ONE_ELEMENT, (1,), mode="promise_in_bounds")
 
 
@@ -114,13 +115,19 @@ def find_rearrangement(convert: Convert, args: tuple[Any, ...]) -> Rearrangement
 
     The digits say where each converted element seems to come from, and the random values confirm it.
     """
-    rng = np.random.default_rng(0)
-    given, drawn = _run(convert, args, lambda _, host: _random_like(host, rng))
+    starts, end = dict[Path, int](), 1
+
+    def draw(path: Path, host: Any) -> Any:
+        nonlocal end
+        starts[path], end = end, end + math.prod(_shape(host))
+        return _random_like(host, starts[path])
+
+    given, drawn = _run(convert, args, draw)
     # A Flax NNX variable that stands at several paths is one object, and is numbered at the first.
     tied: dict[int, list[Path]] = {}
     for path, (_, leaf) in given.items():
         tied.setdefault(id(leaf), []).append(path)
-    elements = _Elements({paths[0]: to_host(given[paths[0]].value) for paths in tied.values()})
+    elements = _Elements({path: to_host(given[path].value) for path in starts})
     passed = {path: tied[id(leaf)][0] for path, (_, leaf) in drawn.items() if id(leaf) in tied}
     moved = {path: to_host(leaf) for path, (_, leaf) in drawn.items() if path not in passed}
     runs = max((_digits_needed(elements.end, _base(host)) for host in moved.values()), default=0)
@@ -165,7 +172,6 @@ class _Elements:
         self.end: int = self._starts[-1]
         self._type = np.int32 if self.end < 2**31 else np.int64
         self._places = np.full(self.end, -1, self._type)
-        self._pools: dict[object, np.ndarray] = {}
 
     def numbers(self, path: Path) -> np.ndarray:
         return np.arange(self._spans[path].start, self._spans[path].stop, dtype=self._type)
@@ -183,13 +189,17 @@ class _Elements:
             numbers = numbers + (read << (base.bit_length() - 1) * run) if run else read
         if numbers.min() < 0 or numbers.max() >= self.end:
             numbers[(numbers < 0) | (numbers >= self.end)] = 0
-        held = self._pool(random).take(numbers, axis=0)
-        if not (numbers.all() and np.array_equal(held, bits)):
-            is_constant = np.all([(_bits(x) == bits).all(1) for x in digits], axis=0)
-            is_moved = (held == bits).all(1) & (numbers > 0)
-            if not (is_constant | is_moved).all():
-                return None
-            numbers[~is_moved] = 0
+        table, marks = _bits(_random_table(random)), list(map(_bits, digits))
+        # Blocks that fit the processor's cache need no new memory, which would take most of the time.
+        for block in (slice(start, start + _BLOCK) for start in range(0, len(bits), _BLOCK)):
+            is_moved = (table.take(numbers[block] % _PERIOD, axis=0) == bits[block]).all(1) & (
+                numbers[block] > 0
+            )
+            if not is_moved.all():
+                is_constant = np.all([(x[block] == bits[block]).all(1) for x in marks], axis=0)
+                if not (is_constant | is_moved).all():
+                    return None
+                numbers[block][~is_moved] = 0
         leaves = self._leaves_with(numbers)
         is_cast = any(_kind(self._hosts[path]) != _kind(random) for path in leaves)
         return None if is_cast else _Sources(numbers, leaves)
@@ -213,16 +223,6 @@ class _Elements:
         if np.count_nonzero(numbers) > sum(map(math.prod, original.values())):
             copies = (held := np.flatnonzero(numbers)), self._places[numbers[held]]
         return Bundle(original, converted, places, copies, aliases)
-
-    def _pool(self, like: Any) -> np.ndarray:
-        """Return the bits of the elements of one dtype, by their numbers."""
-        if _kind(like) not in self._pools:
-            bits = _bits(like)
-            pool = self._pools[_kind(like)] = np.zeros((self.end, bits.shape[1]), bits.dtype)
-            for path, host in self._hosts.items():
-                if _kind(host) == _kind(like):
-                    pool[self._spans[path]] = _bits(host)
-        return self._pools[_kind(like)]
 
     def _leaves_with(self, numbers: np.ndarray) -> list[Path]:
         # Neighbours that count up by one lie in one leaf, or run on through whole ones.
@@ -268,18 +268,29 @@ def _has_elements(leaf: Any) -> bool:
     return holds_numbers(leaf) and 0 not in leaf.shape
 
 
-def _random_like(host: Any, rng: np.random.Generator) -> Any:
-    """Draw values of both signs and many sizes, which no clipping or rounding leaves as they are."""
+def _random_like(host: Any, start: int) -> Any:
+    """Give each element the random value that belongs to its number."""
+    table = _random_table(host)
+    values = table.data if isinstance(table, Keys) else table
+    values = np.resize(np.roll(values, -start, 0), (*_shape(host), *values.shape[1:]))
+    return Keys(values, host.impl) if isinstance(host, Keys) else values
+
+
+def _random_table(host: Any) -> Any:
     if isinstance(host, Keys):
-        return Keys(_random_like(host.data, rng), host.impl)
-    count = min(host.size, _PERIOD)
-    values: np.ndarray
-    if is_inexact(host.dtype):
-        values = rng.standard_normal(count) / 3
-        values = values + 1j * rng.standard_normal(count) if host.dtype.kind == "c" else values
-    else:
-        values = rng.integers(0, _base(host), count)
-    return np.resize(values.astype(host.dtype), host.shape)
+        words = np.random.default_rng(0).integers(0, _base(host), (_PERIOD, host.data.shape[-1]))
+        return Keys(words.astype(host.data.dtype), host.impl)
+    return _random_values(host.dtype)
+
+
+@functools.cache
+def _random_values(dtype: np.dtype) -> np.ndarray:
+    """Draw values of both signs and many sizes, which no clipping or rounding leaves as they are."""
+    rng = np.random.default_rng(0)
+    if not is_inexact(dtype):
+        return rng.integers(0, _base(np.zeros(0, dtype)), _PERIOD).astype(dtype)
+    real, imaginary = rng.standard_normal((2, _PERIOD)) / 3
+    return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
 
 
 def _digit_like(host: Any, numbers: np.ndarray, run: int) -> Any:
