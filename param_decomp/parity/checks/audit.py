@@ -1,8 +1,11 @@
 """Setting up an audit of a standard: trace its reference, and judge each faulty run as a check would."""
 
+from pathlib import Path
+
 from ..comparison.trees import Leaf
 from ..diagnosis.audit import Audit, Outputs
 from ..errors import UnusableError
+from ..programs.program import Program
 from ..programs.trace import Untraceable
 from ..reports.report import Report
 from ..verdict.judge import judge
@@ -18,6 +21,7 @@ def audit(reference: Side, standard: Standard) -> Audit:
         raise UnusableError(
             f"Faults cannot be planted, since JAX cannot trace the reference ({error})."
         ) from None
+    _use_lines_of_optax(program)
     # A pin in half precision sees a fault through its wide result.
     is_wide = standard.wide is not None and not reference.options.is_fixed
     standard = (standard.for_wide_runs() if is_wide else standard).only(program.names)
@@ -34,3 +38,10 @@ def audit(reference: Side, standard: Standard) -> Audit:
             f"The reference does not pass even with no fault planted; run `parity regen`.\n{report}"
         )
     return planted
+
+
+def _use_lines_of_optax(program: Program) -> None:
+    """One line of the user's stands for a whole optimiser, and seeing one of its terms would hide the rest."""
+    for op in program.block.walk():
+        if (line := op.find_library_line()) and "optax" in Path(line.file).parts:
+            op.stack = [line, *op.stack]

@@ -154,6 +154,13 @@ class Side:
         side.call = dataclasses.replace(side.call, convert=self.call.convert, way_back=self.call.way_back)
         return side
 
+    def without_gradients(self) -> "Side":
+        """Make a side of the same call that gives only what it returns and mutates."""
+        side = self.with_arguments(self.call.args)
+        side.call = dataclasses.replace(side.call, grad=False)
+        side.options = dataclasses.replace(self.options, grad=False)
+        return side
+
     def converted(self, convert: Function | None, expected: Callable[[], Leaves]) -> "Side":
         """Make a side whose function takes `convert(*args)`, with its results laid out as the `expected`.
 
