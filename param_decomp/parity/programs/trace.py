@@ -15,13 +15,13 @@ from jax.ad_checkpoint import checkpoint_name
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path, is_array, rebuild
 from ..reports.ledger import suspend_recording
-from .calls import Call, differentiate, observe
+from .calls import CONVERSION, Call, differentiate, observe
 from .conversion import CannotUndo
-from .dataflow import without_effects
+from .dataflow import needed_ops, without_effects
 from .jax_internals import frames, has_custom_vjp, is_unreduced, jaxpr_and_consts, sub_programs, without_refs
 from .jaxprs import Definitions, from_jaxpr
 from .notices import notices
-from .program import Program
+from .program import Block, Program
 from .pytorch.recordings import NotRecorded, Recordings
 from .rearrangement import holds_numbers
 from .source import Source, is_users
@@ -62,7 +62,7 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
     def program(roll: bool, keep_unused: bool = False) -> Program:
         with jax.enable_x64(x64):
             block, constants = from_jaxpr(jaxpr, definitions, roll=roll, keep_dead=keep_unused)
-            block = without_effects(block) if keep_unused else block
+            block = _without_idle_conversion(without_effects(block)) if keep_unused else block
         if any(is_unreduced(var.type) for op in block.walk() for var in op.outputs):
             raise Untraceable("JAX allows only linear operations on an unreduced value, and noise is not one")
         recordings.label(block)
@@ -78,6 +78,12 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
         )
 
     return program(roll=True)
+
+
+def _without_idle_conversion(block: Block) -> Block:
+    """Drop what `convert` computes and the candidate never sees, such as a new model's first weights."""
+    own = [var for op in block.ops if CONVERSION not in op.scope for var in op.outputs]
+    return Block(block.inputs, needed_ops(block.ops, [*block.outputs, *own]), block.outputs)
 
 
 def _files_behind(jaxpr: Any) -> set[str]:

@@ -84,6 +84,18 @@ def test_the_conversion_and_the_way_back_lie_in_their_scope():
     assert {op.name for op in program.block.ops if CONVERSION not in op.scope} == {"mul"}
 
 
+def test_what_a_conversion_computes_in_vain_is_not_among_the_unused_results():
+    def convert(layers):
+        jnp.sin(layers[0]["w"])
+        return stacking(layers)
+
+    reference = Side(lambda tree: [jnp.cos(X), doubled(tree)][1], (LAYERS,), Options(grad=True))
+    candidate = reference.converted(convert, reference.expected).without_gradients()
+    program = candidate.program(candidate.outputs()).with_unused
+    assert {"sin", "cos"} & {op.name for op in program.block.ops} == {"cos"}
+    assert {path[0] for path in program.names} == {"output"} and ("output", 1, "w") in program.names
+
+
 def train(loss, optimiser):
     @jax.jit
     def step(params, x):
