@@ -41,7 +41,7 @@ def audit(reference: Side, standard: Standard) -> Audit:
 
 
 def _use_lines_of_optax(program: Program) -> None:
-    """One line of the user's stands for a whole optimiser, and seeing one of its terms would hide the rest."""
+    """One line of the user's stands for a whole optimiser, so any term that is seen would hide the rest."""
     for op in program.block.walk():
         if (line := op.find_library_line()) and "optax" in Path(line.file).parts:
             op.stack = [line, *op.stack]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.parity.pins.project import Project, generator
@@ -39,6 +41,18 @@ def test_a_generator_that_skips_itself_is_not_audited_and_the_others_are(tmp_pat
         pytest.fail("The generator's skip ended the command.")
     assert ran.status == 0 and "models/absent: not audited\n  it needs a GPU" in ran.text
     assert "models/present: blind to 0 of 1 lines" in ran.text
+
+
+def test_an_optimiser_is_audited_by_the_lines_of_optax(tmp_path):
+    project = Project(tmp_path)
+    step = "lambda w, g: optax.add_decayed_weights(0.5).update(g, (), w)[0]"
+    zeros = "jnp.zeros(2), jnp.float32([1, 2])"
+    project.module("fixtures/models.py", "import optax\n", generator("step", step, zeros))
+    assert project.parity("regen").status == 0
+    ran = project.parity("audit")
+    assert ran.status == 1 and re.search(
+        r"BLIND .*optax/transforms/_adding.py:\d+ +a term is all zeros", ran.text
+    )
 
 
 def test_a_project_without_pins_is_unusable(tmp_path):
