@@ -4,11 +4,16 @@ import jax
 import pytest
 
 from fixtures import forwards, transformers_logits
-from param_decomp.decomposition.conversion import unstack_target
+from param_decomp.decomposition.conversion import to_unstacked, unstack_target
 from param_decomp.decomposition.stacked import frozen_output
 from param_decomp.decomposition.unstacked import Unstacked
 
 from . import witness
+
+
+def unstacking(model, *others):
+    """It works on the host, where nothing need be compiled."""
+    return to_unstacked(jax.device_get(model)), *others
 
 
 def in_numpy(compute, dtype):
@@ -31,10 +36,10 @@ def test_the_numpy_witness_holds_every_forward_pin(dtype):
         return {"site_inputs": inputs, "weight_deltas": witness.weight_deltas(model)}
 
     forwards.site_inputs_and_weight_deltas.check(
-        in_numpy(inputs_and_deltas, dtype), convert=forwards.unstacking, dtype=dtype
+        in_numpy(inputs_and_deltas, dtype), convert=unstacking, dtype=dtype
     )
     for pin in (forwards.clean_output, forwards.masked_all_live, forwards.masked_routed_subset):
-        pin.check(in_numpy(logits, dtype), convert=forwards.unstacking, dtype=dtype)
+        pin.check(in_numpy(logits, dtype), convert=unstacking, dtype=dtype)
 
 
 @pytest.mark.parametrize(
