@@ -207,8 +207,7 @@ def _failure_to_explain(
         candidate = candidate.with_cotangent_for_one(theirs.cotangent_for_one)
     if candidate.options.grad and (forward := [path for path in paths if path[0] != "grad"]):
         # An edit of the forward pass does not reach the operations that were derived from it.
-        options = dataclasses.replace(candidate.options, grad=False)
-        candidate = Side(candidate.call.fn, candidate.call.args, options, candidate.device)
+        candidate = candidate.without_gradients()
         paths, subject = forward, "their outputs"
     program = candidate.program(standard.expected).with_unused
     is_half, answer = _has_wide_result(standard, paths[0]), failure.answers.get(paths[0])

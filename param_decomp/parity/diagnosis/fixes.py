@@ -71,7 +71,7 @@ def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> lis
     change, op, frames = trial.change, trial.change.op, frames_of(trial.change.op)
     frames = op.stack if trial.scope[0].inner_frames else frames
     # An edit that must spare the other callers of a function is the business of this one.
-    depth = min(len(op.stack) - len(trial.scope[0].stack) + max(trial.depth, 1), len(frames)) - 1
+    depth = min(max(len(op.stack) - len(trial.scope[0].stack) + max(trial.depth, 1), 1), len(frames)) - 1
     line, is_own = frames[depth], not depth and op.find_library_line() in (None, frames[0])
     operand = change.operand if is_own else None
     if change.is_of_weights:
