@@ -1,6 +1,7 @@
 """The route of every check between functions, from its two sides to its report."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import warnings
@@ -14,6 +15,7 @@ from ..devices.simulation import judge_simulated
 from ..devices.standards import add_device_noise
 from ..engine.rules.widths import FLOAT32
 from ..errors import PreconditionFailed
+from ..noise.free_runs import furthest_moves
 from ..programs.calls import argument_leaves
 from ..programs.program import Program
 from ..programs.pytorch.wrapper import TorchProgram
@@ -32,7 +34,7 @@ from .explanation import explain
 from .omissions import with_omissions
 from .probes import with_probes
 from .sides import Side
-from .standards import rough_standards, standard_of
+from .standards import is_beyond_flips, rough_standards, standard_of
 from .wider_arguments import ask_with_wider_arguments
 
 
@@ -68,8 +70,11 @@ def judge_candidate(candidate: Side, reference: Side | None, standard: Standard 
     require_masks(candidate)
     if standard is None:
         assert reference is not None
+        moves = functools.cache(lambda: furthest_moves(reference.measurable_program(reference.expected())))
         for rough in rough_standards(reference, candidate):
             judgement = _judge(candidate, reference, rough)
+            if rough.has_untried_decisions and is_beyond_flips(judgement, moves):
+                rough = dataclasses.replace(rough, has_untried_decisions=False)
             if is_settled(judgement.report, rough):
                 return _with_devices_and_omissions(judgement, candidate, reference, rough)
             if not could_settle(judgement.report, rough):

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,7 +23,7 @@ from ..engine.stepwise import TooManySteps, run_stepwise
 from ..errors import PreconditionFailed
 from ..files.cache import measure_noise
 from ..noise.levels import LeafNoise
-from ..noise.samples import SAMPLES
+from ..noise.samples import SAMPLES, distance
 from ..noise.wide import Values, obstacles_to_widening
 from ..programs.calls import output_leaves
 from ..programs.edits import keep_outputs
@@ -31,8 +31,8 @@ from ..programs.program import Program
 from ..programs.trace import Untraceable
 from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport, Report
-from ..verdict.decide import cannot_judge
-from ..verdict.judge import judge
+from ..verdict.decide import CERTAIN_FAILURE, cannot_judge
+from ..verdict.judge import Judgement, judge
 from ..verdict.scores import score_roughly
 from ..verdict.standard import Standard, WideResult
 from .alignment import narrow_like
@@ -48,6 +48,8 @@ _MOST_BIAS = 0.1
 _CALM = 2e-3
 # With this many samples, the largest error among up to so many elements is seldom beyond its share by chance.
 _ENOUGH = {8: 20_000, 16: 20_000_000}
+# The full measurement excuses a few times the furthest move that it sees, and a few runs may see less.
+_BEYOND_FLIPS = 30.0
 
 
 def standard_of(reference: Side) -> Standard:
@@ -113,6 +115,21 @@ def rough_standards(reference: Side, candidate: Side) -> Iterator[Standard]:
                 yield standard.with_caveats(*reference.notices.caveats)
     except (Untraceable, TooManySteps):
         return
+
+
+def is_beyond_flips(failure: Judgement, moves: Callable[[], Mapping[Path, float] | None]) -> bool:
+    """Return whether every failing leaf is off by far more than flipped decisions have moved it."""
+    report = failure.report
+    if report.verdict != "fail" or report.used <= CERTAIN_FAILURE or (furthest := moves()) is None:
+        return False
+    for path in (leaf.path for leaf in report.failed_leaves):
+        sides = [to_host(x[path].value) for x in (failure.outputs, failure.standard.expected) if path in x]
+        is_measured = path in furthest and [np.shape(x) for x in sides] == [np.shape(sides[0])] * 2
+        if not (
+            is_measured and distance(*map(np.asarray, sides)).max(initial=0) > _BEYOND_FLIPS * furthest[path]
+        ):
+            return False
+    return True
 
 
 def measure_reference(reference: Side, samples: int | None = None) -> Standard:

@@ -241,9 +241,10 @@ def with_number(value: float, dtype: Any, make: Callable[[Chooser], Maker]) -> M
 
 def held_as(var: Var, value: float) -> np.ndarray:
     """Give a constant for a variable. One in half precision keeps its digits, for a run that is wider."""
-    return np.full(
-        var.shape, value, np.float32 if var.dtype.itemsize == 2 and var.dtype.kind in "fV" else var.dtype
-    )
+    is_half = var.dtype.itemsize == 2 and var.dtype.kind in "fV"
+    # A number that is out of an integer's range wraps round, and an experiment then rejects it.
+    with np.errstate(all="ignore"):
+        return np.full(var.shape, value).astype(np.float32 if is_half else var.dtype)
 
 
 def swapped(items: Sequence[Item], i: int, j: int) -> tuple[Item, ...]:

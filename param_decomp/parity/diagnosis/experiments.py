@@ -31,10 +31,12 @@ from .trail import Trail, compared_elements
 
 # Seconds, for setting up a run, for each operation in the program, and for each one that is recalled.
 _RUN_WORK, _OP_WORK, _RECALL_WORK = 4e-4, 3e-6, 5e-6
-# For each operation that is computed, and for each element that it reads or writes.
+# For each operation that is computed (half as much again for each loop around it), and for each element that it reads or writes.
 _STEP_WORK, _ELEMENT_WORK = 5e-5, 1.5e-9
 # For compiling one operation, and a whole `shard_map`.
 _COMPILE_WORK, _SHARDED_WORK = 0.015, 0.04
+# A value is compared with this many of the reference's that have its norm.
+_MOST_CLOSE = 16
 
 
 @dataclasses.dataclass
@@ -163,8 +165,7 @@ class _RecallingRunner(StepwiseRunner):
         for node in trail.nodes if trail else ():
             self._twins[node.var].append(node)
         self._last = trail.nodes[-1] if trail and not trail.outputs else None
-        self._targets = _Targets(frontier.reference.nodes if frontier else [])
-        self._unmatched = set(frontier.unmatched if frontier else ())
+        self._targets = _Targets(frontier) if frontier else None
         self._signatures = {op.signature for op in program.block.walk() if not numpy_op_for(op)}
         self._needs_compiling: dict[Op, bool] = {}
 
@@ -182,7 +183,9 @@ class _RecallingRunner(StepwiseRunner):
         if all(x and x.op is op and x.parents == parents and x.value is not None for x in twins):
             self._budget.work += _RECALL_WORK
             return [self.show(op, x.var, x.value[None], parents) for x in twins if x]
-        self._budget.work += _STEP_WORK + _ELEMENT_WORK * sum(var.size for var in (*op.inputs, *op.outputs))
+        self._budget.work += _STEP_WORK * (1 + len(self.trips) / 2) + _ELEMENT_WORK * sum(
+            var.size for var in (*op.inputs, *op.outputs)
+        )
         if op not in self._needs_compiling:
             self._needs_compiling[op] = not numpy_op_for(op)
         if self._needs_compiling[op] and op.signature not in self._signatures:
@@ -228,7 +231,7 @@ class _RecallingRunner(StepwiseRunner):
         )
 
     def _compare(self, twin: Node, value: Any) -> None:
-        if self._frontier is None or not isinstance(value, np.ndarray):
+        if not (self._frontier and self._targets) or not isinstance(value, np.ndarray):
             return
         self._outcome.displaced += self._frontier.matcher.in_place(twin)
         if is_inexact(value.dtype) and twin.is_copied:
@@ -237,10 +240,10 @@ class _RecallingRunner(StepwiseRunner):
         if is_inexact(value.dtype):
             self._changed_values += 1
             outcome.disturbed += twin in self._frontier.settled
-            outcome.gained |= self._unmatched.intersection(equal)
+            outcome.gained.update(*equal)
             outcome.lost += not equal and twin in self._frontier.settled
         else:
-            outcome.gained_integers |= self._unmatched.intersection(equal)
+            outcome.gained_integers.update(*equal)
             outcome.lost_integers += (
                 not equal and twin.fingerprint.is_varied and self._frontier.matcher.agrees(twin)
             )
@@ -258,20 +261,25 @@ class _RecallingRunner(StepwiseRunner):
 
 
 class _Targets:
-    """The reference's values. Their norms rule out nearly all at little cost."""
+    """The reference's distinct values. Their norms rule out nearly all at little cost."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        groups = collections.defaultdict(list)
-        for node in nodes:
-            is_float = is_inexact(node.var.dtype)
-            if not (is_float and node.is_copied) and node.fingerprint.is_varied:
-                groups[node.fingerprint.family[0], is_float].append(node)
+    def __init__(self, frontier: Frontier) -> None:
+        groups: dict[tuple[int, bool], dict[bytes, Node]] = collections.defaultdict(dict)
+        # For each distinct value, the nodes that have it and that the candidate lacks.
+        self._unmatched: dict[Node, list[Node]] = collections.defaultdict(list)
+        unmatched = set(frontier.unmatched)
+        for node in frontier.reference.nodes:
+            is_float, fingerprint = is_inexact(node.var.dtype), node.fingerprint
+            if not (is_float and node.is_copied) and fingerprint.is_varied:
+                first = groups[fingerprint.family[0], is_float].setdefault(fingerprint.bins.tobytes(), node)
+                self._unmatched[first] += [node] if node in unmatched else []
         self._groups = {
-            key: (group, np.array([x.fingerprint.norm for x in group]), np.array([*map(_room, group)]))
+            key: (nodes := [*group.values()], *np.array([(x.fingerprint.norm, _room(x)) for x in nodes]).T)
             for key, group in groups.items()
         }
 
-    def equal_to(self, value: np.ndarray, masks: Sequence[np.ndarray]) -> list[Node]:
+    def equal_to(self, value: np.ndarray, masks: Sequence[np.ndarray]) -> list[list[Node]]:
+        """List the unmatched nodes of each of the reference's values that equals this one."""
         if (key := (value.size, is_inexact(value.dtype))) not in self._groups:
             return []
         (nodes, norms, room), elements = self._groups[key], compared_elements(value, masks)
@@ -279,7 +287,8 @@ class _Targets:
         if not close.size:
             return []
         own = fingerprint_of(elements, 0.0, (), 1.0, False)
-        return [nodes[i] for i in close[:64] if own.sigmas_from(nodes[i].fingerprint) <= MATCH]
+        equal = (nodes[i] for i in close[:_MOST_CLOSE] if own.sigmas_from(nodes[i].fingerprint) <= MATCH)
+        return [self._unmatched[node] for node in equal]
 
 
 def _room(node: Node) -> float:

@@ -102,9 +102,10 @@ class Matcher:
         )
         # A loop may hold one value thousands of times, and a few of them tell all there is to tell.
         others = [family.nodes[i] for i in np.flatnonzero(close)[:64]]
-        distances = [_by_element(*((node, other) if ours else (other, node))) for other in others]
-        known = [size for size in distances if size is not None]
-        return [] if known and min(known) > MATCH else others
+        distances = (_by_element(*((node, other) if ours else (other, node))) for other in others)
+        known = (size for size in distances if size is not None)
+        first = next(known, 0.0)
+        return others if first <= MATCH or any(size <= MATCH for size in known) else []
 
     def is_multiple(self, node: Node) -> bool:
         """Return whether the other run has a value but for a factor, as when a scale is applied earlier."""

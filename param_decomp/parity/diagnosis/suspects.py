@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ..programs.calls import CONVERSION
 from ..programs.program import Op
-from ..programs.source import Source
+from ..programs.source import Source, is_librarys
 from ..reports.divergence import Place
 from .definitions import definitions, origin_of_table, passing_lines
 from .evidence import Evidence
@@ -53,7 +53,10 @@ def suspect_places(
         seen.add(own)
         if len(seen) > MOST_SUSPECTS:
             break
-    yield from (place for _, place in sorted(ranked, key=lambda x: x[0]))
+    # Nobody can mend a line of a library, so one stands for them all, after the user's own.
+    places = [place for _, place in sorted(ranked, key=lambda x: x[0])]
+    yield from (x for x in places if not is_librarys(x.file))
+    yield from [x for x in places if is_librarys(x.file)][:1]
 
 
 def _only_for_failing(evidence: Evidence) -> list[Place]:

@@ -19,7 +19,7 @@ from ..engine.facts import maxima
 from ..engine.lanes import Lane, Mode, seeds
 from ..engine.rules.table import is_exact_or_cast
 from ..engine.rules.widths import unit_roundoff
-from ..engine.stepwise import SeenValue, run_stepwise
+from ..engine.stepwise import SeenValue, Trip, run_stepwise
 from ..noise.samples import COARSE_GAIN, FINE_GAIN
 from ..programs.calls import COTANGENT_FOR_ONE, SCALING_BACK
 from ..programs.program import Program
@@ -37,6 +37,7 @@ _NODE_BYTES = 2048
 _LANE_WORK, _ELEMENT_WORK = 8e-5, 1.2e-8
 # No loop is cut short before this many values, which take a tenth of a second.
 _LEAST_NODES = 1000
+_WEIGHT_OF_WHILE = 8
 
 
 class Reach(NamedTuple):
@@ -108,6 +109,11 @@ def trail_of(
     )
 
 
+def trips_made(trip: Trip) -> int:
+    """Count a loop's trips against a `Reach`. A solver's are all alike, where a scan's layers differ."""
+    return trip.number * (_WEIGHT_OF_WHILE if trip.loop.name == "while" else 1)
+
+
 def compared_elements(value: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarray:
     """Return a computed value as it is compared: a mask's fill is minus infinity, and padding is zero."""
     return _without_padding(masks_as_infinite(value), masks)
@@ -171,7 +177,9 @@ class _Recorder:
     def _account_for(self, seen: SeenValue, is_copied: bool) -> None:
         size = 0 if is_copied else seen.var.size
         self._elements += size
-        is_long = len(self.nodes) > _LEAST_NODES and any(x.number >= self._reach.trips for x in seen.trips)
+        is_long = len(self.nodes) > _LEAST_NODES and any(
+            trips_made(x) >= self._reach.trips for x in seen.trips
+        )
         if is_long or self._elements > self._reach.elements:
             raise _OutOfReach
         self.held_bytes += _NODE_BYTES

@@ -32,7 +32,7 @@ SAMPLES = 32
 # which the limits absorb. Narrower dtypes are held in float32 and need no magnifying.
 FINE_GAIN, COARSE_GAIN = 4.0, 1.0
 # A lane that looks for flips has more noise still, to flip whatever a real program plausibly could.
-_FLIP_GAINS = 8.0, 4.0
+FLIP_GAINS = 8.0, 4.0
 # A solver that stops a trip sooner or later ends about its own tolerance away. One whose line search fails
 # ends anywhere. On BFGS the second kind moved by more than the solution's own size, and nearly all of the
 # first lay within 30 times their lower quartile.
@@ -99,7 +99,7 @@ class Sampler:
         is_solver = all(self.causes[op] == "solver" for op in decisions)
         numbers = np.arange(self.width + 1)
         is_noisy = (numbers > 0 if is_solver else numbers % 2).astype(np.float32)
-        fine, coarse = (FINE_GAIN, COARSE_GAIN) if is_solver else _FLIP_GAINS
+        fine, coarse = (FINE_GAIN, COARSE_GAIN) if is_solver else FLIP_GAINS
         modes = np.full((self.width + 1, len(self.causes)), Mode.OWN, np.int8)
         modes[is_noisy > 0] = Mode.REPLAY
         modes[2::2, [self.model.decisions[op] for op in decisions]] = Mode.OWN if is_solver else Mode.FOLLOW
@@ -111,7 +111,7 @@ class Sampler:
             for i, lanes in enumerate(outputs):
                 for number in numbers[2::2]:
                     own, other = lanes[number], lanes[number - 1 if is_solver else 0]
-                    if not np.array_equal(own, other) and (moved := _distance(own, other)).any():
+                    if not np.array_equal(own, other) and (moved := distance(own, other)).any():
                         found[i] = [*found[i], moved] if is_solver else [np.max([*found[i], moved], 0)]
         pairs = zip(found, outputs, strict=True)
         return [np.max(_converged_moves(moves, lanes[0]), 0) if moves else None for moves, lanes in pairs]
@@ -129,7 +129,7 @@ class Sampler:
                     1 + i * repeats : 1 + (i + 1) * repeats, [self.model.numbers[op] for op in group]
                 ] = True
             clean, *lanes = self._lanes(first * repeats, gains, gains, enabled_ops)[index]
-            moved = [np.nan_to_num(_distance(lane, clean), posinf=0).astype(float) for lane in lanes]
+            moved = [np.nan_to_num(distance(lane, clean), posinf=0).astype(float) for lane in lanes]
             yield from np.reshape([np.square(x).sum() for x in moved], (-1, repeats)).mean(1)[: len(some)]
 
     def _lanes(
@@ -198,7 +198,7 @@ def _converged_moves(moves: list[np.ndarray], clean: np.ndarray) -> list[np.ndar
     return [move for move, size in zip(moves, sizes, strict=True) if size <= limit]
 
 
-def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+def distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Return |one - other|: 0 for equal infinities and NaNs, and infinite for other special values."""
     if not is_inexact(one.dtype):
         return np.asarray(np.maximum(np.abs(one.astype(float) - other.astype(float)), one != other))

@@ -28,16 +28,21 @@ def keep_outputs(program: Program, paths: Collection[Path]) -> Program:
     cuts = _cuts.setdefault(program, {})
     if wanted not in cuts:
         outputs = {p: var for p, var in zip(program.names, program.block.outputs, strict=True) if p in wanted}
-        ops = needed_ops(program.block.ops, outputs.values())
-        read = {*outputs.values(), *(var for op in ops for var in op.reads)}
-        inputs = {
-            var: value
-            for position, (var, value) in enumerate(zip(program.block.inputs, program.inputs, strict=True))
-            if position < program.arguments or var in read
-        }
-        names = {path: program.names[path] for path in outputs}
-        cuts[wanted] = _with_block(program, inputs, ops, [*outputs.values()], names)
+        cuts[wanted] = with_outputs(program, outputs)
     return cuts[wanted]
+
+
+def with_outputs(program: Program, outputs: Mapping[Path, Var]) -> Program:
+    """Have a program return other values of its block, and drop what those do not need."""
+    ops = needed_ops(program.block.ops, outputs.values())
+    read = {*outputs.values(), *(var for op in ops for var in op.reads)}
+    inputs = {
+        var: value
+        for position, (var, value) in enumerate(zip(program.block.inputs, program.inputs, strict=True))
+        if position < program.arguments or var in read
+    }
+    names = {path: program.names.get(path, "") for path in outputs}
+    return _with_block(program, inputs, ops, [*outputs.values()], names)
 
 
 def set_constants(program: Program, values: Mapping[Var, Any]) -> Program:

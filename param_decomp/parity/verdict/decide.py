@@ -189,7 +189,10 @@ def is_settled(report: Report, rough: Standard) -> bool:
     assert rough.rough_samples is not None
     if report.ok:
         return report.used <= limits.share_with(rough.rough_samples)
-    return report.verdict == "fail" and _is_gross(report, rough) and rough.rough_samples == SAMPLES
+    # With fewer samples, a leaf near its limit could still fall on either side.
+    is_near = (limits.share_with(rough.rough_samples) < x.used <= CERTAIN_FAILURE for x in report.leaves)
+    is_plain = rough.rough_samples == SAMPLES or (rough.rough_samples >= SAMPLES // 2 and not any(is_near))
+    return report.verdict == "fail" and _is_gross(report, rough) and is_plain
 
 
 def could_settle(report: Report, rough: Standard) -> bool:
