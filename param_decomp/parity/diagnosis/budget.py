@@ -4,9 +4,11 @@ The settings bound its time and memory. Within those, its work is counted by est
 same path on every machine and under any load.
 """
 
+import contextlib
 import dataclasses
 import math
 import time
+from collections.abc import Iterator
 
 from ..engine.costs import costs_of
 from ..programs.program import Program
@@ -42,6 +44,16 @@ class Budget:
     def has_room(self, share: float = 1.0) -> bool:
         """Return whether the work is still under that share of the allowance, and time is left."""
         return self.work < share * self.allowance and time.monotonic() - self._start < share * self.seconds
+
+    @contextlib.contextmanager
+    def share(self, share: float) -> Iterator[None]:
+        """Allow only a share of the work that is left, so that later steps get their turn."""
+        whole = self.allowance
+        self.allowance = min(whole, self.work + share * (whole - self.work))
+        try:
+            yield
+        finally:
+            self.allowance = whole
 
     def spend(self, size: int = 0) -> None:
         """Account for `size` bytes that must be held. Raise `OverBudget` if time or memory has run out."""

@@ -31,7 +31,8 @@ from .trail import Trail, compared_elements
 
 # Seconds, for setting up a run, for each operation in the program, and for each one that is recalled.
 _RUN_WORK, _OP_WORK, _RECALL_WORK = 4e-4, 3e-6, 5e-6
-# For each operation that is computed (half as much again for each loop around it), and for each element that it reads or writes.
+# For each operation that is computed, with half as much again for each loop around it, and for each element
+# that it reads or writes.
 _STEP_WORK, _ELEMENT_WORK = 5e-5, 1.5e-9
 # For compiling one operation, and a whole `shard_map`.
 _COMPILE_WORK, _SHARDED_WORK = 0.015, 0.04
@@ -223,7 +224,8 @@ class _RecallingRunner(StepwiseRunner):
     def _is_unchanged(self, twin: Node, op: Op | None, lanes: Any, parents: Sequence[Any]) -> bool:
         if op is None:
             return twin.var not in self._new_inputs
-        if (twin.op is op or op.bodies) and twin.parents == parents:
+        is_same_loop = op.bodies and twin.op and twin.op.params == op.params
+        if (twin.op is op or is_same_loop) and twin.parents == parents:
             return True
         value = twin.value
         return (

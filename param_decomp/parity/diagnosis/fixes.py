@@ -81,9 +81,11 @@ def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> lis
     if op.bodies and change.rank is Rank.OPERAND and change.operand is None:
         last = next((x for x in reversed(op.bodies[-1].ops) if len(x.stack) > len(op.stack)), op)
         return [*return_line(last.stack[max(len(last.stack) - len(op.stack) - 1, 0)]), line]
+    if op.bodies:
+        return [line]
     if not change.is_setting:
-        lines = [line, *(x for x, _ in passing_lines(line, expressions.lines)[:1])]
-        lines += definitions(line, operand, expressions.lines)[:1]
+        lines = [line, *(x for x, calls in passing_lines(line, expressions.lines)[:1] if not calls)]
+        lines += definitions(line, operand, expressions.lines)[:1] if change.rank is not Rank.OPERAND else []
     else:
         lines = origin_of_setting(line, operand, change.constant, expressions.lines)
         # A number that is right for its other uses was taken for another here.

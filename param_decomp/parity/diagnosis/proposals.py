@@ -49,7 +49,7 @@ class Proposer:
     def changes(
         self, expressions: Sequence[Expression], stage: Stage, fit: Fitter
     ) -> Iterator[tuple[Change, Expression]]:
-        """Yield the changes of one stage, those of numbers first, while the budget lasts."""
+        """Yield the changes of one stage while the budget lasts."""
         has_room = self._evidence.laboratory.budget.has_room
         for x in expressions:
             for dial in self._dials(x, stage):
@@ -61,7 +61,6 @@ class Proposer:
                 is_listed = stage is Stage.SETTINGS or not is_inexact(dial.dtype)
                 for value in likely_values(dial, self.their_constants if is_listed else []):
                     yield dial.set_to(value), x
-        for x in expressions:
             for change in self._slips(x, stage):
                 if not has_room():
                     return

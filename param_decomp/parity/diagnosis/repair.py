@@ -34,7 +34,11 @@ _MARGIN, _PATIENCE = 24, 40
 _FEW_VALUES = 600
 # Where a first wrong value is known, a fault elsewhere is unlikely, and gets this share of the allowance.
 _SHARE_ELSEWHERE = 0.5
+# The shares of the remaining work that two of the stages may take.
+_SHARE_OF_SETTINGS, _SHARE_OF_MISSING_STEPS = 0.65, 0.6
 _MOST_LEADS = 12
+# Outputs with fewer wrong digits than this, such as one loss, come nearer under many a wrong edit.
+_TELLING_DIGITS = 12
 
 
 class Round:
@@ -74,14 +78,17 @@ class Round:
         return len(trial.outcome.gained) > trial.outcome.lost
 
     def _search_near(self, near: Sequence[Expression]) -> list[Trial]:
-        found = self._near(near, Stage.SETTINGS)
+        with self._budget.share(_SHARE_OF_SETTINGS):
+            found = self._near(near, Stage.SETTINGS)
         batches = near[:_FIRST_BATCH], near[_FIRST_BATCH : 3 * _FIRST_BATCH], near[3 * _FIRST_BATCH :]
         if any(x.is_clear for x in found) and not any(x.agrees for x in found):
             # Another operand may do all of what this edit does in part.
             return found + self._near([*batches[0], *batches[1]], Stage.OPERANDS)
         # The first batch is tried even after an edit that agrees, which may have rivals there.
         for batch in batches:
-            found += self._near(batch, Stage.OPERANDS) + self._near(batch, Stage.MISSING_STEPS)
+            found += self._near(batch, Stage.OPERANDS)
+            with self._budget.share(_SHARE_OF_MISSING_STEPS):
+                found += self._near(batch, Stage.MISSING_STEPS)
             if any(x.is_clear for x in found):
                 break
         return found
@@ -119,7 +126,8 @@ class Round:
     def _has_gained(self, trial: Trial) -> bool:
         if self._beyond:
             return not self._beyond.isdisjoint(trial.outcome.gained)
-        return len(trial.outcome.gained) >= VALUES_OF_PROOF or trial.gain > CLEAR_GAIN
+        is_close = trial.gain > CLEAR_GAIN or trial.outcome.misfit < CLEAR_GAIN
+        return len(trial.outcome.gained) >= VALUES_OF_PROOF or is_close
 
     def _search_anywhere(self, near: Sequence[Expression]) -> list[Trial]:
         evidence, found = self._evidence, list[Trial]()
@@ -171,7 +179,8 @@ class Round:
 
         scopes = self._scopes(dial.set_to(dial.value), expression)[:3]
         fits = (self._fit(dial, functools.partial(residual, *x), self._evidence.residual) for x in scopes)
-        return next(filter(None, fits), None)
+        most = self._laboratory.goal.wrong_digits - DIGITS_OF_PROOF
+        return next((x for x in fits if x and x.fitted_digits <= most), None)
 
     def _fit(self, dial: Dial, residual: Residual, start: np.ndarray) -> Change | None:
         if (found := fit(dial, residual, start, self._proposer.their_constants)) is None:
@@ -202,6 +211,8 @@ class Round:
             return Trial(change, depth, scope, Edit(), Outcome(has_effect=False), 0.0)
         outcome = self._laboratory.run(edit.apply(program), stop)
         gain = rms(self._evidence.residual) / outcome.misfit if outcome.misfit else math.inf
+        if self._laboratory.goal.wrong_digits < _TELLING_DIGITS:
+            return Trial(change, depth, scope, edit, outcome, min(gain, SOME_GAIN))
         trial = Trial(change, depth, scope, edit, outcome, gain)
         # To leave out a whole call makes any error in it smaller.
         if gain > SOME_GAIN and not scope[0].inner_frames:
@@ -213,7 +224,7 @@ class Round:
         trial, goal, program = self._run(change, depth, scope), self._laboratory.goal, self._evidence.program
         has_digits = goal.wrong_digits - change.fitted_digits >= DIGITS_OF_PROOF
         is_proof = has_digits or len(trial.outcome.gained) >= VALUES_OF_PROOF
-        if not (is_proof and trial.gain > SOME_GAIN and goal.is_met(trial.outcome.outputs or {})):
+        if not (is_proof and trial.gain >= SOME_GAIN and goal.is_met(trial.outcome.outputs or {})):
             return trial
         if self._examiner.holds_for_other_inputs(program, trial.edit.apply(program)):
             return dataclasses.replace(trial, agrees=True)

@@ -3,6 +3,7 @@
 These are only guesses. An experiment tells whether one is right.
 """
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -99,6 +100,8 @@ _ORDERED = {"sub", "div", "pow", "concatenate", "dot_general", "atan2", "stack"}
 _NEIGHBOURS = 6
 # The later operands of a long call are its weights.
 _MOST_OPERANDS = 4
+# An operator, an index or a small function such as `jnp.triu` makes no more operations than this.
+_MOST_PLAIN_OPS = 12
 
 Namer = Callable[[Var], str]
 """Says what a value is, as in "`bias`" or "the result of model.py:8"."""
@@ -112,8 +115,11 @@ def slips_in(
         yield from _other_parameters(index, op, theirs)
         yield from _other_results(index, op, expressions, name)
         if len(op.outputs) == 1 and not op.bodies:
-            yield from _other_operations(index, op)
-            yield from _other_layouts(index, op)
+            # Nobody can change the workings of a function, so such an edit stands for a slip around it.
+            is_inside = op.find_library_line() or len(expression.ops) > _MOST_PLAIN_OPS
+            for change in (*_other_operations(index, op), *_other_layouts(index, op)):
+                is_stand_in = is_inside and op.name not in moves.CASTS
+                yield dataclasses.replace(change, rank=Rank.STAND_IN) if is_stand_in else change
     for operand in range(len(expression.operands[:_MOST_OPERANDS])):
         yield from _other_operands(expression, operand, name)
     if not expression.ops[-1].bodies and len(expression.ops[-1].outputs) == 1:
@@ -123,9 +129,7 @@ def slips_in(
 
 
 def _other_operations(index: int, op: Op) -> Iterator[Change]:
-    # Nobody can change the workings of a library, so such an edit stands for a slip before or after it.
-    rank = Rank.STAND_IN if op.find_library_line() else Rank.OPERATION
-    change, (result,) = functools.partial(Change, rank=rank, op=op), op.outputs
+    change, (result,) = functools.partial(Change, rank=Rank.OPERATION, op=op), op.outputs
     groups = (group.split() for group in _SIBLINGS)
     for other in dict.fromkeys(x for group in groups if op.name in group for x in group if x != op.name):
         yield change(f"{other} for {op.name}", make=on_op(index, _lax_function, other))

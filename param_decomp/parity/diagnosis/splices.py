@@ -22,7 +22,7 @@ _LAYOUTS = 4
 # A splice is given up if it changes this many values, and none becomes the reference's.
 _PATIENCE = 12
 # Splices may take this share of what a diagnosis is allowed.
-_SHARE = 0.5
+_SHARE = 0.3
 
 
 def find_parting(laboratory: Laboratory, frontier: Frontier) -> Parting | None:
