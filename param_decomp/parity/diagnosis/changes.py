@@ -55,6 +55,8 @@ class Change:
     # The operand that it is about, and the constant that this was.
     operand: int | None = None
     constant: float | None = None
+    # Whether the other value that it reads is one that its function is not known to be given.
+    is_out_of_reach: bool = False
     # The digits that were chosen to fit the outputs, and so are no evidence.
     fitted_digits: int = 0
     # For a change of weights, gives the words and the checkpoint's name, which take long to look up.

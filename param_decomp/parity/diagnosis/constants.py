@@ -102,13 +102,12 @@ def _constant_dial(
     def set_to(new: float) -> Change:
         words = f"{written(new, dtype)} for {written(old, dtype)}"
         make = on_constants(functools.partial(choose, new))
-        # Nobody would write a factor of zero, or so long a number for a short one.
-        is_contrived = (new == 0 and op.name == "mul") or _digits(new, dtype) > _DIGITS_WRITTEN >= _digits(
-            old, dtype
+        # Nobody would write a factor of zero, and few so long a number for a short one.
+        is_long = _digits(new, dtype) > _DIGITS_WRITTEN >= _digits(old, dtype)
+        own = (
+            Rank.STAND_IN if new == 0 and op.name == "mul" else Rank.INSERTION if is_long else Rank.OPERATION
         )
-        return Change(
-            words, Rank.STAND_IN if is_contrived else rank, op, make, needs_form, True, operand, old
-        )
+        return Change(words, max(own, rank), op, make, needs_form, True, operand, old)
 
     return Dial(old, dtype, set_to)
 

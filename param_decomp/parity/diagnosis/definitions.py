@@ -9,7 +9,7 @@ import math
 from collections.abc import Container, Iterable, Iterator
 
 from ..programs.source import Source
-from .syntax import FUNCTIONS, enclosing, expression_at, line_of, name_of, statements_in
+from .syntax import FUNCTIONS, argument_lines, enclosing, expression_at, line_of, name_of, statements_in
 
 # A name is followed through this many assignments.
 _MOST_STEPS = 4
@@ -21,13 +21,24 @@ _Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 def definitions(source: Source, operand: int | None, with_operations: Lines) -> list[Source]:
     """List the assignments of Python values that an expression or its operand depends on, nearest first."""
     behind = _assignments_behind(expression_at(source, operand), source.file, with_operations)
-    return [line_of(x, source.file) for x in behind if not _is_passing(x)]
+    statements = (x for x in behind if not _is_passing(x))
+    return [
+        line for x in statements for line in (*_literal_arguments(x, source.file), line_of(x, source.file))
+    ]
+
+
+def literal_arguments(source: Source) -> list[Source]:
+    """List the lines of a long call on which a setting is written out."""
+    return _literal_arguments(expression_at(source), source.file)
 
 
 def origin_of_setting(
-    source: Source, operand: int | None, value: float | None, with_operations: Lines
+    source: Source, operand: int | None, value: float | None, words: str, with_operations: Lines
 ) -> list[Source]:
-    """List the lines that a constant or a function comes through, from the one that writes or computes it."""
+    """List the lines that a constant or a function comes through, from the one that writes or computes it.
+
+    `words` describe the change, and so may hold the keyword by which the setting is passed.
+    """
     if (node := expression_at(source, operand)) is None:
         return [source]
     is_named = name_of(node.func if isinstance(node, ast.Call) else node) is not None
@@ -38,6 +49,9 @@ def origin_of_setting(
         # In half precision a constant is rounded by up to 1/256.
         if math.isclose(part.value, abs(value), rel_tol=2**-8) and part.value != 1:  # type: ignore[arg-type]
             return list(dict.fromkeys([line_of(part, source.file), source]))
+    for holder in (node, *behind[:1]):
+        if passed := argument_lines(holder, source.file, lambda key, _: key and key in words):
+            return [passed[0], source]
     lines = [line_of(x, source.file) for x in behind[:2]]
     is_elsewhere = is_named and (start is not node or not isinstance(node, ast.Call))
     return [*lines[:1], source, *lines[1:]] if is_elsewhere else [source, *lines]
@@ -78,6 +92,10 @@ def reads_a_parameter(source: Source, operand: int | None) -> bool:
     parameters = {x.arg for x in ast.walk(function.args) if isinstance(x, ast.arg)} if function else set()
     names = (x for x in ast.walk(node) if isinstance(x, ast.Name) and x.id in parameters - {"self"})
     return any(_assignment_to(name, source.file) is None for name in names)
+
+
+def _literal_arguments(node: ast.AST | None, file: str) -> list[Source]:
+    return argument_lines(node, file, lambda _, value: isinstance(value, ast.Constant))[:2]
 
 
 def _assignments_behind(node: ast.AST | None, file: str, with_operations: Lines) -> list[_Assignment]:

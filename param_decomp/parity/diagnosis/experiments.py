@@ -275,10 +275,14 @@ class _Targets:
             if not (is_float and node.is_copied) and fingerprint.is_varied:
                 first = groups[fingerprint.family[0], is_float].setdefault(fingerprint.bins.tobytes(), node)
                 self._unmatched[first] += [node] if node in unmatched else []
-        self._groups = {
-            key: (nodes := [*group.values()], *np.array([(x.fingerprint.norm, _room(x)) for x in nodes]).T)
-            for key, group in groups.items()
-        }
+        self._groups: dict[tuple[int, bool], tuple[list[Node], np.ndarray, np.ndarray]] = {}
+        for key, group in groups.items():
+            nodes = list(group.values())
+            self._groups[key] = (
+                nodes,
+                np.array([x.fingerprint.norm for x in nodes]),
+                np.array([*map(_room, nodes)]),
+            )
 
     def equal_to(self, value: np.ndarray, masks: Sequence[np.ndarray]) -> list[list[Node]]:
         """List the unmatched nodes of each of the reference's values that equals this one."""

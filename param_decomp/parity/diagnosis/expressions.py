@@ -4,10 +4,11 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 
 from ..programs.program import Block, Op, Program, Var
 from ..programs.source import Source
+from .syntax import is_temporary
 
 # The calls around an expression are tried as wholes too, up to this many levels out.
 _CALL_LEVELS = 2
@@ -26,6 +27,8 @@ class Expression:
     _visible: int
     # How many of its first operation's frames lie inside it, which is 0 unless it holds other expressions.
     inner_frames: int = 0
+    # The program's inputs.
+    given: Container[Var] = ()
     # The calls around it, innermost first.
     calls: list["Expression"] = dataclasses.field(default_factory=list)
 
@@ -46,7 +49,18 @@ class Expression:
         """Return the values that it reads from outside, other than literals."""
         own = {var for op in self.ops for var in op.outputs}
         read = dict.fromkeys(var for op in self.ops for var in op.inputs)
-        return [var for var in read if var not in own and var.literal is None]
+        operands = [var for var in read if var not in own and var.literal is None]
+        # A call of a layer reads many weights, and what it was passed comes before those.
+        return sorted(operands, key=lambda var: var in self.given) if self.inner_frames else operands
+
+    @functools.cached_property
+    def values(self) -> set[Var]:
+        """Return all that it reads or makes."""
+        return {var for op in self.ops for var in (*op.inputs, *op.outputs)}
+
+    @property
+    def is_temporary(self) -> bool:
+        return bool(self.stack) and not self.ops[0].is_backward and is_temporary(self.stack[0])
 
     @property
     def result(self) -> Var:
@@ -67,6 +81,7 @@ class Expressions:
     def __init__(self, program: Program) -> None:
         self.all: list[Expression] = []
         self._calls: list[Expression] = []
+        self._given = set(program.block.inputs)
         self.producers = {var: op for op in program.block.walk() for var in op.outputs}
         self.readers: dict[Var, list[Op]] = collections.defaultdict(list)
         for op in program.block.walk():
@@ -109,6 +124,8 @@ class Expressions:
             self.all.append(expression)
             for body in expression.ops[0].bodies:
                 self._gather(body, scope)
+            if expression.is_temporary:
+                continue
             own = set(expression.ops)
             results = (var for op in expression.ops for var in op.outputs)
             scope += [var for var in results if self.is_unused(var) or not own.issuperset(self.readers[var])]
@@ -122,7 +139,9 @@ class Expressions:
         is_known = len(parts) == 1 or any(len(call.ops) == len(ops) for call in first.calls)
         near = [part for part in parts if len(part.calls) < _CALL_LEVELS]
         if near and not is_known and not any(op.bodies for op in ops):
-            self._calls.append(Expression(ops, first._scope, first._visible, len(first.place) - frames))
+            self._calls.append(
+                Expression(ops, first._scope, first._visible, len(first.place) - frames, self._given)
+            )
             for part in near:
                 part.calls.append(self._calls[-1])
 

@@ -8,13 +8,13 @@ from ..programs import moves
 from ..programs.program import Op, Program, Var
 from ..programs.source import Source
 from ..reports.divergence import Place
-from .changes import Rank
+from .changes import Change, Rank
 from .constants import scalars_of
 from .definitions import definitions, origin_of_setting, passing_lines, reads_a_parameter, return_line
 from .evidence import Evidence
 from .expressions import Expressions
 from .places import frames_of, place_at
-from .syntax import operand_name, operand_text, result_name, text_of
+from .syntax import argument_lines, expression_at, name_of, operand_name, operand_text, result_name, text_of
 from .trials import Trial
 
 
@@ -56,12 +56,14 @@ def fix_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> Fix:
         new, _, old = change.words.partition(" for ")
         words += f" ({setting} is {old} here and {new} there, in `{inside.function.partition('.<')[0]}`)"
     if (
-        change.rank in (Rank.LAYOUT, Rank.OPERAND)
+        change.rank is Rank.LAYOUT
         and change.operand is not None
         and node
         and node.parents[change.operand].is_copied
     ):
-        weight = next((use.name for use in node.uses if use.name), None)
+        weight = next(
+            (x.name for x in node.uses if x.name and x.size == op.inputs[change.operand].size), None
+        )
         words += f" (the weight {weight})" if weight else ""
     return Fix(words, places, weight)
 
@@ -76,7 +78,7 @@ def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> lis
     operand = change.operand if is_own else None
     if change.is_of_weights:
         return frames[:2]
-    if change.rank is Rank.INSERTION and change.operand is None:
+    if change.rank is Rank.INSERTION and change.operand is None and not change.is_setting:
         return _lines_after(trial, depth, expressions)
     if op.bodies and change.rank is Rank.OPERAND and change.operand is None:
         last = next((x for x in reversed(op.bodies[-1].ops) if len(x.stack) > len(op.stack)), op)
@@ -84,15 +86,39 @@ def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> lis
     if op.bodies:
         return [line]
     if not change.is_setting:
-        lines = [line, *(x for x, calls in passing_lines(line, expressions.lines)[:1] if not calls)]
+        lines = [
+            *_argument_lines(line, change, expressions),
+            line,
+            *(x for x, calls in passing_lines(line, expressions.lines)[:1] if not calls),
+        ]
         lines += definitions(line, operand, expressions.lines)[:1] if change.rank is not Rank.OPERAND else []
     else:
-        lines = origin_of_setting(line, operand, change.constant, expressions.lines)
+        lines = origin_of_setting(line, operand, change.constant, change.words, expressions.lines)
         # A number that is right for its other uses was taken for another here.
         if operand is not None and _is_still_used(trial, evidence):
             lines = [line, *lines]
     callers = frames[depth + 1 : depth + 2] if reads_a_parameter(line, operand) else []
-    return [*lines, *callers, *frames[:1]]
+    passed = (
+        x
+        for call in callers
+        if call.file == line.file
+        for x in (*_argument_lines(call, change, expressions), call)
+    )
+    # A setting that had to change for one caller alone may still be written where the function is.
+    inner = (
+        origin_of_setting(frames[0], None, None, change.words, expressions.lines)
+        if change.is_setting and depth
+        else []
+    )
+    lines = [*lines[:1], *inner[:1], *lines[1:]]
+    return [*passed, *lines] if change.is_out_of_reach else [*lines, *passed, *frames[:1]]
+
+
+def _argument_lines(call: Source, change: Change, expressions: Expressions) -> list[Source]:
+    """List the line of a long call on which the operand of a change is passed."""
+    maker = None if change.operand is None else expressions.producers.get(change.op.inputs[change.operand])
+    names = {result_name(line, 0) for line in maker.stack} - {None} if maker else set()
+    return argument_lines(expression_at(call), call.file, lambda _, value: name_of(value) in names)[-1:]
 
 
 def _is_still_used(trial: Trial, evidence: Evidence) -> bool:
@@ -133,7 +159,7 @@ def _route_from(op: Op, expressions: Expressions) -> list[Source]:
     # A line that only copies a name has most likely lost what it did.
     copies, calls = ([x for x, is_call in between if is_call == kind] for kind in (False, True))
     returns = [x for line in ours[1:] for x in return_line(line)]
-    return [*copies, ours[0], theirs[0], *ours[1:], *returns, *calls, *theirs[1:]]
+    return [*copies, ours[0], *returns[:1], theirs[0], *ours[1:], *returns, *calls, *theirs[1:]]
 
 
 def distinct(fixes: Sequence[Fix]) -> list[Fix]:

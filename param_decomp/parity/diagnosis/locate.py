@@ -47,7 +47,7 @@ _AGREES_WITH_COTANGENT_OF_ONE = (
     "pin's trail; look for a backward rule that ignores its cotangent"
 )
 _GETS_ROUND = "the outputs agree, but values on the way that agreed no longer do"
-_ONLY_OUTPUTS = ", and the reference shows only its outputs"
+_ONLY_OUTPUTS = "the reference shows only its outputs, so no value on the way could be compared"
 _THINNED = (
     "this deep in the reference the pin keeps only some values, so the fault may lie a few lines earlier; "
     "a larger trail_kilobytes in [tool.parity] keeps more"
@@ -197,8 +197,9 @@ def _suspected(
     for fix, gain in (x for x in leads[:1] if x[1] > _WORTH_A_HINT):
         effect = f"the error is {gain:.2g} times smaller" if gain < math.inf else _GETS_ROUND
         hints.append(f"with {fix.words}, {effect}")
-    firsts = [step.fix.places[0] for step in steps]
+    firsts = [place for step in steps for place in step.fix.places[: 1 if steps[1:] else 2]]
     found, led = list(suspect_places(pointed, last, expressions)), [fix.places[0] for fix, _ in leads]
+    hints += [] if last.frontier else [_ONLY_OUTPUTS]
     # If one argument alone hides the fault, the line that reads it is a lead too.
     readers = agreeing[0].suspects if len(agreeing) == 1 else ()
     led[:0] = [place_of(x, last.laboratory.trail.iterations) for x in readers if isinstance(x, Node)]
@@ -215,8 +216,7 @@ def _suspected(
     if end is not None and any(node.position >= end for node in last.their_stretch[:1]):
         hints.append(_THINNED)
     if not places:
-        reason = "no fix was found" + ("" if last.frontier else _ONLY_OUTPUTS)
-        return dataclasses.replace(unknown(reason), hints=tuple(hints))
+        return dataclasses.replace(unknown("no fix was found"), hints=tuple(hints))
     result = Divergence("No fix was found", places[0], hints=tuple(hints), weight=weight)
     return _with_parting(dataclasses.replace(result, other_suspects=tuple(places[1:])), last)
 

@@ -70,7 +70,7 @@ def _lone_stop(evidence: Evidence, frontier: Frontier) -> Observation | None:
                 sentence += stop.op.source.position
                 readers = [x for x in frontier.candidate.nodes if not set(matches).isdisjoint(x.parents)]
                 return Observation(
-                    sentence, [stop] if side == "candidate" else [*readers[::-1][:2], matches[-1]], True
+                    sentence, [stop] if side == "candidate" else [matches[0], *readers[::-1][:2]], True
                 )
     return None
 
@@ -152,7 +152,11 @@ def _fills_in(node: Node) -> int:
 
 def _other_integers(evidence: Evidence, frontier: Frontier) -> Observation | None:
     """The first wrong value is a mask or holds indices."""
-    if evidence.parting is None or evidence.parting.ours.name.startswith("random_"):
+    if (
+        not evidence.parting
+        or evidence.parting.ours.name.startswith("random_")
+        or _other_mask(evidence, frontier)
+    ):
         return None
     ours, theirs = (x.value for x in evidence.parting)
     if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)) or is_inexact(ours.dtype):

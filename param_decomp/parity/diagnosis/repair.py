@@ -14,13 +14,14 @@ import numpy as np
 
 from ..comparison.host import rms
 from ..engine.interpreter import engine_settings
+from ..programs import moves
 from ..programs.program import Program
 from .changes import Change, Dial, Edit, Rank, edit_of
 from .constants import Residual, fit
 from .evidence import Evidence, Examiner
 from .experiments import Outcome, Stop
 from .expressions import Expression, Expressions
-from .nodes import Node, descendants
+from .nodes import Node, descendants, walk_back
 from .observations import observe
 from .proposals import Proposer, Stage
 from .slips import Namer
@@ -36,7 +37,11 @@ _FEW_VALUES = 600
 _SHARE_ELSEWHERE = 0.5
 # The shares of the remaining work that two of the stages may take.
 _SHARE_OF_SETTINGS, _SHARE_OF_MISSING_STEPS = 0.65, 0.6
-_MOST_LEADS = 12
+# The search for an earlier cause may add this share to the work, even past the allowance.
+_SHARE_UPSTREAM = 0.4
+_MOST_LEADS = 5
+# Operations that come of passing a value to JAX, and are nobody's slip.
+_UNWRITTEN = moves.COPIES | {"name"}
 # Outputs with fewer wrong digits than this, such as one loss, come nearer under many a wrong edit.
 _TELLING_DIGITS = 12
 
@@ -50,6 +55,7 @@ class Round:
         checkpoint = examiner.reference.weights if isinstance(examiner.reference, Program) else {}
         self._proposer = Proposer(evidence, self.expressions, name(self.expressions), checkpoint)
         self._budget, self._is_small = examiner.budget, len(self._laboratory.trail.nodes) <= _FEW_VALUES
+        self._tried: set[tuple[Expression, Stage]] = set()
         frontier, parting = evidence.frontier, evidence.parting
         self._beyond = frozenset(
             descendants(parting.theirs, frontier.missing) if frontier and parting else ()
@@ -69,13 +75,15 @@ class Round:
         )
         if not any(x.is_clear or x.agrees for x in found):
             found += self._search_anywhere(near)
+        if (best := best_of(found)) and best[0].agrees:
+            found += self._search_upstream(best[0])
         return best_of(found)
 
     def is_proven(self, trial: Trial) -> bool:
         """Return whether an edit that does not yet make the two agree is right all the same."""
         if self._evidence.frontier is None:
             return trial.gain > CLEAR_GAIN
-        return len(trial.outcome.gained) > trial.outcome.lost
+        return len(trial.outcome.gained) - trial.outcome.lost >= VALUES_OF_PROOF
 
     def _search_near(self, near: Sequence[Expression]) -> list[Trial]:
         with self._budget.share(_SHARE_OF_SETTINGS):
@@ -93,10 +101,27 @@ class Round:
                 break
         return found
 
+    def _search_upstream(self, trial: Trial) -> list[Trial]:
+        """Try the steps that lead to an edit, which may only undo what went wrong in one of them."""
+        frontier, edited = self._evidence.frontier, set(trial.scope[0].ops)
+        nodes = [x for x in self._evidence.all_values if x.op in edited][: len(edited)]
+        if frontier is None or trial.change.rank < Rank.LAYOUT:
+            return []
+        before = walk_back(
+            (x for node in nodes for x in node.parents),
+            lambda x: x not in frontier.settled or x.var.size == 1,
+        )
+        # The first values that the reference lacks are the likeliest, and then the latest.
+        ordered = [*filter(frontier.is_wrong, before), *reversed(before)]
+        expressions = [x for x in self._expressions_of(ordered) if not x.inner_frames][:_NEAR_EXPRESSIONS]
+        self._budget.allowance = max(self._budget.allowance, self._budget.work * (1 + _SHARE_UPSTREAM))
+        return [x for stage in Stage for x in self._near(expressions, stage) if x.agrees]
+
     def _near(self, expressions: Sequence[Expression], stage: Stage) -> list[Trial]:
         """Try each change from one place on, and in all like it if the candidate then agrees for longer."""
-        found = []
+        found, expressions = [], [x for x in expressions if (x, stage) not in self._tried]
         for change, x in self._proposer.changes(expressions, stage, self._fit_nearby):
+            self._tried.add((x, stage))
             scope = [x] if change.is_of_weights else self.expressions.repeats(x, bool(self._beyond))
             if self._has_gained(
                 self._run(change, len(x.place), scope, None if x in self._late else self._stop)
@@ -215,8 +240,9 @@ class Round:
             return Trial(change, depth, scope, edit, outcome, min(gain, SOME_GAIN))
         trial = Trial(change, depth, scope, edit, outcome, gain)
         # To leave out a whole call makes any error in it smaller.
-        if gain > SOME_GAIN and not scope[0].inner_frames:
-            self.leads = sorted([*self.leads, trial], key=lambda x: -x.gain)[:_MOST_LEADS]
+        if gain > SOME_GAIN and not (scope[0].inner_frames or change.op.bodies):
+            best = {x.change.op.source: x for x in sorted([*self.leads, trial], key=lambda x: x.gain)}
+            self.leads = sorted(best.values(), key=lambda x: -x.gain)[:_MOST_LEADS]
         return trial
 
     def _trial(self, change: Change, depth: int, scope: Sequence[Expression]) -> Trial:
@@ -232,8 +258,11 @@ class Round:
         return dataclasses.replace(trial, outcome=Outcome(), gain=0.0)
 
     def _expressions_of(self, nodes: Iterable[Node]) -> list[Expression]:
-        """Return the expressions that made some values, and the calls around them."""
-        found = (self.expressions.of[x.op] for x in nodes if x.op in self.expressions.of and x.name != "name")
+        """Return the expressions that made some values, and the calls and loops around them."""
+        ops = (
+            op for x in nodes if x.name not in _UNWRITTEN for op in (x.op, *(trip.loop for trip in x.trips))
+        )
+        found = (self.expressions.of[op] for op in ops if op in self.expressions.of)
         return _first_of_each(each for x in found for each in (x, *x.calls))
 
 

@@ -149,6 +149,9 @@ def _other_operations(index: int, op: Op) -> Iterator[Change]:
     if op.name == "select_n" or (op.name in _ORDERED and len(op.inputs) == 2):
         make = on_op(index, _exchanged, op.primitive, _frozen(op))
         yield change(f"the operands of {_spoken(op)} exchanged", make=make)
+    for mode in ("reflect", "symmetric", "edge", "wrap") if op.name == "pad" else ():
+        widths = tuple((low, high) for low, high, _ in op.params["padding_config"])
+        yield change(f'padding in mode "{mode}"', make=on_op(index, _padded, widths, mode))
     for step in (1, -1) if op.name == "iota" else ():
         make = on_op(index, _shifted_count, op.primitive, _frozen(op), step)
         yield change(f"the count starting from {step}", make=make)
@@ -164,7 +167,9 @@ def _other_results(index: int, op: Op, expressions: Expressions, name: Namer) ->
         return
     body = op.bodies[-1]
     results = [
-        x.result for x in dict.fromkeys(expressions.of[each] for each in body.ops) if x.ops[-1].outputs
+        x.result
+        for x in dict.fromkeys(expressions.of[each] for each in body.ops)
+        if x.ops[-1].outputs and not x.is_temporary
     ]
     for number, var in enumerate(body.outputs):
         others = [x for x in (*results[::-1], *body.inputs) if _is_like(x, var) and x is not var]
@@ -189,6 +194,13 @@ def _other_parameters(index: int, op: Op, theirs: Sequence[Op]) -> Iterator[Chan
         ]
     if op.name == "rev":
         options += [{"dimensions": (axis,)} for axis in range(len(shape))]
+    for axis, (low, high, gap) in enumerate(params["padding_config"]) if op.name == "pad" else ():
+        for step in dict.fromkeys((high - low, 1, -1, high, -low)) if low or high else ():
+            ends = [
+                (low + step, high - step, gap) if i == axis else x
+                for i, x in enumerate(params["padding_config"])
+            ]
+            options.append({"padding_config": tuple(ends)})
     if op.name == "pad":
         options.append(
             {"padding_config": tuple((high, low, gap) for low, high, gap in params["padding_config"])}
@@ -202,6 +214,9 @@ def _other_parameters(index: int, op: Op, theirs: Sequence[Op]) -> Iterator[Chan
     for other in theirs:
         if other.name == op.name and not op.bodies and _shapes(other) == _shapes(op):
             options.append({key: x for key, x in other.params.items() if key in params and _is_numbers(x)})
+        elif other.name == op.name:
+            # These say the same in every layout.
+            options += [{key: other.params[key]} for key in ("padding", "rhs_dilation") if key in params]
     differing = (tuple((key, x) for key, x in option.items() if x != params[key]) for option in options)
     for option in dict.fromkeys(filter(None, differing)):
         words = " and ".join(f"{key}={x} for {params[key]}" for key, x in option)
@@ -309,7 +324,9 @@ def _other_operands(expression: Expression, operand: int, name: Namer) -> Iterat
     choosers += [_neighbour(operand, sign * k) for k in range(1, _NEIGHBOURS // 2 + 2) for sign in (1, -1)]
     for other, choose in _chosen(expression, choosers).items():
         if other is not var:
-            yield change(f"{name(other)} for {name(var)}", make=on_operand(operand, _pick, 1, other=choose))
+            is_far = any(other not in call.values for call in expression.calls[:1])
+            make = on_operand(operand, _pick, 1, other=choose)
+            yield change(f"{name(other)} for {name(var)}", make=make, is_out_of_reach=is_far)
 
 
 def _insertions(expression: Expression, expressions: Expressions, name: Namer) -> Iterator[Change]:
@@ -318,6 +335,9 @@ def _insertions(expression: Expression, expressions: Expressions, name: Namer) -
     change = functools.partial(Change, rank=Rank.INSERTION, op=expression.ops[-1])
     for i, j in _axis_pairs(result.shape, must_be_equal=True):
         yield change(f"axes {i} and {j} of the result exchanged", make=on_result(jnp.swapaxes, i, j))
+    is_shifting = {"slice", "concatenate"} <= set(expression.form)
+    for axis, step in itertools.product(range(len(result.shape)), (1, -1, 2, -2)) if is_shifting else ():
+        yield change(f"the result rolled by {step} along axis {axis}", make=on_result(jnp.roll, step, axis))
     for i, var in enumerate(expression.operands[:2]) if "mul" in expression.form[-2:] else ():
         if var.dtype != bool:
             make = on_operand(i, _complement)
@@ -460,6 +480,10 @@ def _interleaved(*operands_and_settings: Any) -> Any:
 
 def _joined(x: Any, other: Any, function: Callable[[Any, Any], Any]) -> Any:
     return function(x, other.reshape(_aligned(other.shape, x.shape)))
+
+
+def _padded(x: Any, _: Any, widths: tuple[tuple[int, int], ...], mode: str) -> Any:
+    return jnp.pad(x, widths, mode)
 
 
 def _complement(x: Any) -> Any:

@@ -70,8 +70,10 @@ def _mixtures_of(node: Node, frontier: Frontier) -> frozenset[Node]:
         )
         if is_mixing or not mixed.isdisjoint(x.parents):
             mixed.add(x)
-    is_worked_on = any(x.is_computed for x in later - {node})
-    return frozenset(mixed | (later & {*frontier.reference.outputs.values()} if is_worked_on else set()))
+    worked = set[Node]()
+    for x in (x for x in frontier.missing if x in later and x is not node):
+        worked.update([x] if x.is_computed or not worked.isdisjoint(x.parents) else [])
+    return frozenset(mixed | (worked & {*frontier.reference.outputs.values()}))
 
 
 def _rejoins(

@@ -1,13 +1,15 @@
 """The lines that may hold a fault which no edit has mended, best first."""
 
+import collections
 import itertools
 from collections.abc import Iterator, Sequence
 
+from ..programs import moves
 from ..programs.calls import CONVERSION
 from ..programs.program import Op
 from ..programs.source import Source, is_librarys
 from ..reports.divergence import Place
-from .definitions import definitions, origin_of_table, passing_lines
+from .definitions import definitions, literal_arguments, origin_of_table, passing_lines
 from .evidence import Evidence
 from .expressions import Expressions
 from .iterations import Iteration
@@ -38,6 +40,8 @@ def suspect_places(
     for node in dict.fromkeys(nodes):
         if not (op := node.op) or not (frames := frames_of(op)) or CONVERSION in op.scope:
             continue
+        if op.name in moves.COPIES and not frontier.reads_new_table(node):
+            continue
         is_right = node in frontier.settled
         depth = 0 if is_right else next((i for i in range(len(frames)) if _call(op, i) not in proven), 0)
         own = frames[depth]
@@ -46,7 +50,9 @@ def suspect_places(
             continue
         copies = [x for x, calls in passing_lines(own, expressions.lines) if not calls and not is_right]
         settings = definitions(own, None, expressions.lines)[: 2 - is_right]
-        others = [*copies[:1], *settings, *frames[:depth][::-1], *frames[depth + 1 : depth + 2]]
+        callers = [x for x in frames[depth + 1 : depth + 2] if x.file == own.file]
+        passed = [x for line in (own, *callers) for x in literal_arguments(line)[:1]]
+        others = [*copies[:1], *passed, *settings, *frames[:depth][::-1], *callers]
         steps = itertools.chain([len(seen)], itertools.count(len(seen) + 0.9, _STEP_ASIDE))
         ranked += [(len(seen) - 0.5 + i / 2, place_at(x, op, trips.get(node))) for i, x in enumerate(tables)]
         ranked += [(next(steps), place_at(x, op, trips.get(node))) for x in (own, *others)]
@@ -60,7 +66,7 @@ def suspect_places(
 
 
 def _only_for_failing(evidence: Evidence) -> list[Place]:
-    """List the lines that only the failing outputs depend on, last first, if there are few enough."""
+    """List the lines that only the failing outputs depend on, those that compute most first."""
     trail, goal = evidence.laboratory.trail, evidence.laboratory.goal
     passing = (
         x for path, x in trail.outputs.items() if path in goal.standard.expected and path not in goal.failing
@@ -71,8 +77,11 @@ def _only_for_failing(evidence: Evidence) -> list[Place]:
         for x in evidence.all_values
         if x not in cleared and x.op and frames_of(x.op) and CONVERSION not in x.op.scope
     ]
-    places = [place_of(x, trail.iterations) for x in reversed(nodes)]
-    return places if len({(x.file, x.line) for x in places}) <= MOST_SUSPECTS else []
+    counts = collections.Counter(
+        x.op and x.op.source for x in nodes if x.is_computed and x.op and not x.op.bodies
+    )
+    ordered = sorted(nodes, key=lambda x: (-counts[x.op and x.op.source], -x.position))
+    return [place_of(x, trail.iterations) for x in ordered]
 
 
 def _call(op: Op, depth: int) -> tuple[object, ...]:

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import functools
 import linecache
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..programs.program import Op
 from ..programs.source import Source
@@ -61,7 +61,26 @@ def result_name(source: Source, number: int) -> str | None:
     if not isinstance(statement, ast.Assign):
         return None
     target = statement.targets[0]
-    return name_of(dict(enumerate(target.elts)).get(number) if isinstance(target, ast.Tuple) else target)
+    name = name_of(dict(enumerate(target.elts)).get(number) if isinstance(target, ast.Tuple) else target)
+    return None if name == "_" else name
+
+
+def is_temporary(source: Source) -> bool:
+    """Return whether an expression's value goes straight into another, so that no name can refer to it."""
+    node = expression_at(source)
+    parent = node and next(enclosing(node, source.file), None)
+    return isinstance(parent, ast.BinOp | ast.UnaryOp | ast.Compare)
+
+
+def argument_lines(
+    node: ast.AST | None, file: str, is_wanted: Callable[[str, ast.expr], object]
+) -> list[Source]:
+    """List the later lines of a call that hold the arguments which are wanted, by their keyword and value."""
+    call = node if isinstance(node, ast.Call) else getattr(node, "value", None)
+    if not isinstance(call, ast.Call):
+        return []
+    arguments = [*(("", x) for x in call.args), *((x.arg or "", x.value) for x in call.keywords)]
+    return [line_of(x, file) for key, x in arguments if x.lineno > call.lineno and is_wanted(key, x)]
 
 
 def text_of(stack: Sequence[Source], op: Op) -> str:

@@ -64,13 +64,22 @@ def _order_of_progress(trial: Trial) -> tuple[float, ...]:
 
 def _order(trial: Trial) -> tuple[float, ...]:
     outcome, change = trial.outcome, trial.change
-    is_far_fetched = outcome.lost > 0, trial.supposes_much
-    return *is_far_fetched, -outcome.likeness, change.rank, change.fitted_digits, outcome.displaced
+    # A missing step is likeliest inside an expression, and a wrong layout where the layout is made.
+    is_roundabout = not change.is_setting and (change.operand is None) == (change.rank is Rank.INSERTION)
+    kind = change.rank, not change.is_setting, change.is_out_of_reach, change.fitted_digits, is_roundabout
+    return outcome.lost > 0, trial.supposes_much, -outcome.likeness, *kind, outcome.displaced
 
 
 def _is_rival(trial: Trial, best: Trial) -> bool:
     """Return whether an edit that works too could as well be the one that is meant."""
     # To read an earlier value, or to change a library's workings, is only another way to the same end.
+    if (
+        trial.change.words
+        and trial.change.words == best.change.words
+        and trial.scope[0].inner_frames
+        and trial.change.op is best.change.op
+    ):
+        return trial.scope[0] in best.scope[0].calls[:1]
     if trial.change.rank in (Rank.OPERAND, Rank.STAND_IN) and best.change.rank < Rank.OPERAND:
         return False
     return trial.supposes_much == best.supposes_much or trial.outcome.likeness >= best.outcome.likeness

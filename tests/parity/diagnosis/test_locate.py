@@ -222,7 +222,7 @@ def test_a_gradient_that_one_side_stops_shows_that_sides_stop(stops):
     assert f"only the {stops} stops the gradient" in divergence.hints[0] and divergence.hints[0].endswith(
         f":{line}"
     )
-    assert not divergence.confirmed and divergence.line == line + (stops == "reference")
+    assert not divergence.confirmed and divergence.line == line - (stops == "reference")
 
 
 def test_a_vmapped_loop_whose_rows_stop_apart_is_followed():
