@@ -29,7 +29,7 @@ from .repair import Round
 from .slips import Namer
 from .suspects import suspect_places
 from .trail import Trail
-from .weights import weight_fact
+from .weights import WeightFact, weight_fact
 
 # A loader's one slip may touch every matrix of a layer, and each takes an edit.
 _MOST_EDITS = 8
@@ -169,7 +169,7 @@ def _confirmed(failure: Failure, evidence: Evidence, steps: Sequence[_Step]) -> 
         fix=fix,
         other_suspects=tuple(places[1:]),
         hints=(
-            *(x.sentence for x in observe(evidence)),
+            *(x.sentence for x in (*observe(evidence), _weight_fact(evidence)) if x),
             *(f"they also agree with {x.words}" for x in rivals[:2]),
         ),
         weight=next((step.fix.weight for step in steps if step.fix.weight), None),
@@ -188,7 +188,7 @@ def _suspected(
     weight = next((step.fix.weight for step in steps if step.fix.weight), None)
     hints = [f"with {_listed([x.fix.words for x in steps])}, {_progress(first, last)}"] if steps else []
     pointed = [suspect for observation in observations for suspect in observation.suspects]
-    if last.frontier and (fact := weight_fact(last.stretch, last.their_stretch, last.frontier)):
+    if fact := _weight_fact(last):
         hints.append(fact.sentence)
         weight, pointed = weight or fact.name, [*filter(None, [fact.node]), *pointed]
     examiner.budget.allowance = examiner.budget.work + examiner.budget.allowance / 8
@@ -219,6 +219,11 @@ def _suspected(
         return dataclasses.replace(unknown("no fix was found"), hints=tuple(hints))
     result = Divergence("No fix was found", places[0], hints=tuple(hints), weight=weight)
     return _with_parting(dataclasses.replace(result, other_suspects=tuple(places[1:])), last)
+
+
+def _weight_fact(evidence: Evidence) -> WeightFact | None:
+    frontier = evidence.frontier
+    return weight_fact(evidence.stretch, evidence.their_stretch, frontier) if frontier else None
 
 
 def _progress(first: Evidence, last: Evidence) -> str:

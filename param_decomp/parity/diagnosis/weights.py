@@ -159,7 +159,7 @@ def weight_fact(ours: Sequence[Node], theirs: Sequence[Node], frontier: Frontier
                     name, f"the candidate has the values of {name}, but none of its rows or columns", node
                 )
             if any(use.roles.get(axis, role) != role for axis, role in own.roles.items()):
-                return WeightFact(name, f"the candidate uses {name} transposed", node)
+                return WeightFact(name, f"the weight {name} is used transposed", node)
         elif not counts[0][name]:
             stand_in = next((x for x in ours if any(u.size == sizes[name] for u in x.uses)), None)
             before = (

@@ -48,11 +48,11 @@ def test_right():
 
 def test_line():
     for pin in (plain, parity.frozen("pins/test_port/plain.npz")):
-        with pytest.raises(parity.Mismatch, match=r"(?s)candidate  test_port.py:.*gain . y.*reference  1 at"):
+        with pytest.raises(parity.Mismatch, match=r"(?s)1 for 1.01 at test_port.py:.*gain . y.*there: 1 at"):
             pin.check(lambda x: port(WEIGHTS, jnp.asarray(x), gain=1.01))
 
 def test_weight():
-    with pytest.raises(parity.Mismatch, match="The weight 0.weight is used transposed"):
+    with pytest.raises(parity.Mismatch, match="the weight 0.weight is used transposed"):
         plain.check(lambda x: port(WEIGHTS | {"0.weight": WEIGHTS["0.weight"].T}, jnp.asarray(x)))
 
 def test_a_generator_that_needs_pytorch():
