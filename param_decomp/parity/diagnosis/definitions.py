@@ -13,6 +13,8 @@ from .syntax import FUNCTIONS, argument_lines, enclosing, expression_at, line_of
 
 # A name is followed through this many assignments.
 _MOST_STEPS = 4
+# A wrong dtype shows as such, or as a cast.
+_NO_SETTINGS = None, "self", "dtype", "self.dtype"
 
 Lines = Container[tuple[str, int]]
 _Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
@@ -103,7 +105,7 @@ def _assignments_behind(node: ast.AST | None, file: str, with_operations: Lines)
     found: dict[_Assignment, None] = {}
     nodes = [node] if node else []
     for _ in range(_MOST_STEPS):
-        names = [x for each in nodes for x in ast.walk(each) if name_of(x) not in (None, "self")]
+        names = [x for each in nodes for x in ast.walk(each) if name_of(x) not in _NO_SETTINGS]
         nodes = []
         for statement in filter(None, (_assignment_to(name, file) for name in names)):
             lines = range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)

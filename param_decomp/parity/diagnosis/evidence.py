@@ -109,7 +109,12 @@ class Evidence:
         )
         lines = list(dict.fromkeys(x.op and x.op.source for x in earliest))[:2]
         first = [x for x in earliest if (x.op and x.op.source) in lines]
-        return [*first, head, *strange[:3], *frontier.last_agreed([head, *before])[:1]]
+        return [
+            *first,
+            head,
+            *strange[:3],
+            *(frontier.last_agreed(before) or frontier.last_agreed([head]))[:1],
+        ]
 
     @functools.cached_property
     def all_values(self) -> list[Node]:

@@ -66,7 +66,7 @@ def descendants(node: Node, nodes: Sequence[Node]) -> list[Node]:
     return list(reached)
 
 
-def site_of(node: Node) -> object:
+def site_of(node: Node) -> tuple[object, ...]:
     """Return a key that is equal for the values that one piece of source makes, on any trip or layer."""
     source = node.op and node.op.source
     return source, source and source.offset, node.name, node.is_backward

@@ -15,7 +15,7 @@ from .evidence import Evidence, Examiner
 from .frontier import Frontier
 from .iterations import Iteration
 from .matches import is_multiple
-from .nodes import Node, walk_back
+from .nodes import Node, site_of, walk_back
 
 # An argument is set to zero or one only if the program has no more than this many.
 _MOST_ARGUMENTS = 16
@@ -63,7 +63,11 @@ def _lone_stop(evidence: Evidence, frontier: Frontier) -> Observation | None:
     if not any(node.is_backward for node in (*evidence.stretch[:4], *evidence.their_stretch[:4])):
         return None
     for side, trail in (("candidate", frontier.candidate), ("reference", frontier.reference)):
-        for stop in reversed(trail.stops):
+        # A function such as `jnp.linalg.solve` stops gradients on the way to its own rule.
+        busy = {site_of(x)[:2] for x in trail.nodes if x.is_computed and not x.is_backward}
+        for stop in (
+            x for x in reversed(trail.stops) if site_of(x)[:2] not in busy or (x.op and x.op.origin)
+        ):
             matches = frontier.matcher.matches(stop)
             if matches and stop.op and stop.op.source and all(x.name != "stop_gradient" for x in matches):
                 sentence = f"only the {side} stops the gradient of a value that both have, at "
@@ -131,7 +135,7 @@ def _other_mask(evidence: Evidence, frontier: Frontier) -> Observation | None:
     is_first_fault = not any(
         frontier.is_onset(x) and x in frontier.data and not _fills_in(x) for x in stretch
     )
-    return Observation(finding, [*makers[:4], ours, *makers] if is_first_fault else [])
+    return Observation(finding, [*makers, ours] if is_first_fault else [])
 
 
 def _first_masked(nodes: Sequence[Node], frontier: Frontier) -> Node | None:

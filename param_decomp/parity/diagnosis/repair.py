@@ -123,9 +123,7 @@ class Round:
         for change, x in self._proposer.changes(expressions, stage, self._fit_nearby):
             self._tried.add((x, stage))
             scope = [x] if change.is_of_weights else self.expressions.repeats(x, bool(self._beyond))
-            if self._has_gained(
-                self._run(change, len(x.place), scope, None if x in self._late else self._stop)
-            ):
+            if self._has_gained(self._run(change, 1, scope, None if x in self._late else self._stop)):
                 trials = [self._trial(change, *each) for each in self._scopes(change, x)]
                 found.append(
                     min(trials, key=lambda t: (not t.agrees, t.outcome.lost - len(t.outcome.gained)))

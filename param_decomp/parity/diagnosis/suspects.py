@@ -53,6 +53,8 @@ def suspect_places(
         callers = [x for x in frames[depth + 1 : depth + 2] if x.file == own.file]
         passed = [x for line in (own, *callers) for x in literal_arguments(line)[:1]]
         others = [*copies[:1], *passed, *settings, *frames[:depth][::-1], *callers]
+        # The lines that make a mask or a key are all as likely, and what is around them less so.
+        others = [] if len(pointed) > 2 and node in pointed else others
         steps = itertools.chain([len(seen)], itertools.count(len(seen) + 0.9, _STEP_ASIDE))
         ranked += [(len(seen) - 0.5 + i / 2, place_at(x, op, trips.get(node))) for i, x in enumerate(tables)]
         ranked += [(next(steps), place_at(x, op, trips.get(node))) for x in (own, *others)]
