@@ -1,0 +1,1 @@
+"""Proofs that two programs are one function of real numbers."""
