@@ -201,6 +201,8 @@ class Program:
     replaced_kernels: tuple[str, ...] = ()
     # The path of each of the function's own inputs, among its arguments.
     argument_paths: tuple[Path, ...] = ()
+    # The names of the operations whose place a function that defines them has taken.
+    defined: frozenset[str] = frozenset()
 
     @functools.cached_property
     def computed_paths(self) -> set[Path]:

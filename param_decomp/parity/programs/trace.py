@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from .dataflow import needed_ops, without_effects
 from .jax_internals import frames, has_custom_vjp, is_unreduced, jaxpr_and_consts, sub_programs, without_refs
 from .jaxprs import Definitions, from_jaxpr
 from .notices import notices
-from .program import Block, Program
+from .program import Block, Op, Program
 from .pytorch.recordings import NotRecorded, Recordings
 from .rearrangement import holds_numbers
 from .source import Source, is_users
@@ -58,10 +58,16 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
             jaxpr, arrays, names = _make_jaxpr_with_fallbacks(call, recordings)
         notices().find_files = functools.partial(_files_behind, jaxpr)
         jaxpr, held = without_refs(jaxpr)
+    defined: set[str] = set()
+
+    def define(op: Op) -> Callable[..., Any] | None:
+        if function := definitions(op):
+            defined.add(op.name)
+        return function
 
     def program(roll: bool, keep_unused: bool = False) -> Program:
         with jax.enable_x64(x64):
-            block, constants = from_jaxpr(jaxpr, definitions, roll=roll, keep_dead=keep_unused)
+            block, constants = from_jaxpr(jaxpr, define, roll=roll, keep_dead=keep_unused)
             block = _without_idle_conversion(without_effects(block)) if keep_unused else block
         if any(is_unreduced(var.type) for op in block.walk() for var in op.outputs):
             raise Untraceable("JAX allows only linear operations on an unreduced value, and noise is not one")
@@ -74,7 +80,9 @@ def trace(call: Call, definitions: Definitions, *, x64: bool = False) -> Program
         inputs, masks = [*arrays.values(), *held, *constants], tuple(call.where.values())
         outputs, weights = {path: names[path] for path in kept}, recordings.weights
         return Program(
-            block, inputs, len(arrays), outputs, x64, unroll, masks, weights, argument_paths=tuple(arrays)
+            *(block, inputs, len(arrays), outputs, x64, unroll, masks, weights),
+            argument_paths=tuple(arrays),
+            defined=frozenset(defined),
         )
 
     return program(roll=True)

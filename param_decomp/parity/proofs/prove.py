@@ -2,7 +2,22 @@
 
 import dataclasses
 
+from ..engine.exact.runner import OPERATION_WORK, ExactRunner
+from ..engine.exact.terms import Obstacle, Oracle
+from ..engine.exact.values import flatten
+from ..engine.rules.table import RULES
 from ..programs.program import Program
+from ..programs.trace import first_line
+from .differences import Traits, describe_differences
+
+LARGEST_CHANCE = 1e-9
+"""A proof counts only if the chance that it is false is under this."""
+
+# Two lanes bring most programs under that chance, and each further one multiplies it by the same factor.
+_LANES = (2, 3, 4, 8)
+# A first call is mostly compiling, which takes about as long for each operation of the program as this
+# many exact operations do. The least work is that of a program of a hundred.
+_RUNS_PER_OPERATION, _LEAST_OPERATIONS = 100, 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,5 +35,65 @@ class Proof:
 
 
 def prove(candidate: Program, reference: Program) -> Proof:
-    """Try to prove two programs equal. They must have been traced on the same arguments. Never raises."""
-    return Proof(False, obstacle="the exact arithmetic has no rules yet")
+    """Try to prove two programs equal. They must have been traced on the same arguments.
+
+    The unknowns are the arrays in their `argument_paths`, and all else is taken as the traces have it.
+    It raises nothing but the end of a check's time limit.
+    """
+    try:
+        _require_comparable(candidate, reference)
+        return _compare(candidate, reference)
+    except Obstacle as obstacle:
+        return Proof(False, obstacle=str(obstacle))
+    except Exception as error:  # A check must not fail because its proof could not be tried.
+        return Proof(False, obstacle=f"the exact arithmetic could not run it ({first_line(error)})")
+
+
+def _require_comparable(candidate: Program, reference: Program) -> None:
+    if registered := (candidate.defined | reference.defined) - RULES.keys():
+        raise Obstacle(f"only a registered rule says what {min(registered)} computes")
+    if not reference.names:
+        raise Obstacle("the reference returns no array")
+    types = [
+        {path: (var.dtype, var.shape) for path, var in zip(x.names, x.block.outputs, strict=True)}
+        for x in (candidate, reference)
+    ]
+    if types[0] != types[1]:
+        raise Obstacle("their outputs differ in structure, shape or dtype")
+
+
+def _compare(candidate: Program, reference: Program) -> Proof:
+    operations = sum(1 for program in (candidate, reference) for _ in program.block.walk())
+    work: float = OPERATION_WORK * _RUNS_PER_OPERATION * max(operations, _LEAST_OPERATIONS)
+    lanes = _LANES[0]
+    while True:
+        runner = ExactRunner(Oracle(lanes), work)
+        failure = _attempt(runner, candidate, reference)
+        if failure:
+            # The second attempt also knows the sums of squares that the first has met in either program.
+            runner.rounds_constants = True
+            try:
+                if _attempt(runner, candidate, reference):
+                    return failure
+            except Obstacle:
+                return failure
+        if runner.oracle.chance < LARGEST_CHANCE:
+            return Proof(True, runner.oracle.chance)
+        enough = [n for n in _LANES if n > lanes and runner.oracle.chance_with(n) < LARGEST_CHANCE]
+        if not enough:
+            raise Obstacle("the programs are too deep for the chance of a false proof to be bounded")
+        lanes, work = enough[0], runner.work
+
+
+def _attempt(runner: ExactRunner, candidate: Program, reference: Program) -> Proof | None:
+    """Run both programs, and return the failure if any output differs."""
+    oracle, outputs, traits = runner.oracle, [], []
+    for program in (reference, candidate):
+        traits.append(Traits())
+        runner.watch = traits[-1].watch
+        outputs.append(dict(zip(program.names, runner.run(program), strict=True)))
+    for path, name in reference.names.items():
+        if not oracle.equal(*(flatten(side[path], oracle) for side in outputs)).all():
+            obstacle = f"no identity that it knows makes the two formulas of {name} the same"
+            return Proof(False, obstacle=obstacle, differences=describe_differences(traits[1], traits[0]))
+    return None

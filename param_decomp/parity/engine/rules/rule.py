@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from ...programs.program import Op
+from ..exact.values import ExactMethod
 from ..lanes import Mode, lane_zero, previous_lane
 from ..namespaces import JAX, ArrayNamespace
 from .widths import FLOAT32, Widen, with_wider_dtypes
@@ -62,6 +63,8 @@ class Rule:
     # Whether its operands may be swapped, and the operand that makes it do nothing.
     commutes: bool = False
     neutral: float | None = None
+    # How a proof follows it. With None, its results are unknown functions of its operands, which is sound.
+    exact: ExactMethod | None = None
 
 
 class OperandFacts(NamedTuple):

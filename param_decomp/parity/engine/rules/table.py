@@ -3,6 +3,7 @@
 Each row has an example, from which tests/parity/engine/test_table.py makes the row's tests.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from ...programs import jax_internals, moves
 from ...programs.jax_internals import private
 from ...programs.program import Op
 from ...programs.trace import NARROWED
+from ..exact import algebra, indexing, reductions
+from ..exact.values import ExactMethod, ExactStep
 from . import decisions, elementwise, examples, factorisations, sums, widths
 from .elementwise import ELEMENTARY, SPECIAL
 from .examples import (
@@ -413,6 +416,59 @@ RULES: dict[str, Rule] = {
         _IMPLEMENTED(examples.equinox_operations),
     ),
     "linear_solve": _IMPLEMENTED(examples.lineax_solve),
+}
+
+# The column of the exact arithmetic. A row that is not named here needs nothing.
+_EXACT_METHODS: dict[str, ExactMethod] = {
+    """copy device_put layout_constraint name optimization_barrier reshard sharding_constraint stop_gradient
+    xla_metadata_value""": algebra.identity,
+    "broadcast_in_dim concatenate pad reshape rev slice split squeeze stack transpose unstack": indexing.move,
+    "tile": indexing.tile,
+    "dynamic_slice dynamic_update_slice": indexing.move_window,
+    "gather": indexing.gather,
+    "scatter": indexing.scatter,
+    "scatter-add scatter-sub": indexing.scatter_add,
+    "select_n": algebra.select,
+    "convert_element_type": algebra.cast,
+    "add add_any": algebra.add,
+    "sub": algebra.subtract,
+    "neg": algebra.negate,
+    "mul": algebra.multiply,
+    "div": algebra.divide,
+    "integer_pow": algebra.integer_power,
+    "pow": algebra.power,
+    "abs": algebra.absolute,
+    "max": algebra.maximum,
+    "min": algebra.minimum,
+    "lt le gt ge eq ne": algebra.comparison,
+    "and": algebra.both,
+    "or": algebra.either,
+    "xor": algebra.just_one,
+    "not": algebra.opposite,
+    **{
+        name: getattr(algebra, name)
+        for name in """clamp cos erf erfc exp expm1 log log1p logistic one_minus_square rsqrt sign sin sqrt
+        square tanh""".split()
+    },
+    """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clz complex conj cosh digamma
+    erf_inv exp2 floor igamma igammac imag is_finite lgamma log2 nextafter polygamma population_count real
+    reduce_precision rem round shift_left shift_right_arithmetic shift_right_logical sinh tan
+    zeta""": ExactStep.unknown_elements,
+    "reduce_sum": reductions.total,
+    "cumsum": reductions.running_total,
+    "reduce_window_sum": reductions.window_total,
+    "dot_general": reductions.matrix_product,
+    "conv_general_dilated": reductions.convolution,
+    "reduce_prod": reductions.product,
+    "cumprod": reductions.running_product,
+    "reduce_and reduce_or": reductions.all_or_any,
+    "reduce_max reduce_min": reductions.extreme,
+    "argmax argmin": reductions.extreme_index,
+}
+RULES |= {
+    name: dataclasses.replace(RULES[name], exact=method)
+    for names, method in _EXACT_METHODS.items()
+    for name in names.split()
 }
 
 _CONTROL = "cond custom_linear_solve scan shard_map while"

@@ -1,0 +1,1 @@
+"""How many correct rewrites are proved, and that no bug is."""

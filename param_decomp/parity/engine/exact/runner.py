@@ -1,0 +1,251 @@
+"""The runner of the exact arithmetic. What no argument affects is computed in floats, as a constant."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...programs.program import Block, Op, Program, Var
+from ...progress import advance
+from ..arithmetic import PLAIN
+from ..interpreter import Interpreter, engine_settings
+from ..numpy_ops import NUMPY_OPS, numpy_op_for
+from ..rules.rule import Kind
+from ..rules.table import RULES, kind_of, rule_of
+from ..stepwise import RunValue, StepwiseRunner
+from . import algebra, indexing, reductions
+from .terms import Obstacle, Oracle, whole
+from .values import Exact, ExactStep, constant, is_real, merge
+
+# Python's share of one operation takes as long as the arithmetic on this many residues.
+OPERATION_WORK = 2000
+# An array of this many elements takes 100 MB in three lanes, and a product holds several.
+_LARGEST_ARRAY = 2**22
+# Their results are whatever lay in memory.
+_UNDEFINED = ("empty", "empty2")
+_MOVES = (
+    algebra.identity,
+    indexing.move,
+    indexing.tile,
+    indexing.move_window,
+    indexing.gather,
+    algebra.select,
+)
+_RATIONAL = (
+    *(algebra.add, algebra.subtract, algebra.negate, algebra.multiply, algebra.divide),
+    *(algebra.square, algebra.integer_power, reductions.total, reductions.matrix_product),
+)
+
+Watch = Callable[[Op, list[Exact]], None]
+
+
+class ExactRunner:
+    """A `Runner` on residues. Programs that it runs share their unknowns, and a budget of `work`.
+
+    With `rounds_constants`, arithmetic on constants is rounded to their dtype as Python's would be, and
+    otherwise it is exact. `watch` sees each operation that an argument affects.
+    """
+
+    def __init__(self, oracle: Oracle, work: float) -> None:
+        self.oracle, self.work = oracle, work
+        self.rounds_constants = False
+        self.watch: Watch = lambda op, operands: None
+        self._floats = StepwiseRunner(PLAIN, use_numpy=True)
+
+    def run(self, program: Program) -> list[Exact]:
+        """Run a program on unknown arguments, which are told apart by their paths. Raises `Obstacle`."""
+        variables, count = program.block.inputs, program.arguments
+        self._spend([*variables])
+        with engine_settings(program.x64, jax.devices("cpu")[0]), np.errstate(all="ignore"):
+            self._floats.platform = "cpu"
+            arguments = [
+                Exact(self.oracle.array(("argument", path, var.dtype), var.shape))
+                for path, var in zip(program.argument_paths, variables[:count], strict=True)
+            ]
+            held = map(self._constant, variables[count:], program.inputs[count:])
+            return Interpreter(self).run(program.block, [*arguments, *held])
+
+    def literal(self, var: Var) -> Exact:
+        return self._constant(var, var.literal)
+
+    def _constant(self, var: Var, value: Any) -> Exact:
+        if isinstance(var.dtype, np.dtype):
+            return constant(np.asarray(value, var.dtype), self.oracle)
+        words = np.moveaxis(np.asarray(jax.random.key_data(value)), -1, 0)
+        return Exact(self.oracle.elementwise(("key", var.dtype), *map(whole, words)))
+
+    def _spend(self, variables: list[Var]) -> None:
+        advance()
+        self.work -= OPERATION_WORK + self.oracle.lanes * sum(var.size for var in variables)
+        if self.work < 0 or any(var.size > _LARGEST_ARRAY for var in variables):
+            raise Obstacle("the programs are too large; smaller shapes may be proved")
+
+    def operation(self, op: Op, operands: list[Exact]) -> Sequence[Exact]:
+        _require_rule(op)
+        self._spend([*op.inputs, *op.outputs])
+        step = ExactStep(op, operands, self.oracle, _numpy_function(op))
+        if op.name in _UNDEFINED:
+            return step.unknown_arrays(object())
+        is_plain = all(isinstance(var.dtype, np.dtype) for var in op.outputs)
+        if is_plain and all(x.known is not None for x in operands):
+            return self._fold(step)
+        self.watch(op, operands)
+        return _apply(step)
+
+    def _fold(self, step: ExactStep) -> Sequence[Exact]:
+        """Compute an operation on constants."""
+        op, method = step.op, rule_of(step.op).exact
+        moved = _apply(step) if method in _MOVES else []
+        if moved and all(x.known is not None for x in moved):
+            return moved
+        results = self._in_floats(op, [x.known for x in step.operands])
+        floats = [var.dtype for var in (*op.inputs, *op.outputs) if is_real(var.dtype)]
+        if not floats or any(dtype.itemsize < 4 for dtype in floats):
+            return [constant(result, self.oracle) for result in results]
+        if kind_of(op) in (Kind.DECISION, Kind.QUANTISER):
+            self._require_same_decision(step, results)
+        values = [constant(result, self.oracle) for result in results]
+        if any(dtype != floats[0] for dtype in floats) or not is_real(op.outputs[0].dtype):
+            return values
+        if floats[0] == np.float32 and numpy_op_for(op) and op.inputs and len(results) == 1:
+            values = [self._widened(step, results[0])]
+        is_finite = all(map(algebra.is_finite, (*step.operands, *values)))
+        if method in _RATIONAL and is_finite and not self.rounds_constants:
+            (exact,) = _apply(step)
+            return [dataclasses.replace(values[0], terms=exact.terms)]
+        return values
+
+    def _in_floats(self, op: Op, arrays: list[Any]) -> list[np.ndarray]:
+        results = self._floats.operation(op, [RunValue(x[None], None) for x in arrays])
+        return [np.asarray(x.value, var.dtype) for x, var in zip(results, op.outputs, strict=True)]
+
+    def _widened(self, step: ExactStep, result: np.ndarray) -> Exact:
+        """Compute a float32 constant in float64, so that it is rounded once however it was written."""
+        arrays: list[Any] = [x.known if x.wide is None else x.wide for x in step.operands]
+        wide = np.asarray(step.numpy(*(x[None] for x in arrays))[0, ...], np.float64)
+        wide = np.where(np.isfinite(result) & np.isfinite(wide.astype(result.dtype)), wide, result)
+        return dataclasses.replace(constant(wide.astype(result.dtype), self.oracle), known=result, wide=wide)
+
+    def _require_same_decision(self, step: ExactStep, results: list[np.ndarray]) -> None:
+        arrays = [
+            x.known if x.wide is None else x.wide.astype(var.dtype)
+            for x, var in zip(step.operands, step.op.inputs, strict=True)
+        ]
+        for one, other in zip(results, self._in_floats(step.op, arrays), strict=True):
+            if not np.allclose(one, other, rtol=1e-5 * is_real(one.dtype), atol=0, equal_nan=True):
+                raise Obstacle(f"rounding settles a decision between constants{place_of(step.op)}")
+
+    def control(self, op: Op, operands: list[Exact], interpreter: Interpreter[Exact]) -> Sequence[Exact]:
+        if op.name == "scan":
+            return self._scan(op, operands, interpreter)
+        if op.name == "cond":
+            return self._cond(op, operands, interpreter)
+        if op.name == "while":
+            return self._while(op, operands, interpreter)
+        raise Obstacle(f"it cannot follow {op.name}{place_of(op)}")
+
+    def _scan(self, op: Op, operands: list[Exact], interpreter: Interpreter[Exact]) -> Sequence[Exact]:
+        carry, rows, order = operands[: op.carried], [], -1 if op.params["reverse"] else 1
+        for number in range(op.params["length"])[::order]:
+            self._spend([])
+            row = functools.partial(np.take, indices=number, axis=1)
+            results = interpreter.run(op.bodies[0], [*carry, *(x.map(row) for x in operands[op.carried :])])
+            carry = results[: op.carried]
+            rows.append(results[op.carried :])
+        self._spend(op.outputs)
+        if not rows:
+            return [*carry, *(Exact(whole(np.zeros(var.shape, int))) for var in op.outputs[op.carried :])]
+        stack = lambda *arrays: np.stack(np.broadcast_arrays(*arrays), 1)
+        return [*carry, *(merge(stack, column) for column in zip(*rows[::order], strict=True))]
+
+    def _cond(self, op: Op, operands: list[Exact], interpreter: Interpreter[Exact]) -> Sequence[Exact]:
+        """Run the branch that is taken, or if that is unknown run all, and choose among their results."""
+        (index,), last = operands, len(op.bodies) - 1
+        if op.params["platforms"]:
+            raise Obstacle(f"it runs other code on other platforms{place_of(op)}")
+        if index.known is not None:
+            return interpreter.run(op.bodies[int(np.clip(index.known, 0, last))], [])
+        results = interpreter.run(op.bodies[0], [])
+        for number, body in enumerate(op.bodies[1:], 1):
+            is_taken = index.terms
+            if last != 1 or index.span[0] < 0 or index.span[1] > 1:
+                is_taken = self.oracle.elementwise(("branch", number, last), index.terms)
+            results = [
+                algebra.choose(
+                    is_taken.map(functools.partial(_broadcast, var.shape)),
+                    new,
+                    old,
+                    is_real(var.dtype),
+                    self.oracle,
+                )
+                for var, new, old in zip(op.outputs, interpreter.run(body, []), results, strict=True)
+            ]
+        return [_complete(x, var.shape) for x, var in zip(results, op.outputs, strict=True)]
+
+    def _while(self, op: Op, operands: list[Exact], interpreter: Interpreter[Exact]) -> Sequence[Exact]:
+        """Unroll a loop while its trips are known. The rest is an unknown function, named by its code."""
+        test, body = op.bodies
+        while (
+            active := interpreter.run(test, operands)[0].known
+        ) is not None and active.all() == active.any():
+            if not active.any():
+                return operands
+            self._spend([])
+            operands = interpreter.run(body, operands)
+        for inner in (*test.walk(), *body.walk()):
+            _require_rule(inner)
+        # With its free variables as inputs, a block's signature says which of them is read where.
+        code = tuple(Block([*x.inputs, *x.free], x.ops, x.outputs).signature for x in op.bodies)
+        read = [*operands, *map(interpreter.read, (*test.free, *body.free))]
+        return ExactStep(op, read, self.oracle, _numpy_function(op)).unknown_arrays(code)
+
+
+def place_of(op: Op) -> str:
+    """Return " at file:line", or nothing for an operation without a line."""
+    source = op.source or op.find_library_line()
+    return f" at {source.position}" if source else ""
+
+
+def _require_rule(op: Op) -> None:
+    """Refuse an operation that may not be a function of its name, parameters and operands alone."""
+    if op.origin:
+        raise Obstacle("a PyTorch model is recorded on one input, and may run other code on another")
+    calls_own_code = op.hidden and (op.name == "scatter" or not op.name.startswith("scatter"))
+    if not op.bodies and (op.name not in RULES or RULES[op.name].kind is Kind.UNKNOWN or calls_own_code):
+        raise Obstacle(f"it cannot see what {op.name} computes{place_of(op)}")
+
+
+def _numpy_function(op: Op) -> Callable[..., Any]:
+    return lambda *arrays: NUMPY_OPS[op.name](op, *arrays)
+
+
+def _apply(step: ExactStep) -> list[Exact]:
+    method, op = rule_of(step.op).exact, step.op
+    variables = (*op.inputs, *op.outputs)
+    # Arithmetic on float8 and the like is a quantiser's, and rounds on purpose.
+    is_tiny = any(is_real(var.dtype) and var.dtype.itemsize == 1 for var in variables)
+    # A product may be asked for in another dtype than its operands have.
+    is_mixed = op.params.get("out_dtype") is not None
+    if method is None or not all(var.size for var in op.outputs):
+        return step.unknown_arrays()
+    if method not in (*_MOVES, algebra.cast) and (is_tiny or is_mixed):
+        return step.unknown_arrays()
+    return [_complete(x, var.shape) for x, var in zip(method(step), op.outputs, strict=True)]
+
+
+def _broadcast(shape: tuple[int, ...], x: np.ndarray) -> np.ndarray:
+    if x.shape[1:] == shape:
+        return x
+    return np.broadcast_to(x.reshape(x.shape + (1,) * (1 + len(shape) - x.ndim)), (len(x), *shape))
+
+
+def _complete(value: Exact, shape: tuple[int, ...]) -> Exact:
+    """Broadcast each part of a result to its full shape."""
+    parts = (value.terms, value.masked, *(value.shift or ()), *(value.scale or ()))
+    arrays = (value.known, value.wide)
+    if all(x is None or x.shape == shape for x in (*parts, *arrays)):
+        return value
+    return value.map(functools.partial(_broadcast, shape))
