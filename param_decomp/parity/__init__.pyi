@@ -1,6 +1,7 @@
 # The one list of public names. Type checkers read it, and so does lazy_loader at run time.
 from .checks.baseline import Baseline as Baseline
 from .checks.baseline import measure as measure
+from .checks.functions import assert_equivalent as assert_equivalent
 from .checks.functions import assert_parity as assert_parity
 from .checks.functions import locate as locate
 from .checks.variants import assert_variants as assert_variants

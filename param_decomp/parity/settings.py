@@ -22,6 +22,8 @@ MATMUL_PRECISION = "PARITY_MATMUL_PRECISION"
 """The environment variable that outranks the `matmul_precision` setting."""
 LOCATE = "PARITY_LOCATE"
 """The environment variable that, as "off", outranks `locate_seconds` with 0."""
+EXPLORE = "PARITY_EXPLORE"
+"""The environment variable that, as "on", makes every check prove and search as `assert_equivalent` does."""
 MatmulPrecision = Annotated[
     Literal["highest", "high", "default", "float32", "tensorfloat32", "bfloat16"],
     Meta(description="one of highest, high, default, float32, tensorfloat32, bfloat16"),
@@ -50,6 +52,7 @@ class Settings:
     cache_megabytes: Annotated[float, Meta(ge=0, description="a number of megabytes, or 0 for no cache")] = (
         1000.0
     )
+    search_calls: Annotated[float, Meta(gt=0, description="a positive number of first calls")] = 15.0
     timeout: Annotated[float, Meta(gt=0, description="a positive number of seconds")] = 1800.0
     profiles: Annotated[Mapping[str, Any], Meta(description="a table of profiles")] = dataclasses.field(
         default_factory=dict
@@ -65,6 +68,13 @@ def settings(start: Path | None = None) -> Settings:
     return _settings(
         root, _read_text(root / "pyproject.toml"), *map(os.environ.get, (MATMUL_PRECISION, LOCATE))
     )
+
+
+def is_exploring() -> bool:
+    """Return whether `parity check --explore` has asked for every check to go beyond its inputs."""
+    if (chosen := os.environ.get(EXPLORE)) not in (None, "", "on"):
+        raise UnusableError(f"{EXPLORE} must be on or unset, not {chosen!r}.")
+    return bool(chosen)
 
 
 def cache_folder() -> Path | None:

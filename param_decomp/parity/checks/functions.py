@@ -1,17 +1,21 @@
-"""`assert_parity` and `locate`: two functions on the same arguments, under a measured tolerance."""
+"""`assert_parity`, `assert_equivalent` and `locate`: two functions under a measured tolerance."""
 
+import functools
+from collections.abc import Collection
 from typing import Any
 
 from ..comparison.tolerances import Options
 from ..comparison.where import masks_of
 from ..devices.simulation import present_device
 from ..diagnosis.locate import unknown
+from ..inputs.arguments import constant_arrays, named_leaves
 from ..programs.calls import Function
 from ..reports.divergence import Divergence
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
 from ..revisions.at import At
+from ..settings import is_exploring
 from .check import check, judge_candidate, one_check
 from .explanation import locate_failure
 from .sides import Side
@@ -42,14 +46,41 @@ def assert_parity(
     """
     __tracebackhide__ = True
     options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)), allow_less_precise)
+    if is_exploring():
+        return _assert_for_all_inputs(candidate, reference, args, options, convert)
     with one_check():
-        ours, theirs = _sides(candidate, reference, args, options, convert)
-        report = check(ours, theirs)
-        # Explicit tolerances drop a standard's caveats, and this one holds under any tolerance.
-        caveats = [x for x in theirs.notices.caveats if x.kind is Kind.CONSTRUCTOR_NOT_COMPARED]
-        if report.ok and isinstance(reference, At) and reference.is_unchanged_in(candidate):
-            caveats.append(Finding(Kind.REVISION_UNCHANGED, revision=reference.namespace.label))
-        return conclude(report.with_caveats(*(x for x in caveats if x not in report.caveats)))
+        sides = _sides(candidate, reference, args, options, convert)
+        report = _with_revisions(check(*sides), candidate, reference, sides[1])
+        if report.ok and (names := constant_arrays(named_leaves(args, reference))):
+            report = report.with_caveats(Finding(Kind.CONSTANT_ARGUMENTS, names=names))
+        return conclude(report)
+
+
+def assert_equivalent(
+    candidate: Function,
+    reference: Function,
+    *args: Any,
+    shapes: Any = None,
+    keep: str | int | Collection[str | int] = (),
+    convert: Function | None = None,
+    grad: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    allow_nan: bool = False,
+    where: Any = None,
+    allow_less_precise: bool | float = False,
+) -> Report:
+    """Check `args` as `assert_parity` does, then try a proof for all inputs, and search for a counterexample.
+
+    `Report.proved` says whether the proof succeeded, and failing to prove is no failure. A counterexample
+    raises `Mismatch`, whose `report.counterexample` holds its arguments.
+
+    `shapes` lets sizes vary. It has an entry for each argument: None, or its axes in the notation of
+    `jax.export`, such as "b, 8*t, _". `keep` names arguments, or their leaves, for the search to leave alone.
+    """
+    __tracebackhide__ = True
+    options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)), allow_less_precise)
+    return _assert_for_all_inputs(candidate, reference, args, options, convert, shapes, keep)
 
 
 def locate(
@@ -73,6 +104,35 @@ def locate(
         if report.used <= 1:
             return unknown(f"rounding noise swamps {report.bad_leaves[0].name}, so they may not part at all")
         return locate_failure(judgement, *sides)
+
+
+def _assert_for_all_inputs(
+    candidate: Function,
+    reference: Function,
+    args: tuple[Any, ...],
+    options: Options,
+    convert: Function | None,
+    shapes: Any = None,
+    keep: Any = (),
+) -> Report:
+    __tracebackhide__ = True
+    from .equivalence import explore, scope_of  # Only these checks pay for importing Hypothesis.
+
+    make_sides = functools.partial(_sides, candidate, reference, options=options, convert=convert)
+    scope = scope_of(args, (reference,) if convert else (reference, candidate), shapes, keep)
+    with one_check():
+        sides = make_sides(args)
+        report = _with_revisions(check(*sides), candidate, reference, sides[1])
+        return conclude(explore(report, sides, make_sides, scope) if report.ok else report)
+
+
+def _with_revisions(report: Report, candidate: Function, reference: Function, theirs: Side) -> Report:
+    """Add what weakens a check against another revision."""
+    # Explicit tolerances drop a standard's caveats, and this one holds under any tolerance.
+    caveats = [x for x in theirs.notices.caveats if x.kind is Kind.CONSTRUCTOR_NOT_COMPARED]
+    if report.ok and isinstance(reference, At) and reference.is_unchanged_in(candidate):
+        caveats.append(Finding(Kind.REVISION_UNCHANGED, revision=reference.namespace.label))
+    return report.with_caveats(*(x for x in caveats if x not in report.caveats))
 
 
 def _sides(

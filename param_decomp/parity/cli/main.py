@@ -9,7 +9,7 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +19,7 @@ from ..accelerators import SIMULATED_DEVICE
 from ..errors import UnusableError
 from ..reports import record
 from ..reports.text import count_of
-from ..settings import byte_order_advice, cache_entries, cache_folder, settings
+from ..settings import EXPLORE, byte_order_advice, cache_entries, cache_folder, settings
 from ..views import terminal
 
 _ARRAY_SUFFIXES = (".npz", ".npy", ".safetensors")
@@ -93,6 +93,19 @@ def _refuse_simulation(command: str) -> None:
         )
 
 
+@contextlib.contextmanager
+def _exploring(is_wanted: bool) -> Iterator[None]:
+    """Set the variable by which the test processes, which inherit it, know of `--explore`."""
+    is_new = is_wanted and not os.environ.get(EXPLORE)
+    if is_new:
+        os.environ[EXPLORE] = "on"
+    try:
+        yield
+    finally:
+        if is_new:
+            del os.environ[EXPLORE]
+
+
 def _finish(runs: Sequence[record.ProfileRun], json_file: Path | None, html_file: Path | None) -> NoReturn:
     """Print the runs, write the files, and exit with their status."""
     from ..views import page
@@ -126,6 +139,11 @@ def _finish(runs: Sequence[record.ProfileRun], json_file: Path | None, html_file
 @click.option(
     "--jobs", type=click.IntRange(min=1), metavar="N", help="Profiles at a time. [default: one per core]"
 )
+@click.option(
+    "--explore",
+    is_flag=True,
+    help="After each pass of assert_parity or a pin, try a proof and search for inputs that break it.",
+)
 @click.option("-v", "--verbose", is_flag=True, help="Print pytest's own output too.")
 @click.argument("arguments", nargs=-1, metavar="[-- PYTEST_ARGS]")
 def check(
@@ -134,6 +152,7 @@ def check(
     html_file: Path | None,
     timeout: float | None,
     jobs: int | None,
+    explore: bool,
     verbose: bool,
     arguments: tuple[str, ...],
 ) -> None:
@@ -146,7 +165,7 @@ def check(
     project = settings()
     choices = survey.choose(names or [table.NATIVE], project)
     output = terminal.output_printer(verbose, len(choices) > 1)
-    with terminal.profile_status_line() as show:
+    with terminal.profile_status_line() as show, _exploring(explore):
         plan = survey.Plan(project, arguments, timeout, jobs, terminal.print_step, show, output)
         runs = survey.check(choices, plan)
     if any(run.status == "unusable" for run in runs) and (advice := byte_order_advice(project.root)):

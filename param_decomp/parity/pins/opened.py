@@ -19,6 +19,7 @@ from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
 from ..reports.text import indented_list
+from ..settings import is_exploring
 from ..verdict.decide import require_resolution
 from ..verdict.standard import Standard
 from .case import x64_as
@@ -75,7 +76,36 @@ def check_pin(
         else:
             report = _check_with_drift(pin, pin.drift, side, reference)
         report = require_resolution(report.with_caveats(*pin.caveats))
+        if report.ok and is_exploring():
+            report = _explore_pin(report, pin, side, reference, pin.convert or convert)
+        if (
+            report.counterexample
+        ):  # It was found against the live reference, so the pin's machine is no cause.
+            return conclude(report, pin.name)
         return conclude(report if report.ok else report.with_caveats(machine_note(pin.record)), pin.name)
+
+
+def _explore_pin(
+    passed: Report, pin: OpenPin, candidate: Side, reference: Side | None, convert: Function | None
+) -> Report:
+    """Go beyond a pin's inputs, which takes a reference that still gives the pinned outputs."""
+    __tracebackhide__ = True
+    from ..checks.equivalence import explore, scope_of  # Only these checks pay for importing Hypothesis.
+
+    standard = pin.standard if pin.drift is None else allow_for_drift(pin.drift, pin.record)
+    try:
+        is_live = reference is not None and judge_candidate(reference, reference, standard).report.ok
+    except Exception:  # It is the user's code, and a pin's may no longer run at all.
+        is_live = False
+    if reference is None or not is_live:
+        return passed.with_caveats(Finding(Kind.NOT_EXPLORED))
+
+    def make_sides(args: tuple[Any, ...]) -> tuple[Side, Side]:
+        theirs = reference.with_arguments(args)
+        ours = Side(candidate.call.fn, args, candidate.options, candidate.device)
+        return ours.converted(convert, theirs.expected), theirs
+
+    return explore(passed, (candidate, reference), make_sides, scope_of(pin.args, (reference.call.fn,)))
 
 
 def _check_with_drift(pin: OpenPin, drift: Report, candidate: Side, reference: Side | None) -> Report:

@@ -41,6 +41,7 @@ class Kind(enum.Enum):
     ANOTHER_FORMULA = auto()
     LESS_PRECISE = auto()
     OVERFLOWS = auto()
+    RAISES = auto()
     LOSES_PRECISION_ON_DEVICE = auto()
     FLIPPED_DECISION = auto()
     SWAMPED = auto()
@@ -105,7 +106,19 @@ class Kind(enum.Enum):
     NO_RULE_TO_SIMULATE = auto()
     DEVICE_LACKS_FLOAT64 = auto()
 
+    # Caveats that say what holds for other inputs than the given ones.
+    PROVED = auto()
+    COUNTEREXAMPLE = auto()
+
     # Caveats that are only notes.
+    CONSTANT_ARGUMENTS = auto()
+    NOT_PROVED = auto()
+    SEARCHED = auto()
+    NOT_EXPLORED = auto()
+    ONE_SIDED = auto()
+    AXES_OF_ONE = auto()
+    SIZE_NOT_VARIED = auto()
+    LONE_UPCAST = auto()
     REFERENCE_UNTRACEABLE = auto()
     NO_WIDE_RUN = auto()
     VALUES_ONLY = auto()

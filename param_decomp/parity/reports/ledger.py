@@ -106,6 +106,7 @@ def _enter(report: Report, has_tolerance: bool, text: str = "") -> None:
             unsimulated=report.unsimulated,
             looser=report.looser,
             warnings=report.warnings,
+            proved=report.proved,
         )
         absorb([check])
 

@@ -99,6 +99,8 @@ class Check:
     # By what factor a device's noise loosened the limit.
     looser: float = 1.0
     warnings: tuple[str, ...] = ()
+    # Whether all `count` checks were proved for every input of their shapes.
+    proved: bool = False
 
     def with_caveats_of(self, other: "Check") -> "Check":
         """Return this check with another's caveats too. It counts as simulated only if both were."""
@@ -108,6 +110,7 @@ class Check:
             simulated=other.simulated and self.simulated,
             unsimulated=self.unsimulated or other.unsimulated,
             looser=max(self.looser, other.looser),
+            proved=self.proved and other.proved,
             warnings=tuple(dict.fromkeys((*self.warnings, *other.warnings)))[:_MOST_WARNINGS],
         )
 

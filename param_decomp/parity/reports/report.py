@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import textwrap
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -73,6 +73,10 @@ class Report:
     simulated: str = ""
     # By what factor a device's noise has loosened the limit that was recorded or measured on a CPU.
     looser: float = 1.0
+    # Whether the two sides were proved the same function of real numbers, for all arrays of these shapes.
+    proved: bool = False
+    # The reference's arguments on which a search found this failure, if they are not the given ones.
+    counterexample: tuple[Any, ...] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def verdict(self) -> Verdict:
@@ -170,6 +174,7 @@ class Report:
     def _sections(self, is_whole: bool) -> tuple[list[str], list[list[str]], list[list[str]]]:
         """Give the lines of the answer, of each bad leaf, and of each caveat."""
         top = [f"{self.name}: {self._headline()}" if self.name else self._headline()]
+        top += wording.sentences(self.caveats, wording.BEYOND_THE_INPUTS)
         if self.simulated:
             top.append(f"simulated: in the arithmetic of {self.simulated}, on the CPU")
         if self.unsimulated:

@@ -172,6 +172,45 @@ def _machine(changes: Sequence[str]) -> str:
     return "\n".join(["the pin was recorded under other conditions, which excuses no difference:", *changes])
 
 
+def _constant_arguments(names: Mapping[str, Sequence[str]]) -> str:
+    groups = (f"all {word}: {', '.join(first_few(some, 3))}" for word, some in names.items())
+    return f"{'; '.join(groups)}. A fault can hide behind such arguments, and assert_equivalent varies them"
+
+
+def _proved(chance: float, held: Sequence[str]) -> str:
+    given = f", with {_names(held)} as given" if held else ""
+    return (
+        f"proved: the same function of real numbers for all arrays of these shapes{given} "
+        f"(the chance of a false proof is at most {chance:.1e})"
+    )
+
+
+def _not_proved(obstacle: str, differences: Sequence[str]) -> str:
+    heading = (
+        f"not proved, which is no failure ({obstacle})" if obstacle else "not proved, which is no failure"
+    )
+    return _lines(f"{heading}. These differ without effect here", differences) if differences else heading
+
+
+def _searched(count: int, rejected: int, left: int) -> str:
+    parts = [f"no counterexample among {count_of(count, 'other input')}"]
+    if rejected:
+        parts.append(f"{rejected} more did not count, as the reference is not well defined on them")
+    if left:
+        parts.append(f"{left} were left unchecked, for which raise search_calls in [tool.parity]")
+    return "; ".join(parts)
+
+
+def _one_sided(comparisons: Sequence[tuple[str, str]]) -> str:
+    lines = list(dict.fromkeys(f"{place}\n  {outcome}" for place, outcome in comparisons))
+    return _lines("these were never seen to go the other way", first_few(lines, _MOST_NAMED))
+
+
+def _size_not_varied(symbol: str, size: int, error: str) -> str:
+    cause = f": the reference raised {error}" if error else ""
+    return f"{symbol} of shapes= was checked only at {size}{cause}"
+
+
 OF_A_LEAF: Sentences = {
     Kind.MISSING: "structure: missing; expected {expected}",
     Kind.EXTRA: "structure: extra; found {found}, expected nothing",
@@ -203,6 +242,7 @@ OF_A_LEAF: Sentences = {
     Kind.ANOTHER_FORMULA: _another_formula,
     Kind.LESS_PRECISE: _less_precise,
     Kind.OVERFLOWS: "same formula, but it overflows or gives NaN where the reference does not",
+    Kind.RAISES: "it raises where the reference does not: {error}",
     Kind.LOSES_PRECISION_ON_DEVICE: lambda error, used: (
         f"outside checks, where no matmul_precision is set, it {_off_by(error, used)}"
     ),
@@ -330,7 +370,26 @@ NOT_SIMULATED: Sentences = {
     Kind.DEVICE_LACKS_FLOAT64: "{device} has no float64, which the candidate uses",
 }
 
+BEYOND_THE_INPUTS: Sentences = {
+    Kind.PROVED: _proved,
+    Kind.COUNTEREXAMPLE: lambda changes: (
+        f"counterexample: {' and '.join(changes)}. The given inputs pass; these are in report.counterexample"
+    ),
+}
+
 NOTES: Sentences = {
+    Kind.CONSTANT_ARGUMENTS: _constant_arguments,
+    Kind.NOT_PROVED: _not_proved,
+    Kind.SEARCHED: _searched,
+    Kind.NOT_EXPLORED: "only the pinned inputs were checked, since no reference that gives the pin can run",
+    Kind.ONE_SIDED: _one_sided,
+    Kind.AXES_OF_ONE: lambda axes: (
+        "an axis of size 1 hides a wrong grouping or broadcast, and only shapes= can grow it: "
+        + _names([f"axis {axis} of {name}" for name, axis in axes])
+    ),
+    Kind.SIZE_NOT_VARIED: _size_not_varied,
+    Kind.LONE_UPCAST: "only the {side} casts to float32, which shows only on inputs in half precision: "
+    "{place}",
     Kind.REFERENCE_UNTRACEABLE: _untraceable,
     Kind.NO_WIDE_RUN: "the {side}'s operations cannot be run wider ({reason})",
     Kind.VALUES_ONLY: "values cannot be run wider, as a function can",
@@ -433,4 +492,11 @@ NOTES: Sentences = {
     Kind.STORED_NOTE: "{text}",
 }
 
-ALL_SENTENCES: Sentences = {**OF_A_LEAF, **WEAKENINGS, **WARNINGS, **NOT_SIMULATED, **NOTES}
+ALL_SENTENCES: Sentences = {
+    **OF_A_LEAF,
+    **WEAKENINGS,
+    **WARNINGS,
+    **NOT_SIMULATED,
+    **BEYOND_THE_INPUTS,
+    **NOTES,
+}

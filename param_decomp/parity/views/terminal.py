@@ -155,7 +155,8 @@ def _print_matrix(runs: Sequence[ProfileRun]) -> None:
         longest = max(len(test) for test, _ in members)
         for test, row in members:
             figures = [_format_cell(row.cells.get(name), width) for name, width in widths.items()]
-            click.echo("  ".join([*figures, test.ljust(longest), printable(row.label)]))
+            proved = ["(proved)"] if all(check.proved for check in row.cells.values()) else []
+            click.echo("  ".join([*figures, test.ljust(longest), printable(row.label), *proved]))
     click.echo()
 
 
@@ -203,7 +204,7 @@ def _summary_line(check: Check) -> str:
     share = f"{check.used:.1%}" if check.verdict == "pass" and check.has_tolerance else check.verdict
     share = matrix.ABSENT if matrix.is_unsimulated(check) else share
     what = check.name or (f"line {check.line}" if check.line else "")
-    details = []
+    details = ["proved"] if check.proved else []
     if check.simulated:
         details.append(f"simulated {check.simulated}")
     if check.looser > 1:
