@@ -16,6 +16,7 @@ _ROLES = {
     "select_n": "fills with",
     "pow": "raises to",
 }
+_NEUTRAL = {"adds": 0, "scales by": 1}
 _DECISIONS = {
     **dict.fromkeys(("max", "min", "clamp"), "clamps"),
     **dict.fromkeys(("floor", "ceil", "round", "reduce_precision"), "rounds"),
@@ -36,8 +37,8 @@ class Traits:
         if not any(is_real(var.dtype) for var in op.inputs):
             return
         numbers = [(i, x.wide) for i, x in enumerate(operands) if x.wide is not None and x.wide.size]
-        # A maximum starts from minus infinity, and that clamps nothing.
-        is_idle = _DECISIONS.get(op.name) == "clamps" and any(np.isinf(x).all() for _, x in numbers)
+        # A maximum starts from minus infinity, and that neither clamps nor adds.
+        is_idle = op.name != "select_n" and any(np.isinf(x).all() for _, x in numbers)
         if op.name in _DECISIONS and not is_idle:
             self.decisions.setdefault(_DECISIONS[op.name], op)
         source, target = op.inputs[0].dtype, op.outputs[0].dtype
@@ -47,8 +48,11 @@ class Traits:
             if (array == array.flat[0]).all():
                 written = float(array.flat[0])
                 effect = 1 / written if (op.name, position) == ("div", 1) and written else written
-                if effect != {"adds": 0, "scales by": 1}.get(_ROLES[op.name]):
-                    self.constants.setdefault((_ROLES[op.name], float(np.float32(effect))), (written, op))
+                role = _ROLES[op.name]
+                if role in _NEUTRAL:
+                    effect = abs(effect)  # A sign may stand anywhere in a formula.
+                if effect != _NEUTRAL.get(role) and not np.isnan(effect):
+                    self.constants.setdefault((role, float(f"{effect:.6e}")), (written, op))
 
 
 def describe_differences(candidate: Traits, reference: Traits) -> tuple[str, ...]:

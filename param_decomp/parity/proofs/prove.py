@@ -1,8 +1,9 @@
 """`prove`: whether two programs are the same function of real numbers, for all inputs of their shapes."""
 
+import contextlib
 import dataclasses
 
-from ..engine.exact.runner import OPERATION_WORK, ExactRunner
+from ..engine.exact.runner import OPERATION_WORK, ExactRunner, Identities
 from ..engine.exact.terms import Obstacle, Oracle
 from ..engine.exact.values import flatten
 from ..engine.rules.table import RULES
@@ -68,21 +69,30 @@ def _compare(candidate: Program, reference: Program) -> Proof:
     lanes = _LANES[0]
     while True:
         runner = ExactRunner(Oracle(lanes), work)
-        failure = _attempt(runner, candidate, reference)
-        if failure:
-            # The second attempt also knows the sums of squares that the first has met in either program.
-            runner.rounds_constants = True
-            try:
-                if _attempt(runner, candidate, reference):
-                    return failure
-            except Obstacle:
-                return failure
+        if failure := _attempt_each(runner, candidate, reference):
+            return failure
         if runner.oracle.chance < LARGEST_CHANCE:
             return Proof(True, runner.oracle.chance)
         enough = [n for n in _LANES if n > lanes and runner.oracle.chance_with(n) < LARGEST_CHANCE]
         if not enough:
             raise Obstacle("the programs are too deep for the chance of a false proof to be bounded")
         lanes, work = enough[0], runner.work
+
+
+def _attempt_each(runner: ExactRunner, candidate: Program, reference: Program) -> Proof | None:
+    """Try each set of identities, and return the first failure if all fail.
+
+    Later attempts also know the sums of squares that earlier ones have met in either program.
+    """
+    failure, others = _attempt(runner, candidate, reference), [Identities(rounds_constants=True)]
+    if any(op.name == "exp" for op in reference.block.walk()):
+        others.append(Identities(splits_exponentials=True))
+    with contextlib.suppress(Obstacle):
+        for identities in others if failure else ():
+            runner.identities = identities
+            if not _attempt(runner, candidate, reference):
+                return None
+    return failure
 
 
 def _attempt(runner: ExactRunner, candidate: Program, reference: Program) -> Proof | None:

@@ -183,7 +183,7 @@ def _shifted_exponential(x: Exact, oracle: Oracle) -> tuple[Terms, Terms]:
 def _exp(x: Exact, oracle: Oracle) -> Exact:
     top, bottom = _shifted_exponential(x, oracle)
     terms = top * oracle.reciprocal(bottom)
-    return Exact(terms * (1 - x.masked) if x.masked else terms, scale=x.shift)
+    return Exact(terms * (1 - x.masked) if x.masked else terms, scale=x.shift, is_nonnegative=True)
 
 
 def exp(step: ExactStep) -> list[Exact]:
@@ -232,7 +232,7 @@ def _sign(x: Terms, oracle: Oracle) -> Terms:
 
 
 sign = _function(lambda x, oracle: _sign(x.terms, oracle))
-absolute = _function(lambda x, oracle: x.terms * _sign(x.terms, oracle))
+absolute = _function(lambda x, oracle: x if x.is_nonnegative else x.terms * _sign(x.terms, oracle))
 
 
 def _less(step: ExactStep, a: Exact, b: Exact) -> Terms:
@@ -262,7 +262,13 @@ def _is_whole(dtype: object) -> bool:
 
 def as_shift(terms: Terms, oracle: Oracle) -> Exact:
     """Mark a maximum as something that `exp` takes out, so that it cancels in a softmax."""
-    return Exact(terms, shift=Exponent(terms, _exp(Exact(terms), oracle).terms))
+    return as_factor(Exact(terms), oracle)
+
+
+def as_factor(x: Exact, oracle: Oracle) -> Exact:
+    """Mark a whole value so, for the identity exp(a + b) = exp(a) * exp(b)."""
+    factor = _exp(dataclasses.replace(x, masked=None), oracle).terms
+    return dataclasses.replace(x, shift=Exponent(x.terms, factor))
 
 
 def _extreme(a: Terms, b: Terms, direction: int, oracle: Oracle) -> Terms:

@@ -100,5 +100,8 @@ def _simple_roots() -> tuple[np.ndarray, np.ndarray]:
 def _as_decimal(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     exponents = np.floor(np.log10(sizes)).astype(np.int64) - (_DECIMAL_DIGITS - 1)
     digits = np.nan_to_num(np.round(sizes / 10.0**exponents), posinf=0)
-    numbers = np.where(exponents < 0, digits / 10.0**-exponents, digits * 10.0**exponents)
+    numbers = digits * 10.0**exponents
+    # That product rounds twice, which only a float64 would notice.
+    for i in np.flatnonzero(np.abs(numbers / sizes - 1) < 1e-14):
+        numbers[i] = float(f"{digits[i]:.0f}e{exponents[i]}")
     return field.multiply(digits.astype(np.int64), field.powers(10, exponents)), numbers

@@ -57,8 +57,10 @@ def total(step: ExactStep) -> list[Exact]:
 
 @_on_numbers
 def running_total(step: ExactStep) -> list[Exact]:
-    terms = step.operands[0].terms
-    return [Exact(terms.sums(terms.shape[step.op.params["axis"]], field.linear(step.numpy, terms.residues)))]
+    (x,), length = step.operands, step.shape[step.op.params["axis"]]
+    add_up = lambda terms: terms.sums(length, field.linear(step.numpy, terms.residues))
+    shift = x.shift and Exponent(add_up(x.shift.log), _running_product(step, x.shift.exp))
+    return [Exact(add_up(x.terms), shift=shift)]
 
 
 def _in_float64(step: ExactStep, **changes: Any) -> Callable[..., np.ndarray]:
@@ -123,16 +125,18 @@ def product(step: ExactStep) -> list[Exact]:
     return [Exact(_multiply_rows(_rows(step.operands[0].terms, step.op.params["axes"])))]
 
 
-@_on_numbers
-def running_product(step: ExactStep) -> list[Exact]:
+def _running_product(step: ExactStep, terms: Terms) -> Terms:
     """Multiply by doubling the distance that each element has covered."""
     axis, order = step.op.params["axis"] + 1, -1 if step.op.params["reverse"] else 1
-    rows, distance = step.operands[0].terms.map(lambda x: np.moveaxis(x, axis, -1)[..., ::order]), 1
+    rows, distance = terms.map(lambda x: np.moveaxis(x, axis, -1)[..., ::order]), 1
     while distance < rows.shape[-1]:
         is_first = np.arange(rows.shape[-1]) < distance
         earlier = rows.map(functools.partial(np.roll, shift=distance, axis=-1))
         rows, distance = where(is_first, rows, rows * earlier), 2 * distance
-    return [Exact(rows.map(lambda x: np.moveaxis(x[..., ::order], -1, axis)))]
+    return rows.map(lambda x: np.moveaxis(x[..., ::order], -1, axis))
+
+
+running_product = _on_numbers(lambda step: [Exact(_running_product(step, step.operands[0].terms))])
 
 
 def all_or_any(step: ExactStep) -> list[Exact]:
@@ -145,8 +149,11 @@ def all_or_any(step: ExactStep) -> list[Exact]:
 def _of_rows(step: ExactStep, *labels: Terms) -> Terms:
     """Return an unknown function of the elements in each row, which sees their order only by `labels`."""
     (x,), axes, oracle = step.operands, step.op.params["axes"], step.oracle
-    name = step.op.name, step.op.inputs[0].dtype, step.op.outputs[0].dtype
-    parts = oracle.elementwise((name, "element"), _rows(x.terms, axes), *labels)
+    kind, terms, dtype = step.op.name, x.terms, step.op.inputs[0].dtype
+    if kind == "argmin" and is_real(dtype) and is_finite(x):
+        kind, terms = "argmax", -terms
+    name = kind, dtype, step.op.outputs[0].dtype
+    parts = oracle.elementwise((name, "element"), _rows(terms, axes), *labels)
     if x.masked:
         mask = _rows(x.masked, axes)
         parts = parts * (1 - mask) + mask * oracle.array((name, "masked"), (1,) * len(mask.shape))

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...programs.program import Block, Op, Program, Var
+from ...programs.program import Op, Program, Var
 from ...progress import advance
 from ..arithmetic import PLAIN
-from ..interpreter import Interpreter, engine_settings
+from ..host import default_device
+from ..interpreter import Interpreter, branch_for_platform, engine_settings
 from ..numpy_ops import NUMPY_OPS, numpy_op_for
 from ..rules.rule import Kind
 from ..rules.table import RULES, kind_of, rule_of
@@ -24,8 +25,12 @@ from .values import Exact, ExactStep, constant, is_real, merge
 OPERATION_WORK = 2000
 # An array of this many elements takes 100 MB in three lanes, and a product holds several.
 _LARGEST_ARRAY = 2**22
+# A float32 constant that rounding has moved by more than this share is taken as the program computes it.
+# That of 1 - 0.999 is 1.3e-5.
+_MOST_CANCELLED = 1e-4
 # Their results are whatever lay in memory.
 _UNDEFINED = ("empty", "empty2")
+_SUMS = ("add", "sub", "cumsum")
 _MOVES = (
     algebra.identity,
     indexing.move,
@@ -42,36 +47,47 @@ _RATIONAL = (
 Watch = Callable[[Op, list[Exact]], None]
 
 
+@dataclasses.dataclass(frozen=True)
+class Identities:
+    """The choices that a run has. Each is sound either way, and proves some pairs that the other does not."""
+
+    # Whether arithmetic on constants is rounded once to their dtype, as it is when Python does it.
+    rounds_constants: bool = False
+    # Whether the exponential of every sum is a product. It then matters how the terms were grouped.
+    splits_exponentials: bool = False
+
+
 class ExactRunner:
     """A `Runner` on residues. Programs that it runs share their unknowns, and a budget of `work`.
 
-    With `rounds_constants`, arithmetic on constants is rounded to their dtype as Python's would be, and
-    otherwise it is exact. `watch` sees each operation that an argument affects.
+    `watch` sees each operation that an argument affects.
     """
 
     def __init__(self, oracle: Oracle, work: float) -> None:
         self.oracle, self.work = oracle, work
-        self.rounds_constants = False
+        self.identities = Identities()
+        self._depth, self._platform = 0, default_device().platform.replace("gpu", "cuda")
         self.watch: Watch = lambda op, operands: None
         self._floats = StepwiseRunner(PLAIN, use_numpy=True)
 
     def run(self, program: Program) -> list[Exact]:
         """Run a program on unknown arguments, which are told apart by their paths. Raises `Obstacle`."""
         variables, count = program.block.inputs, program.arguments
-        self._spend([*variables])
+        self._depth = 0
+        self._spend(variables)
         with engine_settings(program.x64, jax.devices("cpu")[0]), np.errstate(all="ignore"):
             self._floats.platform = "cpu"
             arguments = [
                 Exact(self.oracle.array(("argument", path, var.dtype), var.shape))
                 for path, var in zip(program.argument_paths, variables[:count], strict=True)
             ]
-            held = map(self._constant, variables[count:], program.inputs[count:])
+            held = map(self.constant, variables[count:], program.inputs[count:])
             return Interpreter(self).run(program.block, [*arguments, *held])
 
     def literal(self, var: Var) -> Exact:
-        return self._constant(var, var.literal)
+        return self.constant(var, var.literal)
 
-    def _constant(self, var: Var, value: Any) -> Exact:
+    def constant(self, var: Var, value: Any) -> Exact:
         if isinstance(var.dtype, np.dtype):
             return constant(np.asarray(value, var.dtype), self.oracle)
         words = np.moveaxis(np.asarray(jax.random.key_data(value)), -1, 0)
@@ -93,6 +109,8 @@ class ExactRunner:
         if is_plain and all(x.known is not None for x in operands):
             return self._fold(step)
         self.watch(op, operands)
+        if self.identities.splits_exponentials and op.name in _SUMS and is_real(op.outputs[0].dtype):
+            step = dataclasses.replace(step, operands=[algebra.as_factor(x, self.oracle) for x in operands])
         return _apply(step)
 
     def _fold(self, step: ExactStep) -> Sequence[Exact]:
@@ -103,31 +121,32 @@ class ExactRunner:
             return moved
         results = self._in_floats(op, [x.known for x in step.operands])
         floats = [var.dtype for var in (*op.inputs, *op.outputs) if is_real(var.dtype)]
+        values = [constant(result, self.oracle) for result in results]
         if not floats or any(dtype.itemsize < 4 for dtype in floats):
-            return [constant(result, self.oracle) for result in results]
+            return values
         if kind_of(op) in (Kind.DECISION, Kind.QUANTISER):
             self._require_same_decision(step, results)
-        values = [constant(result, self.oracle) for result in results]
+            return values
         if any(dtype != floats[0] for dtype in floats) or not is_real(op.outputs[0].dtype):
             return values
         if floats[0] == np.float32 and numpy_op_for(op) and op.inputs and len(results) == 1:
-            values = [self._widened(step, results[0])]
+            # In float64, a constant is rounded once however it was written.
+            arrays: list[Any] = [x.known if x.wide is None else x.wide for x in step.operands]
+            wide = np.asarray(step.numpy(*(x[None] for x in arrays))[0, ...], np.float64)
+            is_near = np.isclose(wide, results[0], rtol=_MOST_CANCELLED, atol=0)
+            wide = np.where(is_near, wide, results[0])
+            rounded = constant(wide.astype(np.float32), self.oracle)
+            values = [dataclasses.replace(rounded, known=results[0], wide=wide)]
+            if not is_near.all():
+                return values
         is_finite = all(map(algebra.is_finite, (*step.operands, *values)))
-        if method in _RATIONAL and is_finite and not self.rounds_constants:
-            (exact,) = _apply(step)
-            return [dataclasses.replace(values[0], terms=exact.terms)]
+        if method in _RATIONAL and is_finite and not self.identities.rounds_constants:
+            return [dataclasses.replace(values[0], terms=_apply(step)[0].terms)]
         return values
 
     def _in_floats(self, op: Op, arrays: list[Any]) -> list[np.ndarray]:
         results = self._floats.operation(op, [RunValue(x[None], None) for x in arrays])
         return [np.asarray(x.value, var.dtype) for x, var in zip(results, op.outputs, strict=True)]
-
-    def _widened(self, step: ExactStep, result: np.ndarray) -> Exact:
-        """Compute a float32 constant in float64, so that it is rounded once however it was written."""
-        arrays: list[Any] = [x.known if x.wide is None else x.wide for x in step.operands]
-        wide = np.asarray(step.numpy(*(x[None] for x in arrays))[0, ...], np.float64)
-        wide = np.where(np.isfinite(result) & np.isfinite(wide.astype(result.dtype)), wide, result)
-        return dataclasses.replace(constant(wide.astype(result.dtype), self.oracle), known=result, wide=wide)
 
     def _require_same_decision(self, step: ExactStep, results: list[np.ndarray]) -> None:
         arrays = [
@@ -164,8 +183,8 @@ class ExactRunner:
     def _cond(self, op: Op, operands: list[Exact], interpreter: Interpreter[Exact]) -> Sequence[Exact]:
         """Run the branch that is taken, or if that is unknown run all, and choose among their results."""
         (index,), last = operands, len(op.bodies) - 1
-        if op.params["platforms"]:
-            raise Obstacle(f"it runs other code on other platforms{place_of(op)}")
+        if branch := branch_for_platform(op, self._platform):
+            return interpreter.run(branch, [])
         if index.known is not None:
             return interpreter.run(op.bodies[int(np.clip(index.known, 0, last))], [])
         results = interpreter.run(op.bodies[0], [])
@@ -186,21 +205,29 @@ class ExactRunner:
         return [_complete(x, var.shape) for x, var in zip(results, op.outputs, strict=True)]
 
     def _while(self, op: Op, operands: list[Exact], interpreter: Interpreter[Exact]) -> Sequence[Exact]:
-        """Unroll a loop while its trips are known. The rest is an unknown function, named by its code."""
+        """Unroll a loop while its trips are known.
+
+        The rest is an unknown function of its state, and of what one trip makes of any state.
+        """
         test, body = op.bodies
-        while (
-            active := interpreter.run(test, operands)[0].known
-        ) is not None and active.all() == active.any():
+        while (active := interpreter.run(test, operands)[0].known) is not None:
             if not active.any():
                 return operands
+            if not active.all():
+                break
             self._spend([])
             operands = interpreter.run(body, operands)
-        for inner in (*test.walk(), *body.walk()):
-            _require_rule(inner)
-        # With its free variables as inputs, a block's signature says which of them is read where.
-        code = tuple(Block([*x.inputs, *x.free], x.ops, x.outputs).signature for x in op.bodies)
-        read = [*operands, *map(interpreter.read, (*test.free, *body.free))]
-        return ExactStep(op, read, self.oracle, _numpy_function(op)).unknown_arrays(code)
+        # A loop inside this one may read its state, and so needs other unknowns for its own.
+        self._depth += 1
+        types = tuple(var.dtype for var in op.outputs)
+        state = [
+            Exact(self.oracle.array(("state", self._depth, number, var.dtype), var.shape))
+            for number, var in enumerate(op.outputs)
+        ]
+        trip = [*interpreter.run(test, state), *interpreter.run(body, state)]
+        self._depth -= 1
+        step = ExactStep(op, [*operands, *trip], self.oracle, _numpy_function(op))
+        return step.unknown_arrays(("while", self._depth, types))
 
 
 def place_of(op: Op) -> str:
