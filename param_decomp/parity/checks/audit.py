@@ -42,7 +42,7 @@ def audit(reference: Side, standard: Standard) -> Audit:
 
 
 def _use_lines_of_libraries(program: Program) -> None:
-    """One line of the user's stands for a whole layer or optimiser, so a term that is seen would hide more."""
+    """One line of the user's stands for a whole layer or optimiser, so a seen term would hide others."""
     for op in program.block.walk():
         if line := op.find_library_line():
             op.stack = [line, *op.stack]

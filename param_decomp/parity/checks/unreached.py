@@ -29,7 +29,7 @@ def one_sided_comparisons(runners: Sequence[Runner]) -> Iterator[Finding]:
 
 
 def fixed_sizes(space: Space, screen: Screen) -> Iterator[Finding]:
-    """Name the axes of size 1 that never grew, and the symbols of `shapes=` that could not be varied."""
+    """Name the axes of size 1 that never grew, and the symbols of `shapes=` that did not."""
     axes = [
         (x.name, axis)
         for x in space.arguments.values()
@@ -39,13 +39,15 @@ def fixed_sizes(space: Space, screen: Screen) -> Iterator[Finding]:
     if axes:
         yield Finding(Kind.AXES_OF_ONE, axes=axes)
 
-    def resizes(variation: Variation, symbol: str) -> bool:
-        return any(x.edit is Edit.SIZE and x.symbol == symbol for x in variation)
+    given = space.shapes.given
 
-    for symbol, size in space.shapes.given.items():
-        if not any(resizes(x, symbol) for x in screen.counted):
-            error = next((text for x, text in screen.refusals.items() if resizes(x, symbol)), "")
-            yield Finding(Kind.SIZE_NOT_VARIED, symbol=symbol, size=size, error=error)
+    def grows(variation: Variation, symbol: str) -> bool:
+        return any(x.edit is Edit.SIZE and x.symbol == symbol and x.amount > given[symbol] for x in variation)
+
+    for symbol, size in given.items():
+        if not any(grows(x, symbol) for x in screen.counted):
+            error = next((text for x, text in screen.refusals.items() if grows(x, symbol)), "")
+            yield Finding(Kind.SIZE_NEVER_GREW, symbol=symbol, size=size, error=error)
 
 
 def lone_upcasts(

@@ -72,7 +72,7 @@ class Audit:
     def __iter__(self) -> Iterator[LineAudit]:
         for source in sorted(self.lines):
             faults = self.lines[source]
-            idle = (*self._idle_terms(faults), *self._one_sided.get(source, ()))
+            idle = self._idle_terms(faults) or tuple(self._one_sided.get(source, ()))
             yield LineAudit(source, self._smallest(faults) or self._exact.get(source), idle)
 
     def _exact_fault(self, program: Program, op: Op, bits: int) -> str | None:

@@ -136,10 +136,10 @@ def _rng(argument: Argument, seed: float = 0) -> np.random.Generator:
 
 
 def _with_structure(argument: Argument, values: np.ndarray) -> np.ndarray | None:
-    """Impose an argument's structure on values, but for the entries that stand for infinities."""
+    """Impose an argument's structure on resized values, but for the entries that stand for infinities."""
     if (fills := ~(np.abs(values) < _FILL)).any() and argument.role is Role.FLOATS:
         return values.astype(argument.values.dtype) if not fills.all() else None
-    return argument.structure.impose(values)
+    return argument.structure.without("distinct").impose(values)  # `resize` keeps that while it can.
 
 
 def _apply(change: Change, argument: Argument, x: np.ndarray) -> np.ndarray | None:
@@ -174,6 +174,8 @@ def _apply(change: Change, argument: Argument, x: np.ndarray) -> np.ndarray | No
         case Edit.TIES:
             step = 2.0 ** np.round(np.log2(x.std() or 1.0))
             x = np.rint(x / step) * step
+            if x.shape[-1] > 2:  # Rounding seldom ties the largest two, which most decisions compare.
+                np.put_along_axis(x, np.argsort(x)[..., -2:], x.max(-1, keepdims=True), -1)
         case Edit.ZERO_ROW:
             x = x.copy()
             x[(-1,) * max(x.ndim - 1, 1)] = 0
@@ -202,7 +204,7 @@ def _words(change: Change, before: np.ndarray, after: np.ndarray) -> str:
     flips = int((before != after).sum())
     match change.edit:
         case Edit.FILL | Edit.RAISE:
-            return f"has random values in place of {float(before.flat[0]):g}"
+            return "is filled with random values"
         case Edit.PAD | Edit.HOLES:
             value = "false" if before.any() else "true"
             more = "more " if before.any() and not before.all() else ""

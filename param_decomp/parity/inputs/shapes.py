@@ -81,12 +81,23 @@ def resize(argument: Argument, shape: tuple[int, ...], rng: np.random.Generator)
             more = np.broadcast_to(last, extra)
         elif steps.size and np.allclose(steps, steps.flat[0]):  # Positions go on counting.
             more = last + np.cumsum(np.full(extra, steps.flat[0]), axis)
+        elif axis == values.ndim - 1 and "distinct" in argument.structure.names:
+            more = np.apply_along_axis(_unused, axis, values, size - length, argument.values, rng)
         else:
             more = rng.choice(argument.values.ravel(), extra).astype(np.float64)
             if argument.role is Role.FLOATS:  # Copies of the given values would be ties.
                 more *= rng.uniform(0.8, 1.0, extra)
         values = np.concatenate([values, more], axis)
     return values
+
+
+def _unused(row: np.ndarray, count: int, given: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Extend a row of distinct integers. A permutation stays one, and others repeat only once they must."""
+    low, high = int(given.min()), int(given.max())
+    if high - low < given.shape[-1]:
+        return np.arange(high + 1, high + 1 + count)
+    drawn = low + rng.choice(high - low + 1, min(high - low + 1, count + len(row)), replace=False)
+    return np.resize(np.concatenate([drawn[~np.isin(drawn, row)], row]), count)
 
 
 def _parse_axes(text: str, shape: tuple[int, ...], where: str) -> list[ast.expr]:
@@ -102,8 +113,7 @@ def _parse_axes(text: str, shape: tuple[int, ...], where: str) -> list[ast.expr]
         raise ValueError(f'{where}. Write sizes as in "b, 8*t, _" or "b, ...".') from None
     if len(axes) != len(shape):
         raise ValueError(f'{where}. Give a size for each axis, or end with "...".')
-    is_fixed = lambda x: isinstance(x, ast.Name) and x.id == "_"
-    return [ast.Constant(size) if is_fixed(x) else x for x, size in zip(axes, shape, strict=True)]
+    return [ast.Constant(size) if ast.unparse(x) == "_" else x for x, size in zip(axes, shape, strict=True)]
 
 
 def _solve(equations: list[tuple[ast.expr, int, str]]) -> dict[str, int]:

@@ -111,6 +111,9 @@ class Structure:
     def names(self) -> set[str]:
         return {x.name for x in self.properties}
 
+    def without(self, name: str) -> "Structure":
+        return Structure(tuple(x for x in self.properties if x.name != name), self.dtype)
+
     def impose(self, values: np.ndarray) -> np.ndarray | None:
         """Give float64 values this structure and dtype. Returns None if that cannot be done."""
         with np.errstate(all="ignore"):
@@ -134,6 +137,10 @@ def structure_of(values: np.ndarray) -> Structure:
         is_binary = values.flat[0] in (0, 1)
         known = [p for p in known if p.name in _OF_A_CONSTANT and not (is_binary and "sum" in p.name)]
         known = [p for p in known if is_inexact(values.dtype) or not is_binary]
+    elif not x.ndim:  # A rate of 0 may rise, and a counter may pass 1.
+        signs = ("not negative", "positive", "negative")
+        ranges = ("at most 1", "under 1") if is_inexact(values.dtype) else ()
+        known = [p for p in known if p.name in (*signs, *ranges)]
     with np.errstate(all="ignore"):
         return Structure(tuple(p for p in known if p.holds(x, tolerance)), values.dtype)
 

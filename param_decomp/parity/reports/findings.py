@@ -117,7 +117,7 @@ class Kind(enum.Enum):
     NOT_EXPLORED = auto()
     ONE_SIDED = auto()
     AXES_OF_ONE = auto()
-    SIZE_NOT_VARIED = auto()
+    SIZE_NEVER_GREW = auto()
     LONE_UPCAST = auto()
     REFERENCE_UNTRACEABLE = auto()
     NO_WIDE_RUN = auto()

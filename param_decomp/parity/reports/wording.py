@@ -206,9 +206,9 @@ def _one_sided(comparisons: Sequence[tuple[str, str]]) -> str:
     return _lines("these were never seen to go the other way", first_few(lines, _MOST_NAMED))
 
 
-def _size_not_varied(symbol: str, size: int, error: str) -> str:
+def _size_never_grew(symbol: str, size: int, error: str) -> str:
     cause = f": the reference raised {error}" if error else ""
-    return f"{symbol} of shapes= was checked only at {size}{cause}"
+    return f"{symbol} of shapes= was never checked above {size}{cause}"
 
 
 OF_A_LEAF: Sentences = {
@@ -387,7 +387,7 @@ NOTES: Sentences = {
         "an axis of size 1 hides a wrong grouping or broadcast, and only shapes= can grow it: "
         + _names([f"axis {axis} of {name}" for name, axis in axes])
     ),
-    Kind.SIZE_NOT_VARIED: _size_not_varied,
+    Kind.SIZE_NEVER_GREW: _size_never_grew,
     Kind.LONE_UPCAST: "only the {side} casts to float32, which shows only on inputs in half precision: "
     "{place}",
     Kind.REFERENCE_UNTRACEABLE: _untraceable,

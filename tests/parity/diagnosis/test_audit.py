@@ -69,3 +69,30 @@ def test_the_maximum_that_softmax_subtracts_is_not_taken_for_an_idle_term():
 
     [line] = audit_of(attend, X)
     assert not line.is_blind
+
+
+def windowed(x, width, limit):
+    distance = jnp.arange(4)[:, None] - jnp.arange(4)
+    near = distance < width
+    unused = distance * 3
+    x = jnp.clip(x, -limit, limit)
+    return (near & (unused != 100)) @ x
+
+
+def test_masks_integers_and_clips_that_the_inputs_never_exercise_are_blind():
+    def blind(width, limit):
+        lines = audit_of(lambda x: windowed(x, width, limit), X)
+        return {line.source.text: line.idle for line in lines if line.is_blind}
+
+    assert blind(2, 0.5) == {"unused = distance * 3": ()}
+    lines = blind(128, 30.0)
+    assert "an axis of 129 in place of 4" in lines["near = distance < width"][0]
+    assert "never clips" in lines["x = jnp.clip(x, -limit, limit)"][0]
+
+
+def test_a_layer_of_a_library_is_audited_by_its_own_lines():
+    from flax import linen
+
+    layer = lambda params, x: linen.Dense(8).apply({"params": params}, x)
+    [line] = [line for line in audit_of(layer, {"kernel": W, "bias": 0 * BIAS}, X) if line.is_blind]
+    assert "flax" in line.source.file and line.idle == ("a term is all zeros",)

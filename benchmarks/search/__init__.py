@@ -1,0 +1,1 @@
+"""How often the search finds a fault that ordinary inputs hide, and how often it fails correct code."""
