@@ -66,27 +66,34 @@ def _require_comparable(candidate: Program, reference: Program) -> None:
 def _compare(candidate: Program, reference: Program) -> Proof:
     operations = sum(1 for program in (candidate, reference) for _ in program.block.walk())
     work: float = OPERATION_WORK * _RUNS_PER_OPERATION * max(operations, _LEAST_OPERATIONS)
-    lanes = _LANES[0]
+    lanes, identities = _LANES[0], Identities()
     while True:
-        runner = ExactRunner(Oracle(lanes), work)
+        runner = ExactRunner(Oracle(lanes), work, identities)
         if failure := _attempt_each(runner, candidate, reference):
+            if identities.hides_quotients:
+                break
             return failure
         if runner.oracle.chance < LARGEST_CHANCE:
             return Proof(True, runner.oracle.chance)
-        enough = [n for n in _LANES if n > lanes and runner.oracle.chance_with(n) < LARGEST_CHANCE]
-        if not enough:
-            raise Obstacle("the programs are too deep for the chance of a false proof to be bounded")
-        lanes, work = enough[0], runner.work
+        work, identities = runner.work, runner.identities
+        if enough := [n for n in _LANES if n > lanes and runner.oracle.chance_with(n) < LARGEST_CHANCE]:
+            lanes = enough[0]
+        elif identities.hides_quotients:
+            break
+        else:
+            identities = dataclasses.replace(identities, hides_quotients=True)
+    raise Obstacle("the programs are too deep for the chance of a false proof to be bounded")
 
 
 def _attempt_each(runner: ExactRunner, candidate: Program, reference: Program) -> Proof | None:
-    """Try each set of identities, and return the first failure if all fail.
+    """Try the runner's identities and then others, and return the first failure if all fail.
 
     Later attempts also know the sums of squares that earlier ones have met in either program.
     """
-    failure, others = _attempt(runner, candidate, reference), [Identities(rounds_constants=True)]
+    failure = _attempt(runner, candidate, reference)
+    others = [dataclasses.replace(runner.identities, rounds_constants=True)]
     if any(op.name == "exp" for op in reference.block.walk()):
-        others.append(Identities(splits_exponentials=True))
+        others.append(dataclasses.replace(runner.identities, splits_exponentials=True))
     with contextlib.suppress(Obstacle):
         for identities in others if failure else ():
             runner.identities = identities

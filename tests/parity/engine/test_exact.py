@@ -11,7 +11,7 @@ from jax import lax
 
 from param_decomp.parity.engine.exact import constants, field
 from param_decomp.parity.engine.exact.field import PRIME
-from param_decomp.parity.engine.exact.runner import ExactRunner
+from param_decomp.parity.engine.exact.runner import ExactRunner, Identities
 from param_decomp.parity.engine.exact.terms import Obstacle, Oracle, Terms, whole
 from param_decomp.parity.engine.exact.values import Exact
 from param_decomp.parity.engine.interpreter import Interpreter
@@ -76,7 +76,7 @@ def test_a_reading_rounds_to_its_float_and_no_two_floats_share_one(dtype):
 
 def exact_outputs(program, args):
     """Run on whole numbers that the arithmetic takes for unknowns."""
-    runner = ExactRunner(Oracle(2), np.inf)
+    runner = ExactRunner(Oracle(2), np.inf, Identities())
     unknowns = [Exact(Terms(whole(x.astype(int)).residues.repeat(2, 0), 1, 1)) for x in args]
     held = map(runner.constant, program.block.inputs[len(args) :], program.inputs[len(args) :])
     return Interpreter(runner).run(program.block, [*unknowns, *held])

@@ -198,6 +198,11 @@ def test_a_deep_program_is_run_in_more_lanes_until_its_chance_is_small():
     assert 0 < attempt(lambda x: squared(45, x), lambda x: squared(45, x)).chance < LARGEST_CHANCE
 
 
+def test_quotients_are_hidden_where_they_make_a_program_too_deep():
+    iterate = lambda x: lax.fori_loop(0, 80, lambda _, y: y * y / x, x)
+    assert attempt(iterate, iterate).proved
+
+
 def test_outputs_of_another_dtype_are_not_proved():
     assert "dtype" in attempt(lambda m: m.astype(jnp.int32), lambda m: m.astype(f32)).obstacle
 

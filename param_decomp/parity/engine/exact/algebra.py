@@ -362,7 +362,7 @@ def _as_extreme(condition: Terms, a: Terms, b: Terms, terms: Terms, oracle: Orac
 
 
 def cast(step: ExactStep) -> list[Exact]:
-    """Keep a value through a cast that cannot change it. One that may round or wrap is an unknown function."""
+    """Keep a value through a cast that cannot change it. One that may round or wrap is unknown."""
     (x,), source, target = step.operands, step.op.inputs[0].dtype, step.op.outputs[0].dtype
     if source == target:
         return [x]

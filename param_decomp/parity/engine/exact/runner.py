@@ -55,6 +55,8 @@ class Identities:
     rounds_constants: bool = False
     # Whether the exponential of every sum is a product. It then matters how the terms were grouped.
     splits_exponentials: bool = False
+    # Whether a quotient is an unknown function. That keeps degrees low, as over several steps of Adam.
+    hides_quotients: bool = False
 
 
 class ExactRunner:
@@ -63,9 +65,8 @@ class ExactRunner:
     `watch` sees each operation that an argument affects.
     """
 
-    def __init__(self, oracle: Oracle, work: float) -> None:
-        self.oracle, self.work = oracle, work
-        self.identities = Identities()
+    def __init__(self, oracle: Oracle, work: float, identities: Identities) -> None:
+        self.oracle, self.work, self.identities = oracle, work, identities
         self._depth, self._platform = 0, default_device().platform.replace("gpu", "cuda")
         self.watch: Watch = lambda op, operands: None
         self._floats = StepwiseRunner(PLAIN, use_numpy=True)
@@ -111,6 +112,8 @@ class ExactRunner:
         self.watch(op, operands)
         if self.identities.splits_exponentials and op.name in _SUMS and is_real(op.outputs[0].dtype):
             step = dataclasses.replace(step, operands=[algebra.as_factor(x, self.oracle) for x in operands])
+        if self.identities.hides_quotients and op.name == "div" and operands[1].known is None:
+            return [_complete(step.unknown_elements()[0], step.shape)]
         return _apply(step)
 
     def _fold(self, step: ExactStep) -> Sequence[Exact]:
