@@ -20,6 +20,40 @@ from ..detection.scoring import inputs
 from ..random_programs.drawing import draw_mutation, draw_program, draw_rewrite
 from ..random_programs.program import arguments, as_jax
 
+# The rewrites that do more than rearrange. They were sorted after the first results were seen.
+NOT_REARRANGED = {
+    "rewrites by another algorithm": {
+        "conjugate_gradients / fixed count",
+        "kepler / Halley",
+        "kepler / better start",
+        "gaussian_process / LU",
+        "least_squares / SVD",
+        "spectra / QR first",
+        "long_convolution / direct",
+        "long_convolution / complex transform",
+        "long_convolution / more padding",
+        "spectrogram / DFT matrix",
+        "fft_convolution / fftconvolve",
+        "fft_convolution / rfft",
+    },
+    "rewrites that differ on an index out of range": {
+        "message_passing / one-hot matmul",
+        "cross_entropy / soft targets",
+        "token_losses / one-hot",
+        "chunked_loss / vocabulary",
+    },
+    "rewrites that take a finite fill for minus infinity": {
+        "attention / jax.nn",
+        "attention / blockwise",
+        "decoding / scan",
+        "decoding / loop",
+    },
+    "rewrites with constants that round otherwise": {
+        "transformer_block / RoPE table in the input dtype",
+        "asian_option / divide to discount",
+    },
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
@@ -52,12 +86,18 @@ def attempt(
 
 def family_trials(name: str, dtypes: Sequence[str]) -> list[Trial]:
     family, trials = FAMILIES[name], []
-    groups = {"rewrite": "rewrites", "formula": "bugs of formula", "precision": "bugs of precision"}
+    groups = {
+        "rewrite": "rewrites that only rearrange",
+        "formula": "bugs of formula",
+        "precision": "bugs of precision",
+    }
     for dtype, variant in itertools.product([x for x in family.dtypes if x in dtypes], family.variants):
         with jax.enable_x64(dtype in DOUBLE):
             args, kind = jax.device_put(inputs(family, dtype, family.scales[1], 0)), family.kind(variant)
             result = attempt(functools.partial(family.program, v=variant), family.program, args)
-        trials.append(Trial(f"{name} / {variant}", f"{dtype} {groups[kind]}", kind != "rewrite", *result))
+        label = f"{name} / {variant}"
+        group = next((reason for reason, labels in NOT_REARRANGED.items() if label in labels), groups[kind])
+        trials.append(Trial(label, f"{dtype} {group}", kind != "rewrite", *result))
     return trials
 
 

@@ -17,8 +17,8 @@ LARGEST_CHANCE = 1e-9
 # Two lanes bring most programs under that chance, and each further one multiplies it by the same factor.
 _LANES = (2, 3, 4, 8)
 # A first call is mostly compiling, which takes about as long for each operation of the program as this
-# many exact operations do. The least work is that of a program of a hundred.
-_RUNS_PER_OPERATION, _LEAST_OPERATIONS = 100, 100
+# many exact operations do. Every pair counts as having at least the fewest, and the most bounds the memory.
+_RUNS_PER_OPERATION, _FEWEST, _MOST = 100, 100, 1500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _require_comparable(candidate: Program, reference: Program) -> None:
 
 def _compare(candidate: Program, reference: Program) -> Proof:
     operations = sum(1 for program in (candidate, reference) for _ in program.block.walk())
-    work: float = OPERATION_WORK * _RUNS_PER_OPERATION * max(operations, _LEAST_OPERATIONS)
+    work: float = OPERATION_WORK * _RUNS_PER_OPERATION * min(max(operations, _FEWEST), _MOST)
     lanes, identities = _LANES[0], Identities()
     while True:
         runner = ExactRunner(Oracle(lanes), work, identities)

@@ -54,6 +54,14 @@ SAME = {
     "constants from Python": (lambda x: x / (1 - 0.95**4), lambda x: x / (1 - jnp.float32(0.95) ** 4)),
     "online softmax": (online_softmax, lambda x: nn.softmax(x)),
     "logsumexp": (lambda x: x - nn.logsumexp(x, 1, keepdims=True), lambda x: nn.log_softmax(x)),
+    "running logsumexp": (
+        lambda x: lax.cumlogsumexp(nn.log_softmax(x), 0, reverse=True)[1],
+        lambda x: nn.logsumexp(nn.log_softmax(x)[1:], 0),
+    ),
+    "product in log space": (
+        lambda x, y: jnp.log(jnp.exp(x - x.max()) @ jnp.exp(y)) + x.max(),
+        lambda x, y: nn.logsumexp(x[:, :, None] + y, 1),
+    ),
     "exponential of a sum": (lambda x: jnp.exp(x.cumsum(0)), lambda x: jnp.exp(x).cumprod(0)),
     "tanh": (lambda x: 2 * nn.sigmoid(2 * x) - 1, lambda x: jnp.tanh(x)),
     "relu": (lambda x: jnp.where(x > 0, x, 0), lambda x: nn.relu(x)),

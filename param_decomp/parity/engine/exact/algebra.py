@@ -71,7 +71,10 @@ def add(step: ExactStep) -> list[Exact]:
 
 def subtract(step: ExactStep) -> list[Exact]:
     a, b = step.aligned
-    return [_sum(a, _negative(b, step.oracle), step.oracle)] if is_finite(b) else step.unknown_elements()
+    if not is_finite(b):
+        return step.unknown_elements()
+    negative = _negative(b, step.oracle)
+    return [dataclasses.replace(_sum(a, negative, step.oracle), offset=negative.shift if a.shift else None)]
 
 
 @on_finite
@@ -180,17 +183,18 @@ def _shifted_exponential(x: Exact, oracle: Oracle) -> tuple[Terms, Terms]:
     return top * x.shift.exp, bottom
 
 
-def _exp(x: Exact, oracle: Oracle) -> Exact:
+def exponential_of(x: Exact, oracle: Oracle) -> Exact:
     top, bottom = _shifted_exponential(x, oracle)
     terms = top * oracle.reciprocal(bottom)
-    return Exact(terms * (1 - x.masked) if x.masked else terms, scale=x.shift, is_nonnegative=True)
+    terms = terms * (1 - x.masked) if x.masked else terms
+    return Exact(terms, scale=x.shift, offset=x.offset, is_nonnegative=True)
 
 
 def exp(step: ExactStep) -> list[Exact]:
-    return [_exp(step.operands[0], step.oracle)] if _is_float(step) else step.unknown_elements()
+    return [exponential_of(step.operands[0], step.oracle)] if _is_float(step) else step.unknown_elements()
 
 
-def _log(x: Exact, oracle: Oracle) -> Exact:
+def logarithm_of(x: Exact, oracle: Oracle) -> Exact:
     rest = x.terms * oracle.reciprocal(x.scale.exp) if x.scale else x.terms
     logarithm = where(oracle.note(rest).equals(1), rest - 1, oracle.elementwise("log", rest))
     # Later reciprocals of this factor must be those that a division would give.
@@ -206,9 +210,9 @@ def _logistic(x: Exact, oracle: Oracle) -> Terms:
 
 sqrt = _function(lambda x, oracle: _root(x.terms, oracle))
 rsqrt = _function(lambda x, oracle: oracle.reciprocal(_root(x.terms, oracle)))
-expm1 = _function(lambda x, oracle: _exp(x, oracle).terms - 1)
-log = _function(_log)
-log1p = _function(lambda x, oracle: _log(Exact(x.terms + 1), oracle))
+expm1 = _function(lambda x, oracle: exponential_of(x, oracle).terms - 1)
+log = _function(logarithm_of)
+log1p = _function(lambda x, oracle: logarithm_of(Exact(x.terms + 1), oracle))
 logistic = _function(_logistic)
 tanh = _function(lambda x, oracle: _logistic(Exact(x.terms * 2), oracle) * 2 - 1)
 
@@ -267,7 +271,7 @@ def as_shift(terms: Terms, oracle: Oracle) -> Exact:
 
 def as_factor(x: Exact, oracle: Oracle) -> Exact:
     """Mark a whole value so, for the identity exp(a + b) = exp(a) * exp(b)."""
-    factor = _exp(dataclasses.replace(x, masked=None), oracle).terms
+    factor = exponential_of(dataclasses.replace(x, masked=None), oracle).terms
     return dataclasses.replace(x, shift=Exponent(x.terms, factor))
 
 

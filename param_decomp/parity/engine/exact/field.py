@@ -25,7 +25,7 @@ def subtract(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     high, low, rough = b >> _HALF_BITS, b & (2**_HALF_BITS - 1), a.astype(np.float64)
     upper = _reduce(a * high, rough * high)
-    return _reduce((upper << _HALF_BITS) + a * low, upper * 2.0**_HALF_BITS + rough * low) % PRIME
+    return _settle(_reduce((upper << _HALF_BITS) + a * low, upper * 2.0**_HALF_BITS + rough * low))
 
 
 def invert(a: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ def powers(base: int, exponents: np.ndarray) -> np.ndarray:
 def linear(function: Callable[[np.ndarray], Any], a: np.ndarray) -> np.ndarray:
     """Apply a function that only adds up elements, and fewer than 2^31 of them in each result."""
     high, low = (np.asarray(function(part), np.int64) for part in (a >> _HALF_BITS, a & (2**_HALF_BITS - 1)))
-    return _shift_and_add(high, _HALF_BITS, low) % PRIME
+    return _settle(_shift_and_add(high, _HALF_BITS, low))
 
 
 def bilinear(function: Callable[[np.ndarray, np.ndarray], Any], a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -61,7 +61,7 @@ def bilinear(function: Callable[[np.ndarray, np.ndarray], Any], a: np.ndarray, b
     for place in reversed(range(2 * _LIMBS - 1)):
         digit = sum(function(left[i], right[place - i]) for i in range(_LIMBS) if 0 <= place - i < _LIMBS)
         total = _shift_and_add(total, _LIMB_BITS, np.asarray(digit).astype(np.int64))
-    return total % PRIME
+    return _settle(total)
 
 
 def scramble(keys: np.ndarray, *parts: np.ndarray) -> np.ndarray:
@@ -76,7 +76,11 @@ def scramble(keys: np.ndarray, *parts: np.ndarray) -> np.ndarray:
             state ^= state >> np.uint64(shift)
             state *= np.uint64(factor)
         state ^= state >> np.uint64(31)
-    return (state % np.uint64(PRIME)).view(np.int64)
+    return np.asarray(state % np.uint64(PRIME)).view(np.int64)
+
+
+def _settle(a: np.ndarray) -> np.ndarray:
+    return np.asarray(a % PRIME)
 
 
 def _lift(a: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from .terms import Terms, join, where, whole
 from .values import Exact, ExactStep, constant, is_real, merge
 
 # If the places that an index could name, times the elements moved, are more, it is an unknown function.
-_MOST_WORK = 2**20
+MOST_WORK = 2**20
 
 
 def move(step: ExactStep) -> list[Exact]:
@@ -107,7 +107,7 @@ def _possible_places(step: ExactStep, windows: _Windows) -> Iterator[tuple[np.nd
 
 
 def _can_follow(step: ExactStep, windows: _Windows, size: int) -> bool:
-    is_small = math.prod(last + 1 for last in windows.lasts) * max(size, 256) <= _MOST_WORK
+    is_small = math.prod(last + 1 for last in windows.lasts) * max(size, 256) <= MOST_WORK
     return is_small and bool(windows.lasts) and all(map(is_finite, step.operands))
 
 

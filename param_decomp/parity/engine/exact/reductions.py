@@ -1,5 +1,6 @@
 """The exact methods of sums, products and maxima of many elements."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 
 from ..rules.widths import names_algorithm
 from . import field
-from .algebra import as_shift, is_finite, remembered
+from .algebra import as_shift, exponential_of, is_finite, logarithm_of, remembered
 from .terms import Obstacle, Oracle, Terms, where, whole
 from .values import Exact, ExactMethod, ExactStep, Exponent, is_real
 
@@ -34,12 +35,11 @@ def _rows(terms: Terms, axes: Sequence[int]) -> Terms:
 
 def _common_scale(value: Exact, axes: Sequence[int], oracle: Oracle) -> Exponent | None:
     """Return the scale that all the terms of each sum share, if they do."""
-    if value.scale is None:
-        return None
-    logs, exps = (_rows(terms, axes) for terms in value.scale)
-    if not logs.shape[-1] or not oracle.equal(logs, logs.map(lambda x: x[..., :1])).all():
-        return None
-    return Exponent(logs.map(lambda x: x[..., 0]), exps.map(lambda x: x[..., 0]))
+    for scale in filter(None, (value.scale, value.offset)):
+        logs, exps = (_rows(terms, axes) for terms in scale)
+        if logs.shape[-1] and oracle.equal(logs, logs.map(lambda x: x[..., :1])).all():
+            return Exponent(logs.map(lambda x: x[..., 0]), exps.map(lambda x: x[..., 0]))
+    return None
 
 
 @_on_numbers
@@ -58,9 +58,24 @@ def total(step: ExactStep) -> list[Exact]:
 @_on_numbers
 def running_total(step: ExactStep) -> list[Exact]:
     (x,), length = step.operands, step.shape[step.op.params["axis"]]
-    add_up = lambda terms: terms.sums(length, field.linear(step.numpy, terms.residues))
+
+    def add_up(terms: Terms) -> Terms:
+        return terms.sums(length, field.linear(step.numpy, terms.residues))
+
     shift = x.shift and Exponent(add_up(x.shift.log), _running_product(step, x.shift.exp))
     return [Exact(add_up(x.terms), shift=shift)]
+
+
+@_on_numbers
+def running_logsumexp(step: ExactStep) -> list[Exact]:
+    if not is_real(step.op.inputs[0].dtype):
+        return step.unknown_arrays()
+    terms, axis = exponential_of(step.operands[0], step.oracle).terms, step.op.params["axis"]
+    order = -1 if step.op.params["reverse"] else 1
+    add_up = lambda x: np.moveaxis(np.moveaxis(x, axis + 1, 0)[::order].cumsum(0)[::order], 0, axis + 1)
+    return [
+        logarithm_of(Exact(terms.sums(step.shape[axis], field.linear(add_up, terms.residues))), step.oracle)
+    ]
 
 
 def _in_float64(step: ExactStep, **changes: Any) -> Callable[..., np.ndarray]:
@@ -100,8 +115,13 @@ def _bilinear(step: ExactStep, function: Callable[..., Any], count: int) -> list
 
 @_on_numbers
 def matrix_product(step: ExactStep) -> list[Exact]:
-    summed = step.op.params["dimension_numbers"][0][0]
-    return _bilinear(step, step.numpy, math.prod(step.op.inputs[0].shape[axis] for axis in summed))
+    (summed, _), (batch, _) = step.op.params["dimension_numbers"]
+    (result,) = _bilinear(step, step.numpy, math.prod(step.op.inputs[0].shape[axis] for axis in summed))
+    if batch or not (scale := _common_scale(step.operands[0], summed, step.oracle)):
+        return [result]
+    # The free axes of the left operand come first in the result.
+    extend = lambda x: x.reshape(x.shape + (1,) * (1 + len(step.shape) - x.ndim))
+    return [dataclasses.replace(result, scale=Exponent(scale.log.map(extend), scale.exp.map(extend)))]
 
 
 @_on_numbers

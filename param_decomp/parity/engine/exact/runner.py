@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from .values import Exact, ExactStep, constant, is_real, merge
 
 # Python's share of one operation takes as long as the arithmetic on this many residues.
 OPERATION_WORK = 2000
+# BLAS multiplies this many pairs of residues, limb by limb, in the time that NumPy takes for one.
+_PRODUCTS_PER_RESIDUE = 30
 # An array of this many elements takes 100 MB in three lanes, and a product holds several.
 _LARGEST_ARRAY = 2**22
 # A float32 constant that rounding has moved by more than this share is taken as the program computes it.
@@ -102,6 +105,7 @@ class ExactRunner:
 
     def operation(self, op: Op, operands: list[Exact]) -> Sequence[Exact]:
         _require_rule(op)
+        self.work -= self.oracle.lanes * _inner_work(op, operands)
         self._spend([*op.inputs, *op.outputs])
         step = ExactStep(op, operands, self.oracle, _numpy_function(op))
         if op.name in _UNDEFINED:
@@ -248,6 +252,16 @@ def _require_rule(op: Op) -> None:
         raise Obstacle(f"it cannot see what {op.name} computes{place_of(op)}")
 
 
+def _inner_work(op: Op, operands: list[Exact]) -> float:
+    """Estimate the work of an operation that does more than visit each element."""
+    sizes = [var.size for var in (*op.inputs, *op.outputs)]
+    if rule_of(op).on_matrix_unit:
+        return math.sqrt(math.prod(sizes)) / _PRODUCTS_PER_RESIDUE
+    if rule_of(op).exact in (indexing.gather, indexing.scatter_add) and operands[1].known is None:
+        return min(sizes[0] * sizes[1], indexing.MOST_WORK)
+    return 0
+
+
 def _numpy_function(op: Op) -> Callable[..., Any]:
     return lambda *arrays: NUMPY_OPS[op.name](op, *arrays)
 
@@ -274,7 +288,7 @@ def _broadcast(shape: tuple[int, ...], x: np.ndarray) -> np.ndarray:
 
 def _complete(value: Exact, shape: tuple[int, ...]) -> Exact:
     """Broadcast each part of a result to its full shape."""
-    parts = (value.terms, value.masked, *(value.shift or ()), *(value.scale or ()))
+    parts = (value.terms, value.masked, *(value.shift or ()), *(value.scale or ()), *(value.offset or ()))
     arrays = (value.known, value.wide)
     if all(x is None or x.shape == shape for x in (*parts, *arrays)):
         return value

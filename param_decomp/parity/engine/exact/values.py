@@ -41,6 +41,8 @@ class Exact:
     shift: Exponent | None = None
     # The exponential of those, which is a factor of it, and which `log` takes out.
     scale: Exponent | None = None
+    # The part of either that was subtracted last. A row shares its maximum, if not the rest of its shift.
+    offset: Exponent | None = None
     # Bounds on an integer's terms.
     span: tuple[float, float] = (-math.inf, math.inf)
     is_nonnegative: bool = False
@@ -83,8 +85,8 @@ def merge(move: Callable[..., Any], parts: Sequence[Exact]) -> Exact:
     """Make a value each of whose elements is one of the parts'. `move` takes an array for each part."""
 
     def filled(terms: Sequence[Terms | None], default: int) -> Terms:
-        full = lambda part: Terms(np.broadcast_to(np.int64(default), (1, *part.terms.shape)))
-        return join(move, [x or full(part) for x, part in zip(terms, parts, strict=True)])
+        defaults = (Terms(np.broadcast_to(np.int64(default), (1, *part.terms.shape))) for part in parts)
+        return join(move, [x or other for x, other in zip(terms, defaults, strict=True)])
 
     def exponent(found: Sequence[Exponent | None]) -> Exponent | None:
         if not any(found):
@@ -103,6 +105,7 @@ def merge(move: Callable[..., Any], parts: Sequence[Exact]) -> Exact:
         masked if masked and (masked.degree or masked.residues.any()) else None,
         exponent([part.shift for part in parts]),
         exponent([part.scale for part in parts]),
+        exponent([part.offset for part in parts]),
         (min(part.span[0] for part in parts), max(part.span[1] for part in parts)),
         all(part.is_nonnegative for part in parts),
     )

@@ -456,6 +456,7 @@ _EXACT_METHODS: dict[str, ExactMethod] = {
     zeta""": ExactStep.unknown_elements,
     "reduce_sum": reductions.total,
     "cumsum": reductions.running_total,
+    "cumlogsumexp": reductions.running_logsumexp,
     "reduce_window_sum": reductions.window_total,
     "dot_general": reductions.matrix_product,
     "conv_general_dilated": reductions.convolution,
