@@ -207,7 +207,7 @@ def _prove(runners: list[Runner], scope: Scope) -> Proof:
 def _notes_on(proof: Proof, scope: Scope) -> Iterator[Finding]:
     if proof.proved:
         numbers = [x.name for x in scope.leaves.values() if type(x.value) in (bool, int, float, complex)]
-        yield Finding(Kind.PROVED, chance=proof.chance, held=numbers)
+        yield Finding(Kind.PROVED, chance=proof.chance, names=numbers)
     else:
         yield Finding(Kind.NOT_PROVED, obstacle=proof.obstacle, differences=list(proof.differences))
 

@@ -46,13 +46,16 @@ def assert_parity(
     """
     __tracebackhide__ = True
     options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)), allow_less_precise)
-    if is_exploring():
-        return _assert_for_all_inputs(candidate, reference, args, options, convert)
+    make_sides = functools.partial(_sides, candidate, reference, options=options, convert=convert)
     with one_check():
-        sides = _sides(candidate, reference, args, options, convert)
+        sides = make_sides(args)
         report = _with_revisions(check(*sides), candidate, reference, sides[1])
-        if report.ok and (names := constant_arrays(named_leaves(args, reference))):
-            report = report.with_caveats(Finding(Kind.CONSTANT_ARGUMENTS, names=names))
+        if report.ok and is_exploring():
+            from .equivalence import explore, scope_of  # Only a search pays for importing Hypothesis.
+
+            report = explore(report, sides, make_sides, scope_of(args, (reference,)))
+        elif report.ok and (names := constant_arrays(named_leaves(args, reference))):
+            report = report.with_caveats(Finding(Kind.CONSTANT_ARGUMENTS, names_by_value=names))
         return conclude(report)
 
 
@@ -80,7 +83,14 @@ def assert_equivalent(
     """
     __tracebackhide__ = True
     options = Options(grad, rtol, atol, allow_nan, masks_of(where, ("output",)), allow_less_precise)
-    return _assert_for_all_inputs(candidate, reference, args, options, convert, shapes, keep)
+    from .equivalence import explore, scope_of  # Only a search pays for importing Hypothesis.
+
+    make_sides = functools.partial(_sides, candidate, reference, options=options, convert=convert)
+    scope = scope_of(args, (reference,) if convert else (reference, candidate), shapes, keep)
+    with one_check():
+        sides = make_sides(args)
+        report = _with_revisions(check(*sides), candidate, reference, sides[1])
+        return conclude(explore(report, sides, make_sides, scope) if report.ok else report)
 
 
 def locate(
@@ -104,26 +114,6 @@ def locate(
         if report.used <= 1:
             return unknown(f"rounding noise swamps {report.bad_leaves[0].name}, so they may not part at all")
         return locate_failure(judgement, *sides)
-
-
-def _assert_for_all_inputs(
-    candidate: Function,
-    reference: Function,
-    args: tuple[Any, ...],
-    options: Options,
-    convert: Function | None,
-    shapes: Any = None,
-    keep: Any = (),
-) -> Report:
-    __tracebackhide__ = True
-    from .equivalence import explore, scope_of  # Only these checks pay for importing Hypothesis.
-
-    make_sides = functools.partial(_sides, candidate, reference, options=options, convert=convert)
-    scope = scope_of(args, (reference,) if convert else (reference, candidate), shapes, keep)
-    with one_check():
-        sides = make_sides(args)
-        report = _with_revisions(check(*sides), candidate, reference, sides[1])
-        return conclude(explore(report, sides, make_sides, scope) if report.ok else report)
 
 
 def _with_revisions(report: Report, candidate: Function, reference: Function, theirs: Side) -> Report:

@@ -172,13 +172,13 @@ def _machine(changes: Sequence[str]) -> str:
     return "\n".join(["the pin was recorded under other conditions, which excuses no difference:", *changes])
 
 
-def _constant_arguments(names: Mapping[str, Sequence[str]]) -> str:
-    groups = (f"all {word}: {', '.join(first_few(some, 3))}" for word, some in names.items())
+def _constant_arguments(names_by_value: Mapping[str, Sequence[str]]) -> str:
+    groups = (f"all {word}: {', '.join(first_few(some, 3))}" for word, some in names_by_value.items())
     return f"{'; '.join(groups)}. A fault can hide behind such arguments, and assert_equivalent varies them"
 
 
-def _proved(chance: float, held: Sequence[str]) -> str:
-    given = f", with {_names(held)} as given" if held else ""
+def _proved(chance: float, names: Sequence[str]) -> str:
+    given = f", with {_names(names)} as given" if names else ""
     return (
         f"proved: the same function of real numbers for all arrays of these shapes{given} "
         f"(the chance of a false proof is at most {chance:.1e})"

@@ -71,7 +71,7 @@ def test_a_kept_argument_hides_its_fault_and_is_no_ground_for_a_proof():
 def test_a_rearrangement_is_proved_and_the_ledger_says_so():
     with open_ledger() as ledger:
         report = parity.assert_equivalent(lambda x, a: x * a + x, lambda x, a: x * (a + 1), X, 0.5)
-    assert report.proved and details(report, Kind.PROVED)["held"] == ["a"]
+    assert report.proved and details(report, Kind.PROVED)["names"] == ["a"]
     assert details(report, Kind.SEARCHED)["count"] > 5 and ledger.drain()[0].proved
 
 
@@ -198,7 +198,7 @@ def test_a_plain_pass_names_its_constant_arguments_in_one_line():
     fn = lambda x, p, valid: (x * p["gain"] + p["bias"]) * valid
     report = parity.assert_parity(fn, fn, X, {"gain": jnp.ones(8), "bias": np.zeros(8, np.float32)}, FULL)
     names = {"ones": ["p['gain']"], "zeros": ["p['bias']"], "true": ["valid"]}
-    assert details(report, Kind.CONSTANT_ARGUMENTS)["names"] == names
+    assert details(report, Kind.CONSTANT_ARGUMENTS)["names_by_value"] == names
     assert len(str(report).splitlines()) == 2
     assert not parity.assert_parity(jnp.sin, jnp.sin, X.at[0].set(0)).caveats
 
@@ -212,6 +212,7 @@ def test_exploring_turns_a_plain_check_into_a_search(monkeypatch):
         parity.assert_parity(plain_mean, masked_mean, X, FULL)
 
 
+@pytest.mark.slow
 def test_a_plain_check_imports_neither_hypothesis_nor_the_proof():
     code = "import sys; from param_decomp.parity import assert_parity; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

@@ -15,7 +15,14 @@ from param_decomp.parity.reports import wording
 from param_decomp.parity.reports.findings import Finding, Kind
 
 SOURCES = [ast.parse(file.read_bytes()) for file in Path(parity.__file__).parent.rglob("*.py")]
-TABLES = wording.OF_A_LEAF, wording.WEAKENINGS, wording.WARNINGS, wording.NOT_SIMULATED, wording.NOTES
+TABLES = (
+    wording.OF_A_LEAF,
+    wording.WEAKENINGS,
+    wording.WARNINGS,
+    wording.NOT_SIMULATED,
+    wording.BEYOND_THE_INPUTS,
+    wording.NOTES,
+)
 
 
 def details_of(kind):
@@ -45,9 +52,11 @@ def test_each_finding_is_made_with_the_details_that_its_sentence_needs():
 
 
 # A value for each detail that cannot be just any text.
-NUMBERS = """candidate count error factor held left limit matched meant moved peak read reference relative
-rms rms_limit row_limit row_times share size smallest times total used"""
+NUMBERS = """candidate chance count error factor held left limit matched meant moved peak read reference
+relative rms rms_limit row_limit row_times share size smallest times total used"""
 EXAMPLES = dict.fromkeys(NUMBERS.split(), 2) | {
+    "axes": [("x", 1)],
+    "comparisons": [("a line", "never clips")],
     "changes": ["a change"],
     "decisions": ["a line"],
     "effects": [("h100", "y", 0.01, 20.0, "TF32")],
@@ -55,6 +64,7 @@ EXAMPLES = dict.fromkeys(NUMBERS.split(), 2) | {
     "kernels": ["k"],
     "matches": [("a", ["b"])],
     "names": ["a"],
+    "names_by_value": {"zeros": ["a"]},
     "places": ["b", "c"],
     "products": [("a line", "a remedy")],
     "row": (),
