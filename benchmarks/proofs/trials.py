@@ -14,9 +14,10 @@ from param_decomp.parity.comparison.tolerances import Options
 from param_decomp.parity.programs.trace import Untraceable
 from param_decomp.parity.proofs.prove import Proof, prove
 
+from ..detection.family import HALF
 from ..detection.programs import FAMILIES
 from ..detection.rules import DOUBLE
-from ..detection.scoring import inputs
+from ..detection.scoring import inputs, is_identical
 from ..random_programs.drawing import draw_mutation, draw_program, draw_rewrite
 from ..random_programs.program import arguments, as_jax
 
@@ -92,9 +93,13 @@ def family_trials(name: str, dtypes: Sequence[str]) -> list[Trial]:
         "precision": "bugs of precision",
     }
     for dtype, variant in itertools.product([x for x in family.dtypes if x in dtypes], family.variants):
+        candidate = functools.partial(family.program, v=variant)
         with jax.enable_x64(dtype in DOUBLE):
             args, kind = jax.device_put(inputs(family, dtype, family.scales[1], 0)), family.kind(variant)
-            result = attempt(functools.partial(family.program, v=variant), family.program, args)
+            result = attempt(candidate, family.program, args)
+            # Half precision swallows some bugs whole, such as a cast to itself. `detection` drops them too.
+            if kind != "rewrite" and dtype in HALF and is_identical(candidate(*args), family.program(*args)):
+                continue
         label = f"{name} / {variant}"
         group = next((reason for reason, labels in NOT_REARRANGED.items() if label in labels), groups[kind])
         trials.append(Trial(label, f"{dtype} {group}", kind != "rewrite", *result))
