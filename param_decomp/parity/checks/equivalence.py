@@ -164,7 +164,10 @@ class _Search:
         try:
             judgement = judge_candidate(ours, theirs)
         except PreconditionFailed:
+            self._screen.reject(variation)
             return None
+        if judgement.report.verdict == "inconclusive":
+            self._screen.reject(variation)
         if judgement.report.verdict != "fail":
             return None
         return _Failure(variation, args, lambda: explain(judgement, ours, theirs))

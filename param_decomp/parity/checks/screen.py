@@ -161,6 +161,12 @@ class Screen:
         self._sizes = {path: _largest(x) for path, x in self._expected.items()}
         self._given_gaps = self._relative(_arrays(given[0].outputs()), self._expected)
 
+    def reject(self, variation: Variation) -> None:
+        """Take back an input that passed the screen, and that a full check could not judge."""
+        if variation in self.counted:
+            self.counted.remove(variation)
+            self.rejected += 1
+
     def has_tried(self, variation: Variation) -> bool:
         return variation in self._gaps
 

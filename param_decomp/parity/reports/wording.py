@@ -193,9 +193,11 @@ def _not_proved(obstacle: str, differences: Sequence[str]) -> str:
 
 
 def _searched(count: int, rejected: int, left: int) -> str:
-    parts = [f"no counterexample among {count_of(count, 'other input')}"]
+    parts = [
+        f"no counterexample among {count_of(count, 'other input')}" if count else "no other input counted"
+    ]
     if rejected:
-        parts.append(f"{rejected} more did not count, as the reference is not well defined on them")
+        parts.append(f"{rejected} could not be judged, as at a tie or where the reference overflows")
     if left:
         parts.append(f"{left} were left unchecked, for which raise search_calls in [tool.parity]")
     return "; ".join(parts)
