@@ -60,7 +60,7 @@ def bilinear(function: Callable[[np.ndarray, np.ndarray], Any], a: np.ndarray, b
     total = np.zeros(1, np.int64)
     for place in reversed(range(2 * _LIMBS - 1)):
         digit = sum(function(left[i], right[place - i]) for i in range(_LIMBS) if 0 <= place - i < _LIMBS)
-        total = _shift_and_add(total, _LIMB_BITS, np.real(digit).astype(np.int64))
+        total = _shift_and_add(total, _LIMB_BITS, np.asarray(digit).real.astype(np.int64))
     return _settle(total)
 
 
