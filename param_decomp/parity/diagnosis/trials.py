@@ -66,8 +66,9 @@ def _order(trial: Trial) -> tuple[float, ...]:
     outcome, change = trial.outcome, trial.change
     # A missing step is likeliest inside an expression, and a wrong layout where the layout is made.
     is_roundabout = not change.is_setting and (change.operand is None) == (change.rank is Rank.INSERTION)
-    kind = change.rank, not change.is_setting, change.is_out_of_reach, change.fitted_digits, is_roundabout
-    return outcome.lost > 0, trial.supposes_much, -outcome.likeness, *kind, outcome.displaced
+    kind = change.rank, not change.is_setting, change.is_out_of_reach, change.fitted_digits
+    ties = change.is_of_weights, outcome.displaced, is_roundabout
+    return outcome.lost > 0, trial.supposes_much, -outcome.likeness, *kind, *ties
 
 
 def _is_rival(trial: Trial, best: Trial) -> bool:

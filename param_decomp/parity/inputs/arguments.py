@@ -139,6 +139,9 @@ def _is_variable(leaf: Leaf) -> bool:
 
 def _numbers(leaf: Any) -> np.ndarray | None:
     """Return a leaf as an array on the host, unless it is empty or holds anything but real numbers."""
+    # A sparse tensor may be far too large to make dense.
+    if is_tensor(leaf) and "strided" not in str(leaf.layout):
+        return None
     try:
         values = np.asarray(leaf) if type(leaf) in (int, float) else to_host(leaf)
     except Unreadable:

@@ -1,7 +1,7 @@
 """Noisy runs that make their own decisions, one operation at a time.
 
 They bound what flips can do to a program's outputs, where the full measurement of that would cost many first
-calls: for a solver, whose noisy copy is slow to compile, and for a large model that decides only early.
+calls: for a solver, whose noisy copy is slow to compile, and for a model that decides only early.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,13 +15,14 @@ from ..engine.costs import costs_of, max_steps
 from ..engine.lanes import Lane, Mode, seeds
 from ..engine.noise_model import NoiseModel
 from ..engine.stepwise import RunValue, StepwiseRunner, TooManySteps, run_stepwise
+from ..programs.dataflow import downstream
 from ..programs.edits import with_outputs
 from ..programs.program import Op, Program, Var
 from .samples import FLIP_GAINS, distance
 
 # An exact tie falls the same way in all of so many runs once in 65,536 checks.
 _RUNS = 16
-# The start of a program is run alone if it takes under this share of the whole, and the whole over a second.
+# The start of a program is run alone if it reads no argument, or takes under this share of over a second.
 _SHARE_OF_START, _LARGE = 0.1, 1.0
 
 
@@ -35,7 +36,9 @@ def furthest_moves(program: Program) -> dict[Path, float] | None:
         if model.decisions.keys() <= set(ops):
             start = with_outputs(program, {("decision", i): var for i, var in enumerate(decided)})
             whole, part = (costs_of(x.block, True, _RUNS).with_numpy for x in (program, start))
-            if whole > _LARGE and part < _SHARE_OF_START * whole and not any(_furthest_moves(start).values()):
+            is_cheap = whole > _LARGE and part < _SHARE_OF_START * whole
+            is_table = downstream(start.block, start.block.inputs[: start.arguments]).isdisjoint(decided)
+            if (is_cheap or is_table) and not any(_furthest_moves(start).values()):
                 return dict.fromkeys(program.names, 0.0)
     except TooManySteps:
         pass

@@ -98,7 +98,7 @@ def test_an_overflow_that_a_division_turns_to_zero_is_named():
 
 def test_a_wrong_line_before_the_nan_keeps_the_blame_and_a_hint_names_the_other():
     def candidate(x):
-        shifted = x * x - 1  # here
+        shifted = x * x - jnp.cbrt(x * x + 2)  # here
         return jnp.log(shifted)
 
     divergence = blamed(candidate, lambda x: jnp.log(x * x + 1), X)
