@@ -101,5 +101,5 @@ def test_a_wrong_line_before_the_nan_keeps_the_blame_and_a_hint_names_the_other(
         shifted = x * x - jnp.cbrt(x * x + 2)  # here
         return jnp.log(shifted)
 
-    divergence = blamed(candidate, lambda x: jnp.log(x * x + 1), X)
+    divergence = blamed(candidate, lambda x: jnp.log(jnp.cosh(x)), X)
     assert any(f":{divergence.line + 1}" in hint for hint in divergence.hints)
