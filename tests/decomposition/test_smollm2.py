@@ -9,7 +9,7 @@ import pytest
 
 from param_decomp.parity.settings import settings
 
-LOCATED = r"candidate .*target\.py:\d+ .*iteration 0\)\n.*mean_square \+ epsilon"
+LOCATED = r"with 1e-05 for 1.1e-05 at .*target\.py:\d+.*\n.*iteration 0\)\n.*mean_square \+ epsilon"
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from .frontier import Frontier, Parting
 from .goal import Goal, Outputs, distance
 from .nodes import Node, descendants, site_of, walk_back
 from .splices import find_parting
-from .trail import Reach, Trail, trail_of, trips_made
+from .trail import Reach, Trail, trail_of
 
 # Runs are first recorded this far, and then so many times further each time, until the fault shows.
 _FIRST_REACH, _FURTHER = Reach(trips=16, elements=4e6), 6
@@ -206,11 +206,7 @@ class Examiner:
     def _reach_further(self, ours: Trail) -> bool:
         """Extend the trails that were cut short, unless that is within a loop and costs too much."""
         cut = [x for x in (ours, self._theirs) if x and not x.outputs]
-        in_loop = any(
-            trips_made(t._replace(number=t.number + 1)) >= self._reach.trips
-            for x in cut
-            for t in x.nodes[-1].trips
-        )
+        in_loop = any(x.is_cut_in_loop for x in cut)
         if not cut or not self._theirs or (in_loop and not self.budget.has_room(1 / _FURTHER)):
             return False
         trips, elements = self._reach

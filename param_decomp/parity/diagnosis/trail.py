@@ -59,6 +59,7 @@ class Trail:
     stops: list[Node]
     catalogue: Catalogue  # The weights that its nodes' uses refer to.
     held_bytes: int = 0
+    is_cut_in_loop: bool = False  # Whether it was cut short for its trips, and not for its elements.
     # For a trail from a pin: its iterations, and the position before which no value is left out.
     stored_iterations: dict[Node, Iteration] | None = None
     complete_until: int | None = None
@@ -106,10 +107,11 @@ def trail_of(
         [node for node in recorder.nodes if node.name == "stop_gradient" and node.var not in shifts],
         catalogue,
         recorder.held_bytes,
+        recorder.is_long,
     )
 
 
-def trips_made(trip: Trip) -> int:
+def _trips_made(trip: Trip) -> int:
     """Count a loop's trips against a `Reach`. A solver's are all alike, where a scan's layers differ."""
     return trip.number * (_WEIGHT_OF_WHILE if trip.loop.name == "while" else 1)
 
@@ -133,6 +135,7 @@ class _Recorder:
     ) -> None:
         self.nodes: list[Node] = []
         self.held_bytes = self._elements = 0
+        self.is_long = False
         self._masks, self._noise, self._budget = program.masks, arithmetic.noise, budget
         self._for_pin, self._reach = for_pin, reach
         operands = {var for op in program.block.walk() if not is_exact_or_cast(op) for var in op.inputs}
@@ -177,10 +180,10 @@ class _Recorder:
     def _account_for(self, seen: SeenValue, is_copied: bool) -> None:
         size = 0 if is_copied else seen.var.size
         self._elements += size
-        is_long = len(self.nodes) > _LEAST_NODES and any(
-            trips_made(x) >= self._reach.trips for x in seen.trips
+        self.is_long = len(self.nodes) > _LEAST_NODES and any(
+            _trips_made(x) >= self._reach.trips for x in seen.trips
         )
-        if is_long or self._elements > self._reach.elements:
+        if self.is_long or self._elements > self._reach.elements:
             raise _OutOfReach
         self.held_bytes += _NODE_BYTES
         self._budget.spend(_NODE_BYTES)

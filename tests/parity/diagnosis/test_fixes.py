@@ -160,3 +160,11 @@ def test_pytest_shows_the_whole_report_under_v(pytester):
     brief, whole = (pytester.runpytest_inprocess(*x).stdout.str() for x in ([], ["-v"]))
     assert "more lines with pytest -v" in brief and "The whole parity report" not in brief
     assert "The whole parity report" in whole and "[39]" in whole
+
+
+def test_a_loop_that_is_cut_short_between_its_trips_is_recorded_further():
+    def total(rows):
+        return lax.scan(lambda total, row: (total + row, None), jnp.zeros(8), rows[1:])[0]
+
+    found = parity.locate(total, lambda rows: rows.sum(0), normal(600, 8))
+    assert "lax.scan" in texts(found)[0], found

@@ -48,7 +48,7 @@ def test_right():
 
 def test_line():
     for pin in (plain, parity.frozen("pins/test_port/plain.npz")):
-        with pytest.raises(parity.Mismatch, match=r"(?s)1 for 1.01 at test_port.py:.*gain . y.*there: 1 at"):
+        with pytest.raises(parity.Mismatch, match=r"(?s)-1.01 at test_port.py:.*gain . y.*there: 1 at"):
             pin.check(lambda x: port(WEIGHTS, jnp.asarray(x), gain=1.01))
 
 def test_weight():
