@@ -165,7 +165,8 @@ def frames(eqn: Any) -> Iterator[tuple[CodeType, int, int]]:
 @contextlib.contextmanager
 def backward_rules_at_their_own_lines() -> Iterator[None]:
     """Have the equations of a `custom_vjp`'s backward rule carry its frames, and not the forward call's."""
-    rules, primitive = ad.primitive_transposes, ad.custom_lin_p
+    primitive = ad.custom_lin_p
+    rules = ad.fancy_transposes if primitive in ad.fancy_transposes else ad.primitive_transposes
     transpose = rules[primitive]
 
     def at_its_own_lines(*args: Any, **params: Any) -> Any:
