@@ -14,7 +14,11 @@ from param_decomp.parity.engine.products import FORMATS, NumberFormat, Product, 
 from param_decomp.parity.settings import MATMUL_PRECISION, settings
 
 # Run in a child, so that this process holds none of the GPU's memory while the tests run.
-_NAME_THE_DEVICE = "from param_decomp.parity.engine.host import real_device; print(real_device() or '')"
+_NAME_THE_DEVICE = """
+from param_decomp.parity.engine.host import real_device
+if device := real_device():
+    print(device.name, device.taken_for or device.name, sep="\\n")
+"""
 
 
 @click.group()
@@ -51,9 +55,9 @@ def beside_gpu(arguments: tuple[str, ...]) -> None:
     found = subprocess.run(
         [sys.executable, "-c", _NAME_THE_DEVICE], stdout=subprocess.PIPE, text=True, check=True
     )
-    if not (real := found.stdout.strip()):
+    if not found.stdout.strip():
         raise click.ClickException("JAX finds no GPU. It needs the hardware, and JAX's plugin for it.")
-    twin = real if real in accelerators(settings()) else "a100"
+    real, twin = found.stdout.splitlines()
     statuses = []
     for precision in ("highest", "default"):
         click.secho(f"native is a real {real}; matmul_precision is {precision}", bold=True)

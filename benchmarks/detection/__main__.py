@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from param_decomp.parity.accelerators import accelerators, simulated_device
+from param_decomp.parity.accelerators import distinct_accelerators, simulated_device
 from param_decomp.parity.settings import settings
 
 from .devices import device_table, score_devices
@@ -49,7 +49,7 @@ def main(
     if devices:
         chosen = [
             simulated_device(name, settings())
-            for name in (accelerators(settings()) if "all" in devices else devices)
+            for name in (distinct_accelerators(settings()) if "all" in devices else devices)
         ]
         work = functools.partial(score_devices, devices=chosen, bugs=not rewrites_only, **cases)
         outcomes = gather(work, names or FAMILIES, jobs)

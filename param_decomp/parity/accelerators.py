@@ -30,7 +30,7 @@ _Algorithm = Literal[
 _Operands = Literal["tf32", "bfloat16", "float16", "float8"]
 _FunctionName = Literal[
     "exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "sin", "cos", "tan", "sqrt", "rsqrt", "cbrt",
-    "erf", "sinh", "cosh", "asinh", "acosh", "atanh", "pow",
+    "erf", "erfc", "erf_inv", "sinh", "cosh", "asinh", "acosh", "atanh", "log2", "pow", "reciprocal",
 ]  # fmt: skip
 _Precision = Annotated[_Algorithm | None, Meta(description=f"one of {', '.join(get_args(_Algorithm))}")]
 
@@ -66,40 +66,106 @@ class Accelerator:
     ulps: tuple[tuple[str, float], ...] = ()
     has_float64: bool = True
     flushes_float16: bool = False
+    # Whether a float8 product at the default precision keeps its whole sum in the tensor core.
+    has_fast_float8: bool = True
     is_simulated: bool = False
+    # For a real device that no row names, the row whose arithmetic it is assumed to have.
+    taken_for: str = ""
 
     def at_least(self, precision: str) -> "Accelerator":
         """Return this device as it is when no product may be less precise than a `matmul_precision`."""
         if precision in ("highest", "float32"):
-            return dataclasses.replace(self, default=self.highest, high=self.highest)
-        return (
-            dataclasses.replace(self, default=self.high) if precision in ("high", "tensorfloat32") else self
-        )
+            return dataclasses.replace(self, default=self.highest, high=self.highest, has_fast_float8=False)
+        if precision in ("high", "tensorfloat32"):
+            return dataclasses.replace(self, default=self.high, has_fast_float8=False)
+        return self
 
     def __str__(self) -> str:
         return f"a simulated {self.name}" if self.is_simulated else self.name
 
 
-def _gpu(name: str, kinds: tuple[str, ...], half: BlockSum, **others: BlockSum) -> Accelerator:
-    blocks = {"bfloat16": half, "float16": half, **others}
-    tf32 = "TF32_TF32_F32"
-    return Accelerator(name, f"NVIDIA {kinds[0]}", "cuda", kinds, tf32, tf32, blocks=tuple(blocks.items()))
+# The largest float32 errors in ulps, from JAX's docs/accuracy.md at 031068b. Its revision ce79c7d has far
+# larger ones for log1p and asinh on v5p and v6e, and for acosh and atanh on v6e. Those depend on the release,
+# so the larger stand here.
+_ULPS_COLUMNS = "gpu", "v5e", "v5p", "v6e", "7x"
+_ULPS = {
+    "exp":        (2,    116,    109.5,  64.5,  65),
+    "exp2":       (69,   141.5,  133,    90,    90),
+    "expm1":      (1.5,  1772,   1357.5, 3.5,   3.5),
+    "log":        (1,    4030.5, 62,     2.5,   2.5),
+    "log1p":      (1,    4034,   2082,   2049,  3),
+    "log2":       (2,    5159,   57.5,   2.5,   2.5),
+    "tanh":       (5.5,  1365.5, 92,     1.5,   1.5),
+    "logistic":   (4,    243,    124,    65.5,  64),
+    "sinh":       (3,    1794,   1332.5, 59,    59.5),
+    "cosh":       (2.5,  93.5,   99,     59,    59.5),
+    "asinh":      (2,    4034.5, 2082,   2049,  3.5),
+    "acosh":      (2.5,  4031,   61,     984,   5),
+    "atanh":      (3.5,  2183.5, 43,     1025,  3.5),
+    "reciprocal": (1,    198,    40,     1.5,   1.5),
+    "erf":        (6.5,  7.5,    8.5,    1.5,   1.5),
+    "erfc":       (66.5, 145,    157,    124.5, 125),
+    "erf_inv":    (65,   427,    65.5,   65,    65.5),
+}  # fmt: skip
 
 
-def _tpu(version: str, kinds: tuple[str, ...], **ulps: float) -> Accelerator:
-    passes = "BF16_BF16_F32", "BF16_BF16_F32_X3", "BF16_BF16_F32_X6"
+def _published_ulps(column: str) -> tuple[tuple[str, float], ...]:
+    return tuple((name, row[_ULPS_COLUMNS.index(column)]) for name, row in _ULPS.items())
+
+
+def _gpu(kinds: tuple[str, ...], **blocks: BlockSum) -> Accelerator:
+    """Return a GPU's row. It multiplies float32 in TF32 if its tensor cores take that."""
+    algorithm = "TF32_TF32_F32" if "tf32" in blocks else "F32_F32_F32"
     return Accelerator(
-        f"tpu-{version}", f"TPU {version}", "tpu", kinds, *passes, ulps=tuple(ulps.items()), has_float64=False
+        kinds[0].lower(),
+        f"NVIDIA {kinds[0]}",
+        "cuda",
+        kinds,
+        default=algorithm,
+        high=algorithm,
+        blocks=tuple(blocks.items()),
+        ulps=_published_ulps("gpu"),
     )
 
 
-# Tensor cores are from Khattak and Mikaitis (arXiv 2512.07004), and the ulps from JAX's page on accuracy.
+def _tpu(version: str, kinds: tuple[str, ...]) -> Accelerator:
+    passes = "BF16_BF16_F32", "BF16_BF16_F32_X3", "BF16_BF16_F32_X6"
+    ulps = _published_ulps(version)
+    return Accelerator(
+        f"tpu-{version}", f"TPU {version}", "tpu", kinds, *passes, ulps=ulps, has_float64=False
+    )
+
+
+# These two are from Khattak and Mikaitis (arXiv 2512.07004).
+_A100 = {"bfloat16": BlockSum(8, 24), "float16": BlockSum(8, 24), "tf32": BlockSum(4, 24)}
+_H100 = {
+    "bfloat16": BlockSum(16, 25),
+    "float16": BlockSum(16, 25),
+    "tf32": BlockSum(8, 25),
+    "float8": BlockSum(32, 13, 13),
+}
+# This one is assumed: half of an A100's block, with no bit beyond float32's. Only float16 has tensor cores.
+_BEFORE_A100 = {"float16": BlockSum(4, 23)}
+
 _BUILT_IN = (
-    _gpu("a100", ("A100",), BlockSum(8, 24), tf32=BlockSum(4, 24)),
-    _gpu("h100", ("H100", "H200"), BlockSum(16, 25), tf32=BlockSum(8, 25), float8=BlockSum(32, 13, 13)),
-    _tpu("v5e", ("v2", "v3", "v4", "v5 lite", "v5e"), exp=116, log=4030, tanh=1365, logistic=243),
-    _tpu("v5p", ("v5", "v5p"), exp=109.5, log=62, tanh=92, logistic=124),
-    _tpu("v6e", ("v6 lite", "v6e"), exp=64.5, log=2.5, tanh=1.5, logistic=65),
+    _gpu(("T4", "T4G"), **_BEFORE_A100),
+    _gpu(("V100", "V100S"), **_BEFORE_A100),
+    _gpu(("A100", "A800"), **_A100),
+    _gpu(("H100", "H800"), **_H100),
+    _gpu(("H200", "GH200"), **_H100),
+    _gpu(("B200", "GB200"), **_H100),  # Its tensor cores are assumed to be an H100's.
+    _tpu("v5e", ("v2", "v3", "v4", "v5 lite", "v5e")),
+    _tpu("v5p", ("v5", "v5p")),
+    _tpu("v6e", ("v6 lite", "v6e")),
+    _tpu("7x", ("TPU7x", "7x")),
+)
+# Their arithmetic is that of the t4 or the h100, so a run over all devices has no need of them.
+_REPEATS = ("v100", "h200", "b200")
+# The names of NVIDIA's GPUs from before the A100, and of AMD's from before the MI300 or for desktops.
+_WITHOUT_TF32 = re.compile(
+    r"\b(?:GTX?|TITAN|Quadro(?! RTX A)|RTX 20[678]0|MX\d+|CMP [345]0HX|Xavier|Tegra|PG50\d"
+    r"|(?:[KMPT]|G[PV]|V)\d+[A-Z]{0,2}|MI[12]?\d\d[A-Z]?|Radeon (?:RX|PRO|VII))\b",
+    re.IGNORECASE,
 )
 
 
@@ -154,6 +220,11 @@ def accelerators(settings: Settings) -> dict[str, Accelerator]:
     return rows
 
 
+def distinct_accelerators(settings: Settings) -> dict[str, Accelerator]:
+    """Return one built-in device for each arithmetic, and all of the project's own."""
+    return {name: device for name, device in accelerators(settings).items() if name not in _REPEATS}
+
+
 def simulated_device(name: str, settings: Settings) -> Accelerator:
     """Return the device of that name, set up to be simulated."""
     rows = accelerators(settings)
@@ -165,9 +236,8 @@ def simulated_device(name: str, settings: Settings) -> Accelerator:
 def recognise_device(platform: str, kind: str, settings: Settings) -> Accelerator:
     """Find the row for a real device.
 
-    Of the rows whose `kinds` occur in its `device_kind`, the longest match wins.
-
-    One that no row names gets the least exact arithmetic that is known for its platform.
+    Of the rows whose `kinds` occur in its `device_kind`, the longest match wins. A device that no row names
+    gets the least exact arithmetic that is known for its platform, without TF32 if it is too old for that.
     """
     rows, is_tpu = accelerators(settings), platform == "tpu"
     matches = [
@@ -179,6 +249,9 @@ def recognise_device(platform: str, kind: str, settings: Settings) -> Accelerato
     if matches:
         return max(matches, key=lambda match: match[:2])[2]
     if is_tpu:
-        return dataclasses.replace(rows["tpu-v5e"], name=f"{kind} (taken for a tpu-v5e)")
-    blocks = tuple((dict(rows["h100"].blocks) | dict(rows["a100"].blocks)).items())
-    return dataclasses.replace(rows["a100"], name=f"{kind} (taken for an a100)", blocks=blocks)
+        like = rows["tpu-v5e"]
+    elif _WITHOUT_TF32.search(kind):
+        like = rows["t4"]
+    else:
+        like = dataclasses.replace(rows["a100"], blocks=tuple((_H100 | _A100).items()))
+    return dataclasses.replace(like, name=kind, taken_for=like.name)

@@ -16,16 +16,14 @@ def test_recorded_bits_are_counted(tmp_path, result, status):
     assert (outcome.exit_code, outcome.output) == (status, f"h100/tf32: {1 - status} of 1\n")
 
 
-@pytest.mark.parametrize(
-    "real, twin, status", [("h100", "h100", 0), ("NVIDIA L4 (taken for an a100)", "a100", 0), ("", None, 1)]
-)
+@pytest.mark.parametrize("real, twin, status", [("h100", "h100", 0), ("Tesla P100", "t4", 0), ("", None, 1)])
 def test_a_gpu_is_set_beside_its_simulation_and_a_cpu_is_refused(monkeypatch, real, twin, status):
     checks = []
 
     def run(command, env=None, **options):
         if env:
             checks.append((command[4:8], env["PARITY_MATMUL_PRECISION"]))
-        return subprocess.CompletedProcess(command, 0, real + "\n")
+        return subprocess.CompletedProcess(command, 0, f"{real}\n{twin}\n" if real else "")
 
     monkeypatch.setattr(subprocess, "run", run)
     assert CliRunner().invoke(devices.main, "beside-gpu").exit_code == status

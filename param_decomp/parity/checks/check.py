@@ -149,6 +149,9 @@ def _with_devices_and_omissions(
     if device and device.is_simulated:
         sides = (side.notices.is_pytorch for side in (candidate, reference or candidate))
         judgement = judge_simulated(judgement, programs, options, device, *sides)
+    if device and device.taken_for:
+        unknown = Finding(Kind.UNKNOWN_DEVICE, device=device.name, like=device.taken_for)
+        judgement = judgement.with_caveats(unknown)
 
     def find_origins() -> Origins:
         if program := programs.reference():

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ..accelerators import Accelerator, accelerators
+from ..accelerators import Accelerator, distinct_accelerators
 from ..comparison.host import rms, rms_distance, to_host
 from ..comparison.tolerances import Options, is_inexact
 from ..comparison.trees import Leaf
@@ -38,6 +38,9 @@ from ..settings import settings
 from ..verdict.formula import Programs
 from ..verdict.judge import Judgement, judge
 from ..verdict.standard import Standard
+
+# Fast accumulation ranks between TF32 and three passes of bfloat16, by the 13 bits that an H100 keeps.
+_FAST_ACCUMULATION = 2.0**-13
 
 # The standards whose reference asks for no precision, so that a pin's is traced once and not for each check.
 _asks_nothing: weakref.WeakSet[Standard] = weakref.WeakSet()
@@ -80,10 +83,10 @@ def with_lost_precision(
     """Add the leaves that fail if the present device loses precision, or a warning if another one would."""
     if not (theirs := _reference_that_asks(programs, as_written, standard)):
         return judgement
-    devices = accelerators(settings()) | ({device.name: device} if device else {})
+    devices = distinct_accelerators(settings()) | ({device.name: device} if device else {})
     try:
         ours = as_written.candidate()
-        if not any(_is_wide_product(op) and _precision_of(op) != '"highest"' for op in ours.block.walk()):
+        if not any(_obeys_precision(op) and _precision_of(op) != '"highest"' for op in ours.block.walk()):
             return judgement
         losses = _losses(ours, theirs, list(devices.values()), standard, options)
     except Untraceable:
@@ -108,18 +111,18 @@ def _reference_that_asks(programs: Programs, as_written: Programs, standard: Sta
         return None
     # A reference that has just been measured shows without a new trace whether it has any such product.
     measured = None if standard.is_pinned else programs.reference()
-    may_ask = standard.is_pinned or (measured and any(map(_is_wide_product, measured.block.walk())))
+    may_ask = standard.is_pinned or (measured and any(map(_obeys_precision, measured.block.walk())))
     program = as_written.reference() if may_ask else None
-    if program and any(_is_wide_product(op) and _precision_of(op) for op in program.block.walk()):
+    if program and any(_obeys_precision(op) and _precision_of(op) for op in program.block.walk()):
         return program
     _asks_nothing.add(standard)
     return None
 
 
-def _is_wide_product(op: Op) -> bool:
+def _obeys_precision(op: Op) -> bool:
     """Whether `precision=` can change it."""
     return rule_of(op).on_matrix_unit and any(
-        var.dtype in (np.float32, np.complex64) for var in op.inputs[:2]
+        var.dtype in (np.float32, np.complex64, *TINY) for var in op.inputs[:2]
     )
 
 
@@ -216,8 +219,10 @@ def _less_precise_products(
     """Find the candidate's products that the device rounds more than their counterparts."""
 
     def unit(use: _ProductUse) -> float:
-        product = None if use.is_narrow else product_of(use.op, device)
-        return max(product.unit if product else 0.0, FLOAT32)
+        product = product_of(use.op, device)
+        if product and product.is_fast:
+            return _FAST_ACCUMULATION
+        return max(product.unit if product and not use.is_narrow else 0.0, FLOAT32)
 
     def work(uses: list[_ProductUse], level: float = math.inf) -> int:
         return sum(use.work for use in uses if unit(use) <= level)
@@ -225,7 +230,7 @@ def _less_precise_products(
     pairs = {}
     for own, others in groups:
         if not (
-            asking := [other for other in others if _is_wide_product(other.op) and _precision_of(other.op)]
+            asking := [other for other in others if _obeys_precision(other.op) and _precision_of(other.op)]
         ):
             continue
         level = max(map(unit, asking))
@@ -256,8 +261,7 @@ def _losses(
     for device in devices:
         if not (pairs := _less_precise_products(groups, ours, theirs, device)):
             continue
-        # The operands' rounding outweighs any truncation, and without that most devices share a compilation.
-        products = {op: product_of(op, dataclasses.replace(device, blocks=())) for op in pairs}
+        products = {op: _main_error(op, device) for op in pairs}
         simulation = Simulation(candidate.block, {op: Quirk(product) for op, product in products.items()})
         exact = {path: x for path, x in run_wide(candidate, 32).items() if path in standard.expected}
         truth = Standard(
@@ -273,6 +277,12 @@ def _losses(
             error = rms_distance(rounded[worst].value, exact[worst]) / (rms(exact[worst]) or 1.0)
             losses[device.name] = _Loss(pairs, product, failed, error)
     return losses
+
+
+def _main_error(op: Op, device: Accelerator) -> Product | None:
+    """The operands' rounding outweighs any truncation, and without that most devices share a compilation."""
+    product = product_of(op, device)
+    return dataclasses.replace(product, block=None) if product and product.unit else product
 
 
 def _line(op: Op) -> str:

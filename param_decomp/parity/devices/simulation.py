@@ -13,7 +13,7 @@ from ..comparison.tolerances import Options
 from ..comparison.trees import Leaf, Leaves, Path
 from ..engine.arithmetic import Arithmetic
 from ..engine.compiled import CompiledRun
-from ..engine.host import real_device
+from ..engine.host import differs_by_backend, real_device
 from ..engine.interpreter import branch_for_platform
 from ..engine.quirks import Simulation, quirks_of
 from ..engine.rules import rule
@@ -92,15 +92,20 @@ def judge_simulated(
 
 def run_on(device: Accelerator | None, program: Program) -> Leaves:
     """Run a program in a device's arithmetic. With None, only its dot algorithms are simulated."""
-    platform = device.platform if device and _takes_other_branches(program, device) else None
-    simulation = Simulation(program.block, quirks_of(program.block, device), platform)
+    simulation = _simulation(device, program)
     named = zip(program.names.items(), CompiledRun(program, Arithmetic(simulation=simulation))(), strict=True)
     return {path: Leaf(name, to_host(output)) for (path, name), output in named}
 
 
+def _simulation(device: Accelerator | None, program: Program) -> Simulation:
+    platform = device.platform if device and _takes_other_branches(program, device) else None
+    return Simulation(program.block, quirks_of(program.block, device), platform)
+
+
 def _as_on(device: Accelerator, program: Program, leaves: Leaves) -> Leaves:
     """Replace the program's outputs among `leaves` by the device's. Returns `leaves` if it acts as a CPU."""
-    if not (quirks_of(program.block, device) or _takes_other_branches(program, device)):
+    simulation = _simulation(device, program)
+    if not (simulation.quirks or simulation.platform):
         return leaves
     return leaves | {
         p: leaf for p, leaf in run_on(device, program).items() if p in leaves and p in program.computed_paths
@@ -128,6 +133,8 @@ def _obstacle(program: Program, device: Accelerator) -> Finding | None:
     for op in _ops_on(device.platform, program.block):
         if kind_of(op) is rule.Kind.UNKNOWN:
             return Finding(Kind.NO_RULE_TO_SIMULATE, place=place_of(op))
+        if differs_by_backend(op, device.platform):
+            return Finding(Kind.DIFFERS_BY_BACKEND, device=device.name, place=place_of(op))
         if not device.has_float64 and any(var.dtype in (np.float64, np.complex128) for var in op.outputs):
             return Finding(Kind.DEVICE_LACKS_FLOAT64, device=device.name)
     return None

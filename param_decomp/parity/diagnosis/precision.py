@@ -12,7 +12,7 @@ from ..comparison.host import rms_distance, to_host
 from ..comparison.pairs import Pair
 from ..comparison.trees import Path
 from ..engine.arithmetic import wide
-from ..engine.quirks import Quirk
+from ..engine.quirks import Quirk, obeys_accuracy
 from ..engine.rules import rule
 from ..noise.samples import Sampler
 from ..noise.wide import cancellations, run_in_float64
@@ -173,7 +173,7 @@ def _variance_by(
 
 
 def _cause_and_remedy(op: Op, quirk: Quirk) -> tuple[str, str]:
-    if (product := quirk.product) and product.unit:
+    if (product := quirk.product) and (product.unit or product.is_fast):
         return f"multiplies in {product}", 'give this product precision="highest"'
     if product:
         return (
@@ -185,7 +185,7 @@ def _cause_and_remedy(op: Op, quirk: Quirk) -> tuple[str, str]:
     remedy = f"call jax.lax.{op.name}(x, accuracy=jax.lax.AccuracyMode.HIGHEST)"
     return (
         f"computes {op.name} with an error of up to {quirk.ulps:,g} ulps",
-        remedy if "accuracy" in op.params else "write it with the functions that the reference uses",
+        remedy if obeys_accuracy(op) else "write it with the functions that the reference uses",
     )
 
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from ..programs.program import Block, Op, Var
 from .faults import Faults
+from .host import default_device
 from .noise_model import NoiseModel
+from .products import cpu_lacks_algorithm, emulate_algorithm
 from .quirks import Compute, Simulation
 from .rules.rule import Kind
 from .rules.table import kind_of, rule_of
@@ -82,6 +84,8 @@ class Arithmetic:
 
     def _compute(self, op: Op, operands: Sequence[Any]) -> list[Any]:
         if not (self.widens(op) or (self.bits and rule_of(op).on_matrix_unit)):
+            if cpu_lacks_algorithm(op) and default_device().platform == "cpu":
+                return list(emulate_algorithm(op, operands))
             return op.primitive(operands, op.params)
         return [self.widen(result) for result in rule_of(op).widen(op, operands, self.widths)]
 

@@ -14,12 +14,18 @@ from jax import lax
 from ..accelerators import Accelerator, BlockSum
 from ..comparison.tolerances import is_inexact
 from ..programs.program import Op
+from .lanes import uniform_like
 from .rules.widths import TO_FLOAT32, at_highest_precision, names_algorithm
 
 EXACT_UP_TO = 1 << 24
 """A matmul of more multiply-adds gets the mean error of truncation, as each takes ten steps to simulate."""
 POWER_BELOW = 0.72
 """The power of two below a number is on average this share of it, 1 / (2 ln 2), by Benford's law."""
+# Unless a float8 product accumulates fast, its tensor core starts afresh every so often, and the partial sums
+# are added in float32. We have no published figure for how often, and assume four of an H100's blocks.
+_FLOAT8_CHAIN = 128
+# The dot algorithms that JAX runs on a CPU. It refuses any other.
+_ON_CPU = "F16_F16_F16 F32_F32_F32 F64_F64_F64 BF16_BF16_F32 BF16_BF16_F32_X3 BF16_BF16_F32_X6".split()
 # A block's sum is added in two halves that part at this power of two, since float32 holds each exactly.
 _HALVES = np.float32(1 << 12)
 
@@ -63,6 +69,13 @@ class Product:
     passes: int = 1
     accumulator: NumberFormat = _SINGLE
     block: BlockSum | None = None
+    # How many terms the tensor core adds before their sum moves to float32. None stands for all.
+    chain: int | None = None
+    is_fast: bool = False  # Whether a higher precision would have shortened the chain.
+
+    def chain_of(self, op: Op) -> int:
+        """Return how many of an operation's terms share one truncating sum."""
+        return self.chain or terms_of(op)
 
     @property
     def parts(self) -> int:
@@ -70,6 +83,8 @@ class Product:
 
     def __str__(self) -> str:
         name = self.formats[0].name.replace("tf", "TF")
+        if self.is_fast:
+            return f"{name} with fast accumulation"
         return name if self.passes == 1 else f"{self.passes} passes of {name}"
 
 
@@ -86,16 +101,49 @@ def product_of(op: Op, device: Accelerator | None, coarsest: float = math.inf) -
     if product is None or product.unit > coarsest:
         if device is None or bits > _SINGLE.bits:
             return None
-        asked = {each.name for each in precision} if type(precision) is tuple else set()
+        asked = _levels_of(precision)
         name = device.highest if "HIGHEST" in asked else device.high if "HIGH" in asked else device.default
         # Operands that the matrix unit can take as they are go there at any precision.
         is_narrow = bits < _SINGLE.bits and not _product_for_algorithm(device.default, own).unit
         product = Product(own) if is_narrow else _product_for_algorithm(name, own)
-    blocks, name = dict(device.blocks if device else ()), max(product.formats, key=lambda x: x.bits).name
-    if name.startswith("float8"):  # A device without float8 widens it to half precision.
-        name = "float8" if "float8" in blocks else "float16"
-    product = dataclasses.replace(product, block=blocks.get(name))
+    blocks, widest = dict(device.blocks if device else ()), max(product.formats, key=lambda x: x.bits)
+    if device and "float8" in blocks and widest.name.startswith("float8"):
+        product = _on_float8_cores(op, product, blocks["float8"], device)
+    else:  # Whatever is narrower than half precision is widened to that.
+        name = "float16" if widest.bits < FORMATS["BF16"].bits else widest.name
+        product = dataclasses.replace(product, block=blocks.get(name))
     return product if product.unit or product.block or product.accumulator.bits < _SINGLE.bits else None
+
+
+def _levels_of(precision: Any) -> set[str]:
+    """Return the names of the operands' `lax.Precision`s. A dot algorithm has none."""
+    return {each.name for each in precision} if type(precision) is tuple else set()
+
+
+def _on_float8_cores(op: Op, product: Product, block: BlockSum, device: Accelerator) -> Product:
+    """XLA accumulates fast only at the default precision, or if the dot algorithm says so."""
+    precision, chain = op.params["precision"], math.ceil(_FLOAT8_CHAIN / block.terms) * block.terms
+    if terms_of(op) <= chain:
+        return dataclasses.replace(product, block=block)
+    if isinstance(precision, lax.DotAlgorithm):
+        is_fast = precision.allow_imprecise_accumulation
+    elif names_algorithm(op):
+        is_fast = str(precision).endswith("_FAST_ACCUM")
+    else:
+        is_fast = device.has_fast_float8 and _levels_of(precision) <= {"DEFAULT"}
+    return dataclasses.replace(product, block=block, chain=None if is_fast else chain, is_fast=is_fast)
+
+
+def cpu_lacks_algorithm(op: Op) -> bool:
+    """Return whether a product names a dot algorithm for which a CPU has no code."""
+    return names_algorithm(op) and str(op.params["precision"]) not in _ON_CPU
+
+
+def emulate_algorithm(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+    """Compute a product as its dot algorithm says, from products that a CPU has."""
+    if product := product_of(op, None):
+        return [simulated_product(op, product, operands).astype(op.outputs[0].dtype)]
+    return at_highest_precision(op, operands, {})
 
 
 def _product_for_algorithm(algorithm: Any, own: tuple[NumberFormat, NumberFormat]) -> Product:
@@ -157,7 +205,9 @@ def simulated_product(op: Op, product: Product, operands: Sequence[Any]) -> Any:
         if op.name == "dot_general" and total.size * terms_of(op) <= EXACT_UP_TO and not is_sharded:
             cut = _matmul_in_blocks(a, b, total, op.params["dimension_numbers"], product)
         else:
-            cut = total + mean_truncation(op, product, multiply, a, b)
+            mean, scatter = estimate_truncation(op, product, multiply, a, b)
+            # Short chains of mixed signs have next to no mean error, so the scatter is most of theirs.
+            cut = total + (mean + scatter * uniform_like(total, np.uint32(1)) if product.chain else mean)
         return jnp.where(jnp.isfinite(cut), cut, total)
 
     def all_passes(a: Any, b: Any) -> Any:
@@ -193,7 +243,7 @@ def _round_to(value: Any, to: NumberFormat) -> Any:
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _matmul_in_blocks(a: Any, b: Any, like: Any, dimension_numbers: Any, product: Product) -> Any:
     assert product.block is not None
-    size = product.block.terms
+    size, chain = product.block.terms, product.chain
 
     def split_into_blocks(x: Any, summed: Sequence[int], batch: Sequence[int]) -> Any:
         """Reshape to [blocks, terms, batch, rows]. A short last block is filled with zeros."""
@@ -208,9 +258,18 @@ def _matmul_in_blocks(a: Any, b: Any, like: Any, dimension_numbers: Any, product
         split_into_blocks(a, summed[0], batch[0])[..., None],
         split_into_blocks(b, summed[1], batch[1])[..., None, :],
     )
-    start = jnp.zeros_like(like).reshape(*lhs.shape[2:4], -1)
-    total = lax.scan(lambda total, xs: (block_sum(*xs, total, product), None), start, (lhs, rhs))[0]
-    return total.reshape(like.shape)
+    zeros = jnp.zeros_like(like).reshape(*lhs.shape[2:4], -1)
+
+    def add_block(sums: tuple[Any, Any], step: tuple[Any, Any, Any]) -> tuple[tuple[Any, Any], None]:
+        (moved, running), (x, y, ends_chain) = sums, step
+        running = block_sum(x, y, running, product)
+        if chain:
+            moved, running = jnp.where(ends_chain, moved + running, moved), jnp.where(ends_chain, 0, running)
+        return (moved, running), None
+
+    ends_chain = np.arange(1, len(lhs) + 1) * size % (chain or size) == 0
+    moved, running = lax.scan(add_block, (zeros, zeros), (lhs, rhs, ends_chain))[0]
+    return (moved + running).reshape(like.shape)
 
 
 def block_sum(a: Any, b: Any, total: Any, product: Product) -> Any:
@@ -241,24 +300,34 @@ def _truncate(value: Any, bits: int) -> Any:
     return (value.view(np.uint32) & np.uint32(2**32 - 2 ** (_SINGLE.bits - bits))).view(np.float32)
 
 
-def mean_truncation(op: Op, product: Product, multiply: Multiply, a: Any, b: Any) -> Any:
-    """Estimate what truncation adds to each sum on average, from two more products.
+def estimate_truncation(op: Op, product: Product, multiply: Multiply, a: Any, b: Any) -> tuple[Any, Any]:
+    """Estimate the mean and the standard deviation of what truncation adds to each sum, from more products.
 
     Each block takes half a last digit off the running sum, and each term loses half a step of the alignment.
     Both are in proportion to the running sum, whose mean is the product with each term weighted by the share
-    of the sum that is still to come.
+    of its chain that is still to come.
     """
     assert product.block is not None
-    block, terms, (which, axes), factors = product.block, terms_of(op), summed_axes(op), [a, b]
-    factors[which] = factors[which] * broadcast_along(factors[which], axes, 1 - np.arange(terms) / terms)
+    block, chain, (which, axes), factors = product.block, product.chain_of(op), summed_axes(op), [a, b]
+    to_come = 1 - np.arange(terms_of(op)) % chain / chain
+    factors[which] = factors[which] * broadcast_along(factors[which], axes, to_come)
     running, surplus = multiply(*factors), multiply(jnp.sign(a), jnp.sign(b))
-    of_blocks = math.ceil(terms / block.terms) * max(2.0**-block.sum_bits - 2.0**-block.bits, 0) / 2
-    step = jnp.abs(running) * np.float32(POWER_BELOW * 2.0**-block.bits)
+    of_blocks = math.ceil(chain / block.terms) * max(2.0**-block.sum_bits - 2.0**-block.bits, 0) / 2
+    size, count = jnp.abs(running), multiply(jnp.abs(jnp.sign(a)), jnp.abs(jnp.sign(b)))
+    if product.chain:  # Each chain has its share of the sum, and wanders by the size of its own terms.
+        share, typical = (
+            np.float32(chain / terms_of(op)),
+            multiply(jnp.abs(a), jnp.abs(b)) / jnp.maximum(count, 1),
+        )
+        size = jnp.hypot(size * share, typical * jnp.sqrt(count * share))
+    else:
+        typical = math.prod(jnp.abs(x).sum() / jnp.maximum(jnp.count_nonzero(x), 1) for x in (a, b))
+    step = size * np.float32(POWER_BELOW * 2.0**-block.bits)
     # A term loses nothing while its own last digit is above the step, as those of short formats often are.
-    typical = math.prod(jnp.abs(x).sum() / jnp.maximum(jnp.count_nonzero(x), 1) for x in (a, b))
     digit = typical * np.float32(POWER_BELOW * 2.0 ** -sum(each.bits for each in product.formats))
-    of_term = step / 2 * (step / jnp.maximum(step + digit, np.float32(_SINGLE.tiny)))
-    return -running * np.float32(POWER_BELOW * of_blocks) - surplus * of_term
+    share_cut = step / jnp.maximum(step + digit, np.float32(_SINGLE.tiny))
+    mean = -running * np.float32(POWER_BELOW * of_blocks) - surplus * (step / 2 * share_cut)
+    return mean, step * jnp.sqrt(count * share_cut / 3)
 
 
 def broadcast_along(like: Any, axes: Sequence[int], values: np.ndarray) -> np.ndarray:

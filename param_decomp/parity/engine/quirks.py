@@ -20,7 +20,7 @@ from .products import (
     POWER_BELOW,
     Product,
     broadcast_along,
-    mean_truncation,
+    estimate_truncation,
     multiplier,
     multiply_by_parts,
     product_of,
@@ -37,12 +37,18 @@ Compute = Callable[[Sequence[Any]], list[Any]]
 
 # A function for which a device has no figure is taken to be as inexact as those that it is computed from.
 _BUILT_ON = {
-    **dict.fromkeys(("exp2", "sinh", "cosh", "pow"), ("exp",)),
+    **dict.fromkeys(("exp2", "sinh", "cosh", "logistic", "pow"), ("exp",)),
     **dict.fromkeys(("log1p", "log2", "asinh", "acosh", "atanh"), ("log",)),
     "expm1": ("exp", "tanh"),
+    "exp2m1": ("expm1",),
+    "log2p1": ("log1p",),
 }
-# The noise of a CPU's functions already allows for this many ulps.
-_ORDINARY_ULPS = 3.0
+# JAX takes `accuracy=` for these, and lowers them to the same code whatever it says.
+_IGNORES_ACCURACY = ("logistic",)
+# XLA's functions err by up to so many ulps on a CPU too, and their noise allows for that. The large figures
+# come from an argument that rounds, far out in the function's range.
+_ORDINARY_ULPS = 5.0
+_ULPS_ON_CPU = {"tanh": 5.5, "erf": 6.5, "erf_inv": 65.5, "erfc": 66.5, "exp2": 69.0}
 # An error under this share of one that the operation makes anyway adds less than 1% to its noise.
 _NEGLIGIBLE = 1 / 8
 # Roundings from TF32's on count as coarse, as half precision's do.
@@ -67,8 +73,12 @@ class Quirk:
                 for x, v in zip(operands, op.inputs, strict=True)
             ]
         if self.product:
-            results = [simulated_product(op, self.product, operands).astype(op.outputs[0].dtype)]
-        elif self.ulps:
+            total, is_held_wider = (
+                simulated_product(op, self.product, operands),
+                operands[0].dtype != op.inputs[0].dtype,
+            )
+            results = [total if is_held_wider else total.astype(op.outputs[0].dtype)]
+        elif self.exceeds_cpu_ulps(op):
             operands = [
                 x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in operands
             ]
@@ -90,6 +100,10 @@ class Quirk:
             return np.float32(self.ulps)
         return self.ulps + self.log_ulps * jnp.nan_to_num(jnp.abs(jnp.log(jnp.abs(value))), posinf=0.0)
 
+    def exceeds_cpu_ulps(self, op: Op) -> bool:
+        """Return whether the function is less exact than a CPU's, whose errors a simulation makes anyway."""
+        return self.ulps > _ULPS_ON_CPU.get(op.name, _ORDINARY_ULPS)
+
     @property
     def is_coarse(self) -> bool:
         """Return whether its noise is as large as half precision's."""
@@ -98,13 +112,13 @@ class Quirk:
     def beyond_cpu_noise(self, op: Op) -> "Quirk | None":
         """Return the part of this quirk that the operation's noise on a CPU does not cover."""
         unit, product = roundoff_of(op), self.product
-        truncation = terms_of(op) * 2.0**-product.block.bits if product and product.block else 0.0
+        truncation = product.chain_of(op) * 2.0**-product.block.bits if product and product.block else 0.0
         if product and truncation < _NEGLIGIBLE * max(unit, product.unit):
             product = dataclasses.replace(product, block=None)
         if product and not product.block and product.unit <= FLOAT32 and not _unit_of_sum(product):
             product = None
         is_negligible = 2 * FLOAT32 * (self.ulps + self.log_ulps) < _NEGLIGIBLE * unit
-        if is_negligible or self.ulps <= _ORDINARY_ULPS:
+        if is_negligible or not self.exceeds_cpu_ulps(op):
             return Quirk(product, flushes=self.flushes) if product or self.flushes else None
         return self
 
@@ -150,23 +164,43 @@ def _quirk_of(op: Op, device: Accelerator | None, coarsest: float) -> Quirk:
     known, dtype = dict(device.ulps), op.outputs[0].dtype
     if not jnp.issubdtype(dtype, jnp.floating) or dtype == np.float64:
         return Quirk(product, flushes=flushes)
+    if _divides(op):
+        # erf is a quotient too, and is good to 8.5 ulps where the reciprocal's figure is 198. So that is not
+        # the error of ordinary operands. A real device is allowed it, and a simulation fails nothing for it.
+        return Quirk(ulps=0.0 if device.is_simulated else known.get("reciprocal", 0.0), flushes=flushes)
     ulps = known.get(op.name, max((known.get(name, 0.0) for name in _BUILT_ON.get(op.name, ())), default=0.0))
-    accuracy = op.params.get("accuracy")
-    if isinstance(accuracy, lax.Tolerance):
-        ulps = min(ulps, max(accuracy.ulps, accuracy.rtol / (2 * FLOAT32)))
-    elif accuracy == lax.AccuracyMode.HIGHEST:
-        ulps = 0.0
+    ulps = min(ulps, _ulps_asked_for(op))
     is_composed = op.name == "pow" and "pow" not in known and ulps
     return Quirk(product, ulps, known.get("log", 0.0) if is_composed else 0.0, flushes)
+
+
+def _divides(op: Op) -> bool:
+    return op.name == "div" or (op.name == "integer_pow" and op.params["y"] < 0)
+
+
+def obeys_accuracy(op: Op) -> bool:
+    """Return whether the operation has an `accuracy=` that reaches the compiler."""
+    return "accuracy" in op.params and op.name not in _IGNORES_ACCURACY
+
+
+def _ulps_asked_for(op: Op) -> float:
+    """Return the largest error that the operation's `accuracy=` leaves to a device."""
+    accuracy = op.params["accuracy"] if obeys_accuracy(op) else None
+    if isinstance(accuracy, lax.Tolerance):
+        # Only a function whose values stay within 1 can meet an absolute tolerance by a relative error.
+        relative = max(accuracy.rtol, accuracy.atol if rule_of(op).bounds else 0.0)
+        return float(max(accuracy.ulps, relative / (2 * FLOAT32)))
+    return 0.0 if accuracy == lax.AccuracyMode.HIGHEST else math.inf
 
 
 class Simulation:
     """Some of a program's operations, each with its quirk. `platform` picks among `platform_dependent`."""
 
     def __init__(self, block: Block, quirks: dict[Op, Quirk], platform: str | None = None) -> None:
-        self.quirks, self.platform = quirks, platform
+        self.quirks = {op: x for op, x in quirks.items() if x.product or x.flushes or x.exceeds_cpu_ulps(op)}
+        self.platform = platform
         # Devices that do the same to a program share its compilation.
-        self.key = platform, tuple(map(quirks.get, block.walk()))
+        self.key = platform, tuple(map(self.quirks.get, block.walk()))
 
     def override_for(self, op: Op) -> Quirk | None:
         return self.quirks.get(op)
@@ -224,7 +258,7 @@ def _noisy_product(step: Step, method: Method, product: Product) -> Any:
     spread = 0.0
     if block := product.block:
         # What truncation takes off a term or a block varies by 0.43 of a step, as a rounding's error does.
-        terms = terms_of(op)
+        terms = product.chain_of(op)
         spread = math.sqrt(terms * 4.0**-block.bits + terms / block.terms * 4.0**-block.sum_bits) / FLOAT32
         if op.name == "dot_general":
             which = int(op.inputs[1].size < op.inputs[0].size)
@@ -237,7 +271,8 @@ def _noisy_product(step: Step, method: Method, product: Product) -> Any:
         # The mean error is the same in every lane, so it is computed once. Each lane takes its own multiple.
         multiply = multiplier(op, step.operands[2:])
         bias = multiply_by_parts(
-            lambda a, b: mean_truncation(op, product, multiply, a, b), *map(lane_zero, step.operands[:2])
+            lambda a, b: estimate_truncation(op, product, multiply, a, b)[0],
+            *map(lane_zero, step.operands[:2]),
         )
         total = step.perturb(total, ROUNDING * spread / 2, unit=FLOAT32, stream=5)
         total = total + jnp.where(jnp.isfinite(bias), bias, 0) * (_lane_wide_error(step) / FLOAT32)

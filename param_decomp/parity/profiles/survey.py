@@ -11,6 +11,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 
+from ..accelerators import distinct_accelerators
 from ..errors import UnusableError
 from ..processes import stacks
 from ..processes.child import Child, Event, tail
@@ -68,9 +69,8 @@ def choose(names: Sequence[str], settings: Settings) -> list[ChosenProfile]:
             for profile in rows + [x for x in builds.cached_versions() if x.release not in declared]:
                 chosen.setdefault(profile.name, ChosenProfile(profile, named=profile.name == NATIVE))
         elif name == SIMULATED:
-            chosen |= {
-                each: ChosenProfile(row, named=True) for each, row in table.device_profiles(settings).items()
-            }
+            devices = table.device_profiles(settings)
+            chosen |= {x: ChosenProfile(devices[x], named=True) for x in distinct_accelerators(settings)}
         else:
             chosen[name] = ChosenProfile(table.resolve(name, settings), named=True)
     return list(chosen.values())

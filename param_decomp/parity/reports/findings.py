@@ -94,6 +94,7 @@ class Kind(enum.Enum):
     # Caveats that are raised as Python warnings too.
     UNDER_ATOL = auto()
     LOWER_PRECISION_REQUESTED = auto()
+    UNKNOWN_DEVICE = auto()
     FRAGILE_DECISION = auto()
     SWAMPED_LEAF = auto()
     NO_TRAIL = auto()
@@ -105,6 +106,7 @@ class Kind(enum.Enum):
     NOTHING_TO_SIMULATE = auto()
     NO_RULE_TO_SIMULATE = auto()
     DEVICE_LACKS_FLOAT64 = auto()
+    DIFFERS_BY_BACKEND = auto()
 
     # Caveats that say what holds for other inputs than the given ones.
     PROVED = auto()

@@ -358,6 +358,9 @@ WEAKENINGS: Sentences = {
 WARNINGS: Sentences = {
     Kind.UNDER_ATOL: lambda names: _UNDER_ATOL.format(_names(names)),
     Kind.LOWER_PRECISION_REQUESTED: _lower_precision,
+    Kind.UNKNOWN_DEVICE: "the device {device} is unknown, so its arithmetic was taken to be like that of "
+    "{like}\nto confirm that, add to [tool.parity.devices] in pyproject.toml: "
+    'mine = {{ like = "{like}", kinds = ["{device}"] }}',
     Kind.FRAGILE_DECISION: _fragile_decision,
     Kind.SWAMPED_LEAF: "rounding noise swamps {name}, so every check of it is inconclusive",
     Kind.NO_TRAIL: "the pin has no trail, so only a reference that still runs can locate a failure: {reason}",
@@ -370,6 +373,7 @@ NOT_SIMULATED: Sentences = {
     Kind.NOTHING_TO_SIMULATE: "JAX computes none of the candidate's outputs",
     Kind.NO_RULE_TO_SIMULATE: "an operation has no rule: {place}",
     Kind.DEVICE_LACKS_FLOAT64: "{device} has no float64, which the candidate uses",
+    Kind.DIFFERS_BY_BACKEND: "an operation gives results on {device} that a CPU cannot reproduce: {place}",
 }
 
 BEYOND_THE_INPUTS: Sentences = {

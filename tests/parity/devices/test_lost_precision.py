@@ -48,6 +48,18 @@ def test_the_cpu_warns_with_the_line_and_the_error_on_each_device():
     assert tpus.startswith("simulated tpu-v5e, tpu-v5p, tpu-v6e") and "e-03" in tpus
 
 
+def test_float8_that_now_accumulates_fast_has_lost_precision(simulate):
+    a = jnp.asarray(np.random.default_rng(0).uniform(0.5, 2, (2, 1024)), jnp.float8_e4m3fn)
+    product = lambda p: lambda a: jnp.dot(a, a.T, precision=p, preferred_element_type=jnp.float32)
+    check = lambda: parity.assert_parity(product(None), product("highest"), a)
+    effects = details_of(assert_warns(Kind.LOWER_PRECISION_REQUESTED, check), Kind.LOWER_PRECISION_REQUESTED)
+    assert [effect[0] for effect in effects["effects"]] == ["h100"]
+    simulate("h100")
+    with pytest.raises(parity.Mismatch, match="with fast accumulation"):
+        check()
+    assert parity.assert_parity(product("high"), product("highest"), a).simulated
+
+
 @pytest.mark.parametrize("precision", ["highest", "default"])
 @pytest.mark.parametrize("device", ["h100", pytest.param("tpu-v6e", marks=pytest.mark.sweep)])
 def test_a_device_fails_it_at_the_line_and_passes_a_correct_rewrite(simulate, device, precision):

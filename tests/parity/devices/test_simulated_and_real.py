@@ -1,5 +1,6 @@
 """Checks under a simulated device, and on a real one for which the simulation stands in."""
 
+import contextlib
 import dataclasses
 import types
 
@@ -10,7 +11,7 @@ import pytest
 from jax import lax
 
 from param_decomp import parity
-from param_decomp.parity.accelerators import accelerators
+from param_decomp.parity.accelerators import accelerators, recognise_device
 from param_decomp.parity.checks.check import check, one_check
 from param_decomp.parity.checks.sides import Side
 from param_decomp.parity.checks.standards import standard_of
@@ -23,12 +24,13 @@ from param_decomp.parity.engine.quirks import Simulation, quirks_of
 from param_decomp.parity.errors import UnusableError
 from param_decomp.parity.reports.findings import Kind
 from param_decomp.parity.settings import settings
-from tests.parity.findings import containing, has_finding, raises_finding
+from tests.parity.findings import assert_warns, containing, has_finding, raises_finding
 
 from ..engine.programs import program_of
 
 X, W = (jnp.asarray(x, jnp.float32) / 4 for x in np.random.default_rng(0).normal(size=(2, 16, 16)))
 OPTIONS = Options()
+RBG, UNSAFE_RBG = (jax.random.key(0, impl=name) for name in ("rbg", "unsafe_rbg"))
 
 
 def layer(x, w):
@@ -96,6 +98,17 @@ class TestSimulated:
         with pytest.raises(parity.Mismatch, match=r"(?s)109\.5 ulps.*grown = jnp.exp.*AccuracyMode.HIGHEST"):
             parity.assert_parity(candidate, lambda x: 2 * lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST), X)
 
+    def test_no_accuracy_is_offered_for_a_function_that_ignores_it(self, simulate):
+        highest = lax.AccuracyMode.HIGHEST
+        simulate("tpu-v6e")
+        with pytest.raises(parity.Mismatch, match=r"computes logistic .* 65\.5 ulps") as caught:
+            parity.assert_parity(
+                lambda x: lax.logistic(x, accuracy=highest),
+                lambda x: 1 / (1 + lax.exp(-x, accuracy=highest)),
+                X,
+            )
+        assert "AccuracyMode" not in caught.value.report.divergence.hints[0]
+
     def test_under_fixed_tolerances_both_sides_make_the_devices_errors(self, simulate):
         simulate("h100", "default")
         assert parity.assert_parity(lambda x, w: layer(x, w), layer, X, W, rtol=0, atol=0).simulated
@@ -108,6 +121,16 @@ class TestSimulated:
             parity.assert_parity(product, product, X, W)
         simulate("a100")
         assert len(parity.assert_parity(product, product, X, W).leaves) == 2
+
+    def test_a_slip_after_an_algorithm_that_a_cpu_lacks_is_located(self, simulate):
+        product = lambda x, w: jnp.dot(x, w, precision="F16_F16_F32", preferred_element_type=jnp.float32)
+        args = X.astype(jnp.float16), W.astype(jnp.float16)
+        simulate("h100")
+        with pytest.raises(parity.Mismatch) as caught:
+            parity.assert_parity(
+                lambda *xs: jnp.sin(product(*xs) + 2), lambda *xs: jnp.sin(product(*xs) + 3), *args
+            )
+        assert caught.value.report.divergence.confirmed
 
     def test_the_devices_branch_of_platform_dependent_is_taken(self, simulate):
         forked = lambda x: lax.platform_dependent(x, tpu=jnp.cos, default=jnp.sin)
@@ -123,6 +146,7 @@ class TestSimulated:
             (lambda x: np.asarray(x) * 2, Kind.CANDIDATE_UNTRACEABLE),
             (lambda x: jax.pure_callback(lambda x: x * 2, jax.typeof(x), x), Kind.NO_RULE_TO_SIMULATE),
             (lambda x: (x.astype(jnp.float64) * 2).astype(x.dtype), Kind.DEVICE_LACKS_FLOAT64),
+            (lambda x: x * 2 + 0 * lax.approx_max_k(x, 1)[0], Kind.DIFFERS_BY_BACKEND),
         ],
     )
     def test_what_cannot_be_simulated_says_why(self, simulate, candidate, reason):
@@ -194,6 +218,64 @@ class TestReal:
         plug_in("gpu", "NVIDIA H100")
         assert host.host_for(program_of(jnp.tanh, X)).platform == "cpu"
         assert host.host_for(program_of(kernel, X)) is None
+
+    @pytest.mark.parametrize(
+        "fn, stays_on",
+        [
+            (lambda x: x + jax.random.uniform(RBG), "gpu tpu"),
+            (lambda x: x + jax.random.key_data(jax.random.fold_in(UNSAFE_RBG, 1))[0], "gpu tpu"),
+            (lambda x: x + jax.random.uniform(jax.random.key(0)), ""),
+            (lambda x: lax.approx_min_k(x, 3), "tpu"),
+            (jnp.linalg.eigh, "gpu tpu"),
+            (lambda x: lax.map(lambda y: lax.linalg.eigh(y)[0], x[None]), "gpu tpu"),
+            (jnp.linalg.eigvalsh, ""),
+            (jnp.linalg.svd, "gpu tpu"),
+            (jnp.linalg.svdvals, ""),
+            (lambda x: jnp.argsort(x, stable=False), "gpu tpu"),
+            (jnp.argsort, ""),
+            (lambda x: lax.platform_dependent(x, cuda=jnp.cos, default=jnp.sin), "gpu"),
+            (lambda x: lax.platform_dependent(x, cpu=jnp.cos, default=jnp.sin), "gpu tpu"),
+            (jnp.diagonal, ""),
+        ],
+    )
+    def test_what_the_host_would_compute_differently_stays(self, plug_in, fn, stays_on):
+        program = program_of(fn, X)
+        for device in (("gpu", "NVIDIA H100"), ("tpu", "TPU v4")):
+            plug_in(*device)
+            assert (host.host_for(program) is None) == (device[0] in stays_on)
+
+    @pytest.mark.slow
+    @pytest.mark.parity_devices(2)
+    @pytest.mark.parametrize("is_set", [True, False])
+    @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+    def test_a_mesh_of_one_device(self, plug_in, axis_type, is_set):
+        """The second CPU device stands for the GPU."""
+        mesh = jax.sharding.Mesh(np.array(jax.devices()[1:]), ("d",), axis_types=(axis_type,))
+        x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("d")))
+        steps = lambda scale: (
+            lambda x: lax.fori_loop(0, 50, lambda _, h: jnp.sin(h * 0.5) + scale * x, x).sum(1)
+        )
+        plug_in("gpu", "NVIDIA H100")
+        with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+            assert not parity.assert_parity(steps(2.0), steps(2.0), x).weakened
+            with pytest.raises(parity.Mismatch) as caught:
+                parity.assert_parity(steps(3.0), steps(2.0), x)
+        assert caught.value.report.divergence.line
+
+    @pytest.mark.filterwarnings("error")
+    def test_a_gpu_without_tf32_loses_no_precision(self, plug_in):
+        plug_in("gpu", "Tesla T4")
+        check = lambda: parity.assert_parity(
+            jnp.matmul, lambda x, w: jnp.dot(x, w, precision="highest"), X, W
+        )
+        assert assert_warns(Kind.LOWER_PRECISION_REQUESTED, check).ok
+
+    def test_an_unknown_device_draws_a_warning_whose_remedy_ends_it(self, plug_in, tmp_path):
+        plug_in("gpu", "NVIDIA L4")
+        check = lambda: parity.assert_parity(jnp.negative, jnp.negative, X)
+        (warning,) = assert_warns(Kind.UNKNOWN_DEVICE, check, device="NVIDIA L4", like="a100").warnings
+        (tmp_path / "pyproject.toml").write_text(f"[tool.parity.devices]\n{warning.rpartition(': ')[2]}")
+        assert not recognise_device("gpu", "NVIDIA L4", settings(tmp_path)).taken_for
 
     def test_a_kernel_that_takes_no_float32_is_never_given_any(self, plug_in):
         seen = set()

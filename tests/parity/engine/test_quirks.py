@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from jax import lax
 
-from param_decomp.parity.accelerators import accelerators
+from param_decomp.parity.accelerators import accelerators, simulated_device
 from param_decomp.parity.comparison.host import rms
 from param_decomp.parity.engine import products
 from param_decomp.parity.engine.arithmetic import Arithmetic, wide
 from param_decomp.parity.engine.compiled import CompiledRun
-from param_decomp.parity.engine.quirks import Simulation, quirks_of
+from param_decomp.parity.engine.quirks import Simulation, noisy_quirks, obeys_accuracy, quirks_of
 from param_decomp.parity.noise.samples import Sampler
 from param_decomp.parity.programs.calls import Call
 from param_decomp.parity.programs.trace import trace
@@ -76,6 +76,40 @@ def test_a_matmul_has_the_bits_of_a_tensor_core(device, dtype, unit):
     assert run(DEVICES[device], written(batched, a, b))[0].ravel().tolist() == expected
 
 
+def test_float8_at_a_higher_precision_moves_its_partial_sums_to_float32():
+    a, b = normal(300, dtype="float8_e4m3fn", mean=2), normal(300, dtype="float8_e4m3fn", mean=2, seed=1)
+    block, tiny = dict(H100.blocks)["float8"], float(jnp.finfo(a.dtype).tiny)
+    chains = [tensor_core(a[i : i + 128], b[i : i + 128], block, tiny) for i in (0, 128, 256)]
+    with jax.default_matmul_precision("highest"):
+        program = written(in_float32, a, b)
+    assert run(H100, program)[0] == np.float32(chains).sum() != tensor_core(a, b, block, tiny)
+
+
+def test_float8_accumulates_fast_only_at_the_default_precision_or_where_the_algorithm_says_so():
+    a = normal(256, dtype="float8_e4m3fn")
+    custom = lambda is_fast: lax.DotAlgorithm(a.dtype, a.dtype, np.float32, 1, 1, 1, is_fast)
+    fast = [
+        None,
+        "default",
+        "DEFAULT",
+        "ANY_F8_ANY_F8_F32_FAST_ACCUM",
+        "ANY_F8_ANY_F8_ANY_FAST_ACCUM",
+        custom(True),
+    ]
+    slow = [
+        "high",
+        "highest",
+        ("default", "highest"),
+        "ANY_F8_ANY_F8_F32",
+        "ANY_F8_ANY_F8_ANY",
+        custom(False),
+    ]
+    block = written(lambda a: [lax.dot(a, a, precision=each) for each in fast + slow], a).block
+    are_fast = lambda device: [quirk.product.is_fast for quirk in quirks_of(block, device).values()]
+    assert are_fast(H100) == [True] * len(fast) + [False] * len(slow)
+    assert not any(are_fast(DEVICES["a100"])) and not are_fast(H100.at_least("highest"))[0]
+
+
 @pytest.mark.parametrize("mean", [0, 1])
 @pytest.mark.parametrize(
     "device, dtype",
@@ -83,7 +117,7 @@ def test_a_matmul_has_the_bits_of_a_tensor_core(device, dtype, unit):
         ("h100", "bfloat16"),
         *(
             pytest.param(*x, marks=pytest.mark.sweep)
-            for x in [("a100", "float16"), ("h100", "float8_e4m3fn")]
+            for x in [("a100", "float16"), ("t4", "float16"), ("h100", "float8_e4m3fn")]
         ),
     ],
 )
@@ -98,6 +132,19 @@ def test_the_mean_error_and_the_noise_are_those_of_the_exact_model(device, dtype
     assert not np.array_equal(exact, statistical)
     assert 0.5 < rms(statistical) / rms(exact) < 2 and rms(statistical - exact) < rms(exact)
     assert 0.25 < rms(exact / Sampler(program, device=device).spreads()[0].sigma) < 1.5
+
+
+@pytest.mark.parametrize("mean", [0, pytest.param(1, marks=pytest.mark.sweep)])
+def test_a_large_float8_product_in_chains_has_the_size_of_error_of_a_small_one(mean):
+    a, b = (normal(*shape, dtype="float8_e4m3fn", mean=mean) for shape in ((8, 4096), (4096, 8)))
+    a[0] = a[0].astype(np.float32) * 64  # One row's size must not reach the errors of the others.
+    with jax.default_matmul_precision("highest"):
+        small, large = (written(in_float32, np.tile(a, (copies, 1)), b) for copies in (1, 65))
+    (exact,), (statistical,) = errors(H100, small), errors(H100, large)
+    sigma = Sampler(small, device=H100).spreads()[0].sigma
+    # Terms of one sign hardly truncate in a short chain, and the estimate is then on the large side.
+    assert 0.5 < rms(statistical) / rms(exact) < (5 if mean else 2)
+    assert rms(exact / sigma) < 1.5 and 0.05 < rms(statistical[:8] / sigma) < 1.5
 
 
 @pytest.mark.parametrize(
@@ -122,6 +169,23 @@ def test_a_precision_or_an_algorithm_keeps_so_many_bits(device, bits):
     program = written(lambda a, b: [jnp.dot(a, b, precision=each) for each in bits], a, b)
     kept = [-math.log2(rms(error) / rms(a @ b)) for error in errors(device, program)]
     assert kept == pytest.approx(list(bits.values()), abs=1.5)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["float16", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("float32", "bfloat16", "float8_e5m2"))],
+)
+def test_every_algorithm_runs_on_a_cpu(dtype):
+    """Small whole numbers have the same product in all of them."""
+    a = np.arange(-4, 4).reshape(2, 4).astype(jnp.dtype(dtype))
+    names = [x for x in lax.DotAlgorithmPreset if "float8" in dtype or not x.name.startswith("ANY_F8")]
+    custom = lax.DotAlgorithm(np.float32, np.float32, np.float32)
+    every = lambda a: [
+        jnp.dot(a, a.T, precision=each, preferred_element_type=jnp.float32) for each in (*names, custom)
+    ]
+    program = written(every, a)
+    for result in (*CompiledRun(program, Arithmetic())(), *run(TPU, program)):
+        assert result.tolist() == [[30, -10], [-10, 14]]
 
 
 def test_convolutions_and_complex_and_ragged_products_round_their_operands_too():
@@ -162,6 +226,48 @@ def test_functions_err_by_their_published_ulps_unless_accuracy_asks_for_better()
     found = zip(errors(TPU, program), run(TPU, program), strict=True)
     ulps = [np.abs(error / np.spacing(value)).max() for error, value in found]
     assert ulps == pytest.approx([116, 4030, 1365, 243, 0, 20], rel=0.02, abs=2)
+
+
+def test_every_published_figure_reaches_its_operation():
+    x = np.float32([0.5])
+    for name in dict(TPU.ulps).keys() - {"log2"}:  # It is no operation of its own in jax 0.10.
+        block = written(getattr(lax, name), x).block
+        for device in DEVICES.values():
+            assert [quirk.ulps for quirk in quirks_of(block, device).values()] == [dict(device.ulps)[name]]
+
+
+def test_a_base_two_logarithm_reaches_its_published_error():
+    program = written(jnp.log2, np.linspace(1.1, 8, 4096, dtype=np.float32))
+    (error,), (value,) = errors(TPU, program), run(TPU, program)
+    # It is a scaled logarithm, and scaling can double a count of ulps.
+    assert 5159 < np.abs(error / np.spacing(value)).max() < 2 * 4031
+
+
+def test_errors_that_a_cpu_makes_too_are_not_added_again():
+    functions = [getattr(lax, name) for name in dict(H100.ulps) if hasattr(lax, name)]
+    block = written(lambda x: [fn(x) for fn in functions], np.float32([0.5])).block
+    assert not noisy_quirks(block, H100) and not Simulation(block, quirks_of(block, H100)).quirks
+    assert {"exp2", "erfc", "erf_inv"} < {op.name for op in noisy_quirks(block, TPU)}
+
+
+def test_only_a_real_device_is_allowed_the_error_of_its_reciprocal():
+    block = written(lambda x: [1 / x, x / x[::-1], x**-2, x**2], np.float32([3, 7])).block
+    assert [quirk.ulps for quirk in noisy_quirks(block, TPU).values()] == [198] * 3
+    assert not quirks_of(block, simulated_device("tpu-v5e", settings()))
+
+
+@pytest.mark.parametrize("name", "exp exp2 expm1 log log1p tanh logistic sin cos tan sqrt rsqrt cbrt".split())
+def test_accuracy_counts_only_where_it_reaches_the_compiler(name):
+    x, accurate = np.float32([0.5]), lambda x: getattr(lax, name)(x, accuracy=lax.AccuracyMode.HIGHEST)
+    lowered = jax.jit(accurate).trace(x).lower(lowering_platforms=("tpu",)).as_text()
+    block = written(accurate, x).block
+    assert obeys_accuracy(block.ops[0]) == ("HIGHEST" in lowered) == (not quirks_of(block, TPU))
+
+
+def test_an_absolute_tolerance_leaves_a_bounded_function_its_error():
+    every = lambda x: [lax.tanh(x, accuracy=lax.Tolerance(atol=atol)) for atol in (1e-2, 2.0**-16)]
+    quirks = quirks_of(written(every, np.float32([0.5])).block, TPU)
+    assert [quirk.ulps for quirk in quirks.values()] == [1365.5, 128]
 
 
 def test_subnormals_are_flushed():

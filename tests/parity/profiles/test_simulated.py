@@ -7,7 +7,7 @@ from param_decomp.parity.errors import UnusableError
 from param_decomp.parity.profiles import preflight, probe, survey, table
 from param_decomp.parity.settings import settings
 
-DEVICES = ["a100", "h100", "tpu-v5e", "tpu-v5p", "tpu-v6e"]
+DEVICES = ["t4", "a100", "h100", "tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-7x"]
 TESTS = """
     from param_decomp.parity.reports.findings import Finding, Kind
     from param_decomp.parity.reports.ledger import record
@@ -32,10 +32,11 @@ def chosen(*names):
     return {choice.profile.name: choice.profile for choice in survey.choose(names, settings())}
 
 
-def test_simulated_names_every_device_and_all_names_none(project):
+def test_simulated_names_every_arithmetic_and_all_names_none(project):
     project.settings("devices.mine.like = 'h100'")
     assert list(chosen("simulated")) == [*DEVICES, "mine"]
     assert chosen("h100")["h100"].variables() == {"JAX_PLATFORMS": "cpu", "PARITY_DEVICE": "h100"}
+    assert chosen("b200")["b200"].device == "b200"
     assert not any(profile.device for profile in chosen("all").values())
 
 
