@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import runpy
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,7 +18,7 @@ from param_decomp import parity
 
 from ..detection.programs import FAMILIES
 from ..detection.scoring import inputs
-from .hidden import HIDDEN, tokens
+from .hidden import HIDDEN, Hidden, tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +52,9 @@ def attempt(
     return Trial(name, is_bug, report, (time.process_time() - start) / first)
 
 
-def hidden(wanted: Callable[[str], bool]) -> Iterator[Trial]:
-    for name in filter(wanted, HIDDEN):
-        case = HIDDEN[name]
+def hidden(wanted: Callable[[str], bool], cases: Mapping[str, Hidden] = HIDDEN) -> Iterator[Trial]:
+    for name in filter(wanted, cases):
+        case = cases[name]
         for bug in (True, False):
             sides = functools.partial(case.rewrite, bug=bug), case.reference
             yield attempt(
@@ -86,32 +88,48 @@ def zoo(wanted: Callable[[str], bool]) -> Iterator[Trial]:
             yield attempt(name, True, (pair.candidate, pair.reference), args, shapes=("_, t", "_, t"))
 
 
-_SETS = {x.__name__: x for x in (hidden, families, libraries, zoo)}
+_SETS: dict[str, Callable[..., Iterator[Trial]]] = {x.__name__: x for x in (hidden, families, libraries, zoo)}
+
+
+def read_set(name: str) -> Callable[..., Iterator[Trial]]:
+    """Find a set by its name, or read the `HIDDEN` cases of a Python file."""
+    if name in _SETS:
+        return _SETS[name]
+    if not Path(name).is_file():
+        raise click.BadParameter(f"{name} is neither a file nor one of {', '.join(_SETS)}.")
+    if not (cases := runpy.run_path(name).get("HIDDEN")):
+        raise click.BadParameter(f"{name} has no HIDDEN cases, as benchmarks/search/hidden.py has.")
+    return functools.partial(hidden, cases=cases)
 
 
 def summary(name: str, trials: list[Trial]) -> str:
     """A fault counts as found only if the given inputs passed."""
     bugs, correct = [x for x in trials if x.is_bug], [x for x in trials if not x.is_bug]
     found, calls = sum(bool(x.report.counterexample) for x in bugs), [x.first_calls for x in trials]
+    plain = sum(not (x.report.ok or x.report.counterexample) for x in bugs)
+    unhidden = f" ({plain} more did not pass on the given inputs)" if plain else ""
     return (
-        f"{name}: {found} of {len(bugs)} faults found, {sum(not x.report.ok for x in correct)} of "
+        f"{name}: {found} of {len(bugs)} faults found{unhidden}, {sum(not x.report.ok for x in correct)} of "
         f"{len(correct)} rewrites failed; "
         f"first calls: median {statistics.median(calls):.1f}, most {max(calls):.1f}"
     )
 
 
 @click.command()
-@click.argument("sets", nargs=-1, type=click.Choice(list(_SETS)))
+@click.argument("sets", nargs=-1)
 @click.option("--only", multiple=True, metavar="NAME", help="Run only this program. May be repeated.")
 def main(sets: tuple[str, ...], only: tuple[str, ...]) -> None:
-    """Print each trial, and the totals of each set. The faults and rewrites are model-labelled."""
+    """Print each trial, and the totals of each set. The faults and rewrites are model-labelled.
+
+    A set is hidden, families, libraries, zoo, or the path of a file like benchmarks/search/hidden.py.
+    """
     hypothesis.settings.register_profile("no memory", database=None)
     hypothesis.settings.load_profile("no memory")
     from param_decomp.parity.checks import equivalence  # noqa: F401  The import is no check's cost.
 
-    for name in sets or ("hidden",):
+    for name, run in {name: read_set(name) for name in sets or ("hidden",)}.items():
         trials = []
-        for trial in _SETS[name](lambda each: not only or each in only):
+        for trial in run(lambda each: not only or each in only):
             trials.append(trial)
             click.echo(trial)
         if trials:

@@ -72,8 +72,8 @@ def explore(passed: Report, sides: tuple[Side, Side], make_sides: MakeSides, sco
         space = Space(variable_arguments(scope.leaves, scope.kept, tested), scope.shapes)
         screen = Screen(runners, make_sides, scope.args, space, sides)
         hunt = _Search(runners, screen, space, make_sides, scope.args)
-        if (failure := hunt.run(_database_key(sides, scope))) is not None:
-            return failure
+        if (failure := hunt.run(_database_key(passed.name, sides, scope))) is not None:
+            return dataclasses.replace(failure, name=passed.name)
         notes = [
             *_notes_on(proof, scope),
             Finding(Kind.SEARCHED, count=len(screen.counted), rejected=screen.rejected, left=hunt.left),
@@ -215,9 +215,9 @@ def _notes_on(proof: Proof, scope: Scope) -> Iterator[Finding]:
         yield Finding(Kind.NOT_PROVED, obstacle=proof.obstacle, differences=list(proof.differences))
 
 
-def _database_key(sides: tuple[Side, Side], scope: Scope) -> bytes:
+def _database_key(name: str | None, sides: tuple[Side, Side], scope: Scope) -> bytes:
     """Name a check by its test, functions and arguments, none of which a mend of the code changes."""
     test = os.environ.get("PYTEST_CURRENT_TEST", "")
     functions = [getattr(x.call.fn, "__qualname__", type(x.call.fn).__qualname__) for x in sides]
     shapes = [(x.name, tuple(getattr(x.value, "shape", ()))) for x in scope.leaves.values()]
-    return repr(("parity", test, functions, shapes)).encode()
+    return repr(("parity", test, name, functions, shapes)).encode()

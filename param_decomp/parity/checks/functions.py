@@ -8,16 +8,15 @@ from ..comparison.tolerances import Options
 from ..comparison.where import masks_of
 from ..devices.simulation import present_device
 from ..diagnosis.locate import unknown
-from ..inputs.arguments import constant_arrays, named_leaves
 from ..programs.calls import Function
 from ..reports.divergence import Divergence
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
 from ..revisions.at import At
-from ..settings import is_exploring
 from .check import check, judge_candidate, one_check
 from .explanation import locate_failure
+from .passes import follow_pass
 from .sides import Side
 
 
@@ -50,13 +49,7 @@ def assert_parity(
     with one_check():
         sides = make_sides(args)
         report = _with_revisions(check(*sides), candidate, reference, sides[1])
-        if report.ok and is_exploring():
-            from .equivalence import explore, scope_of  # Only a search pays for importing Hypothesis.
-
-            report = explore(report, sides, make_sides, scope_of(args, (reference,)))
-        elif report.ok and (names := constant_arrays(named_leaves(args, reference))):
-            report = report.with_caveats(Finding(Kind.CONSTANT_ARGUMENTS, names_by_value=names))
-        return conclude(report)
+        return conclude(follow_pass(report, sides, make_sides))
 
 
 def assert_equivalent(

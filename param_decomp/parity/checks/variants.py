@@ -1,6 +1,7 @@
 """`assert_variants`: one function against itself, under each of JAX's transformations."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, MutableSequence
 from typing import Any
@@ -18,6 +19,7 @@ from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..verdict.standard import Standard
 from .check import check, one_check
+from .passes import follow_pass
 from .sides import Side
 from .standards import standard_of
 
@@ -64,14 +66,20 @@ def assert_variants(
         "vmapped": _under_transform(fn, _vmap_middle_row),
         "rematerialised": _under_transform(fn, jax.checkpoint),
     }
+
+    def make_sides(variant: Function, args: tuple[Any, ...]) -> tuple[Side, Side]:
+        return Side(variant, args, options, device), Side(fn, args, options, device)
+
     for name, variant in variants.items():
-        with one_check(f"{name} variant"):
+        side, label = Side(variant, args, options, device), f"{name} variant"
+        with one_check(label):
             try:
-                report = check(Side(variant, args, options, device), reference, standard)
+                report = dataclasses.replace(check(side, reference, standard), name=label)
             except Exception as error:
-                error.add_note(f"This came from the {name} variant. The function runs as given.")
+                error.add_note(f"This came from the {label}. The function runs as given.")
                 raise
-        report = dataclasses.replace(report, name=f"{name} variant")
+            if reference:
+                report = follow_pass(report, (side, reference), functools.partial(make_sides, variant))
         if name == "jitted" and any(leaf.path[:1] == ("args",) for leaf in report.bad_leaves):
             report = report.with_caveats(Finding(Kind.MUTATION_LOST_UNDER_JIT))
         if report.verdict == "inconclusive":

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..checks.check import check, judge_candidate, one_check
+from ..checks.passes import follow_pass, with_constant_arguments
 from ..checks.sides import Side
 from ..comparison.tolerances import Options
 from ..devices.simulation import present_device
@@ -15,6 +16,7 @@ from ..files.drift import allow_for_drift, least_visible_error
 from ..files.pin_format import PinRecord
 from ..processes.machine import describe, differences, library_changes
 from ..programs.calls import Function
+from ..programs.trace import first_line
 from ..reports.findings import Finding, Kind
 from ..reports.ledger import conclude
 from ..reports.report import Report
@@ -66,7 +68,7 @@ def check_pin(
     options = dataclasses.replace(pin.options, **{key: x for key, x in given.items() if x is not None})
     device = present_device()
     with x64_as(pin.record.x64), one_check(pin.name):
-        # The pin's trail stands in for a PyTorch reference, so that no check imports or loads one.
+        # The pin's trail stands in for a PyTorch reference, so that only exploring imports or loads one.
         fn = None if pin.record.pytorch else pin.reference
         reference = None if fn is None else Side(fn, pin.args, options, device)
         side = Side(candidate, pin.args, options, device)
@@ -76,36 +78,35 @@ def check_pin(
         else:
             report = _check_with_drift(pin, pin.drift, side, reference)
         report = require_resolution(report.with_caveats(*pin.caveats))
-        if report.ok and is_exploring():
-            report = _explore_pin(report, pin, side, reference, pin.convert or convert)
-        if (
-            report.counterexample
-        ):  # It was found against the live reference, so the pin's machine is no cause.
-            return conclude(report, pin.name)
-        return conclude(report if report.ok else report.with_caveats(machine_note(pin.record)), pin.name)
+        if not report.ok:
+            return conclude(report.with_caveats(machine_note(pin.record)), pin.name)
+        if is_exploring():
+            return conclude(_explore_pin(report, pin, side, pin.convert or convert), pin.name)
+        # A converted candidate's parameters are not the pin's arguments.
+        functions = [x for x in (pin.reference, None if side.call.convert else candidate) if x is not None]
+        return conclude(with_constant_arguments(report, pin.args, *functions), pin.name)
 
 
-def _explore_pin(
-    passed: Report, pin: OpenPin, candidate: Side, reference: Side | None, convert: Function | None
-) -> Report:
+def _explore_pin(passed: Report, pin: OpenPin, candidate: Side, convert: Function | None) -> Report:
     """Go beyond a pin's inputs, which takes a reference that still gives the pinned outputs."""
     __tracebackhide__ = True
-    from ..checks.equivalence import explore, scope_of  # Only these checks pay for importing Hypothesis.
-
+    if pin.reference is None:
+        return passed.with_caveats(Finding(Kind.NOT_EXPLORED, error=None))
+    reference = Side(pin.reference, pin.args, candidate.options, candidate.device)
     standard = pin.standard if pin.drift is None else allow_for_drift(pin.drift, pin.record)
     try:
-        is_live = reference is not None and judge_candidate(reference, reference, standard).report.ok
-    except Exception:  # It is the user's code, and a pin's may no longer run at all.
-        is_live = False
-    if reference is None or not is_live:
-        return passed.with_caveats(Finding(Kind.NOT_EXPLORED))
+        is_live = judge_candidate(reference, None if pin.record.pytorch else reference, standard).report.ok
+    except Exception as error:  # It is the user's code, which may import a PyTorch that is not installed.
+        return passed.with_caveats(Finding(Kind.NOT_EXPLORED, error=first_line(error)))
+    if not is_live:
+        return passed.with_caveats(Finding(Kind.NOT_EXPLORED, error=""))
 
     def make_sides(args: tuple[Any, ...]) -> tuple[Side, Side]:
         theirs = reference.with_arguments(args)
         ours = Side(candidate.call.fn, args, candidate.options, candidate.device)
         return ours.converted(convert, theirs.expected), theirs
 
-    return explore(passed, (candidate, reference), make_sides, scope_of(pin.args, (reference.call.fn,)))
+    return follow_pass(passed, (candidate, reference), make_sides)
 
 
 def _check_with_drift(pin: OpenPin, drift: Report, candidate: Side, reference: Side | None) -> Report:

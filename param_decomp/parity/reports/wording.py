@@ -174,7 +174,7 @@ def _machine(changes: Sequence[str]) -> str:
 
 def _constant_arguments(names_by_value: Mapping[str, Sequence[str]]) -> str:
     groups = (f"all {word}: {', '.join(first_few(some, 3))}" for word, some in names_by_value.items())
-    return f"{'; '.join(groups)}. A fault can hide behind such arguments, and assert_equivalent varies them"
+    return f"{'; '.join(groups)}. A fault can hide there, and `parity check --explore` varies them"
 
 
 def _proved(chance: float, names: Sequence[str]) -> str:
@@ -201,6 +201,13 @@ def _searched(count: int, rejected: int, left: int) -> str:
     if left:
         parts.append(f"{left} were left unchecked, for which raise search_calls in [tool.parity]")
     return "; ".join(parts)
+
+
+def _not_explored(error: str | None) -> str:
+    if error is None:
+        return "not explored: the pin is frozen or was opened from its file alone, so it has no reference"
+    cause = f"raised {error}" if error else "does not give the pinned outputs"
+    return f"not explored: the pin's reference {cause}"
 
 
 def _one_sided(comparisons: Sequence[tuple[str, str]]) -> str:
@@ -352,6 +359,7 @@ WEAKENINGS: Sentences = {
     Kind.REFERENCE_HELD_WITH_DRIFT: "the reference is not known to be the pinned program, and was held to "
     "the pin with the inputs' drift added to the noise, so a relative error under {smallest:.1e} in code "
     "that both sides share would pass; {command} pins the present inputs",
+    Kind.NOT_EXPLORED: _not_explored,
     Kind.STORED_WEAKENING: "{text}",
 }
 
@@ -387,7 +395,6 @@ NOTES: Sentences = {
     Kind.CONSTANT_ARGUMENTS: _constant_arguments,
     Kind.NOT_PROVED: _not_proved,
     Kind.SEARCHED: _searched,
-    Kind.NOT_EXPLORED: "only the pinned inputs were checked, since no reference that gives the pin can run",
     Kind.ONE_SIDED: _one_sided,
     Kind.AXES_OF_ONE: lambda axes: (
         "an axis of size 1 hides a wrong grouping or broadcast, and only shapes= can grow it: "

@@ -212,6 +212,15 @@ def test_exploring_turns_a_plain_check_into_a_search(monkeypatch):
         parity.assert_parity(plain_mean, masked_mean, X, FULL)
 
 
+def test_exploring_searches_each_variant(monkeypatch):
+    fn = lambda x: jnp.minimum(x, 6 if jax.config.jax_disable_jit else 7)
+    parity.assert_variants(fn, X)
+    monkeypatch.setenv("PARITY_EXPLORE", "on")
+    with pytest.raises(parity.Mismatch) as caught:
+        parity.assert_variants(fn, X)
+    assert caught.value.report.name == "eager variant" and caught.value.report.counterexample
+
+
 @pytest.mark.slow
 def test_a_plain_check_imports_neither_hypothesis_nor_the_proof():
     code = "import sys; from param_decomp.parity import assert_parity; print(*sys.modules)"
