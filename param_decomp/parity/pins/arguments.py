@@ -13,6 +13,7 @@ from ..errors import PinError
 from ..files.entries import PinEntry, dtype_and_shape
 from ..files.summaries import InputSummary
 from ..programs.calls import argument_leaves
+from ..programs.pytorch.tied import TiedWeights
 from ..reports.findings import Finding, Kind
 from ..reports.report import LeafReport
 
@@ -118,7 +119,7 @@ def are_plain(args: tuple[Any, ...], stored: tuple[PinEntry, ...]) -> bool:
     containers: Leaves = {}
     argument_leaves(args, containers)
     are_simple = all(
-        type(x) in (dict, list, type(None)) for p, (_, x) in containers.items() if p != ("args",)
+        type(x) in (dict, TiedWeights, list, type(None)) for p, (_, x) in containers.items() if p != ("args",)
     )
     return are_simple and not any(
         entry.kind in ("named", "opaque") or isinstance(entry.value, InputSummary) for entry in stored

@@ -1,8 +1,10 @@
 """`from_torch` as a user meets it."""
 
 import collections
+import concurrent.futures
 import copy
 import functools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from param_decomp import parity
 from param_decomp.parity.reports.findings import Kind
@@ -135,6 +138,29 @@ class TestInterface:
                 program.apply(program.weights, X)
 
 
+class TestProcess:
+    def test_checks_in_threads_leave_each_other_alone(self):
+        reference = parity.from_torch(nn.Sequential(linear()), lambda m, x: (time.sleep(0.01), m(x))[1])
+        port = lambda w, x: x @ w["0.weight"].T + w["0.bias"]
+        check = lambda shift: parity.assert_parity(port, reference.apply, reference.weights, X + shift)
+        with concurrent.futures.ThreadPoolExecutor(3) as pool:
+            assert not any(report.weakened for report in pool.map(check, range(6)))
+        assert torch.backends.mha.get_fastpath_enabled()
+
+    def test_a_module_that_another_thread_runs_meanwhile_keeps_its_updates(self):
+        norm = nn.BatchNorm1d(6)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            parity.from_torch(lambda x: (pool.submit(norm, torch.tensor(X)).result(), x)[1])(X)
+        assert norm.running_mean.any()
+
+    def test_backend_flags_may_be_frozen(self, monkeypatch):
+        flags = torch.backends.flags_frozen.__globals__
+        monkeypatch.setitem(flags, "__allow_nonbracketed_mutation_flag", False)
+        assert torch.backends.flags_frozen()
+        assert parity.measure(parity.from_torch(nn.RNN(6, 2), lambda m, x: m(x)[1]), X[:2])
+        assert torch.backends.mkldnn.enabled
+
+
 class TestTolerance:
     def test_an_unstable_port_does_not_widen_its_own_limit(self):
         reference = parity.from_torch(lambda x: F.layer_norm(x, x.shape[-1:]))
@@ -220,6 +246,16 @@ class TestGradients:
         assert not parity.assert_parity(port, reference, X, grad=True).weakened
         with fails_at("gradient of args[0]"):
             parity.assert_parity(jnp.tanh, reference, X, grad=True)
+
+    @pytest.mark.filterwarnings("ignore:None of the inputs")
+    @pytest.mark.parametrize("is_reentrant", [True, pytest.param(False, marks=pytest.mark.sweep)])
+    def test_a_checkpoint_has_them_and_leaves_none_on_the_users_tensors(self, is_reentrant):
+        outer, scale = linear(), torch.ones(6, requires_grad=True)
+        inner = lambda model, x: model(x) + 0 * outer(x)
+        call = lambda model, x: scale * checkpoint(inner, model, x, use_reentrant=is_reentrant)
+        reference = parity.from_torch(linear(), call)
+        assert not parity.assert_parity(dense, reference.apply, reference.weights, X, grad=True).weakened
+        assert scale.grad is None and outer.weight.grad is None
 
     def test_a_reference_under_no_grad_is_named(self, without_diagnosis):
         with raises_finding(Kind.PYTORCH_WITHOUT_GRADIENT):

@@ -15,6 +15,7 @@ from param_decomp.parity.engine.arithmetic import PLAIN
 from param_decomp.parity.engine.compiled import CompiledRun
 from param_decomp.parity.programs.pytorch import recorder
 from param_decomp.parity.programs.pytorch.operations import OPERATIONS
+from param_decomp.parity.programs.trace import Untraceable
 from param_decomp.parity.reports.findings import Kind
 from tests.parity.findings import containing, has_finding, raises_finding
 
@@ -128,6 +129,7 @@ DIFFERENTIABLE = {
         F.interpolate(a, (1, 11), mode="bicubic", align_corners=True),
         F.interpolate(a[0], scale_factor=1.7, mode="linear"),
         F.interpolate(a[None], scale_factor=(0.6, 2, 1.3), mode="trilinear"),
+        *(F.interpolate(a, scale_factor=scale, mode="bilinear") for scale in (1.1, (1.1, 2.0))),
     ],
     "attention": attention,
     "convolutions": lambda a, b: [
@@ -135,6 +137,7 @@ DIFFERENTIABLE = {
         F.conv1d(a[0], b[0, :, :, :3].transpose(0, 1).reshape(4, 6, 3), padding=1),
         F.conv_transpose2d(a, b[0, :, None, :3, :3].repeat(1, 3, 1, 1), None, 2, 1, 1, groups=2),
         *(F.max_pool2d(a, 3, 2, 1), F.max_pool2d(a, 3, 2, ceil_mode=True), F.avg_pool2d(a, 3, 2, 1)),
+        F.conv2d(a.detach(), b.detach()[..., :3, :3], b[0, :2, 0, 0]),
         *(F.adaptive_avg_pool2d(a, 1), F.adaptive_avg_pool2d(a, 3)),
     ],
 }
@@ -148,10 +151,42 @@ FORWARD_ONLY = {
         *(~ids(a), ids(a) / 2, (-ids(a)).div(2, rounding_mode="trunc"), a.div(b, rounding_mode="floor")),
         *((a > 1).any(1), (a > -1).all(), a.argmax(1), a.argmin(), a.cumprod(1), a.view(torch.int32)),
     ],
-    "nearest": lambda a, b: F.interpolate(a, (9, 5)),
-    "out=": lambda a, b: torch.add(a.detach(), b.detach(), out=torch.empty(a.shape)),
+    "nearest": lambda a, b: [
+        *(
+            F.interpolate(a, (9, 5)),
+            F.interpolate(a, scale_factor=2.1),
+            F.interpolate(a[0], scale_factor=1.1),
+        ),
+        F.interpolate(a[None], scale_factor=2.1, mode="nearest-exact"),
+    ],
+    "ties": lambda a, b: [
+        *(*ids(a).float().topk(3), *ids(a).to(torch.uint8).topk(2, 1, largest=False), *a.log().topk(2)),
+        *(
+            *(a * 0).topk(2),
+            *ids(a).sort(descending=True),
+            *ids(a)[0, 0, 0, :1].byte().topk(1, largest=False),
+        ),
+    ],
+    "edges": lambda a, b: [
+        *(a.log().sign(), torch.any(a > 1, dim=()), torch.all(a > 1, dim=()), *torch._foreach_pow(0.9, [a])),
+        *(a[:0].softmax(0).sum(), a.sum().gather(0, ids(b).min()), *a.sum().sort(), *a.sum().topk(1)),
+        *(ids(a)[0].baddbmm(ids(a)[1], ids(b)[0], beta=0.6, alpha=2.2), (ids(a) - 1) ** (ids(b) - 2)),
+    ],
+    "out=": lambda a, b: [torch.add(a.detach(), b.detach(), out=torch.empty(n)) for n in (a.shape, 0)],
     "numbers": lambda a, b: (torch.tensor([a.sum().item(), b.mean().item()]), a.max().item()),
 }
+
+
+def hashed(a):
+    wide = (ids(a) + 7) * torch.tensor(2**31 + 11) * 1000003
+    filled = ids(a).masked_fill(a > 0, torch.iinfo(torch.int64).max)
+    return (
+        (wide ^ wide[0]) % 97,
+        wide * 1e-15 * a,
+        filled.amin(-1).clamp(max=9),
+        ids(a) & (2**40 - 2),
+        a * 2**40,
+    )
 
 
 def replayed(function, *args, grad=False):
@@ -183,6 +218,58 @@ def test_every_kind_of_operation_is_replayed(kind):
 def test_its_backward_pass_is_replayed_too(kind):
     program = replayed(DIFFERENTIABLE[kind], A, B, grad=True)
     assert unfollowed(program) <= {"aten._adaptive_avg_pool2d_backward", "aten.masked_scatter"}
+
+
+def test_integers_beyond_32_bits_are_left_to_pytorch():
+    assert {"aten.mul", "aten.remainder", "aten.amin"} <= unfollowed(replayed(hashed, A))
+
+
+def test_a_gradient_that_pytorch_knows_to_be_zero_is_read():
+    assert not jax.grad(lambda a: parity.from_torch(torch.sgn)(a).sum())(A).any()
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_dtype_that_jax_lacks_is_named():
+    with pytest.raises(Untraceable, match="JAX has no arrays like this .* torch.complex32"):
+        replayed(lambda a: a.chalf().real, A)
+
+
+def test_a_decomposition_that_gives_other_values_is_not_used(monkeypatch):
+    monkeypatch.setitem(torch._decomp.decomposition_table, torch.ops.aten.elu.default, lambda x, *_: x)
+    assert unfollowed(replayed(lambda a: F.elu(a), A)) == {"aten.elu"}
+
+
+def test_half_precision_rounds_the_numbers_that_pytorch_rounds():
+    def function(x, c):
+        return [
+            *(x + 1.3, x - 1.3, 1.3 - x, x * 1.3, x / 1.3, x**1.3, 1.3**x, x % 1.3, x.fmod(1.3), x >= 1.3),
+            *(
+                x + c,
+                x * c,
+                c * x,
+                x / c,
+                c / x,
+                x % c,
+                x <= c,
+                c < x,
+                x + (200 * x).long(),
+                x * (200 * x).long(),
+            ),
+        ]
+
+    x = jnp.asarray(np.linspace(1, 4, 384), jnp.bfloat16)
+    side = Side(parity.from_torch(function), (x, np.float32(1.3037)), Options())
+    program = side.program(expected := side.expected())
+    for path, actual in zip(program.names, CompiledRun(program, PLAIN)(), strict=True):
+        np.testing.assert_array_equal(actual, expected[path].value, expected[path].name)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32], ids=["rounds them too", "keeps them"])
+def test_a_port_passes_whatever_it_does_to_those_numbers(dtype):
+    normalise = lambda x: (x - 0.485) / 0.229
+    x = jnp.asarray(np.linspace(0, 1, 256), jnp.bfloat16)
+    port = lambda x: normalise(x.astype(dtype)).astype(x.dtype)
+    assert not parity.assert_parity(port, parity.from_torch(normalise), x).weakened
 
 
 def in_bfloat16(module, x):

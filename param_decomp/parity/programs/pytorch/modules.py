@@ -1,6 +1,7 @@
 """The modules of one PyTorch call: which is running, and keeping the user's own as they were."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,16 +11,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...comparison.host import to_host
-from .recorder import is_recording, pause_recording
-
-_MKLDNN: Any = torch.backends.mkldnn
-
-
-def weights_of(model: Any) -> dict[str, torch.Tensor]:
-    """Return the tensors of a model's `state_dict`. One that has several names stands under the first."""
-    state = model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else {}
-    named = {id(x): name for name, x in reversed(state.items()) if isinstance(x, torch.Tensor)}
-    return {name: x for name, x in state.items() if named.get(id(x)) == name}
+from .recorder import is_recording
+from .tensors import pause_recording
+from .weights import weights_of
 
 
 class ModuleTracker:
@@ -30,8 +24,7 @@ class ModuleTracker:
 
     def __init__(self) -> None:
         self.weights: dict[str, np.ndarray] = {}  # Of the user's own modules.
-        # The modules that must not run, since their copies have other weights.
-        self.originals: set[nn.Module] = set()
+        self._thread = threading.get_ident()
         self._paths: dict[nn.Module, str] = {}
         self._running: list[str] = []
         self._values: dict[torch.Tensor, torch.Tensor] = {}
@@ -46,38 +39,36 @@ class ModuleTracker:
         return self._running[-1] if self._running else ""
 
     @contextlib.contextmanager
-    def track(self) -> Iterator[None]:
-        """Track the modules that run in this context.
+    def track(self, with_hooks: bool = True) -> Iterator[None]:
+        """Track the modules that this thread runs in this context.
 
-        Afterwards, the user's own get their buffers, weights and gradients back.
+        Afterwards, the user's own get their buffers, weights and gradients back. Compiled code cannot run
+        with hooks, and without them that is done for the modules that an earlier call has met.
         """
-        hooks = nn.modules.module
-        uses_mkldnn, has_fast_path = _MKLDNN.enabled, torch.backends.mha.get_fastpath_enabled()
+        hooks, self._thread = nn.modules.module, threading.get_ident()
+        # `torch.backends.mkldnn.enabled` cannot be set once PyTorch's test tools have frozen the flags.
+        uses_mkldnn, has_fast_path = torch._C._get_mkldnn_enabled(), torch.backends.mha.get_fastpath_enabled()
         # That path puts zeros at padded positions, and is never taken while a call is recorded.
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            with (
-                hooks.register_module_forward_pre_hook(self._enter),
-                hooks.register_module_forward_hook(self._leave, always_call=True),
-                register_optimizer_step_pre_hook(self._before_step),
-            ):
+            with contextlib.ExitStack() as stack:
+                if with_hooks:
+                    stack.enter_context(hooks.register_module_forward_pre_hook(self._enter))
+                    stack.enter_context(hooks.register_module_forward_hook(self._leave, always_call=True))
+                    stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
                 yield
         finally:
-            _MKLDNN.enabled = uses_mkldnn
+            torch._C._set_mkldnn_enabled(uses_mkldnn)
             torch.backends.mha.set_fastpath_enabled(has_fast_path)
             for tensor, value in self._values.items():
                 tensor.data.copy_(value)
             for tensor, gradient in self._gradients.items():
-                tensor.grad = gradient
+                tensor.grad = None if gradient is None else gradient.clone()
 
     def _enter(self, module: nn.Module, args: Any) -> None:
+        if threading.get_ident() != self._thread:
+            return
         self._running.append("")
-        if module in self.originals:
-            raise TypeError(
-                f"The call reaches the original {type(module).__name__} through a closure, and not its "
-                "copy, so it would not use the weights given to apply. Use the model that `call` is given, "
-                "and turn a lambda that a module keeps into a method."
-            )
         if module not in self._paths:
             self.register_paths(module)
             with pause_recording():
@@ -86,13 +77,16 @@ class ModuleTracker:
                 self._gradients = gradients | self._gradients
                 self.weights = {name: to_host(x) for name, x in weights_of(module).items()} | self.weights
         if isinstance(module, nn.RNNBase) and is_recording():
-            _MKLDNN.enabled = False  # It would run all steps as one operation.
+            torch._C._set_mkldnn_enabled(False)  # It would run all steps as one operation.
         self._running[-1] = self._paths[module]
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._running.pop()
+        if threading.get_ident() == self._thread:
+            self._running.pop()
 
     def _before_step(self, optimiser: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if threading.get_ident() != self._thread:
+            return
         stepped = (x for group in optimiser.param_groups for x in group["params"] if x in self._gradients)
         with pause_recording():
             self._values |= {x: x.detach().clone() for x in stepped if x not in self._values}

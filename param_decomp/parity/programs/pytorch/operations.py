@@ -27,12 +27,41 @@ def _upcast(x: Any) -> Any:
     return x.astype(at_least_float32(x.dtype)) if isinstance(x, jax.Array) else x
 
 
-def _elementwise(function: Operation) -> Operation:
-    """Make a row for one elementwise operation. A Python number in it is not rounded to half precision."""
+def _cast(x: Any, dtype: Any) -> Any:
+    """Give an operand the dtype that PyTorch's kernel reads it in.
 
-    def operation(out: Slot, *operands: Any) -> Any:
-        are_alike = all(getattr(x, "dtype", None) == out.dtype for x in operands)
-        return _in_float32(function)(out, *operands) if not are_alike else function(*operands)
+    A Python number is left to JAX, which also rounds it to the precision of the array beside it.
+    """
+    if isinstance(x, jax.Array):
+        return x if x.dtype == dtype else x.astype(dtype)
+    return float(x) if isinstance(x, int) and abs(x) >= 2**31 and jnp.issubdtype(dtype, jnp.inexact) else x
+
+
+def _elementwise(function: Operation) -> Operation:
+    """Make a row for one elementwise operation. Its operands are first cast to the dtype of its result."""
+    return lambda out, *operands: function(*(_cast(x, out.dtype) for x in operands))
+
+
+def _scaling(function: Operation) -> Operation:
+    """Make a row for a product or quotient. A single number on its right is not rounded to half precision."""
+
+    def operation(out: Slot, a: Any, b: Any) -> Any:
+        if np.size(b) > 1 or getattr(b, "dtype", None) == out.dtype:
+            return _elementwise(function)(out, a, b)
+        return _in_float32(function)(out, _cast(a, out.dtype), b)
+
+    return operation
+
+
+def _comparison(function: Operation) -> Operation:
+    """Make a row for a comparison. A tensor without axes yields to the other's dtype, as a number does."""
+
+    def operation(out: Slot, a: Any, b: Any) -> Any:
+        floats = [x for x in (a, b) if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)]
+        if not floats:
+            return function(a, b)
+        dtype = jnp.result_type(*([x for x in floats if x.ndim] or floats))
+        return function(_cast(a, dtype), _cast(b, dtype))
 
     return operation
 
@@ -44,7 +73,7 @@ def _in_float32(function: Operation) -> Operation:
 
     def operation(out: Slot, *operands: Any, **options: Any) -> Any:
         dtype = at_least_float32(out.dtype)
-        return function(*(x.astype(dtype) if isinstance(x, jax.Array) else x for x in operands), **options)
+        return function(*(_cast(x, dtype) for x in operands), **options)
 
     return operation
 
@@ -57,7 +86,8 @@ def _with_alpha(function: Operation) -> Operation:
     def operation(out: Slot, a: Any, b: Any, alpha: Any = 1) -> Any:
         if alpha == 1:
             return _elementwise(function)(out, a, b)
-        return _in_float32(lambda a, b: function(a, alpha * b))(out, a, b)
+        a, b, alpha = (jnp.asarray(x, out.dtype) for x in (a, b, alpha))
+        return _in_float32(lambda a, b, alpha: function(a, alpha * b))(out, a, b, alpha)
 
     return operation
 
@@ -66,12 +96,19 @@ def _divide(out: Slot, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "trunc" and out.dtype.kind in "iu":
         return lax.div(*jnp.broadcast_arrays(jnp.asarray(a, out.dtype), jnp.asarray(b, out.dtype)))
     forms = {None: jnp.divide, "floor": jnp.floor_divide, "trunc": lambda a, b: jnp.trunc(a / b)}
-    return _elementwise(forms[rounding_mode])(out, a, b)
+    return _scaling(forms[rounding_mode])(out, a, b)
 
 
 def _power(base: Any, exponent: Any) -> Any:
+    if jnp.issubdtype(jnp.result_type(base, exponent), jnp.integer) and isinstance(exponent, jax.Array):
+        # A negative power of an integer is rounded towards zero.
+        return jnp.where((exponent < 0) & (abs(base) != 1), 0, base ** abs(exponent))
     is_whole = isinstance(exponent, float) and exponent.is_integer()
     return base ** (int(exponent) if is_whole else exponent)
+
+
+def _sign(x: Any) -> Any:
+    return x if x.dtype == bool else jnp.where(jnp.isnan(x), 0, jnp.sign(x))
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -91,6 +128,11 @@ def _axes(x: Any, dim: int | Sequence[int] | None) -> tuple[int, ...] | None:
 
 def _reduction(function: Operation) -> Operation:
     return _in_float32(lambda x, dim=None, keepdim=False: function(x, _axes(x, dim)))
+
+
+def _logical_reduction(function: Operation) -> Operation:
+    """For these, an empty list of axes means none."""
+    return lambda out, x, dim=None, keepdim=False: function(x, () if dim in ([], ()) else _axes(x, dim))
 
 
 def _mean(x: Any, axes: tuple[int, ...] | None) -> Any:
@@ -123,15 +165,24 @@ def _extreme(reduce: Operation, index: Operation) -> Operation:
 
 
 def _sort(x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
-    order = jnp.argsort(x, dim, descending=descending)
+    order = jnp.argsort(x := jnp.atleast_1d(x), dim, descending=descending)
     return jnp.take_along_axis(x, order, dim), order
 
 
-def _top(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def _top(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, chosen: Any = None) -> Any:
+    """Compute `topk`. Among equal elements, those that PyTorch has `chosen` come first, in its order."""
     if not sorted:  # The order is then the kernel's own.
         raise NotImplementedError
-    order = jnp.moveaxis(lax.top_k(jnp.moveaxis(x if largest else -x, dim, -1), k)[1], -1, dim)
-    return jnp.take_along_axis(x, order, dim), order
+    x = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
+    if chosen is None:
+        order = lax.top_k(x if largest else -x if jnp.issubdtype(x.dtype, jnp.floating) else ~x, k)[1]
+    else:
+        ranks = np.full(x.shape, k)
+        np.put_along_axis(ranks, np.moveaxis(chosen, dim, -1), np.arange(k), -1)
+        places = np.argsort(ranks, stable=True)
+        order = jnp.argsort(jnp.take_along_axis(x, places, -1), descending=largest)[..., :k]
+        order = jnp.take_along_axis(places, order, -1)
+    return jnp.moveaxis(jnp.take_along_axis(x, order, -1), -1, dim), jnp.moveaxis(order, -1, dim)
 
 
 def _view(out: Slot, x: Any, *_: Any) -> Any:
@@ -177,7 +228,7 @@ def _along(dim: int, index: Any) -> tuple[Any, ...]:
 
     The index may be smaller along every axis.
     """
-    places = list(jnp.indices(index.shape, sparse=True))
+    places = list(jnp.indices((index := jnp.atleast_1d(index)).shape, sparse=True))
     places[dim] = index
     return tuple(places)
 
@@ -185,11 +236,13 @@ def _along(dim: int, index: Any) -> tuple[Any, ...]:
 def _scatter(x: Any, dim: int, index: Any, source: Any, reduce: str | None = None) -> Any:
     if np.ndim(source):
         source = source[tuple(map(slice, index.shape))]
-    place = x.at[_along(dim, index)]
+    place: Any = jnp.atleast_1d(x).at[_along(dim, index)]
     return {None: place.set, "add": place.add, "multiply": place.multiply}[reduce](source)
 
 
 def _affine(out: Slot, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    if out.dtype.kind in "iu":
+        alpha, beta = int(alpha), int(beta)
     product = jnp.matmul(a, b, preferred_element_type=at_least_float32(out.dtype))
     product = product if alpha == 1 else alpha * product
     return product if beta == 0 else product + (_upcast(bias) if beta == 1 else beta * _upcast(bias))
@@ -258,14 +311,14 @@ def _layer_norm_backward(cotangent: Any, x: Any, shape: Sequence[int], *args: An
 
     PyTorch's kernel sums those of the weight and the bias over the rows in their own dtype.
     """
-    mean, factor, weight, bias, wanted = args
+    mean, factor, weight, bias, _ = args
     rows, axes = tuple(range(x.ndim - len(shape))), tuple(range(-len(shape), 0))
     normal = (_upcast(x) - _upcast(mean)) * _upcast(factor)
     scaled = _scale_and_shift(_upcast(cotangent), weight, None, shape)
     gradients = [_upcast(factor) * (scaled - _mean(scaled, axes) - normal * _mean(scaled * normal, axes))]
     for owner, terms in ((weight, _upcast(cotangent) * normal), (bias, cotangent)):
         gradients.append(None if owner is None else lax.reduce_sum(terms.astype(owner.dtype), rows))
-    return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
+    return gradients
 
 
 def _embedding_backward(out: Slot, cotangent: Any, ids: Any, _: int, padding: int, by_count: bool) -> Any:
@@ -316,10 +369,8 @@ def _convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
 
 
 def _convolution_backward(cotangent: Any, x: Any, weight: Any, bias_shape: Any, *more: Any) -> Any:
-    options, wanted = more[:-1], more[-1]
-    pullback = jax.vjp(lambda x, weight: _convolution(x, weight, None, *options), x, weight)[1]
-    gradients = [*pullback(cotangent), _upcast(cotangent).sum((0, *range(2, x.ndim)))]
-    return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
+    pullback = jax.vjp(lambda x, weight: _convolution(x, weight, None, *more[:-1]), x, weight)[1]
+    return [*pullback(cotangent), _upcast(cotangent).sum((0, *range(2, x.ndim)))]
 
 
 def _windows(x: Any, shape: Sequence[int], *options: Sequence[int]) -> dict[str, Any]:
@@ -407,10 +458,10 @@ OPERATIONS: dict[str, Operation] = {
     "where": lambda out, condition, a, b: jnp.where(condition, a.astype(out.dtype), b.astype(out.dtype)),
     "masked_fill": _without_slot(lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x)),
     "embedding": _without_slot(lambda table, ids, *_: table[ids]),
-    "index_select": _without_slot(lambda x, dim, index: jnp.take(x, index.ravel(), dim)),
+    "index_select": _without_slot(lambda x, dim, index: jnp.take(jnp.atleast_1d(x), index.ravel(), dim)),
     **dict.fromkeys(("index", "_unsafe_index"), _without_slot(lambda x, indices: x[_index(indices)])),
     **dict.fromkeys(("index_put", "_unsafe_index_put"), _without_slot(_put)),
-    "gather": _without_slot(lambda x, dim, index, **_: x[_along(dim, index)]),
+    "gather": _without_slot(lambda x, dim, index, **_: jnp.atleast_1d(x)[_along(dim, index)]),
     "scatter": _without_slot(_scatter),
     "scatter_add": _without_slot(functools.partial(_scatter, reduce="add")),
     "view_as_complex": _without_slot(lambda x: lax.complex(x[..., 0], x[..., 1])),
@@ -422,9 +473,11 @@ OPERATIONS: dict[str, Operation] = {
     "add": _with_alpha(jnp.add),
     "sub": _with_alpha(jnp.subtract),
     "rsub": lambda out, a, b, alpha=1: _with_alpha(jnp.subtract)(out, b, a, alpha),
-    "mul": _elementwise(jnp.multiply),
+    "floor_divide": _scaling(jnp.floor_divide),
+    "mul": _scaling(jnp.multiply),
     "div": _divide,
     "pow": _elementwise(_power),
+    "sign": _without_slot(_sign),
     "neg": _elementwise(jnp.negative),
     "relu": _without_slot(lambda x: jnp.maximum(x, 0)),
     "clamp": _in_float32(lambda x, min=None, max=None: jnp.clip(x, min, max)),
@@ -440,18 +493,14 @@ OPERATIONS: dict[str, Operation] = {
         "exp exp2 expm1 log log2 log10 log1p sqrt reciprocal sin cos tan sinh cosh tanh", _elementwise
     ),
     **_same_name_rows(
-        "asin acos atan atan2 asinh acosh atanh floor ceil trunc sign maximum minimum", _elementwise
+        "asin acos atan atan2 asinh acosh atanh floor ceil trunc maximum minimum", _elementwise
     ),
-    **_same_name_rows(
-        "remainder fmod floor_divide bitwise_and bitwise_or bitwise_xor bitwise_not", _elementwise
-    ),
+    **_same_name_rows("remainder fmod bitwise_and bitwise_or bitwise_xor bitwise_not", _elementwise),
     **_same_name_rows("abs isnan isinf logical_and logical_or logical_xor logical_not", _without_slot),
-    **_same_name_rows("eq ne lt le gt ge", _without_slot, operator),
+    **_same_name_rows("eq ne lt le gt ge", _comparison, operator),
     # Reductions. Each result is given its shape by the caller, so `keepdim` plays no part.
     **_same_name_rows("sum prod amax amin", _reduction),
-    **_same_name_rows(
-        "any all", lambda f: _without_slot(lambda x, dim=None, keepdim=False: f(x, _axes(x, dim)))
-    ),
+    **_same_name_rows("any all", _logical_reduction),
     **_same_name_rows(
         "argmax argmin", lambda f: _without_slot(lambda x, dim=None, keepdim=False: f(jnp.atleast_1d(x), dim))
     ),

@@ -1,9 +1,7 @@
-"""Watching PyTorch's dispatcher, to write each operation of a call on a `Tape`.
-
-This is the one module that uses private parts of PyTorch.
-"""
+"""Watching PyTorch's dispatcher, to write each operation of a call on a `Tape`."""
 
 import contextlib
+import functools
 import inspect
 import linecache
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,17 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from ...comparison.host import to_host
 from ..program import Origin
 from ..source import Source, is_users
+from .decompositions import agrees, decomposition_of
+from .eager import run_eagerly
 from .operations import OPERATIONS
-from .storages import Storages, constant
+from .storages import Storages, constant, new_slot
 from .tape import Instruction, Slot, TapePass
-from .tensors import is_float, numpy_dtype, tensors_in, to_tensor
+from .tensors import is_float, numpy_dtype, pause_recording, reads_only_shapes, tensors_in, to_tensor
 
 # These say where and how a result is stored. Its slot has all that matters of that.
 _STORAGE_KEYWORDS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -58,7 +57,7 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operation imports the compiler, which takes seconds.
+        return False  # Dynamo is off already, and turning it off for each operation takes time.
 
     @contextlib.contextmanager
     def record(self, tape_pass: TapePass, inputs: Sequence[torch.Tensor | None]) -> Iterator[None]:
@@ -66,12 +65,12 @@ class Recorder(TorchDispatchMode):
         self.tape_pass = tape_pass
         for tensor in inputs:
             tape_pass.inputs.append(None if tensor is None else self.declare(tensor))
-        with _ConversionWatcher(self), self:
+        with run_eagerly(), _ConversionWatcher(self), self:
             yield
 
     def declare(self, tensor: torch.Tensor, value: np.ndarray | None = None) -> Slot:
         """Make the slot of an input, or of a weight that has this value."""
-        slot = Slot(tuple(tensor.shape), numpy_dtype(tensor.dtype), is_float(tensor), value)
+        slot = new_slot(tensor, is_float(tensor), value)
         self.storages.bind(tensor, slot)
         return slot
 
@@ -83,7 +82,7 @@ class Recorder(TorchDispatchMode):
         slot = self.storages.read(tensor)
         if slot.constant is None or slot.is_computed or not self.numbers or tensor.numel() > _MOST_NUMBERS:
             return slot
-        numbers = to_host(tensor).ravel().tolist()
+        numbers = np.broadcast_to(slot.constant, slot.shape).ravel().tolist()
         if not numbers or not all(number in self.numbers for number in numbers):
             return slot
         for number in numbers:
@@ -125,16 +124,15 @@ class Recorder(TorchDispatchMode):
         if is_listed:
             if name in _INDEXING:
                 args = (args[0], _without_masks(args[1]), *args[2:])
-            return self._run_and_record(op, args, kwargs, written, OPERATIONS[name])
+            row = OPERATIONS[name]
+            if name == "topk":
+                row = functools.partial(row, chosen=_ties_as_broken(op, *args))
+            return self._run_and_record(op, args, kwargs, written, row)
         if name == "_local_scalar_dense":
             return self._record_item(args[0])
         if op.is_view:
             return op(*args, **kwargs)
-        if name.startswith("_foreach_") and (single := getattr(torch.ops.aten, name[9:], None)):
-            return self._record_decomposition(op, _for_each(single), args, kwargs)
-        return self._record_decomposition(
-            op, _DECOMPOSITIONS.get(name) or decomposition_table.get(op), args, kwargs
-        )
+        return self._record_decomposition(op, decomposition_of(op), args, kwargs)
 
     def _run_and_record(
         self, op: Any, args: Any, kwargs: Any, written: list[torch.Tensor], in_jax: Any = None
@@ -148,14 +146,14 @@ class Recorder(TorchDispatchMode):
         if op.is_view and all(map(self.storages.known_slot, made)):
             return result
         is_computed = any(isinstance(x, Slot) and x.is_computed for x in jax.tree.leaves((slots, keywords)))
-        results = [Slot(tuple(x.shape), numpy_dtype(x.dtype), is_computed) for x in (*made, *written)]
+        results = [new_slot(x, is_computed) for x in (*made, *written)]
         for tensor, slot in zip(made, results, strict=False):
             self.storages.bind(tensor, slot)
         for tensor, slot in zip(written, results[len(made) :], strict=True):
             self.storages.write(tensor, slot)
         in_pytorch = _on_arrays(op, (slots, keywords))
         if in_jax:
-            in_jax = _without_storage_keywords(in_jax)
+            in_jax = _fit_row(in_jax, result)
         name = op.overloadpacket._qualified_op_name.replace("::", ".")
         self.tape_pass.instructions.append(
             Instruction(name, (slots, keywords), results, self._origin, in_jax, in_pytorch)
@@ -163,7 +161,10 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _record_decomposition(self, op: Any, form: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
-        """Record an operation's steps, but go on with its own results, for the sake of their strides."""
+        """Record an operation's steps, but go on with its own results, for the sake of their strides.
+
+        A result that the steps do not give is left to PyTorch.
+        """
         if form is None or op in self._decomposing:
             return self._run_and_record(op, args, kwargs, [])
         self._decomposing.append(op)
@@ -178,9 +179,13 @@ class Recorder(TorchDispatchMode):
             return self._run_and_record(op, args, kwargs, [])
         result = op(*args, **kwargs)
         pairs = zip(result, steps, strict=True) if isinstance(result, list | tuple) else [(result, steps)]
-        for own, other in pairs:
-            if isinstance(own, torch.Tensor) and other is not None and own.numel() == other.numel():
-                self.storages.bind(own, self._like(own, other))
+        others = [other if agrees(own, other, args) else None for own, other in pairs if torch.is_tensor(own)]
+        note = self.storages.bind
+        if any(other is None for other in others):
+            result, note = self._run_and_record(op, args, kwargs, []), self.storages.write
+        for own, other in zip(tensors_in(result), others, strict=True):
+            if other is not None:
+                note(own, self._like(own, other))
         return result
 
     def _record_in_place(
@@ -275,13 +280,6 @@ class _ConversionWatcher(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@contextlib.contextmanager
-def pause_recording() -> Iterator[None]:
-    """Hide our own use of PyTorch from the recorder, in the middle of a recorded call."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
-
-
 def is_recording() -> bool:
     return isinstance(_get_current_dispatch_mode(), Recorder)
 
@@ -303,7 +301,7 @@ def _returned_tensors(result: Any, written: list[torch.Tensor]) -> list[torch.Te
 
 def _is_constant(op: Any, name: str, args: Any, kwargs: Any) -> bool:
     """Return whether the result is a random draw, a fill, or places whose number would change under noise."""
-    is_fill = name.endswith("_like") or name.startswith("new_") or not tensors_in((args, kwargs))
+    is_fill = reads_only_shapes(name) or not tensors_in((args, kwargs))
     return is_fill or name == "nonzero" or torch.Tag.nondeterministic_seeded in op.tags
 
 
@@ -318,22 +316,27 @@ def _without_masks(indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor 
     return places
 
 
-def _without_storage_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(
-        *args, **{key: x for key, x in kwargs.items() if key not in _STORAGE_KEYWORDS}
-    )
+def _ties_as_broken(op: Any, x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *more: Any) -> Any:
+    """Return the indices of `topk` if `lax.top_k` may give others, and else None.
+
+    PyTorch breaks ties in an order of its own, and JAX tells NaNs and zeros apart by their signs.
+    """
+    x = torch.atleast_1d(x)
+    indices = op(x, k, dim, largest, *more)[1]
+    in_order = x.argsort(dim=dim, descending=largest, stable=True).narrow(dim, 0, k)
+    has_signs = (x.isnan() | (x == 0) & x.signbit()).any()
+    return to_host(indices) if has_signs or not torch.equal(indices, in_order) else None
 
 
-def _for_each(single: Any) -> Callable[..., Any]:
-    """Turn an operation on one tensor into an optimiser's operation on lists of tensors."""
+def _fit_row(row: Callable[..., Any], result: Any) -> Callable[..., Any]:
+    """Give a row only the keywords that it knows, and drop the results that PyTorch has left out."""
+    left_out = [i for i, x in enumerate(result) if x is None] if isinstance(result, tuple) else []
 
-    def form(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
-        rows = ([x[i] if isinstance(x, list) else x for x in args] for i in range(len(args[0])))
-        if single in (torch.ops.aten.addcmul, torch.ops.aten.addcdiv):
-            return [single(*row[:3], value=row[3] if row[3:] else 1) for row in rows]
-        return [single(*row, **kwargs) for row in rows]
+    def fitted(*args: Any, **kwargs: Any) -> Any:
+        made = row(*args, **{key: x for key, x in kwargs.items() if key not in _STORAGE_KEYWORDS})
+        return [x for i, x in enumerate(made) if i not in left_out] if left_out else made
 
-    return form
+    return fitted
 
 
 def _on_arrays(op: Any, arguments: Any) -> Callable[..., list[np.ndarray]]:
@@ -361,11 +364,3 @@ def _on_arrays(op: Any, arguments: Any) -> Callable[..., list[np.ndarray]]:
             return [to_host(x) for x in (*_returned_tensors(op(*args, **kwargs), written), *written)]
 
     return call
-
-
-def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
-    return x[mask]
-
-
-_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {"masked_select": _masked_select}

@@ -53,6 +53,8 @@ def _backward(
 ) -> Any:
     gradient = cotangent.astype(dtype := at_least_float32(out.dtype))
     for old, scale in zip(shape[2:], [*scales, None, None, None], strict=False):
+        if taps is _linear and old == gradient.shape[2]:  # The kernel copies such an axis.
+            scale = None
         # Each product takes the first axis that is left, and puts it last.
         matrix = _matrix(taps, old, gradient.shape[2], aligns, scale, dtype)
         gradient = jnp.tensordot(gradient, matrix, (2, 0))

@@ -1,8 +1,9 @@
 """One real call of a PyTorch model, on a copy of it, with its gradients if JAX asks for them."""
 
 import contextlib
-import copy
 import dataclasses
+import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path as File
 from typing import Any
@@ -19,14 +20,19 @@ from ...reports.findings import Finding, Kind
 from ...reports.text import first_few
 from ..notices import Notices, notices
 from ..program import Origin
-from .modules import ModuleTracker, weights_of
+from .eager import run_eagerly
+from .gradients import gradients_of
+from .modules import ModuleTracker
 from .outputs import plain_containers
-from .recorder import Recorder
+from .recorder import Recorder, is_recording
 from .tape import Tape, TapePass
 from .tensors import is_float, to_tensor
+from .weights import OriginalsGuard, copy_model, is_buffer, require_replaced, weights_of
 
 # A message names this many weights or modules, and counts the rest.
 _MOST_NAMED = 3
+# PyTorch's hooks, backend flags, compiler and random generator belong to the whole process.
+_ONE_CALL_AT_A_TIME = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +45,11 @@ class Request:
     paths: list[Path]
 
 
-def is_buffer(weight: torch.Tensor) -> bool:
-    return not isinstance(weight, nn.Parameter)
-
-
 class Run:
     """One real call of a PyTorch model, with the same methods as a `Replay`.
 
-    With a `tape`, it also records what it does.
+    With a `tape`, it also records what it does. Compiled code is recorded as plain Python. Without a tape,
+    such code is then run once more as it is, since the compiler's results are the ones to compare.
     """
 
     def __init__(self, request: Request, tape: Tape | None = None) -> None:
@@ -56,6 +59,9 @@ class Run:
         self._recorder = Recorder(self._modules.current_path, Run._call_model.__code__) if tape else None
         self._inputs: list[torch.Tensor | None] = []  # Those that JAX differentiates.
         self._outputs: list[torch.Tensor] = []
+        # Set if the call runs compiled code. Its graph is good for one backward pass, and this makes another.
+        self._run_compiled: Callable[[], list[Any]] | None = None
+        self._is_graph_spent = False
 
     def forward(self, arrays: Sequence[Any], differentiated: Sequence[bool]) -> tuple[list[Any], None]:
         if any(isinstance(x, jax.core.Tracer) for x in arrays):
@@ -63,16 +69,22 @@ class Run:
                 "A PyTorch program runs on real values, so it cannot go under jax.jit, vmap or scan. "
                 "Pass it as it is; jax.grad and grad=True do work."
             )
-        random_state = torch.get_rng_state()
-        with torch.inference_mode(False), torch.enable_grad():
-            outputs = self._forward(arrays, differentiated)
+        with _ONE_CALL_AT_A_TIME:
+            random_state = torch.get_rng_state()
+            with run_eagerly() as bypassed:
+                outputs = self._forward(arrays, differentiated)
+            has_drawn = not torch.equal(random_state, torch.get_rng_state())
+            if bypassed.compiled_code and not (bypassed.flex_gradients or self._recorder or is_recording()):
+                self._run_compiled = functools.partial(self._forward, arrays, differentiated)
+                torch.set_rng_state(random_state)
+                outputs = self._run_compiled()
         if self._recorder and (dropouts := self._recorder.dropouts):
             places = _some(list(dict.fromkeys(origin.module or _line(origin) for origin in dropouts)))
             raise ValueError(
                 f"Dropout is on in the PyTorch model ({places}), so no port can give its outputs. Call "
                 "model.eval() first. To train without dropout, set its probabilities to 0."
             )
-        if not self._recorder and not torch.equal(random_state, torch.get_rng_state()):
+        if has_drawn and not self._recorder:
             # Only a recording tells dropout from a harmless draw, such as that of a new layer's weights.
             with contextlib.suppress(NotImplementedError):
                 Run(self._request, Tape()).forward(arrays, [False] * len(arrays))
@@ -80,6 +92,15 @@ class Run:
 
     def backward(self, saved: None, cotangents: Sequence[Any]) -> list[Any]:
         """Return the gradient of each input, or None. A cotangent is None for an output that is not used."""
+        with _ONE_CALL_AT_A_TIME:
+            if self._run_compiled and self._is_graph_spent:
+                self._run_compiled()
+            self._is_graph_spent, is_eager = True, not self._run_compiled
+            # A checkpoint runs its modules again.
+            with run_eagerly() if is_eager else contextlib.nullcontext(), self._modules.track(is_eager):
+                return self._backward(cotangents)
+
+    def _backward(self, cotangents: Sequence[Any]) -> list[Any]:
         pairs = zip(self._outputs, cotangents, strict=True)
         # JAX's cotangents and gradients are the conjugates of PyTorch's.
         seeds = [None if c is None or not y.requires_grad else to_tensor(c).to(y.dtype) for y, c in pairs]
@@ -94,13 +115,15 @@ class Run:
         tape_pass = TapePass()
         with self._recorder.record(tape_pass, seeds) if self._recorder else contextlib.nullcontext():
             outputs, given = zip(*((y, seed.conj()) for y, seed in used), strict=True)
-            found = iter(torch.autograd.grad(outputs, wanted, given, retain_graph=True, allow_unused=True))
+            found = iter(gradients_of(outputs, wanted, given, keep=not self._run_compiled))
             gradients = [None if x is None or (g := next(found)) is None else g.conj() for x in self._inputs]
         if self._tape and self._recorder:
             tape_pass.outputs = [None if g is None else self._recorder.slot_of(g) for g in gradients]
             self._tape.backward = tape_pass
         return [None if gradient is None else to_jax(gradient) for gradient in gradients]
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
     def _forward(self, arrays: Sequence[Any], differentiated: Sequence[bool]) -> list[Any]:
         request, recorder, own = self._request, self._recorder, weights_of(self._request.model)
         hosts = dict(zip(request.paths, map(to_host, arrays), strict=True))
@@ -113,14 +136,19 @@ class Run:
         for name, weight in own.items():
             if not is_buffer(weight):
                 weights[name] = tensors[0, name] = nn.Parameter(weights[name], weight.requires_grad)
+        self._inputs = []
         for path, is_wanted in zip(request.paths, differentiated, strict=True):
             is_wanted = is_wanted and not (path[0] == 0 and is_buffer(own[str(path[1])]))
             self._inputs.append(tensors[path].requires_grad_() if is_wanted else None)
-        model = _copy_model(request.model, {id(own[name]): weight for name, weight in weights.items()})
+        model = copy_model(
+            request.model, {own[name]: x for name, x in weights.items()}, request.given[0] is not None
+        )
         self._modules.register_paths(model)
+        guard: Any = contextlib.nullcontext()
         if request.given[0] is not None:
-            _require_replaced(weights_of(model), weights)
-            self._modules.originals = set(request.model.modules()) if own else set()
+            if own:
+                require_replaced(model, weights)
+            guard = guard if self._run_compiled else OriginalsGuard(own)
         elif not jax.config.read("jax_enable_x64") and any(x.dtype == torch.float64 for x in own.values()):
             raise ValueError("The model is in float64, which JAX has only with jax_enable_x64. Turn that on.")
 
@@ -130,8 +158,8 @@ class Run:
                 recorder.declare(weights[name], before[name])
             context = recorder.record(self._tape.forward, [tensors[path] for path in request.paths])
         collected = notices()
-        with self._modules.track():
-            with context:
+        with self._modules.track(with_hooks=not self._run_compiled):
+            with guard, context:
                 # PyTorch refuses to change in place a tensor whose gradient is asked for.
                 inputs = {p: x.clone() if x.requires_grad else x for p, x in tensors.items() if p[0] != 0}
                 _, args, keywords = rebuild((None, *request.given[1:]), inputs.get)
@@ -175,31 +203,13 @@ class Run:
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
     """Copy a tensor to JAX, in 32 bits unless x64 is on."""
-    host = to_host(tensor)
+    # A gradient that is known to be zero may have no memory.
+    host = to_host(torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor._is_zerotensor() else tensor)
     narrow = host.astype(jax.dtypes.canonicalize_dtype(host.dtype))
     if not is_float(tensor) and not np.array_equal(narrow, host):
         raise ValueError("PyTorch gave integers that do not fit 32 bits. Turn jax_enable_x64 on.")
     with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
         return jnp.asarray(narrow)
-
-
-def _copy_model(model: Any, replacements: dict[int, Any]) -> Any:
-    """Deep-copy a model with other tensors in it, which stay tied as they were."""
-    if not isinstance(model, nn.Module):
-        return model
-    for module in model.modules():
-        for x in (*vars(module).values(), *module.buffers(recurse=False)):
-            if isinstance(x, torch.Tensor) and id(x) not in replacements:
-                replacements[id(x)] = x.detach().to("cpu", copy=True)
-    return copy.deepcopy(model, replacements)
-
-
-def _require_replaced(found: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor]) -> None:
-    if any(found[name].data_ptr() != weight.data_ptr() for name, weight in weights.items()):
-        raise TypeError(
-            "This model keeps its own weights when it is copied, as TorchScript does, so apply cannot give "
-            "it others. Wrap the module from before it was scripted, or call the program without weights."
-        )
 
 
 def _note_unreturned(

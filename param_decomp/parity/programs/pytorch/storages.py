@@ -17,7 +17,7 @@ from jax import lax
 
 from ...comparison.host import to_host
 from .tape import Slot
-from .tensors import numpy_dtype
+from .tensors import exceeds_32_bits, numpy_dtype
 
 Emit = Callable[[Callable[..., Any], list[Slot], tuple[int, ...], np.dtype], Slot]
 """Puts a JAX function of some slots on the tape, and returns the slot of its result, of a shape and dtype."""
@@ -122,14 +122,20 @@ class Storages:
         return self._emit(flat, [slot], (length,), slot.stored_dtype)
 
 
+def new_slot(tensor: torch.Tensor, is_computed: bool, value: np.ndarray | None = None) -> Slot:
+    if tensor.layout != torch.strided or tensor.dtype == torch.complex32:
+        raise NotImplementedError(f"JAX has no arrays like this {tensor.layout} tensor of {tensor.dtype}")
+    return Slot(tuple(tensor.shape), numpy_dtype(tensor.dtype), is_computed, value, exceeds_32_bits(tensor))
+
+
 def constant(tensor: torch.Tensor) -> Slot:
     """Make a slot that holds a tensor's current value.
 
     If the tensor is filled with one number, it holds just that.
     """
-    host = to_host(tensor)
+    host = to_host(tensor.detach().clone())  # A tensor that NumPy has viewed can never be resized.
     is_filled = host.size and host.flat[0] == host.flat[-1] and (host == host.flat[0]).all()
-    return Slot(host.shape, numpy_dtype(tensor.dtype), constant=np.array(host.flat[0] if is_filled else host))
+    return new_slot(tensor, False, np.array(host.flat[0]) if is_filled else host)
 
 
 def _length(tensor: torch.Tensor) -> int:

@@ -5,6 +5,7 @@ A tape holds one path through the Python code, so it is good only for the inputs
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,16 @@ class Slot:
     stored_dtype: np.dtype
     is_computed: bool = False  # From the floats that the call was given, so that it has rounding errors.
     constant: np.ndarray | None = None
+    exceeds_32_bits: bool = False
+
+    @property
+    def is_split(self) -> bool:
+        """Return whether JAX holds each integer as two halves, on a further axis, for PyTorch to read."""
+        return self.exceeds_32_bits and self.dtype != self.stored_dtype
+
+    @property
+    def jax_shape(self) -> tuple[int, ...]:
+        return (*self.shape, 2) if self.is_split else self.shape
 
     @property
     def dtype(self) -> np.dtype:
@@ -105,8 +116,9 @@ class Replay:
         def read(slot: Any) -> Any:
             if isinstance(slot, Slot) and slot not in values:
                 assert slot.constant is not None
-                constant = jnp.asarray(slot.constant.astype(slot.dtype, copy=False))
-                values[slot] = jnp.broadcast_to(constant, slot.shape)
+                host = _split(slot.constant) if slot.is_split else slot.constant
+                constant = jnp.asarray(host.astype(slot.dtype, copy=False))
+                values[slot] = jnp.broadcast_to(constant, slot.jax_shape)
             return values[slot] if isinstance(slot, Slot) else slot
 
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
@@ -133,17 +145,19 @@ def _live_instructions(tape_pass: TapePass, tape: Tape) -> list[Instruction]:
 
 def _results(instruction: Instruction, read: Callable[[Any], Any]) -> list[Any]:
     slots = instruction.results
+    if not any(math.prod(slot.shape) for slot in slots):
+        return [jnp.zeros(slot.shape, slot.dtype) for slot in slots]
     results: list[Any] = [None] * len(slots)
-    if instruction.in_jax:
+    if instruction.in_jax and not any(slot.is_split for slot in (*instruction.reads, *slots)):
         args, keywords = jax.tree.map(read, instruction.arguments)
-        with contextlib.suppress(NotImplementedError):
+        with contextlib.suppress(NotImplementedError, OverflowError):  # From a Python integer past 32 bits.
             made = instruction.in_jax(slots[0], *args, **keywords)
             results = list(made) if isinstance(made, list | tuple) else [made]
     if any(result is None for result in results):
         called = _call_pytorch(instruction, list(map(read, instruction.reads)))
         results = [other if result is None else result for result, other in zip(results, called, strict=True)]
     pairs = zip(results, slots, strict=True)
-    return [jnp.asarray(result).astype(slot.dtype).reshape(slot.shape) for result, slot in pairs]
+    return [jnp.asarray(result).astype(slot.dtype).reshape(slot.jax_shape) for result, slot in pairs]
 
 
 def _call_pytorch(instruction: Instruction, operands: list[Any]) -> list[Any]:
@@ -151,14 +165,26 @@ def _call_pytorch(instruction: Instruction, operands: list[Any]) -> list[Any]:
 
     Half precision goes there and back in float32, so that the rest of the program can still run wider.
     """
-    function = instruction.in_pytorch
-    assert function is not None, f"{instruction.name} can be run in neither JAX nor PyTorch."
-    types = [jax.ShapeDtypeStruct(slot.shape, at_least_float32(slot.dtype)) for slot in instruction.results]
+    if (function := instruction.in_pytorch) is None:
+        raise NotImplementedError("it rearranges integers that do not fit 32 bits, and jax_enable_x64 is off")
+    types = [jax.ShapeDtypeStruct(x.jax_shape, at_least_float32(x.dtype)) for x in instruction.results]
+    # The callback may run in a thread where x64 is set otherwise.
+    split_reads, split_results = ([x.is_split for x in xs] for xs in (instruction.reads, instruction.results))
 
     def call(*arrays: Any) -> list[np.ndarray]:
-        return [x.astype(kind.dtype) for x, kind in zip(function(*arrays), types, strict=True)]
+        whole = (_join(x) if is_split else x for x, is_split in zip(arrays, split_reads, strict=True))
+        results = zip(function(*whole), split_results, types, strict=True)
+        return [(_split(x) if is_split else x).astype(kind.dtype) for x, is_split, kind in results]
 
     return list(jax.pure_callback(call, types, *(x.astype(at_least_float32(x.dtype)) for x in operands)))
+
+
+def _split(integers: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(integers[..., None]).view(np.int32)
+
+
+def _join(halves: Any) -> np.ndarray:
+    return np.ascontiguousarray(halves).view(np.int64)[..., 0]
 
 
 def at_least_float32(dtype: np.dtype) -> np.dtype:

@@ -1,5 +1,7 @@
 """Between PyTorch's tensors and NumPy's arrays."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
@@ -34,3 +36,26 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 def is_float(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def exceeds_32_bits(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor holds an integer that JAX has room for only with x64 on."""
+    return tensor.dtype == torch.int64 and not torch.equal(tensor.int().long(), tensor)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has its values in a storage of its own, which its strides describe."""
+    is_wrapper = hasattr(tensor, "__tensor_flatten__") or torch.nn.parameter.is_lazy(tensor)
+    return tensor.layout == torch.strided and not (is_wrapper or tensor.is_quantized or tensor.is_nested)
+
+
+@contextlib.contextmanager
+def pause_recording() -> Iterator[None]:
+    """Hide our own use of PyTorch from the recorder, in the middle of a recorded call."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def reads_only_shapes(operation: str) -> bool:
+    """Return whether an operation takes no more than a shape and a dtype from its first argument."""
+    return operation.endswith("_like") or operation.startswith("new_")

@@ -16,6 +16,7 @@ from ...reports.text import first_few
 from ..notices import notices
 from .recordings import current_recordings
 from .tape import Replay
+from .tied import TiedWeights
 
 
 class TorchProgram:
@@ -28,12 +29,16 @@ class TorchProgram:
     def weights(self) -> dict[str, jax.Array]:
         """Return copies of the parameters and saved buffers, under their names in the `state_dict`.
 
-        A tied weight stands once, under its first name.
+        A tied weight stands once, under its first name, and can be read or set by any of its names.
         """
-        from .modules import weights_of
         from .runs import to_jax
+        from .weights import first_names, state_of
 
-        return {name: to_jax(weight) for name, weight in weights_of(self._model).items()}
+        state = state_of(self._model)
+        names = first_names(state)
+        weights = {name: to_jax(x) for name, x in state.items() if names[name] == name}
+        others = {name: first for name, first in names.items() if name != first}
+        return TiedWeights(weights, others) if others else weights
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
@@ -42,13 +47,18 @@ class TorchProgram:
     def apply(self, weights: Mapping[str, Any], /, *inputs: Any, **keywords: Any) -> Any:
         """Run the model with these weights in place of its own. Entries that the model lacks are ignored."""
         __tracebackhide__ = True
-        from .modules import weights_of
-        from .runs import is_buffer
+        from .weights import first_names, is_buffer, state_of
 
-        own = weights_of(self._model)
-        _require_weights(weights, {name: tuple(weight.shape) for name, weight in own.items()})
-        notices().buffers += [weights[name] for name, weight in own.items() if is_buffer(weight)]
-        return self._run({name: weights[name] for name in own}, inputs, keywords)
+        state = state_of(self._model)
+        names = first_names(state)
+        chosen = _choose_weights(weights, names, {name: tuple(state[name].shape) for name in names.values()})
+        if weights and not is_module(self._model):
+            raise TypeError(
+                "A function has no weights that apply could replace. Give from_torch the module, and the "
+                "function as `call`: from_torch(model, lambda model, *inputs: ...)."
+            )
+        notices().buffers += [weight for name, weight in chosen.items() if is_buffer(state[name])]
+        return self._run(chosen, inputs, keywords)
 
     def __repr__(self) -> str:
         return f"<from_torch({getattr(self._model, '__name__', type(self._model).__name__)})>"
@@ -131,19 +141,37 @@ def _differentiable(runner: Any) -> Callable[..., list[Any]]:
     return function
 
 
-def _require_weights(weights: object, shapes: Mapping[str, tuple[int, ...]]) -> None:
+def _choose_weights(
+    weights: object, first_names: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Any]:
+    """Return the value given for each weight, under its first name. Any of its names may have been used."""
     __tracebackhide__ = True
     if not isinstance(weights, Mapping):
         raise TypeError(
             f"apply takes a dict of weights under PyTorch's names first, not a {type(weights).__name__}. "
             "Write apply(program.weights, *inputs), or call the program itself with the inputs alone."
         )
-    if missing := [name for name in shapes if name not in weights]:
-        unknown = [str(name) for name in weights if name not in shapes]
+    given = {first_names[name]: name for name in reversed(list(first_names)) if name in weights}
+    if missing := [name for name in shapes if name not in given]:
+        unknown = [str(name) for name in weights if name not in first_names]
         message = f"The weights lack {', '.join(first_few(missing, 3))}."
         if unknown:
             message += f" They have {', '.join(first_few(unknown, 3))}, which the model has not."
         raise ValueError(message)
+    chosen = {name: weights[given[name]] for name in shapes}
     for name, shape in shapes.items():
-        if (found := tuple(np.shape(weights[name]))) != shape:
+        if (found := tuple(np.shape(chosen[name]))) != shape:
             raise ValueError(f"The weight {name} has the shape {found}, and the model's has {shape}.")
+    for name, first in first_names.items():
+        if name in weights and _are_known_to_differ(weights[name], chosen[first]):
+            raise ValueError(
+                f"{given[first]} and {name} are one tied weight in the model, but were given different "
+                "values. Give only one of them."
+            )
+    return chosen
+
+
+def _are_known_to_differ(a: Any, b: Any) -> bool:
+    if a is b or isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
+        return False
+    return not np.array_equal(to_host(a), to_host(b), equal_nan=True)
