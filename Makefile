@@ -7,8 +7,11 @@ INSTALLED := $(VENV)/.installed
 # JAX's CUDA plugin gets an environment of its own, so that the other targets stay on the CPU.
 GPU_VENV ?= .venv-gpu
 CUDA ?= cuda12
+# So does the oldest PyTorch that pyproject.toml allows.
+OLD_TORCH_VENV ?= .venv-old-torch
+OLD_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: install check check-gpu test test-all lint bench
+.PHONY: install check check-gpu test test-all test-old-torch lint bench
 
 install: $(INSTALLED)
 
@@ -32,7 +35,15 @@ check-gpu: $(GPU_VENV)/.installed
 test: $(INSTALLED)
 	$(BIN)/pytest -n$(WORKERS) --dist loadgroup -m "not slow and not sweep"
 
-test-all: $(INSTALLED)
+$(OLD_TORCH_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLD_TORCH_VENV)
+	$(OLD_TORCH_VENV)/bin/python -m pip install --quiet --no-compile --editable . optax pytest-timeout "torch==$(OLD_TORCH)"
+	touch $@
+
+test-old-torch: $(OLD_TORCH_VENV)/.installed
+	$(OLD_TORCH_VENV)/bin/pytest tests/parity/pytorch
+
+test-all: $(INSTALLED) test-old-torch
 	$(BIN)/pytest -n$(WORKERS) --dist loadgroup
 	$(BIN)/parity check --profile all
 
