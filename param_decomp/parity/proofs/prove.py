@@ -94,6 +94,10 @@ def _attempt_each(runner: ExactRunner, candidate: Program, reference: Program) -
     others = [dataclasses.replace(runner.identities, rounds_constants=True)]
     if any(op.name == "exp" for op in reference.block.walk()):
         others.append(dataclasses.replace(runner.identities, splits_exponentials=True))
+    names = {op.name for program in (candidate, reference) for op in program.block.walk()}
+    if not names.isdisjoint(("sqrt", "rsqrt", "abs", "div")):
+        ties = (False, True) if {"sqrt", "min"} <= names else (False,)
+        others += [dataclasses.replace(runner.identities, factors=True, tie=tie) for tie in ties]
     with contextlib.suppress(Obstacle):
         for identities in others if failure else ():
             runner.identities = identities

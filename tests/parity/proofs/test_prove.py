@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax, nn
 from jax.extend.core import Primitive
+from jax.numpy.linalg import norm
 
 from param_decomp import parity
 from param_decomp.parity.programs.program import Origin
@@ -92,6 +93,22 @@ SAME = {
         lambda x, key: 2 * (x + jax.random.normal(key, x.shape)),
         lambda x, key: 2 * x + 2 * jax.random.normal(key, x.shape),
     ),
+    "factor under a root": (lambda x: jnp.sqrt(x / 0.19), lambda x: jnp.sqrt(x) / jnp.sqrt(0.19)),
+    "product of norms": (
+        lambda x, y: jnp.sqrt((x * x).sum() * (y * y).mean()),
+        lambda x, y: norm(x) * norm(y) / 4,
+    ),
+    "root of an exponential": (lambda x: jnp.sqrt(jnp.exp(x)), lambda x: jnp.exp(x / 2)),
+    "square of a norm": (lambda x: norm(x) ** 2, lambda x: (x * x).sum()),
+    "modulus": (
+        lambda x: abs(jnp.fft.fft(x)) ** 2,
+        lambda x: jnp.fft.fft(x).real ** 2 + jnp.fft.fft(x).imag ** 2,
+    ),
+    "clipped norm": (
+        lambda x: x * jnp.minimum(1, 2 / norm(x)),
+        lambda x: jnp.where(norm(x) < 2, x, x / norm(x) * 2),
+    ),
+    "factor in a masked count": (lambda x, m: x / (3 * (x * m).sum()), lambda x, m: x / 3 / (x * m).sum()),
     "integers that wrap alike": (lambda i: (i + 1) * i, lambda i: i * i + i),
 }
 
@@ -137,6 +154,19 @@ DIFFERENT = {
     "tie": (lambda x, y: x > y, lambda x, y: x >= y),
     "tie of an argmax": (lambda x: 3 - x[::-1].argmax(0), lambda x: x.argmax(0)),
     "sign under a root": (lambda x: jnp.sqrt(x * x), lambda x: x + 0),
+    "next float under a root": (lambda x: jnp.sqrt(x * ABOVE_ONE), lambda x: jnp.sqrt(x)),
+    "two signs under a root": (lambda x, y: jnp.sqrt(x * y), lambda x, y: jnp.sqrt(x) * jnp.sqrt(y)),
+    "sum under a root": (lambda x, y: jnp.sqrt(x + y), lambda x, y: jnp.sqrt(x) + jnp.sqrt(y)),
+    "square of any root": (lambda x: jnp.sqrt(x) ** 2, lambda x: jnp.maximum(x, 0)),
+    "half of a modulus": (lambda x: abs(jnp.fft.fft(x)) ** 2, lambda x: 2 * jnp.fft.fft(x).real ** 2),
+    "clip by a signed sum": (
+        lambda x: jnp.minimum(1, 2 / x.sum()) * norm(x),
+        lambda x: jnp.where(x.sum() > 2, 2 / x.sum(), 1) * norm(x),
+    ),
+    "clip at another norm": (
+        lambda x: x * jnp.minimum(1, 2 / norm(x)),
+        lambda x: jnp.where(norm(x) < 1, x, x / norm(x) * 2),
+    ),
     "clamp": (lambda x, y: jnp.maximum(x * y, 0), lambda x, y: x * y),
     "test for NaN": (lambda x: jnp.where(jnp.isnan(x), 0, x), lambda x: x + 0),
     "parameter": (lambda x: lax.sort(x, 0), lambda x: lax.sort(x, 1)),

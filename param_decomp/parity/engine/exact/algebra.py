@@ -227,12 +227,21 @@ erf = _function(lambda x, oracle: _odd("erf", x.terms, oracle))
 erfc = _function(lambda x, oracle: 1 - _odd("erf", x.terms, oracle))
 
 
-def _is_positive(x: Terms, oracle: Oracle) -> Terms:
+def part_of(z: Exact, name: str, dtype: np.dtype, oracle: Oracle) -> Terms:
+    """Return the "real" or the "imag" part of complex numbers."""
+    return oracle.elementwise((name, dtype), z.terms)
+
+
+def complex_part(step: ExactStep) -> list[Exact]:
+    return [Exact(part_of(step.operands[0], step.op.name, step.op.inputs[0].dtype, step.oracle))]
+
+
+def is_positive(x: Terms, oracle: Oracle) -> Terms:
     return where(x.equals(0), x, oracle.elementwise("positive", x)).as_choice()
 
 
 def _sign(x: Terms, oracle: Oracle) -> Terms:
-    return _is_positive(x, oracle) - _is_positive(-x, oracle)
+    return is_positive(x, oracle) - is_positive(-x, oracle)
 
 
 sign = _function(lambda x, oracle: _sign(x.terms, oracle))
@@ -243,7 +252,7 @@ def _less(step: ExactStep, a: Exact, b: Exact) -> Terms:
     """Return a < b. Integers may have overflowed, so their difference does not tell."""
     oracle, dtype = step.oracle, step.op.inputs[0].dtype
     if is_real(dtype) and is_finite(a) and is_finite(b):
-        return _is_positive(b.terms - a.terms, oracle)
+        return is_positive(b.terms - a.terms, oracle)
     return oracle.elementwise(("less", dtype), flatten(a, oracle), flatten(b, oracle)).as_choice()
 
 
@@ -358,7 +367,7 @@ def _as_extreme(condition: Terms, a: Terms, b: Terms, terms: Terms, oracle: Orac
     """Spell `where(a > b, a, b)` and its like as a maximum or minimum, since a tie makes no difference."""
     if condition.degree != 1:
         return terms
-    above, below = _is_positive(a - b, oracle), _is_positive(b - a, oracle)
+    above, below = is_positive(a - b, oracle), is_positive(b - a, oracle)
     for direction, strict, loose in ((1, above, 1 - below), (-1, below, 1 - above)):
         if (matches := oracle.equal(condition, strict) | oracle.equal(condition, loose)).any():
             terms = where(matches, _extreme(a, b, direction, oracle), terms)

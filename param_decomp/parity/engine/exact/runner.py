@@ -19,6 +19,7 @@ from ..rules.rule import Kind
 from ..rules.table import RULES, kind_of, rule_of
 from ..stepwise import RunValue, StepwiseRunner
 from . import algebra, indexing, reductions
+from .factoring import Factoring
 from .terms import Obstacle, Oracle, whole
 from .values import Exact, ExactStep, constant, is_real, merge
 
@@ -60,6 +61,9 @@ class Identities:
     splits_exponentials: bool = False
     # Whether a quotient is an unknown function. That keeps degrees low, as over several steps of Adam.
     hides_quotients: bool = False
+    # Whether factors come out of roots and denominators, and to which side a tie of a clipped norm then goes.
+    factors: bool = False
+    tie: bool = False
 
 
 class ExactRunner:
@@ -73,11 +77,13 @@ class ExactRunner:
         self._depth, self._platform = 0, default_device().platform.replace("gpu", "cuda")
         self.watch: Watch = lambda op, operands: None
         self._floats = StepwiseRunner(PLAIN, use_numpy=True)
+        self._factoring: Factoring | None = None
 
     def run(self, program: Program) -> list[Exact]:
         """Run a program on unknown arguments, which are told apart by their paths. Raises `Obstacle`."""
         variables, count = program.block.inputs, program.arguments
         self._depth = 0
+        self._factoring = Factoring(self.oracle, self.identities.tie) if self.identities.factors else None
         self._spend(variables)
         with engine_settings(program.x64, jax.devices("cpu")[0]), np.errstate(all="ignore"):
             self._floats.platform = "cpu"
@@ -112,13 +118,21 @@ class ExactRunner:
             return step.unknown_arrays(object())
         is_plain = all(isinstance(var.dtype, np.dtype) for var in op.outputs)
         if is_plain and all(x.known is not None for x in operands):
-            return self._fold(step)
+            values = self._fold(step)
+            return (
+                [self._factoring.result_on_constants(step, x) for x in values] if self._factoring else values
+            )
         self.watch(op, operands)
         if self.identities.splits_exponentials and op.name in _SUMS and is_real(op.outputs[0].dtype):
             step = dataclasses.replace(step, operands=[algebra.as_factor(x, self.oracle) for x in operands])
         if self.identities.hides_quotients and op.name == "div" and operands[1].known is None:
             return [_complete(step.unknown_elements()[0], step.shape)]
-        return _apply(step)
+        if self._factoring is None or len(op.outputs) != 1:
+            return _apply(step)
+        factored = self._factoring.result(step)
+        result = _complete(factored, step.shape) if factored else _apply(step)[0]
+        self._factoring.remember(step, result)
+        return [result]
 
     def _fold(self, step: ExactStep) -> Sequence[Exact]:
         """Compute an operation on constants."""

@@ -445,13 +445,14 @@ _EXACT_METHODS: dict[str, ExactMethod] = {
     "or": algebra.either,
     "xor": algebra.just_one,
     "not": algebra.opposite,
+    "real imag": algebra.complex_part,
     **{
         name: getattr(algebra, name)
         for name in """clamp cos erf erfc exp expm1 log log1p logistic one_minus_square rsqrt sign sin sqrt
         square tanh""".split()
     },
     """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clz complex conj cosh digamma
-    erf_inv exp2 floor igamma igammac imag is_finite lgamma log2 nextafter polygamma population_count real
+    erf_inv exp2 floor igamma igammac is_finite lgamma log2 nextafter polygamma population_count
     reduce_precision rem round shift_left shift_right_arithmetic shift_right_logical sinh tan
     zeta""": ExactStep.unknown_elements,
     "reduce_sum": reductions.total,
