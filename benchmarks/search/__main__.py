@@ -62,6 +62,12 @@ def hidden(wanted: Callable[[str], bool], cases: Mapping[str, Hidden] = HIDDEN) 
             )
 
 
+def corners(wanted: Callable[[str], bool]) -> Iterator[Trial]:
+    from . import corners  # They need the `bench` extra.
+
+    return hidden(wanted, corners.HIDDEN)
+
+
 def families(wanted: Callable[[str], bool]) -> Iterator[Trial]:
     for family in (FAMILIES[name] for name in filter(wanted, FAMILIES)):
         for variant in family.rewrites if "float32" in family.dtypes else ():
@@ -88,7 +94,9 @@ def zoo(wanted: Callable[[str], bool]) -> Iterator[Trial]:
             yield attempt(name, True, (pair.candidate, pair.reference), args, shapes=("_, t", "_, t"))
 
 
-_SETS: dict[str, Callable[..., Iterator[Trial]]] = {x.__name__: x for x in (hidden, families, libraries, zoo)}
+_SETS: dict[str, Callable[..., Iterator[Trial]]] = {
+    x.__name__: x for x in (hidden, corners, families, libraries, zoo)
+}
 
 
 def read_set(name: str) -> Callable[..., Iterator[Trial]]:
@@ -121,7 +129,7 @@ def summary(name: str, trials: list[Trial]) -> str:
 def main(sets: tuple[str, ...], only: tuple[str, ...]) -> None:
     """Print each trial, and the totals of each set. The faults and rewrites are model-labelled.
 
-    A set is hidden, families, libraries, zoo, or the path of a file like benchmarks/search/hidden.py.
+    A set is hidden, corners, families, libraries, zoo, or the path of a file like hidden.py.
     """
     hypothesis.settings.register_profile("no memory", database=None)
     hypothesis.settings.load_profile("no memory")

@@ -11,7 +11,8 @@ from ..errors import PreconditionFailed
 from ..inputs import search
 from ..inputs.arguments import kept_paths, named_leaves, variable_arguments, with_values
 from ..inputs.changes import Space, Variation
-from ..inputs.plan import opening_changes, single_changes
+from ..inputs.literals import whole_numbers_in
+from ..inputs.plan import long_sizes, planned_variations
 from ..inputs.shapes import Shapes, parse_shapes
 from ..programs.rearrangement import holds_numbers
 from ..programs.trace import first_line
@@ -23,7 +24,8 @@ from ..reports.report import LeafReport, Report
 from ..settings import settings
 from .check import judge_candidate
 from .explanation import explain
-from .screen import MakeSides, Runner, Screen
+from .runner import Runner
+from .screen import MakeSides, Screen
 from .sides import Side
 from .unreached import fixed_sizes, lone_upcasts, one_sided_comparisons
 
@@ -35,6 +37,8 @@ _FULL_CHECK, _SHRINKING = 1.5, 4.0
 _LEAST_FIRST_CALL = 0.15
 # A difference of this share of a leaf is checked at once. Fainter ones wait, in case a plainer one comes.
 _PLAIN_GAP = 1e-3
+# The next of the long sizes is expected to cost this many times as much as the last.
+_LONGER = 4
 
 
 class Scope(NamedTuple):
@@ -70,6 +74,11 @@ def explore(passed: Report, sides: tuple[Side, Side], make_sides: MakeSides, sco
             proof = _prove(runners, scope)
         tested = runners[0].coverage.tested | runners[1].coverage.tested
         space = Space(variable_arguments(scope.leaves, scope.kept, tested), scope.shapes)
+        for runner, side in zip(runners, sides, strict=True):
+            for path in (x.path for x in space.arguments.values() if type(x.given) is int):
+                runner.coverage.landmarks |= {
+                    (path, x): None for x in whole_numbers_in(side.call.fn) if x > 1
+                }
         screen = Screen(runners, make_sides, scope.args, space, sides)
         hunt = _Search(runners, screen, space, make_sides, scope.args)
         if (failure := hunt.run(_database_key(passed.name, sides, scope))) is not None:
@@ -126,14 +135,8 @@ class _Search:
 
     def _suspects(self) -> Iterator[Variation]:
         """Yield the variations on which the sides seem to differ, for as long as the allowance lasts."""
-        coverage = [x.coverage for x in self._runners]
-        singles, faint = single_changes(self._space, coverage), []
-        plan = singles + search.draw_pairs(opening_changes(self._space, coverage), [x for (x,) in singles])
-        for number, variation in enumerate(plan):
-            advance(max(number / len(plan), self._spent / self._allowance), 1)
-            if self._spent > self._allowance:
-                self.left = len(plan) - number
-                break
+        faint = []
+        for variation in self._affordable_plan():
             if (gap := self._screen.gap(variation)) >= _PLAIN_GAP:
                 yield variation
             elif gap:
@@ -144,6 +147,32 @@ class _Search:
                 self.left += len(faint) - number
                 break
             yield variation
+
+    def _affordable_plan(self) -> Iterator[Variation]:
+        """Yield each variation of the plan once, and count those that the allowance does not reach."""
+        coverage, seen = [x.coverage for x in self._runners], set[Variation]([()])
+        for variations in planned_variations(self._space, coverage, self._screen.counted.__contains__):
+            for variation in (x for x in variations if x not in seen):
+                seen.add(variation)
+                advance(min(self._spent / self._allowance, 1), 1)
+                if self._spent > self._allowance:
+                    self.left += 1
+                else:
+                    yield variation
+        for sizes in long_sizes(self._space):
+            cost = 0.0
+            for number, variation in enumerate(sizes):
+                if (before := self._spent) + _LONGER * cost > self._allowance:
+                    self.left += len(sizes) - number
+                    break
+                self._screen.gap(variation)
+                cost = self._spent - before
+                # A candidate may have a longest length, and one that says so hides nothing.
+                if variation in self._screen.raised:
+                    self._screen.reject(variation)
+                if variation not in self._screen.counted:
+                    break
+                yield variation
 
     def _check(self, variation: Variation) -> _Failure | None:
         """Make a full check of the real functions. Only an outright failure is a counterexample."""
@@ -167,6 +196,8 @@ class _Search:
             self._screen.reject(variation)
             return None
         if judgement.report.verdict == "inconclusive":
+            if leaves := tuple(self._screen.leaves_beyond_ties(variation, ours, theirs)):
+                return _Failure(variation, args, lambda: Report(leaves))
             self._screen.reject(variation)
         if judgement.report.verdict != "fail":
             return None

@@ -1,35 +1,33 @@
 """A cheap first look at varied inputs: do they count, and do the sides differ enough for a full check?
 
-The traced programs run in NumPy, so that a trial compiles nothing. Only a full check can fail a candidate.
+The traced programs run in NumPy, so that a trial compiles nothing. Only the real functions can fail it.
 """
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from ..comparison.close import compare_leaves
-from ..comparison.host import to_host
 from ..comparison.tolerances import is_inexact
-from ..comparison.trees import Leaf, Path, is_array, is_tensor
-from ..engine.arithmetic import PLAIN, wide
-from ..engine.compiled import CompiledRun
-from ..engine.costs import costs_of
+from ..comparison.trees import Leaf, Path
 from ..engine.rules.widths import FLOAT32, unit_roundoff
-from ..engine.stepwise import TooManySteps, run_stepwise
+from ..engine.stepwise import TooManySteps
 from ..inputs.arguments import Role, with_values
-from ..inputs.changes import Edit, Space, Variation
-from ..inputs.coverage import Coverage, WatchedRun, watch_run
+from ..inputs.changes import PLANTINGS, Edit, Space, Variation
+from ..inputs.coverage import Undefined
 from ..programs.program import Program
-from ..programs.trace import Untraceable, first_line
+from ..programs.trace import first_line
+from ..reports.findings import Finding, Kind
+from ..reports.report import LeafReport
+from .runner import Run, Runner, TooLarge, Values, host_arrays
 from .sides import Side
 
 MakeSides = Callable[[tuple[Any, ...]], tuple[Side, Side]]
 """Gives the candidate and the reference on some arguments."""
-Values = Mapping[Path, np.ndarray]
 
 # A difference is worth a full check from this many roundings of a leaf's largest element, and from this many
 # times what the given inputs or the reference's own errors show. Half precision has less room for either.
@@ -37,107 +35,13 @@ _ROUNDINGS, _MARGIN = 64, 16
 _HALF_ROUNDINGS, _HALF_MARGIN = 4, 4
 # The reference is ill conditioned, or at a tie, if rounding moves it by this share of its largest element.
 _MOST_MOVED, _HALF_MOST_MOVED = 1e-3, 0.05
-# Changed inputs are nudged by four roundings of float32. A zero moves far enough to break a tie in float64,
-# or, where the candidate is not finite and no tie could explain that, by less than any epsilon.
-_NUDGE, _NUDGE_OF_ZERO, _LEAST_NUDGE = 2.0**-22, 1e-10, 1e-30
+# Changed inputs are nudged by four roundings of float32. A zero moves far enough to break a tie in float64.
+_NUDGE, _NUDGE_OF_ZERO = 2.0**-22, 1e-10
+# No way to break a tie explains a total that is off by this share of the largest element.
+_PLAIN_EXCESS = 0.05
+_NEW_INTEGERS = (Edit.SET, Edit.REDRAW, Edit.OFFSET, Edit.SCALE, *PLANTINGS)
 # Outputs under this share of the given ones have underflowed, and their digits mean nothing.
 _NEGLIGIBLE = 1e-10
-# A while loop may run this many times as long as on the given inputs, which themselves get a limit in steps.
-_LONGER_LOOPS, _MOST_STEPS = 4, 200_000
-# In the seconds of `engine/costs.py`: a trial's own overhead, tracing one operation, and a function that
-# shows no operations. Watching makes a run twice as long.
-_OVERHEAD, _TRACING, _OPAQUE_FIRST_CALL, _WATCHING = 1e-3, 6e-4, 0.05, 2
-
-
-class _Run(NamedTuple):
-    outputs: Values
-    program: Program | None = None
-    watched: WatchedRun | None = None
-
-
-class Runner:
-    """Runs one side on varied inputs: by its program where that holds for them, and else by calling it."""
-
-    def __init__(self, side: Side, reference: Side) -> None:
-        self.coverage, self.work, self._expected = Coverage(), 0.0, reference.expected()
-        self.program, self.obstacle = None, ""
-        try:
-            self.program = side.measurable_program(self._expected)
-        except Untraceable as error:
-            self.obstacle = str(error)
-        # A recording of PyTorch holds only the branches that Python took on the given inputs.
-        self.is_pytorch = bool(self.program and any(op.origin for op in self.program.block.walk()))
-        self.first_call, self._run_cost, self._is_compiled = _OPAQUE_FIRST_CALL, _OVERHEAD, False
-        self._max_steps, self.given, self._undefined = _MOST_STEPS, None, set[Any]()
-        if self.program:
-            self._estimate(self.program)
-            try:
-                self.given = watch_run(self.program, _MOST_STEPS)
-            except Exception:  # Any operation may refuse to run alone, and the function can still be called.
-                return
-            self.coverage.add(self.given)
-            self._max_steps, self._undefined = _LONGER_LOOPS * self.given.steps + 1000, self.given.undefined
-
-    def _estimate(self, program: Program) -> None:
-        costs, idle = costs_of(program.block), costs_of(program.block, runs=0)
-        self.first_call, self._run_cost = costs.compiled, _WATCHING * (costs.with_numpy - idle.with_numpy)
-        self.work += idle.with_numpy + self._run_cost
-        # A long scan is far cheaper compiled. A while loop is not compiled, since it might never end.
-        if self._run_cost > costs.compiled and all(op.name != "while" for op in program.block.walk()):
-            self._is_compiled, self._run_cost = True, costs.running
-            self.work += costs.compiling
-
-    def run(self, values: Values, side: Callable[[], Side], must_watch: bool = False) -> _Run:
-        """Run on changed leaves. Raises `TooManySteps`, and whatever the function raises."""
-        self.work += _OVERHEAD + self._run_cost
-        if (program := self._program_for(values, side)) is None:
-            if self.program and any(map(self._is_resized, values.items())):
-                self.work += 0 if self.is_pytorch else self.first_call
-            return _Run(_arrays(side().outputs()))
-        assert self.program
-        is_same = program.block is self.program.block
-        if self._is_compiled and is_same and not must_watch:
-            outputs = map(to_host, CompiledRun(program, PLAIN)())
-            return _Run(_only_arrays(dict(zip(program.names, outputs, strict=True))), program)
-        if self._is_compiled or not is_same:
-            self.work += costs_of(program.block).with_numpy
-        has_while = any(op.name == "while" for op in program.block.walk())
-        watched = watch_run(program, self._max_steps if has_while else math.inf)
-        return _Run(_only_arrays(watched.outputs), program, watched)
-
-    def run_wide(self, program: Program, values: Values) -> Values:
-        """Run a program in float64, with some inputs replaced."""
-        self.work += _OVERHEAD + self._run_cost
-        program = _with_inputs(program, values)
-        if self._is_compiled:
-            outputs = list(map(to_host, CompiledRun(program, wide(64))()))
-        else:
-            outputs = [
-                x.value for x in run_stepwise(program, wide(64), use_numpy=True, max_steps=_MOST_STEPS)
-            ]
-        return _only_arrays(dict(zip(program.names, outputs, strict=True)))
-
-    def undefined(self, run: _Run) -> set[str]:
-        """Name what a run left undefined, at lines where the given inputs did not."""
-        return {what for what, _ in run.watched.undefined - self._undefined} if run.watched else set()
-
-    def _is_resized(self, item: tuple[Path, np.ndarray]) -> bool:
-        assert self.program
-        inputs = dict(zip(self.program.argument_paths, self.program.block.inputs, strict=False))
-        return item[0] in inputs and inputs[item[0]].shape != item[1].shape
-
-    def _program_for(self, values: Values, side: Callable[[], Side]) -> Program | None:
-        if self.program is None or self.given is None or self.is_pytorch:
-            return None
-        if values.keys() <= set(self.program.argument_paths) and not any(
-            map(self._is_resized, values.items())
-        ):
-            return _with_inputs(self.program, values)
-        self.work += _TRACING * sum(1 for _ in self.program.block.walk())
-        try:
-            return side().measurable_program(self._expected)
-        except Untraceable:
-            return None
 
 
 class Screen:
@@ -157,15 +61,27 @@ class Screen:
         self.counted: list[Variation] = []
         self.rejected = 0
         self.refusals: dict[Variation, str] = {}  # What the reference raised.
-        self._options, self._expected = given[0].options, _arrays(given[1].expected())
+        self.raised: set[Variation] = set()  # Where only the candidate did.
+        # The reference's leaves that jumped, under each nudge.
+        self._at_ties: dict[Variation, dict[Path, list[np.ndarray]]] = {}
+        self._options, self._expected = given[0].options, host_arrays(given[1].expected())
         self._sizes = {path: _largest(x) for path, x in self._expected.items()}
-        self._given_gaps = self._relative(_arrays(given[0].outputs()), self._expected)
+        self._given_gaps = self._relative(host_arrays(given[0].outputs()), self._expected)
 
     def reject(self, variation: Variation) -> None:
         """Take back an input that passed the screen, and that a full check could not judge."""
         if variation in self.counted:
             self.counted.remove(variation)
             self.rejected += 1
+
+    def leaves_beyond_ties(self, variation: Variation, ours: Side, theirs: Side) -> Iterator[LeafReport]:
+        """Yield the leaves in which the real functions differ however the reference's ties are broken."""
+        actual, expected = host_arrays(ours.outputs()), host_arrays(theirs.expected())
+        for path, nearby in self._at_ties.get(variation, {}).items():
+            if _beyond_ties(actual[path], expected[path], nearby):
+                found, wanted = (f"{_without_fills(x[path]).sum():.7g}" for x in (actual, expected))
+                finding = Finding(Kind.BEYOND_TIES, found=found, expected=wanted)
+                yield LeafReport.broken(path, theirs.expected()[path].name, finding)
 
     def has_tried(self, variation: Variation) -> bool:
         return variation in self._gaps
@@ -197,25 +113,40 @@ class Screen:
             self.refusals[variation] = first_line(error)
             return None
         # An index that the reference takes for a marker, such as -100, is masked there.
-        has_marker = any(x.edit is Edit.PLANT and x.amount < 0 for x in variation)
-        excused = {"index"} if has_marker else set()
-        if self._theirs.undefined(theirs) - excused or not self._is_finite(theirs.outputs):
+        has_marker = any(x.edit in PLANTINGS and x.amount < 0 for x in variation)
+        excused = {Undefined.INDEX, Undefined.NEGATIVE_INDEX, Undefined.POSITION} if has_marker else set()
+        undefined = self._theirs.undefined(theirs) - excused
+        if undefined - {Undefined.MASKED_ROW} or not self._is_finite(theirs.outputs):
             return None
         try:
             ours = self._ours.run(values, lambda: side(0), moves_indices)
-        except TooManySteps:
+        except (TooManySteps, TooLarge):
             return None
         except Exception:  # The full check will call it again, and report what it raises.
-            return math.inf
-        # A reference may use as a one-hot what the candidate uses as an index.
-        is_free = any(x.edit in (Edit.SET, Edit.PLANT, Edit.REDRAW) for x in variation) and moves_indices
-        if is_free and "index" in self._ours.undefined(ours) - excused:
+            self.raised.add(variation)
+            return None if undefined else math.inf
+        if self._is_outside_the_candidate(variation, self._ours.undefined(ours) - excused, theirs):
             return None
-        gap = self._significant_gap(ours.outputs, theirs, values)
+        actual = ours.outputs
+        if undefined or any(x.edit in (Edit.EMPTY, Edit.PLANT_ALL) for x in variation):
+            actual = _where_emptiness_is_handled(actual, theirs.outputs, must_be_finite=not undefined)
+        gap = self._significant_gap(variation, actual, theirs, values)
+        if undefined and not gap:
+            return None
         for runner, run in ((self._ours, ours), (self._theirs, theirs)):
             if run.watched and gap is not None:
                 runner.coverage.add(run.watched)
         return gap
+
+    def _is_outside_the_candidate(self, variation: Variation, undefined: set[Undefined], theirs: Run) -> bool:
+        """Whether the candidate shows a limit on integers that a reference's chain of `where` may hide."""
+        bounded = theirs.watched.bounded if theirs.watched else set()
+        has_new_integers = any(
+            self._space.arguments[path].role in (Role.COUNTER, Role.INTEGERS) and path not in bounded
+            for change in variation
+            for path in (change.paths if change.edit in _NEW_INTEGERS else ())
+        )
+        return Undefined.BROKEN_PROMISE in undefined or (has_new_integers and Undefined.INDEX in undefined)
 
     def _is_finite(self, outputs: Values) -> bool:
         """A leaf may hold infinities or NaN only if it does on the given inputs too."""
@@ -226,7 +157,9 @@ class Screen:
             for test in (np.isnan, np.isinf)
         )
 
-    def _significant_gap(self, actual: Values, theirs: _Run, values: Values) -> float | None:
+    def _significant_gap(
+        self, variation: Variation, actual: Values, theirs: Run, values: Values
+    ) -> float | None:
         expected, gaps = theirs.outputs, {}
         for path, gap in self._relative(actual, expected).items():
             unit = max(_unit(actual[path]), _unit(expected[path]))
@@ -235,14 +168,41 @@ class Screen:
                 gaps[path] = gap, margin, _HALF_MOST_MOVED if unit > FLOAT32 else _MOST_MOVED
         if not gaps or self._is_within_fixed_tolerance(actual, expected):
             return 0.0
+        # No tie explains a NaN, so for one it is enough that the reference stays finite nearby.
+        is_not_finite = all(math.isinf(x[0]) for x in gaps.values())
         try:
-            moved = self._movement(theirs, values, all(math.isinf(x[0]) for x in gaps.values()))
+            nearby = list(self._nudged_runs(theirs, values, moves_zeros=not is_not_finite))
+            if is_not_finite:
+                if not all(map(self._is_finite, nearby)):
+                    return None
+                nearby = [self._rerun(theirs, values, {})]
+            moves = [self._relative(x, expected) for x in nearby] + [self._unconverged(theirs)]
         except Exception:  # A reference that cannot be nudged is not known to be well conditioned.
             return None
+        moved = {path: max(x.get(path, 0.0) for x in moves) for path in gaps}
         # One leaf that jumps shows a tie, which may reach the others in ways that these nudges did not.
-        if any(moved[path] > most for path, (_, _, most) in gaps.items()):
-            return None
+        if jumps := [path for path, (_, _, most) in gaps.items() if moved[path] > most]:
+            ties = {p: [x[p] for x in nearby] for p in jumps}
+            if excess := max(_beyond_ties(actual[p], expected[p], ties[p]) for p in jumps):
+                self._at_ties[variation] = ties
+            return excess or None
         return max((gap for p, (gap, margin, _) in gaps.items() if gap > margin * moved[p]), default=0.0)
+
+    def _unconverged(self, theirs: Run) -> dict[Path, float]:
+        """Find how far a solver in the reference has stopped short, by what one more trip would change.
+
+        A loop is taken for a solver, for a leaf, if that trip changes next to nothing on the given inputs.
+        """
+        moved = self._moved_by_one_more_trip(theirs.program)
+        return {p: x for p, x in moved.items() if self._given_trip[p] <= _MOST_MOVED and math.isfinite(x)}
+
+    @functools.cached_property
+    def _given_trip(self) -> dict[Path, float]:
+        return self._moved_by_one_more_trip(self._theirs.program)
+
+    def _moved_by_one_more_trip(self, program: Program | None) -> dict[Path, float]:
+        runs = program and self._theirs.run_further(program)
+        return self._relative(runs[1], runs[0]) if runs else {}
 
     def _is_within_fixed_tolerance(self, actual: Values, expected: Values) -> bool:
         if not self._options.is_fixed:
@@ -251,12 +211,12 @@ class Screen:
         ours, theirs = ({path: Leaf("", side[path]) for path in shared} for side in (actual, expected))
         return compare_leaves(ours, theirs, rtol=self._options.rtol, atol=self._options.atol).ok
 
-    def _movement(self, theirs: _Run, values: Values, is_not_finite: bool) -> dict[Path, float]:
-        """Find how far the reference moves in float64, and when its changed inputs are nudged both ways."""
+    def _nudged_runs(self, theirs: Run, values: Values, moves_zeros: bool) -> Iterator[Values]:
+        """Run the reference in float64, with its changed inputs nudged both ways."""
         floats = {
             p: x for p, x in values.items() if self._space.arguments[p].role in (Role.FLOATS, Role.NUMBER)
         }
-        rng, moved = np.random.default_rng(0), dict.fromkeys(theirs.outputs, 0.0)
+        rng = np.random.default_rng(0)
         for _ in range(2 if floats else 1):
             draws = {
                 path: rng.uniform(0.5, 1, x.shape) * rng.choice([-1, 1], x.shape)
@@ -266,16 +226,14 @@ class Screen:
                 nudged = {}
                 for path, x in floats.items():
                     share = _NUDGE if theirs.program else max(_NUDGE, 2 * _unit(x))
-                    of_zero = _LEAST_NUDGE if is_not_finite else _NUDGE_OF_ZERO if theirs.program else share
+                    of_zero = 0.0 if not moves_zeros else _NUDGE_OF_ZERO if theirs.program else share
                     draw, exact = sign * draws[path], x.astype(np.float64)
                     if "not negative" in self._space.arguments[path].structure.names:
                         draw = np.where(exact == 0, np.abs(draw), draw)
                     nudged[path] = np.asarray(exact + draw * np.where(exact == 0, of_zero, share * exact))
-                for path, gap in self._relative(self._rerun(theirs, values, nudged), theirs.outputs).items():
-                    moved[path] = max(moved[path], gap)
-        return moved
+                yield self._rerun(theirs, values, nudged)
 
-    def _rerun(self, theirs: _Run, values: Values, nudged: Values) -> Values:
+    def _rerun(self, theirs: Run, values: Values, nudged: Values) -> Values:
         if theirs.program:
             return self._theirs.run_wide(theirs.program, nudged)
         stored = {**values, **{path: x.astype(values[path].dtype) for path, x in nudged.items()}}
@@ -299,18 +257,35 @@ class Screen:
         return gaps
 
 
-def _with_inputs(program: Program, values: Values) -> Program:
-    own = [values.get(path, x) for path, x in zip(program.argument_paths, program.inputs, strict=False)]
-    return dataclasses.replace(program, inputs=[*own, *program.inputs[len(own) :]], unroll=None)
+def _where_emptiness_is_handled(actual: Values, expected: Values, must_be_finite: bool) -> Values:
+    """Keep the candidate's elements only where a row without live entries has a plain meaning.
+
+    That is where the reference gives zero and, if it `must_be_finite`, wherever the candidate is not.
+    """
+    kept = dict(actual)
+    for path, b in expected.items():
+        if (a := actual.get(path)) is not None and a.shape == b.shape:
+            is_judged = (b == 0) & is_inexact(b.dtype)
+            kept[path] = np.where(is_judged | (must_be_finite & ~np.isfinite(a)), a, b.astype(a.dtype))
+    return kept
 
 
-def _arrays(leaves: Mapping[Path, Leaf]) -> Values:
-    return _only_arrays({p: to_host(x) for p, (_, x) in leaves.items() if is_array(x) or is_tensor(x)})
+def _beyond_ties(actual: np.ndarray, expected: np.ndarray, nearby: Sequence[np.ndarray]) -> float:
+    """Return how far a total is off where breaking a tie only permutes the leaf, and else 0.
+
+    A top-k keeps k entries however its ties fall, and a subgradient shares out the same total.
+    """
+    size = _largest(expected)
+    if actual.shape != expected.shape or expected.dtype.kind == "c" or not size:
+        return 0.0
+    ours, theirs, *others = (np.sort(_without_fills(x), None) for x in (actual, expected, *nearby))
+    excess = abs(ours.sum() - theirs.sum()) / size
+    is_permuted = all(np.abs(x - theirs).sum() <= _MOST_MOVED * size for x in others)
+    return float(excess) if is_permuted and excess > _PLAIN_EXCESS else 0.0
 
 
-def _only_arrays(values: Mapping[Path, Any]) -> Values:
-    arrays = {path: np.asarray(x) for path, x in values.items() if isinstance(x, np.ndarray | np.generic)}
-    return {path: x for path, x in arrays.items() if x.dtype.kind in "biu" or is_inexact(x.dtype)}
+def _without_fills(x: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(_widened(x)) < 1e8, _widened(x), 0.0)
 
 
 def _widened(x: np.ndarray) -> np.ndarray:

@@ -15,7 +15,8 @@ from ..inputs.changes import Edit, Space, Variation
 from ..programs.program import Program
 from ..programs.source import Source
 from ..reports.findings import Finding, Kind
-from .screen import MakeSides, Runner, Screen
+from .runner import Runner
+from .screen import MakeSides, Screen
 
 # JAX sums half precision in float32 by itself, so a cast counts only where its expression asks for one.
 _ASKS_FOR_FLOAT32 = re.compile(r"(float32|\bf32|\bfloat)\W*\)$|^[\w.]*float32\(", re.IGNORECASE)

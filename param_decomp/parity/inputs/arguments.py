@@ -19,9 +19,13 @@ from ..programs.copies import like
 from ..settings import suggestion
 from .structure import Structure, structure_of
 
-# Ones may be a gain or a mask, and a Python int a step or a size. Where nothing else tells, the name does.
+# Ones may be a gain or a mask, zeros a bias or flags, and a Python int a step or a size. Where nothing else
+# tells, the name does.
 _MASK_NAME = re.compile(r"mask|valid|padding", re.IGNORECASE)
-_COUNTER_NAME = re.compile(r"(\b|_)(step|iteration|epoch)\W*$", re.IGNORECASE)
+_FLAGS_NAME = re.compile(r"done|reset|termina|truncat|padding", re.IGNORECASE)
+_WEIGHTS_NAME = re.compile(r"weight", re.IGNORECASE)
+_STEP_NAME = re.compile(r"(\b|_)(step|iteration|epoch)\W*$", re.IGNORECASE)
+_OFFSET_NAME = re.compile(r"(\b|_)(offset|position|pos|start|index|count|t)\W*$", re.IGNORECASE)
 # A larger array is not fetched from an accelerator only to see whether it is constant.
 _MOST_FETCHED = 1 << 20
 
@@ -46,7 +50,9 @@ class Argument:
 
     @functools.cached_property
     def structure(self) -> Structure:
-        return structure_of(self.values)
+        structure = structure_of(self.values)
+        starts_at_zero = self.role is Role.COUNTER and _is_counter(self.name)
+        return structure.without("positive") if starts_at_zero or self.role is Role.MASK else structure
 
     @functools.cached_property
     def is_constant(self) -> bool:
@@ -115,7 +121,7 @@ def variable_arguments(leaves: Leaves, kept: Collection[Path], tested: Collectio
     arguments = {}
     for path, leaf in leaves.items():
         if path not in kept and _is_variable(leaf) and (values := _numbers(leaf.value)) is not None:
-            role = _role(values, path in tested or bool(_MASK_NAME.search(leaf.name)))
+            role = _role(values, leaf.name, path in tested)
             arguments[path] = Argument(path, leaf.name, leaf.value, values, role)
     return arguments
 
@@ -131,9 +137,18 @@ def with_values(args: Sequence[Any], values: Mapping[Path, np.ndarray]) -> tuple
     return tuple(rebuild(tuple(args), replace))
 
 
+def is_step(name: str) -> bool:
+    """Whether a name says that an integer counts the steps of a run."""
+    return bool(_STEP_NAME.search(name))
+
+
+def _is_counter(name: str) -> bool:
+    return is_step(name) or bool(_OFFSET_NAME.search(name))
+
+
 def _is_variable(leaf: Leaf) -> bool:
     if type(leaf.value) is int:
-        return bool(_COUNTER_NAME.search(leaf.name))
+        return _is_counter(leaf.name)
     return type(leaf.value) is float or is_array(leaf.value) or is_tensor(leaf.value)
 
 
@@ -151,13 +166,16 @@ def _numbers(leaf: Any) -> np.ndarray | None:
     return values if values.dtype.kind in "biu" or is_inexact(values.dtype) else None
 
 
-def _role(values: np.ndarray, may_be_mask: bool) -> Role:
+def _role(values: np.ndarray, name: str, is_tested: bool) -> Role:
     is_float = is_inexact(values.dtype)
     if values.dtype == bool:
         return Role.MASK
     if not values.ndim:
         return Role.NUMBER if is_float else Role.COUNTER
     ones, zeros = values == 1, values == 0
+    may_be_mask = _MASK_NAME.search(name) or (is_tested and not _WEIGHTS_NAME.search(name))
     if (ones | zeros).all() and ones.any() and (zeros.any() or may_be_mask or not is_float):
+        return Role.MASK
+    if zeros.all() and _FLAGS_NAME.search(name):
         return Role.MASK
     return Role.FLOATS if is_float else Role.INTEGERS

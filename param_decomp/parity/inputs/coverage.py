@@ -1,6 +1,8 @@
 """Watching runs of a program: which way its comparisons go, and whether its indices stay in range."""
 
 import dataclasses
+import enum
+import math
 import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -21,10 +23,35 @@ _CLIPS = {"max": np.less, "min": np.greater}
 _MOVES = moves.LAYOUT_CHANGES | moves.LABELS | moves.SELECTS
 # JAX's own functions compare too, to guard their corners. A line that spells none of these made none itself.
 _WRITTEN = re.compile(r"[<>]|clip|clamp|maximum|minimum|relu|\btri[lu]\b|less|greater|window")
-# A row whose largest score is under this has every entry masked.
-_FILL = -6e4
+_WRITTEN_SIGN_TEST = re.compile(r"<\s*0\b")
+# A row whose largest score is under this has every entry masked. The mildest fill in use is -10,000.
+_FILL = -9e3
+_WITH_LANDMARKS = {"eq", "ne", "rem", "div", "sub", *_ORDERS, *_CLIPS}
+# The integers around a constant that take a test of them both ways, with the argument on the left.
+_AROUND = {
+    "eq": [0],
+    "ne": [0],
+    "lt": [-1, 0],
+    "ge": [-1, 0],
+    "le": [0, 1],
+    "gt": [0, 1],
+    "max": [-1],
+    "min": [1],
+}
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 # A library's threshold outside this range is a guard, such as an epsilon or the largest step count.
 _LEAST_SETTING, _MOST_SETTING = 1e-5, 1e9
+
+
+class Undefined(enum.Enum):
+    """A way in which a run leaves what its program was written for."""
+
+    INDEX = enum.auto()  # It is out of range.
+    NEGATIVE_INDEX = enum.auto()
+    REPEATED_INDEX = enum.auto()  # Two writes go to one place, and XLA leaves open which wins.
+    BROKEN_PROMISE = enum.auto()  # The same, where the program said that none would.
+    POSITION = enum.auto()  # A label or a length is beyond the positions that it is compared with.
+    MASKED_ROW = enum.auto()
 
 
 class _Flow(NamedTuple):
@@ -89,6 +116,9 @@ class Coverage:
         self.tested: set[Path] = set()
         # The constants for which an integer argument is searched, such as a padding token.
         self.markers: dict[tuple[Path, int], None] = {}
+        # The whole numbers that meet a single number which comes from an argument, such as a period.
+        self.landmarks: dict[tuple[Path, int], None] = {}
+        self.is_watched = False
 
     def one_sided(self) -> Iterator[Comparison]:
         return (x for x in self.comparisons.values() if x.is_one_sided)
@@ -96,6 +126,8 @@ class Coverage:
     def add(self, run: "WatchedRun") -> None:
         self.tested |= run.tested
         self.markers |= run.markers
+        self.landmarks |= run.landmarks
+        self.is_watched = True
         for key, new in run.comparisons:
             old = self.comparisons.setdefault(key, new)
             new.outcomes = old.outcomes = old.outcomes | new.outcomes
@@ -104,7 +136,7 @@ class Coverage:
 
 
 class WatchedRun:
-    """One run. `undefined` holds the lines where an index left its range or a whole row was masked."""
+    """One run. `bounded` holds the integer arguments that it wraps or clips, and so expects at any size."""
 
     def __init__(self, program: Program) -> None:
         self._paths = program.argument_paths
@@ -113,8 +145,17 @@ class WatchedRun:
         self.comparisons: list[tuple[Hashable, Comparison]] = []
         self.tested: set[Path] = set()
         self.markers: dict[tuple[Path, int], None] = {}
-        self.undefined: set[tuple[str, Source | None]] = set()
+        self.landmarks: dict[tuple[Path, int], None] = {}
+        self.bounded: set[Path] = set()
         self.steps = 0
+        self._undefined: set[tuple[Undefined, Source | None]] = set()
+        self._beyond_positions: set[tuple[Path, Source | None]] = set()
+
+    @property
+    def undefined(self) -> set[tuple[Undefined, Source | None]]:
+        """What was undefined, at which lines."""
+        lines = {line for path, line in self._beyond_positions if path not in self.bounded}
+        return self._undefined | {(Undefined.POSITION, line) for line in lines}
 
     def watch(self, seen: SeenValue) -> _Flow:
         op, parents = seen.op, seen.parents
@@ -138,21 +179,44 @@ class WatchedRun:
             self._compare(op, "min", operands[1], operands[2])
         elif name == "reduce_max":
             if is_inexact(result.dtype) and (result.astype(np.float64) <= _FILL).any():
-                self.undefined.add(("masked row", op.source))
+                self._undefined.add((Undefined.MASKED_ROW, op.source))
         elif name.startswith(("gather", "scatter", "dynamic_")) and not _is_in_range(op, operands):
-            self.undefined.add(("index", op.source))
-        if name in ("eq", "ne", "sub", *_ORDERS):
-            for one, other in (operands, operands[::-1]):
-                if one.is_copy and not other.sources and not other.axis:
-                    self._test(name, one, other.value)
+            self._undefined.add((Undefined.INDEX, op.source))
+        elif name == "scatter" and _has_repeats(op, operands[1].value):
+            what = Undefined.BROKEN_PROMISE if op.params["unique_indices"] else Undefined.REPEATED_INDEX
+            self._undefined.add((what, op.source))
+        elif name == "convert_element_type" and result.dtype == bool and operands[0].is_copy:
+            self.tested.update(self._paths_of(operands[0].sources))
+        if name in _WITH_LANDMARKS:
+            for (one, other), test in ((operands, name), (operands[::-1], _MIRRORED.get(name, name))):
+                if one.sources and not other.sources and isinstance(other.value, np.ndarray):
+                    self._meet(op, test, one, other)
 
-    def _test(self, name: str, argument: _Flow, constant: Any) -> None:
-        if isinstance(constant, np.ndarray) and constant.size and (constant == constant.flat[0]).all():
-            paths = self._paths_of(argument.sources)
-            if name != "sub" or constant.flat[0] == 1:
-                self.tested.update(paths)
-            if name in ("eq", "ne") and constant.dtype.kind in "iu":
-                self.markers |= dict.fromkeys((path, int(constant.flat[0])) for path in paths[:1])
+    def _meet(self, op: Op, name: str, live: _Flow, fixed: _Flow) -> None:
+        """Learn from a value that meets a constant, or positions. `name` has the value on the left."""
+        values, kind = fixed.value, fixed.value.dtype.kind
+        if not (values.size and np.size(live.value)) or kind == "c":
+            return
+        paths, first = self._paths_of(live.sources), float(values.flat[0])
+        if name in ("rem", "min") and kind in "iu":
+            self.bounded.update(paths)
+        if fixed.axis or not (values == values.flat[0]).all():
+            is_test = live.is_copy and kind in "iu" and name in ("eq", "ne", *_ORDERS) and values.min() == 0
+            # A length may be one more than the last position.
+            if is_test and np.max(live.value) > int(values.max()) + (name in ("gt", "le")):
+                self._beyond_positions.add((paths[0], op.source))
+            return
+        text = line.text if (line := op.find_library_line() or op.source) else ""
+        if kind == "i" and name == "lt" and first == 0 and not _WRITTEN_SIGN_TEST.search(text):
+            if np.min(live.value) < 0:  # JAX wraps a negative index.
+                self._undefined.add((Undefined.NEGATIVE_INDEX, op.source))
+            return
+        if np.size(live.value) == 1 and math.isfinite(first) and first.is_integer():
+            self.landmarks |= dict.fromkeys((path, int(first)) for path in paths if 1 < first < 2**30)
+        if live.is_copy and (name in ("eq", "ne", *_ORDERS) or (name == "sub" and first == 1)):
+            self.tested.update(paths)
+        if live.is_copy and kind in "iu" and (name in ("eq", "ne") or _WRITTEN.search(text)):
+            self.markers |= dict.fromkeys((paths[0], int(first) + step) for step in _AROUND.get(name, ()))
 
     def _compare(self, op: Op, name: str, left: _Flow, right: _Flow) -> None:
         dtype, source = op.inputs[0].dtype, op.find_library_line() or op.source
@@ -188,6 +252,17 @@ def watch_run(program: Program, max_steps: float) -> WatchedRun:
     outputs = run_stepwise(program, PLAIN, watch=run.watch, use_numpy=True, max_steps=max_steps)
     run.outputs = dict(zip(program.names, (x.value for x in outputs), strict=True))
     return run
+
+
+def _has_repeats(op: Op, indices: np.ndarray) -> bool:
+    """Whether a scatter writes twice to one place, in one entry of its batch."""
+    batch, places = (
+        op.params["dimension_numbers"].scatter_indices_batching_dims,
+        np.indices(indices.shape[:-1]),
+    )
+    rows = np.concatenate([indices, *(places[axis][..., None] for axis in batch)], -1)
+    rows = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
+    return len(rows) > 1 and len(np.unique(rows, axis=0)) < len(rows)
 
 
 def _is_in_range(op: Op, operands: list[_Flow]) -> bool:

@@ -12,7 +12,7 @@ from hypothesis.errors import NoSuchExample
 
 from .changes import Change, Space, Variation
 
-_PAIRS = 24
+_PAIRS = 32
 _SHRINK_STARTS = 50
 
 
@@ -63,6 +63,10 @@ def shrink(space: Space, variation: Variation, still_differs: Callable[[Variatio
         leaves = st.just(len(change.paths)) if space.are_tied(change) else up_to(len(change.paths), 1)
         return st.builds(build, leaves, leaves, up_to(space.strengths(change)))
 
+    # Hypothesis would seldom draw the whole of a long variation, which is where it must start.
+    for change in variation:
+        if (rest := tuple(x for x in variation if x != change)) and still_differs(rest):
+            variation = rest
     smaller = st.tuples(*map(reduced, variation)).map(lambda changes: tuple(x for x in changes if x))
     found: Variation | None = _find(smaller, lambda x: bool(x) and still_differs(x), _SHRINK_STARTS)
     return found or variation

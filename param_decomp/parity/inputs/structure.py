@@ -48,6 +48,10 @@ def _is_orthogonal(x: np.ndarray, tolerance: float) -> bool:
     return bool(np.abs(gram - np.eye(gram.shape[-1])).max() <= tolerance)
 
 
+def _is_dominant(x: np.ndarray, _: float) -> bool:
+    return _is_square(x) and bool((2 * np.abs(x.diagonal(0, -2, -1)) >= np.abs(x).sum(-1)).all())
+
+
 def _steps(x: np.ndarray) -> np.ndarray:
     """Return the steps along the last axis, or NaN if it is too short to have an order."""
     return np.diff(x) if x.ndim and x.shape[-1] > 1 else np.array(np.nan)
@@ -84,6 +88,7 @@ _PROPERTIES = (
     Property("antisymmetric", lambda x, t: _is_symmetric(x, t, -1), lambda x: (x - x.mT) / 2),
     Property("positive semidefinite", lambda x, t: _is_definite(x, t, -1.0)),
     Property("positive definite", lambda x, t: _is_definite(x, t, 1.0)),
+    Property("diagonally dominant", _is_dominant),
     Property("orthogonal", _is_orthogonal),
     _normalised("sums to 1", lambda x: x.sum(keepdims=True)),
     _normalised("rows sum to 1", lambda x: x.sum(-1, keepdims=True)),
@@ -111,8 +116,8 @@ class Structure:
     def names(self) -> set[str]:
         return {x.name for x in self.properties}
 
-    def without(self, name: str) -> "Structure":
-        return Structure(tuple(x for x in self.properties if x.name != name), self.dtype)
+    def without(self, *names: str) -> "Structure":
+        return Structure(tuple(x for x in self.properties if x.name not in names), self.dtype)
 
     def impose(self, values: np.ndarray) -> np.ndarray | None:
         """Give float64 values this structure and dtype. Returns None if that cannot be done."""

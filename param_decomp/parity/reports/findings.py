@@ -42,6 +42,7 @@ class Kind(enum.Enum):
     LESS_PRECISE = auto()
     OVERFLOWS = auto()
     RAISES = auto()
+    BEYOND_TIES = auto()
     LOSES_PRECISION_ON_DEVICE = auto()
     FLIPPED_DECISION = auto()
     SWAMPED = auto()

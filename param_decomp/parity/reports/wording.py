@@ -251,6 +251,8 @@ OF_A_LEAF: Sentences = {
     Kind.ANOTHER_FORMULA: _another_formula,
     Kind.LESS_PRECISE: _less_precise,
     Kind.OVERFLOWS: "same formula, but it overflows or gives NaN where the reference does not",
+    Kind.BEYOND_TIES: "its entries add up to {found}, and the reference's to {expected} however its "
+    "ties are broken. A comparison with the largest or the k-th value keeps every tied entry",
     Kind.RAISES: "it raises where the reference does not: {error}",
     Kind.LOSES_PRECISION_ON_DEVICE: lambda error, used: (
         f"outside checks, where no matmul_precision is set, it {_off_by(error, used)}"

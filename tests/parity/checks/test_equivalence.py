@@ -137,6 +137,16 @@ UNDEFINED = {
         lambda x, i: x[i],
         (X, jnp.int32(1)),
     ),
+    "a length beyond the axis": (
+        lambda n: n * 1,
+        lambda n: (jnp.arange(8) < n).sum(),
+        (jnp.int32(3),),
+    ),
+    "two writes to one place": (
+        lambda i: jnp.zeros(8).at[i].add(1),
+        lambda i: jnp.zeros(8).at[i].set(1),
+        (jnp.array([7, 2, 5, 1]),),
+    ),
 }
 
 
@@ -153,6 +163,73 @@ def test_a_row_that_is_wholly_masked_does_not_count():
 
     report = parity.assert_equivalent(attend(jnp.multiply), attend(lambda p, _: p), X, jnp.ones(4, bool))
     assert details(report, Kind.SEARCHED)["rejected"]
+
+
+def test_a_masked_row_counts_where_the_reference_gives_it_zeros():
+    shares = lambda x, valid: jax.nn.softmax(jnp.where(valid, x, -1e9))
+    _, valid = failure(shares, lambda x, valid: shares(x, valid) * valid, X, FULL).counterexample
+    assert not valid[-1].any()
+
+
+def test_no_way_to_break_a_tie_explains_another_total():
+    every_top = lambda x: x * (x == x.max(-1, keepdims=True))
+    one_top = lambda x, order=1: x * jax.nn.one_hot(x[:, ::order].argmax(-1), 8)[:, ::order]
+    assert Kind.BEYOND_TIES in failure(every_top, one_top, X).kinds
+    assert parity.assert_equivalent(lambda x: one_top(x, -1), one_top, X).ok
+
+
+def test_a_reference_that_stops_short_of_the_solution_does_not_count():
+    def halve(b):
+        return jax.lax.while_loop(lambda y: abs(b - y).max() > 1e-6, lambda y: y + 0.99 * (b - y), 0 * b)
+
+    assert details(parity.assert_equivalent(lambda b: b * 1, halve, X[0]), Kind.SEARCHED)["rejected"]
+    # A loop that only counts is no solver, and excuses nothing.
+    count = lambda b: jax.lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] + b), (0, 0 * b))[1]
+    assert failure(lambda b: 2 * jnp.minimum(b, 7), count, X[0]).counterexample
+
+
+IDS = np.array([7, 2, 5, 1], np.int32)
+# The candidate, the reference, the arguments, and what holds of the last of them in a counterexample.
+CORNERS = {
+    "a mask of floats": (plain_mean, masked_mean, (X, FULL * 1.0), lambda m: m.min() == 0),
+    "an empty row": (
+        masked_mean,
+        lambda x, valid: (x * valid).sum(-1) / jnp.maximum(valid.sum(-1), 1),
+        (X, FULL),
+        lambda valid: not valid[-1].any(),
+    ),
+    "a padding token": (jnp.ones_like, lambda ids: (ids != 0) * 1, (IDS,), lambda ids: 0 in ids),
+    "a repeated index": (
+        lambda i: jnp.zeros(8).at[i].set(1),
+        lambda i: jnp.zeros(8).at[i].add(1),
+        (IDS,),
+        lambda i: len(set(i)) < 4,
+    ),
+    "a ring": (lambda x, i: x[i], lambda x, i: x[i % 4], (X, jnp.int32(1)), lambda i: i > 3),
+    "a step in Python": (
+        lambda x, step: x * (step <= 77),
+        lambda x, step: x * (step < 77),
+        (X, 3),
+        lambda step: step == 77,
+    ),
+    "a guard at zero": (
+        lambda x: x / abs(x),
+        lambda x: jnp.where(x == 0, 0, x / abs(x)),
+        (X,),
+        lambda x: (x == 0).any(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_a_fault_in_a_corner_is_found(name):
+    candidate, reference, args, holds = CORNERS[name]
+    assert holds(failure(candidate, reference, *args).counterexample[-1])
+
+
+def test_a_fault_past_the_first_block_is_found():
+    blocks = lambda x: x * (1 if len(x) <= 32 else 2)
+    assert len(failure(blocks, lambda x: x * 1, X[0], shapes="t").counterexample[0]) == 33
 
 
 def test_a_reference_in_numpy_is_searched_by_calling_it():

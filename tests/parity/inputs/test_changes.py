@@ -5,7 +5,7 @@ from param_decomp.parity.checks.equivalence import scope_of
 from param_decomp.parity.inputs.arguments import Role, variable_arguments
 from param_decomp.parity.inputs.changes import Change, Edit, Space
 from param_decomp.parity.inputs.coverage import Coverage
-from param_decomp.parity.inputs.plan import single_changes
+from param_decomp.parity.inputs.plan import planned_variations
 
 X = np.random.default_rng(0).standard_normal((6, 6)).astype(np.float32)
 
@@ -16,7 +16,8 @@ def space_of(*args, shapes=None, keep=()):
 
 
 def variations(space):
-    return [values for x in single_changes(space, [Coverage()]) if (values := space.values(x))]
+    plan = [x for stage in planned_variations(space, [Coverage()], lambda _: True) for x in stage]
+    return [values for x in plan if (values := space.values(x))]
 
 
 STRUCTURES = {
@@ -28,6 +29,7 @@ STRUCTURES = {
     "definite": (X @ X.T + np.eye(6), lambda x: np.linalg.eigvalsh(x)[0] > 0),
     "sorted": (np.sort(X), lambda x: (np.diff(x) > 0).all()),
     "triangular": (np.tril(X), lambda x: not np.triu(x, 1).any()),
+    "dominant": (X + 9 * np.eye(6), lambda x: (2 * abs(np.diag(x)) >= abs(x).sum(1)).all()),
     "a prefix mask": (np.arange(6) < np.array([[4], [6]]), lambda x: (np.diff(x.astype(int)) <= 0).all()),
     "a permutation": (np.array([2, 0, 3, 1, 4]), lambda x: sorted(x) == [0, 1, 2, 3, 4]),
 }
@@ -54,6 +56,15 @@ def test_tied_weights_stay_tied_and_a_kept_leaf_is_left_alone():
     assert all((x[0,] == x[1,]).all() for x in variations(space_of(X, X.copy())))
     varied = variations(space_of({"w": X, "b": X[0]}, X + 1, keep=["x['w']", 1]))
     assert {path for values in varied for path in values} == {(0, "b")}
+
+
+def test_bounds_stay_in_order_and_a_main_diagonal_stays_dominant():
+    for args, holds in [
+        ((X, X + 1), lambda low, high: (low < high).all()),
+        ((X[0] + 9, X[1, 1:]), lambda main, band: abs(main).min() >= abs(band).max()),
+    ]:
+        varied = variations(space_of(*args))
+        assert varied and all(holds(x.get((0,), args[0]), x.get((1,), args[1])) for x in varied)
 
 
 def test_single_numbers_leave_zero_and_keep_their_sign():
