@@ -65,10 +65,11 @@ class Factoring:
         elif op.name == "square" or (op.name == "integer_pow" and op.params["y"] == 2):
             terms = self._square(operands[0])
         elif op.name == "div":
-            terms = self._quotient(*operands, rank)
+            terms = self._quotient(operands[0], operands[1], rank)
         elif op.name == "min":
-            terms = self._minimum(*operands, rank) or self._minimum(operands[1], operands[0], rank)
-        return terms and Exact(terms)
+            a, b = operands
+            terms = self._minimum(a, b, rank) or self._minimum(b, a, rank)
+        return None if terms is None else Exact(terms)
 
     def _root(self, x: Exact, rank: int, depth: int) -> Terms:
         oracle, terms = self._oracle, _with_rank(x.terms, rank)
