@@ -37,11 +37,11 @@ test: $(INSTALLED)
 
 $(OLD_TORCH_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OLD_TORCH_VENV)
-	$(OLD_TORCH_VENV)/bin/python -m pip install --quiet --no-compile --editable . optax pytest-timeout "torch==$(OLD_TORCH)"
+	$(OLD_TORCH_VENV)/bin/python -m pip install --quiet --no-compile --editable . pytest-timeout "torch==$(OLD_TORCH)"
 	touch $@
 
 test-old-torch: $(OLD_TORCH_VENV)/.installed
-	$(OLD_TORCH_VENV)/bin/pytest tests/parity/pytorch
+	$(OLD_TORCH_VENV)/bin/pytest $(patsubst %,tests/parity/pytorch/test_%.py,operations from_torch weights compiled)
 
 test-all: $(INSTALLED) test-old-torch
 	$(BIN)/pytest -n$(WORKERS) --dist loadgroup
