@@ -64,12 +64,12 @@ _clock: contextvars.ContextVar[_Clock | None] = contextvars.ContextVar("clock", 
 
 
 @contextlib.contextmanager
-def time_check() -> Iterator[None]:
+def time_check(seconds: float | None = None) -> Iterator[None]:
     """Time one check, and show its progress. A check that is inside another shares its clock."""
     if _clock.get():
         yield
         return
-    clock, has_ended = _Clock(settings().measure_seconds), threading.Event()
+    clock, has_ended = _Clock(seconds or settings().measure_seconds), threading.Event()
     drawer = threading.Thread(target=_draw_progress, args=(clock, has_ended), daemon=True)
     token = _clock.set(clock)
     drawer.start()

@@ -53,6 +53,8 @@ class Settings:
         1000.0
     )
     search_calls: Annotated[float, Meta(gt=0, description="a positive number of first calls")] = 15.0
+    review_seconds: Annotated[float, Meta(gt=0, description="a positive number of seconds")] = 60.0
+    review_megabytes: Annotated[float, Meta(gt=0, description="a positive number of megabytes")] = 1000.0
     timeout: Annotated[float, Meta(gt=0, description="a positive number of seconds")] = 1800.0
     profiles: Annotated[Mapping[str, Any], Meta(description="a table of profiles")] = dataclasses.field(
         default_factory=dict

@@ -111,13 +111,43 @@ def _finish(runs: Sequence[record.ProfileRun], json_file: Path | None, html_file
     from ..views import page
 
     terminal.print_runs(runs)
-    for file, view in ((json_file, record.to_json), (html_file, page.render)):
-        if file:
-            try:
-                file.write_text(view(runs) + "\n", "utf-8", errors="backslashreplace")
-            except OSError as error:
-                raise UnusableError(f"Cannot write {file}: {error.strerror}.") from None
+    _write(json_file, lambda: record.to_json(runs))
+    _write(html_file, lambda: page.render(runs))
     sys.exit(record.exit_status(runs))
+
+
+def _write(file: Path | None, view: Callable[[], str]) -> None:
+    if file:
+        try:
+            file.write_text(view() + "\n", "utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise UnusableError(f"Cannot write {file}: {error.strerror}.") from None
+
+
+@main.command()
+@_file_options
+@click.option(
+    "--diff", "is_diff", is_flag=True, help="Print a patch with better tolerances. All else goes to stderr."
+)
+@click.argument("arguments", nargs=-1, metavar="[-- PYTEST_ARGS]")
+def review(json_file: Path | None, html_file: Path | None, is_diff: bool, arguments: tuple[str, ...]) -> None:
+    """Run a test suite unchanged, and hold each of its tolerances against measured rounding.
+
+    The exit status is 1 if a test fails, or if an assertion differs, is empty or is flaky.
+    """
+    _refuse_simulation("review")
+    from ..reports.review import to_json
+    from ..review.suite import review_suite
+    from ..views.review import render_review, review_lines
+
+    settings()  # A mistake in them is reported here, and not by pytest.
+    found, patch = review_suite(arguments, sys.stderr if is_diff else sys.stdout)
+    click.echo("\n".join(review_lines(found, offers_patch=bool(patch) and not is_diff)), err=is_diff)
+    if is_diff:
+        click.echo(patch, nl=False)
+    _write(json_file, lambda: to_json(found))
+    _write(html_file, lambda: render_review(found))
+    sys.exit(found.exit_status)
 
 
 @main.command()

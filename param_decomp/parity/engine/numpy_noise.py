@@ -31,6 +31,7 @@ _PORTABLE_METHODS = {
     elementwise.gate,
     elementwise.square_root,
     elementwise.power,
+    elementwise.narrowed_argument,
     sums.matrix_product,
     sums.reduction,
 }

@@ -165,7 +165,7 @@ class StepwiseRunner:
         dtype = widths.get(op.outputs[0].dtype, op.outputs[0].dtype)
 
         def compute(operands: Sequence[Any]) -> list[Any]:
-            return [function(op, *operands).astype(dtype, copy=False)]
+            return [x.astype(dtype, copy=False) for x in _as_list(function(op, *operands))]
 
         run: _Plan | None = compute
         if isinstance(override, OpNoise):

@@ -9,15 +9,18 @@ import functools
 import gc
 import importlib
 import inspect
+import itertools
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 
 import jax
-from jax._src import source_info_util
+import numpy as np
+import wrapt
+from jax._src import array, config, core, dispatch, pjit, source_info_util, stages
 from jax._src.interpreters import ad, pxla
 from jax.extend.core import Literal, Primitive
 
@@ -284,6 +287,153 @@ def bind_gloo_to(address: str) -> None:
     bindings.make_gloo_tcp_collectives = functools.partial(
         bindings.make_gloo_tcp_collectives, hostname=address
     )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class EagerCall:
+    """A primitive or a jitted function that ran outside any trace, with the frames that called it."""
+
+    primitive: Any
+    params: Mapping[str, Any]
+    source_info: Any
+    mesh: Any
+
+    @property
+    def name(self) -> str:
+        """The name of the jitted function, or else of the primitive."""
+        return str(self.params["name"] if self.primitive is pjit.jit_p else self.primitive.name)
+
+    @property
+    def donated(self) -> Sequence[bool]:
+        return self.params.get("donated_invars", ())  # type: ignore[no-any-return]
+
+    @property
+    def size(self) -> int:
+        """The number of its equations, with each loop counted once."""
+        return 1 + sum(map(_count_equations, sub_programs(self)))
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """A key that is equal for calls that the same code made by the same route."""
+        traceback = self.source_info.traceback
+        return self.name, *(traceback.raw_frames()[1] if traceback else ())
+
+    def __call__(self, operands: Sequence[Any]) -> list[Any]:
+        """Make the call again, at its own source lines, and donate nothing."""
+        params = {**self.params, "donated_invars": (False,) * len(operands)} if self.donated else self.params
+        scope = source_info_util.current_name_stack() + self.source_info.name_stack
+        with (
+            source_info_util.user_context(self.source_info.traceback, name_stack=scope),
+            jax.sharding.use_abstract_mesh(self.mesh),
+        ):
+            results = self.primitive.bind(*operands, **params)
+        return list(results) if self.primitive.multiple_results else [results]
+
+
+@functools.lru_cache(maxsize=256)
+def _count_equations(jaxpr: Any) -> int:
+    return sum(1 + sum(map(_count_equations, sub_programs(eqn))) for eqn in jaxpr.eqns)
+
+
+class EagerWatcher(Protocol):
+    """Is told what JAX does outside any trace. No method may raise."""
+
+    def before_donation(self, arrays: Sequence[Any]) -> None: ...
+
+    def on_call(self, call: EagerCall, operands: Sequence[Any], results: Sequence[Any]) -> None: ...
+
+    def on_copies(self, originals: Sequence[Any], copies: Sequence[Any]) -> None: ...
+
+    def on_compiled_call(self, results: Any) -> None: ...
+
+    def on_read(self, array: Any) -> None: ...
+
+
+class EagerWatch:
+    """Shows a watcher each eager call in any thread, while `is_on`. JAX stays patched for good.
+
+    A trace of our own would be simpler, but JAX then refuses `set_mesh` and compiled functions. So a jitted
+    call is sent down the path of its primitive, which JAX's C++ cache never learns to skip. That cache is
+    keyed by the switch, so that what it learns while the switch is off is not used while it is on.
+    """
+
+    def __init__(self, watcher: EagerWatcher) -> None:
+        self._watcher = watcher
+        self._switch: Any = config.config_ext.Config("parity_watch", False, include_in_jit_key=True)
+        wrapt.wrap_function_wrapper(core.EvalTrace, "process_primitive", self._process_primitive)
+        wrapt.wrap_function_wrapper(pjit, "_pjit_call_impl_python", self._call_jitted)
+        wrapt.wrap_function_wrapper(dispatch, "_batched_device_put_impl", self._put_on_device)
+        wrapt.wrap_function_wrapper(stages.Compiled, "__call__", self._call_compiled)
+        kind: Any = array.ArrayImpl
+        kind._value = property(wrapt.FunctionWrapper(kind._value.fget, self._read))
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._switch.value)
+
+    @is_on.setter
+    def is_on(self, value: bool) -> None:
+        self._switch.set_global(value)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Turn it off in this thread."""
+        earlier = self._switch.swap_local(False)
+        try:
+            yield
+        finally:
+            self._switch.set_local(earlier)
+
+    def _process_primitive(self, process: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not self.is_on:
+            return process(*args, **kwargs)
+        primitive, operands, params = args
+        call = EagerCall(primitive, params, source_info_util.current(), jax.sharding.get_abstract_mesh())
+        with self.paused():
+            if any(call.donated):
+                self._watcher.before_donation(list(itertools.compress(operands, call.donated)))
+            results = process(primitive, operands, params)
+            self._watcher.on_call(call, operands, results if primitive.multiple_results else [results])
+        return results
+
+    def _call_jitted(self, call: Any, _: Any, args: Any, params: Any) -> Any:
+        __tracebackhide__ = True
+        return (pjit.jit_p.bind(*args, **params), None, None, []) if self.is_on else call(*args, **params)
+
+    def _put_on_device(self, put: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        is_on = self.is_on
+        with self.paused():
+            copies = put(*args, **kwargs)
+            if is_on:
+                self._watcher.on_copies(args, copies)
+        return copies
+
+    def _call_compiled(self, call: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        results = call(*args, **kwargs)
+        if self.is_on:
+            self._watcher.on_compiled_call(results)
+        return results
+
+    def _read(self, read: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if self.is_on:
+            self._watcher.on_read(args[0])
+        return read(*args, **kwargs)
+
+
+def is_concrete(value: Any) -> bool:
+    """Return whether a value is a JAX array with data, which typed keys are too."""
+    return isinstance(value, jax.Array) and not isinstance(value, core.Tracer)
+
+
+def alias(value: Any) -> Any:
+    """Return another array on the same buffers, so that holding it does not keep the first alive."""
+    if not isinstance(value.dtype, np.dtype):
+        return type(value)(value._impl, alias(value._base_array))
+    return array.ArrayImpl(value.aval, value.sharding, value._arrays, value._committed, _skip_checks=True)
 
 
 @functools.cache

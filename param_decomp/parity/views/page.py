@@ -34,14 +34,18 @@ FRAME = {"width": 520, "height": 220, "left": 52, "right": 504, "top": 12, "bott
 _CHARACTER_WIDTH, _LONGEST_LABEL, _MOST_GRID_LINES = 7, 20, 7
 
 
-def render(runs: Sequence[ProfileRun]) -> str:
-    templates = jinja2.Environment(
+def load_templates() -> jinja2.Environment:
+    return jinja2.Environment(
         loader=jinja2.PackageLoader(__name__.rpartition(".")[0]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+def render(runs: Sequence[ProfileRun]) -> str:
+    templates = load_templates()
     templates.globals.update(
         matrix=matrix,
         growth_points=growth_points,

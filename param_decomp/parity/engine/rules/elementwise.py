@@ -283,9 +283,8 @@ def incomplete_function(step: Step, is_probability: bool = True) -> Sequence[Any
 def narrowed_argument(step: Step) -> Sequence[Any]:
     """Add the noise of a 64-bit argument that JAX rounds on entry, while NumPy code sees all of it."""
     value = step.result
-    return [
-        step.perturb(value, size=None if jnp.iscomplexobj(value) else jnp.where(is_whole(value), 0, value))
-    ]
+    size = None if jnp.iscomplexobj(value) else _zero_where(step, is_whole(value, xp=step.xp), None, value)
+    return [step.perturb(value, size=size)]
 
 
 def modulus(step: Step) -> Sequence[Any]:

@@ -1,0 +1,1 @@
+"""`parity review` on the tests that libraries ship, beside a plain run of them."""

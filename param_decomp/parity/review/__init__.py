@@ -1,0 +1,1 @@
+"""`parity review`: the assertions of an unchanged test suite, held against measured rounding."""
