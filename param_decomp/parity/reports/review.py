@@ -80,7 +80,7 @@ class Observation:
 
 @dataclasses.dataclass(frozen=True)
 class Assertion:
-    """One line of a suite, with the worst finding of its `calls`. `test` is the one that gave that finding."""
+    """One line of a suite, with the worst finding of its `calls`, which `test` gave."""
 
     file: str
     line: int
@@ -132,7 +132,8 @@ def decode(content: bytes) -> list[Observation]:
 def to_json(review: Review) -> str:
     """Write the record of `parity review --json`."""
     assertions = [
-        dataclasses.replace(x, divergence=x.divergence and x.divergence.for_record()) for x in review.assertions
+        dataclasses.replace(x, divergence=x.divergence and x.divergence.for_record())
+        for x in review.assertions
     ]
     record = {"counts": review.counts, "pytest_status": review.pytest_status, "assertions": assertions}
     return json.dumps(to_json_value(record), indent=1)

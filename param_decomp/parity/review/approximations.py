@@ -34,7 +34,7 @@ QUANTISED = "a quantised computation"
 # A finite difference loses at least this factor to cancellation.
 _CANCELS = 2.0
 # An iteration has at least the first number of steps. With the second it counts as one unless it reads new
-# data in each step, and with the third in any case. It has settled once its steps are this share of the largest.
+# data in each step, and with the third in any case. It has settled once its steps shrink to this share.
 _FEWEST_STEPS, _SEVERAL_STEPS, _MANY_STEPS, _SETTLED = 5, 16, 200, 0.2
 # An estimate averages at least so many draws, and is drawn again so many times.
 _FEWEST_DRAWS, _REDRAWS = 50, 4
@@ -59,9 +59,7 @@ def approximation_in(case: Case) -> str:
     sides = [(side, program) for side, program in enumerate(case.programs) if program]
     if any(_iterates(case, *side) for side in sides):
         return ITERATION
-    if any(_subtracts_neighbours(x) for _, x in sides) or (
-        len(sides) == 1 and _is_written_as_quotient(case.comparison)
-    ):
+    if _is_finite_difference(case):
         return FINITE_DIFFERENCE
     if is_beyond and any(_averages_draws(case, *side) for side in sides):
         return MONTE_CARLO
@@ -71,7 +69,7 @@ def approximation_in(case: Case) -> str:
 
 
 def _is_typed(case: Case, side: int) -> bool:
-    """Return whether the last digit of typed numbers explains the error. They may go through some arithmetic."""
+    """Return whether the last digit of typed numbers explains the error, perhaps through arithmetic."""
     comparison, elements = case.comparison, case.elements
     if case.programs[side] is None:
         units = [last_digits(leaf.sides[side].values) for leaf in comparison.leaves]
@@ -89,28 +87,28 @@ def _is_typed(case: Case, side: int) -> bool:
     return rms(elements.error) <= 10.0 ** (1 - min(typed)) * rms(elements.expected)
 
 
-def _subtracts_neighbours(program: Program) -> bool:
-    """Return whether one line is evaluated twice, and the two results nearly cancel."""
-    makers = {var: op for op in program.block.walk() for var in op.outputs}
-    scaled = {op.inputs[0] for op in program.block.walk() if op.name == "div"}
-    scaled |= {var for op in program.block.walk() if op.name == "mul" for var in op.inputs}
+def _is_finite_difference(case: Case) -> bool:
+    """Return whether a side takes a difference quotient, going by its operations and by the source."""
+    programs = [program for program in case.programs if program]
+    differences = {program: ops for program in programs if (ops := _differences_of_one_line(program))}
+    if (differences or len(programs) == 1) and _is_written_as_quotient(case.comparison):
+        return True
+    return any(cancellations(x, 64).get(op, 0) > _CANCELS for x, ops in differences.items() for op in ops[:1])
+
+
+def _differences_of_one_line(program: Program) -> list[Op]:
+    """List the subtractions of two results of one line, such as `f(x + h) - f(x)`, that are then scaled."""
+    ops = list(program.block.walk())
+    makers = {var: op for op in ops for var in op.outputs}
+    scaled = {var for op in ops if op.name in ("mul", "div") for var in op.inputs}
 
     def is_of_one_line(op: Op) -> bool:
         first, second = map(makers.get, op.inputs)
-        return bool(
-            first
-            and second
-            and first is not second
-            and (first.name, first.source) == (second.name, second.source)
-        )
+        if not (first and second) or first is second:
+            return False
+        return (first.name, first.source) == (second.name, second.source)
 
-    suspects = [
-        op
-        for op in program.block.walk()
-        if op.name == "sub" and op.outputs[0] in scaled and is_of_one_line(op)
-    ]
-    factors = cancellations(program, 64) if suspects else {}
-    return any(factors.get(op, 0) > _CANCELS for op in suspects)
+    return [op for op in ops[::-1] if op.name == "sub" and op.outputs[0] in scaled and is_of_one_line(op)]
 
 
 def _is_written_as_quotient(comparison: Comparison) -> bool:
@@ -127,7 +125,7 @@ def _is_written_as_quotient(comparison: Comparison) -> bool:
 
 
 def _has_quotient(function: Function) -> bool:
-    """Look for `(a - b) / h`, where the step `h` is a small number or a name that is also added to something."""
+    """Look for `(a - b) / h`, where `h` is a small number, or a name that is also added to something."""
     nodes = list(ast.walk(function))
     sums = [x for x in nodes if isinstance(x, ast.BinOp | ast.AugAssign) and isinstance(x.op, ast.Add)]
     added = [x.right if isinstance(x, ast.BinOp) else x.value for x in sums]
@@ -164,7 +162,7 @@ def _averages_draws(case: Case, side: int, program: Program) -> bool:
     keys = {
         var: x
         for var, x in own.items()
-        if not isinstance(x.dtype, np.dtype) or (x.dtype, x.shape) == (np.uint32, (2,))
+        if not isinstance(x.dtype, np.dtype) or (x.dtype == np.uint32 and x.shape == (2,))
     }
     length = max((max(var.shape, default=0) for var in own.keys() - keys.keys()), default=0)
     draws = {var: copy_to_host(x) for var, x in own.items() if var not in keys and length in var.shape}
@@ -212,7 +210,7 @@ def _iterates(case: Case, side: int, program: Program) -> bool:
 
 
 def _is_closed_loop(op: Op) -> bool:
-    """Return whether a scan computes floats from its carry alone, with no new data or weights in each step."""
+    """Return whether a scan computes floats from its carry alone, with no new data in each step."""
     if op.name != "scan" or any(is_inexact(var.dtype) for var in op.inputs[op.carried :]):
         return False
     is_read = any(x.name in ("dynamic_slice", "gather") for x in op.bodies[0].walk())

@@ -28,8 +28,8 @@ _REACH_OF_A_MACHINE = 0.5
 _ALIKE = 0.25
 # Held in float32, two half-precision programs of one formula agree to this share.
 _SAME_FORMULA = 1e-4
-# A few values that were made unseen may be approximate in a way that we cannot see. Without a confirmed fix,
-# it takes so many elements to accuse them, or an error of this share. A fix needs the second count to mean much.
+# A few values that were made unseen may be approximate in a way that we cannot see. To accuse them takes the
+# first number of elements, or the second and a confirmed fix, or an error of this share.
 _MANY_ELEMENTS, _SEVERAL_ELEMENTS, _GROSS = 32, 4, 0.02
 
 _NOT_RECORDED = "neither side is a result of JAX or PyTorch that was recorded"
@@ -80,9 +80,10 @@ class Assessor:
             return finding
         if not comparison.has_passed:
             if approximation and is_beyond:
-                reason = f"It fails by more than rounding, with an error of {_share(elements)}. It rests on {approximation}."
+                reason = f"It fails by {_share(elements)}, beyond rounding. It rests on {approximation}."
                 return Assessment("differs", reason, _relative_error(comparison), approximation)
-            reason = f"It failed only by rounding: its error is {_ratio(elements.error, elements.allowed):.2g} times what it allows."
+            times = _rounded(_ratio(elements.error, elements.allowed))
+            reason = f"It failed only by rounding, with {times} times the error that it allows."
             return Assessment("flaky", reason, math.inf, need=_need(comparison, elements))
         if approximation or is_beyond:
             elements = elements._replace(
@@ -114,12 +115,12 @@ class Assessor:
         divergence = check.divergence() if is_wanted else None
         if not (is_plain or (divergence and divergence.confirmed)):
             raise Unmeasurable(
-                f"it is off by {_share(elements)} from a few values that were made outside JAX, and may be approximate"
+                f"it is off by {_share(elements)} from a few unrecorded values, which may be approximate"
             )
         self.is_diagnosed = True
         times = _ratio(elements.error, elements.needed)
         by = (
-            f"{times:,.0f} times what rounding explains"
+            f"{_rounded(times)} times what rounding explains"
             if 2 < times < math.inf
             else "which rounding does not explain"
         )
@@ -129,7 +130,7 @@ class Assessor:
 
 
 def _by_tolerance(case: Case, elements: Elements, approximation: str) -> Assessment:
-    """Grade the tolerance of a comparison that passed, and whose sides are as close as they are meant to be."""
+    """Grade the tolerance of a comparison whose sides are as close as they are meant to be."""
     comparison, trusted = case.comparison, 1 - _tested_side(case)
     is_real = (np.abs(elements[trusted]) > elements.needed).any()
     if is_real and _passes_zeros(comparison, trusted):
@@ -139,7 +140,7 @@ def _by_tolerance(case: Case, elements: Elements, approximation: str) -> Assessm
     if is_near and approximation != ITERATION and any(case.programs):
         failures = case.measurement.failures_elsewhere(comparison, case.elements)
         if failures >= _FLAKY * SAMPLES:
-            reason = f"It fails on {failures} of {SAMPLES} simulated machines, which round otherwise than this one."
+            reason = f"It fails on {failures} of {SAMPLES} simulated machines that round in other ways."
             return Assessment("flaky", reason, failures)
     if (looseness := _looseness(elements)) > LOOSE and approximation in ("", TYPED):
         smallest = 1 / _ratio(np.abs(elements.expected), elements.allowed) if elements.expected.any() else 0.0
@@ -147,7 +148,8 @@ def _by_tolerance(case: Case, elements: Elements, approximation: str) -> Assessm
         need = "its last digits need" if approximation else "rounding needs"
         return Assessment(
             "loose",
-            f"It allows {_rounded(looseness)} times what {need}. The smallest error that it would see is {seen}.",
+            f"It allows {_rounded(looseness)} times what {need}. "
+            f"The smallest error that it would see is {seen}.",
             looseness,
         )
     if approximation:
@@ -212,7 +214,7 @@ def _tested_side(case: Case) -> int:
 
 
 def _hides_in_half_precision(case: Case) -> bool:
-    """Return whether two programs differ when both are held in float32, though their own noise covers that."""
+    """Return whether two programs differ when held in float32, though their own noise covers that."""
     replay, comparison = case.measurement.replay, case.comparison
     ops = (op for program in case.programs if program for op in program.block.walk())
     if not (all(case.programs) and any(var.dtype in HALF for op in ops for var in op.outputs)):

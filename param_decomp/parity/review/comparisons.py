@@ -69,7 +69,7 @@ class Comparison:
         return self.joined(leaf.sides[number].values for leaf in self.leaves)
 
     def allowed(self, expected: np.ndarray | None = None) -> np.ndarray:
-        """Give the error that the assertion allows in each element, beside its own or other expected values."""
+        """Give the error that the assertion allows in each element, beside these expected values."""
         sizes = np.nan_to_num(np.abs(self.side(1) if expected is None else expected), posinf=0.0)
         parts = np.split(sizes, np.cumsum([np.prod(leaf.shape, dtype=int) for leaf in self.leaves])[:-1])
         return np.concatenate([leaf.tolerance.allowed(x) for leaf, x in zip(self.leaves, parts, strict=True)])

@@ -111,7 +111,9 @@ class Hooks(threading.local):
             return check(*args, **kwargs)
         frames = current_frames()
         route = Route(frames, frames, _positional(form.read), form.is_predicate)
-        return self._observe(functools.partial(check, *args, **kwargs), lambda: form.read(*args, **kwargs), route)
+        return self._observe(
+            functools.partial(check, *args, **kwargs), lambda: form.read(*args, **kwargs), route
+        )
 
     def _make_approx(self, make: Any, _: Any, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -125,7 +127,9 @@ class Hooks(threading.local):
             return compare(*args)
         given, keywords, frames = approx.parity_made
         route = Route(current_frames(), frames, _positional(read_approx)[1:], is_predicate=True)
-        return self._observe(functools.partial(compare, *args), lambda: read_approx(*args, *given, **keywords), route)
+        return self._observe(
+            functools.partial(compare, *args), lambda: read_approx(*args, *given, **keywords), route
+        )
 
     def _observe(self, check: Callable[[], Any], read: Callable[[], Sides], route: Route) -> Any:
         __tracebackhide__ = True

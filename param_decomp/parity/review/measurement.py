@@ -133,7 +133,7 @@ class Measurement:
         return bool(side.origin and self._noise.leaves[self._paths[side]].noisy)
 
     def _rounds_alike(self, comparison: Comparison, elements: Elements) -> bool:
-        """Return whether two programs that give the same bits here do so because their arithmetic is the same."""
+        """Return whether two programs give the same bits here because their arithmetic is the same."""
         programs = [self.program_of(comparison, side) for side in (0, 1)]
         if elements.error.any() or not (programs[0] and programs[1]):
             return False

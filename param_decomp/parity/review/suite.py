@@ -1,6 +1,7 @@
 """Reviewing a suite: run pytest with the plugin, and join what its processes observed."""
 
 import collections
+import contextlib
 import os
 import subprocess
 import sys
@@ -19,7 +20,11 @@ def review_suite(arguments: Sequence[str], output: IO[str]) -> tuple[Review, byt
     """Run pytest, whose own report goes to `output`. Returns the review, and its patch."""
     with tempfile.TemporaryDirectory(prefix="parity-review-") as folder:
         command = [sys.executable, "-m", "pytest", "-p", f"{__package__}.plugin", *arguments]
-        status = subprocess.run(command, stdout=output, env={**os.environ, FOLDER: folder}).returncode
+        with subprocess.Popen(command, stdout=output, env={**os.environ, FOLDER: folder}) as process:
+            # Ctrl-C reaches pytest too, and what it has run by then is still worth reporting.
+            with contextlib.suppress(KeyboardInterrupt):
+                process.wait()
+            status = process.wait()
         observations = [x for file in Path(folder).iterdir() for x in decode(file.read_bytes())]
     observations.sort(key=lambda x: x.test)
     suggestions = suggest(observations)
