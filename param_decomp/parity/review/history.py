@@ -57,7 +57,11 @@ class Value:
     def argument(self) -> Any:
         """Return the data as a JAX function takes it."""
         data = self.data
-        return jax.random.wrap_key_data(data.data, impl=data.impl) if isinstance(data, Keys) else data
+        return (
+            jax.random.wrap_key_data(jax.device_put(data.data), impl=data.impl)
+            if isinstance(data, Keys)
+            else data
+        )
 
 
 @dataclasses.dataclass(eq=False)

@@ -73,7 +73,8 @@ class Hooks(threading.local):
                 self._wrap_on_import(module, name, self._convert)
         for module in ("jax", "torch"):
             wrapt.register_post_import_hook(lambda _: self._tell(self._observer.on_import), module)
-        for kind in type(pytest.approx([0.0])).__mro__[1].__subclasses__():
+        base: type[Any] = type(pytest.approx([0.0])).__mro__[1]
+        for kind in base.__subclasses__():
             wrapt.wrap_function_wrapper(kind, "__eq__", self._compare_with_approx)
         wrap(pytest, "approx", self._make_approx)
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from ..comparison.tolerances import is_inexact
+from ..comparison.host import flat_float64
 
 # Few computed numbers have so few digits, in float32 and in float64.
 _MOST_DIGITS = {np.dtype(np.float32): 6, np.dtype(np.float64): 12}
+_MOST_DECIMALS = 20
 # Enough elements to tell, since nobody types more.
 _SAMPLE = 4096
 
@@ -13,15 +14,9 @@ _SAMPLE = 4096
 def significant_digits(values: np.ndarray, most: int | None = None) -> int | None:
     """Count the digits that it takes to write each of the values, or give None if that is over `most`."""
     numbers = _real_numbers(values)
-    for digits in range(1, (most or _MOST_DIGITS[numbers.dtype]) + 1):
-        with np.errstate(all="ignore"):
-            scale = 10.0 ** (digits - 1 - np.floor(np.log10(np.abs(numbers), dtype=float)))
-            rounded = np.round(numbers * scale) / scale
-        if np.all(
-            np.abs(rounded - numbers) <= np.abs(np.spacing(numbers)) * (0.5 if numbers.itemsize == 4 else 2)
-        ):
-            return digits
-    return None
+    exponents = np.floor(np.log10(np.abs(numbers), dtype=float))
+    counts = range(1, (most or _MOST_DIGITS[numbers.dtype]) + 1)
+    return next((digits for digits in counts if _are_multiples(numbers, exponents + 1 - digits)), None)
 
 
 def last_digits(values: np.ndarray) -> np.ndarray | None:
@@ -34,26 +29,28 @@ def last_digits(values: np.ndarray) -> np.ndarray | None:
         return None
     if not (numbers := _real_numbers(values)).size:
         return np.full(values.shape, np.inf)
-    # The first digit that `digits` leaves out of a small number may be one that was not typed.
-    decimals = next(
-        (n for n in range(20) if np.allclose(np.round(numbers.astype(float), n), numbers, 2e-7, 0)), 20
-    )
+    decimals = next((n for n in range(_MOST_DECIMALS) if _are_multiples(numbers, -n)), _MOST_DECIMALS)
+    with np.errstate(divide="ignore"):
+        units = 10.0 ** (np.floor(np.log10(np.abs(flat_float64(values)))) + 1 - digits)
+    return np.asarray(np.maximum(np.nan_to_num(units, posinf=0), 10.0**-decimals)).reshape(values.shape)
+
+
+def _are_multiples(numbers: np.ndarray, exponents: np.ndarray | int) -> bool:
+    """Return whether each number is a whole multiple of ten to its exponent, as its dtype allows."""
     with np.errstate(all="ignore"):
-        units = 10.0 ** (
-            np.floor(np.log10(np.abs(values.astype(np.result_type(values.dtype, float))))) + 1 - digits
+        rounded = np.round(numbers / np.power(10.0, exponents)) * np.power(10.0, exponents)
+    # In float64 this arithmetic rounds too.
+    return bool(
+        np.all(
+            np.abs(rounded - numbers) <= np.abs(np.spacing(numbers)) * (0.5 if numbers.itemsize == 4 else 2)
         )
-    return np.asarray(np.maximum(np.nan_to_num(units, posinf=0), 10.0**-decimals))
+    )
 
 
 def _real_numbers(values: np.ndarray) -> np.ndarray:
     """Pick some finite numbers other than zero, in float32 if that holds them."""
-    flat = values.ravel()[:: values.size // _SAMPLE + 1]
-    flat = np.concatenate([flat.real, flat.imag]) if flat.dtype.kind == "c" else flat
-    flat = flat.astype(np.float64)
+    flat = flat_float64(values.ravel()[:: values.size // _SAMPLE + 1]).view(np.float64)
     flat = flat[np.isfinite(flat) & (flat != 0)]
     with np.errstate(over="ignore"):
-        return (
-            narrow
-            if is_inexact(values.dtype) and np.array_equal(narrow := flat.astype(np.float32), flat)
-            else flat
-        )
+        narrow = flat.astype(np.float32)
+    return np.asarray(narrow if np.array_equal(narrow, flat) else flat)

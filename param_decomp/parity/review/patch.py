@@ -38,11 +38,9 @@ def _diff(file: Path, suggestions: Suggestions) -> bytes:
     for start, end, new in sorted(edits, reverse=True):
         text = text[:start] + new + text[end:]
     name = bytes(file.relative_to(Path.cwd()))
-    sides = (io.BytesIO(content).readlines() for content in (old, text.encode(encoding)))
-    # A tab ends a name that has spaces in it.
-    lines = difflib.diff_bytes(
-        difflib.unified_diff, *sides, *(side + name + b"\t" * (b" " in name) for side in (b"a/", b"b/"))
-    )
+    before, after = (io.BytesIO(content).readlines() for content in (old, text.encode(encoding)))
+    name += b"\t" if b" " in name else b""  # A tab ends a name that has spaces in it.
+    lines = difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + name, b"b/" + name)
     return b"".join(x if x.endswith(b"\n") else x + b"\n\\ No newline at end of file\n" for x in lines)
 
 

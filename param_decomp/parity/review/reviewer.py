@@ -17,7 +17,7 @@ from ..settings import Settings
 from .assessment import Assessor
 from .comparisons import Comparison
 from .origins import Origins
-from .sites import lines_of_statement, site_of
+from .sites import lines_of_statement, site_of, statement_text
 from .watcher import Watcher
 
 _Line = tuple[str, int]
@@ -60,7 +60,7 @@ class Reviewer:
                     found = assessor.assess(calls)
                 self._diagnosed |= {line} if assessor.is_diagnosed else set()
             except OutOfTime:
-                reason = f"Its test took more than review_seconds in [tool.parity], {self._seconds:g} s, to measure."
+                reason = "Its test took longer to measure than review_seconds in [tool.parity] allows."
                 found = [Assessment("unmeasured", reason)] * len(calls)
             except Exception as error:  # No fault of ours may end the suite's run.
                 found = [Assessment("unmeasured", f"The review failed on it ({first_line(error)}).")] * len(
@@ -100,7 +100,7 @@ def _observation(test: str, comparison: Comparison, assessment: Assessment) -> O
             test,
             line.file,
             line.line,
-            line.text,
+            statement_text(line),
             assessment,
             not comparison.has_passed,
             comparison.has_floats,

@@ -1,4 +1,4 @@
-"""Where an assertion stands in a suite's source: the test's own line, and the call that sets its tolerance."""
+"""Where an assertion stands in a suite: the test's own line, and the call that sets its tolerance."""
 
 import ast
 import dataclasses
@@ -6,6 +6,7 @@ import functools
 import linecache
 import re
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import CodeType
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from ..reports.review import Site
 
 _OURS = str(Path(__file__).parents[1])
+_LONGEST_TEXT = 160
 _EXPECTED = re.compile(r"expect|desire|golden|want|target|(?<![a-z])ref|\bexp\b", re.IGNORECASE)
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -29,10 +31,6 @@ class Frame(NamedTuple):
     @property
     def file(self) -> str:
         return self.code.co_filename
-
-    @property
-    def text(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,13 +81,16 @@ def is_asserted(route: Route, test: Frame) -> bool:
 
 
 def has_expected_first(test: Frame) -> bool:
-    """Return whether the names on the test's line put the trusted side first, as `check(expected, y)` does."""
+    """Return whether the test's line names the trusted side first, as `check(expected, y)` does."""
     statement = _statement_at(test)
     calls = (
         (x for x in ast.walk(statement) if isinstance(x, ast.Call) and len(x.args) > 1) if statement else ()
     )
     call = next((x for x in calls if not _is_asserting_truth(x)), None)
-    return bool(call) and [bool(_EXPECTED.search(ast.unparse(x))) for x in call.args[:2]] == [True, False]
+    return call is not None and [bool(_EXPECTED.search(ast.unparse(x))) for x in call.args[:2]] == [
+        True,
+        False,
+    ]
 
 
 def site_of(route: Route, keywords: tuple[str, str], test: Frame) -> Site | None:
@@ -120,6 +121,14 @@ def site_of(route: Route, keywords: tuple[str, str], test: Frame) -> Site | None
     return None
 
 
+def statement_text(frame: Frame) -> str:
+    """Give the start of a frame's statement, on one line."""
+    lines = (linecache.getline(frame.file, number).strip() for number in lines_of_statement(frame))
+    return textwrap.shorten(
+        " ".join(lines).replace("( ", "(").replace(" )", ")"), _LONGEST_TEXT, placeholder=" ..."
+    )
+
+
 def lines_of_statement(frame: Frame) -> range:
     statement = _statement_at(frame)
     return range(getattr(statement, "lineno", frame.line), getattr(statement, "end_lineno", frame.line) + 1)
@@ -142,7 +151,7 @@ def functions_behind(frames: Sequence[Frame], test: Frame) -> Iterator[Function]
 def _wrapper_around(
     call: ast.Call, frame: Frame, values: list[ast.expr | None]
 ) -> tuple[Function | None, list[str]]:
-    """Find the function whose parameters some of the values are, and give those names, or "" for each other."""
+    """Find the function whose parameters some of the values are. Give their names, and "" for others."""
     for function in (x for x in _nodes_at(frame)[::-1] if isinstance(x, Function)):
         parameters = {x.arg for x in ast.walk(function.args) if isinstance(x, ast.arg)}
         parameters -= {

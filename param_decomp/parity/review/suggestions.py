@@ -1,4 +1,4 @@
-"""The tolerances that we would set: the tightest round numbers under which every call holds on any machine."""
+"""The tolerances that we would set: the tightest round numbers under which every call holds anywhere."""
 
 import collections
 import math

@@ -44,9 +44,8 @@ def details(assertion: Assertion) -> list[str]:
     """Give the lines that explain a finding."""
     lines = [assertion.reason]
     if assertion.calls > 1:
-        lines.append(
-            f"That is the worst of {assertion.calls_with_finding:,} such among its {assertion.calls:,} calls, in {assertion.test}."
-        )
+        share = f"{assertion.calls_with_finding:,} of its {assertion.calls:,} calls"
+        lines.append(f"That holds for {share}, and the worst is in {assertion.test}.")
     if assertion.finding != "unmeasured" and assertion.measured_calls < assertion.calls:
         lines.append(f"{count_of(assertion.calls - assertion.measured_calls, 'call')} could not be measured.")
     lines += assertion.divergence.lines() if assertion.divergence else []

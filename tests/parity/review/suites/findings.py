@@ -1,5 +1,6 @@
 """A suite whose assertions each end in a comment with the finding that they should get."""
 
+# ruff: noqa: PT009
 import functools
 import threading
 import unittest
