@@ -1,14 +1,16 @@
-"""A pytest plugin that keeps a few cases of each parametrised test, so that a suite takes minutes."""
+"""A pytest plugin that keeps a seeded sample of a suite, so that a suite takes minutes."""
 
 import collections
 import inspect
 import random
+import sys
 
 import pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--cases", type=int, default=2)
+    parser.addoption("--cases", type=int, default=1, help="Cases of each parametrised test.")
+    parser.addoption("--tests", type=int, default=sys.maxsize, help="Tests in all.")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -17,6 +19,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         # absl and chex make a method of each case, and all of them wrap the one that was written.
         function = inspect.unwrap(getattr(item, "function", item))
         tests[item.parent, getattr(function, "__code__", function)].append(item)
-    most = config.getoption("cases")
-    kept = {x for cases in tests.values() for x in random.Random(0).sample(cases, min(most, len(cases)))}
+    draw = lambda some, most: random.Random(0).sample(some, min(most, len(some)))
+    drawn = draw(list(tests.values()), config.getoption("tests"))
+    kept = {item for cases in drawn for item in draw(cases, config.getoption("cases"))}
     items[:] = [item for item in items if item in kept]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,21 +48,15 @@ class OpNoise:
 class NoiseModel:
     """A program's operations, sorted by kind. None of its roundings counts as coarser than `coarsest`.
 
-    The errors of a `device` come on top of a CPU's. The `quiet` operations count as exact.
+    The errors of a `device` come on top of a CPU's.
     """
 
-    def __init__(
-        self,
-        block: Block,
-        coarsest: float = math.inf,
-        device: Accelerator | None = None,
-        quiet: Collection[Op] = (),
-    ) -> None:
+    def __init__(self, block: Block, coarsest: float = math.inf, device: Accelerator | None = None) -> None:
         self.coarsest = coarsest
         self.quirks = noisy_quirks(block, device, coarsest)
         # Devices that add the same noise to a program share its compilation.
-        self.key = coarsest, tuple((self.quirks.get(op), op in quiet) for op in block.walk())
-        self.kinds = {op: Kind.EXACT if op in quiet else kind_of(op) for op in block.walk() if not op.bodies}
+        self.key = coarsest, tuple(map(self.quirks.get, block.walk()))
+        self.kinds = {op: kind_of(op) for op in block.walk() if not op.bodies}
         self.numbers = {op: number for number, op in enumerate(self.kinds)}
         self.decisions = {op: i for i, op in enumerate(self.of_kind(Kind.DECISION, Kind.QUANTISER))}
         self.facts = Facts(block, self.kinds, coarsest, {op for op, x in self.quirks.items() if x.is_coarse})

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path as File
 from typing import Any
 
@@ -59,10 +59,9 @@ class Sampler:
         coarsest: float = math.inf,
         device: Accelerator | None = None,
         samples: int | None = None,
-        quiet: Collection[Op] = (),
     ) -> None:
         self.program = program
-        self.model = NoiseModel(program.block, coarsest, device, quiet)
+        self.model = NoiseModel(program.block, coarsest, device)
         self.is_rough, self.samples = samples is not None, samples or SAMPLES
         self.width = self._width()
         self.solvers = [op for op in program.block.walk() if self._is_solver(op)]
@@ -89,12 +88,6 @@ class Sampler:
                 total.add(outputs.pop(0)[1:])
         coarse = [var in self.model.facts.coarse for var in self.program.block.outputs]
         return [sums.pop(0).spread(flag) for flag in coarse]
-
-    def runs(self) -> Iterator[list[np.ndarray]]:
-        """Yield batches of runs whose noise is not magnified: each output's lanes, the first without any."""
-        gains = np.array([0] + [1] * self.width, np.float32)
-        for first in range(0, self.samples, self.width):
-            yield self._lanes(first, gains, gains)
 
     def reaches(self, decisions: Sequence[Op], trials: int = SAMPLES) -> list[np.ndarray | None]:
         """Measure how far flips of these decisions move each output element; None where they move none.

@@ -91,6 +91,8 @@ def _is_finite_difference(case: Case) -> bool:
     """Return whether a side takes a difference quotient, going by its operations and by the source."""
     programs = [program for program in case.programs if program]
     differences = {program: ops for program in programs if (ops := _differences_of_one_line(program))}
+    if any(_NUMERICAL_DERIVATIVE.search(x.code.co_name) for x in case.comparison.route.frames):
+        return True
     if (differences or len(programs) == 1) and _is_written_as_quotient(case.comparison):
         return True
     return any(cancellations(x, 64).get(op, 0) > _CANCELS for x, ops in differences.items() for op in ops[:1])

@@ -2,26 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..comparison.host import rms, rms_distance
 from ..engine.rules.widths import HALF
-from ..noise.samples import SAMPLES, distance
+from ..noise.samples import distance
 from ..programs.trace import Untraceable, first_line
 from ..reports.review import RTOLS, Assessment, Need
-from .approximations import ITERATION, TYPED, Case, approximation_in
+from .approximations import TYPED, Case, approximation_in
 from .comparisons import Comparison
 from .diagnosis import Check
-from .history import Value
 from .measurement import Elements, Measurement, Unmeasurable
+from .origins import Origins
 from .sites import has_expected_first
 
 LOOSE = 100.0
 """An assertion is loose if it allows this many times what rounding needs, at a typical element."""
-# It is flaky if it fails on this share of the simulated machines. Fewer could be the simulation's own excess.
-_FLAKY = 1 / 8
 # No machine moves an element by more than this share of what any correct rewrite may need.
 _REACH_OF_A_MACHINE = 0.5
 # Two sides are the same values, and not two zeros, if they agree to this share.
@@ -40,7 +38,7 @@ _TOO_LONG = "more calls lie behind it than a review replays"
 class Assessor:
     """Assesses the comparisons of one line of one test. A line is diagnosed once, which takes seconds."""
 
-    source_of: Callable[[Value], Value]
+    origins: Origins
     is_diagnosed: bool = False
 
     def assess(self, comparisons: Sequence[Comparison]) -> list[Assessment]:
@@ -49,7 +47,7 @@ class Assessor:
         usable = [x for x in comparisons if x not in problems]
         found: dict[Comparison, Assessment] = {}
         try:
-            measurement = Measurement(usable, self.source_of) if usable else None
+            measurement = Measurement(usable, self.origins) if usable else None
         except Exception as error:
             measurement, problems = None, problems | dict.fromkeys(usable, _reason(error))
         for comparison in sorted(usable, key=_relative_error, reverse=True) if measurement else ():
@@ -100,7 +98,7 @@ class Assessor:
                 f"its sides differ by {_share(elements)}, and neither is computed from anything"
             )
         has_reference, size = all(case.programs), _relative_error(comparison)
-        check = Check(comparison, self.source_of, tested, has_reference)
+        check = Check(comparison, self.origins, tested, has_reference)
         if not check.has_another_formula:
             return None
         is_plain = (
@@ -136,12 +134,16 @@ def _by_tolerance(case: Case, elements: Elements, approximation: str) -> Assessm
     if is_real and _passes_zeros(comparison, trusted):
         return _empty(comparison, trusted)
     is_near = (case.elements.error + _REACH_OF_A_MACHINE * case.elements.needed > elements.allowed).any()
-    # Noise throws a solver off the path that it recorded, where a real one would find another.
-    if is_near and approximation != ITERATION and any(case.programs):
-        failures = case.measurement.failures_elsewhere(comparison, case.elements)
-        if failures >= _FLAKY * SAMPLES:
-            reason = f"It fails on {failures} of {SAMPLES} simulated machines that round in other ways."
-            return Assessment("flaky", reason, failures)
+    for machine, actual, expected in (
+        case.measurement.sides_elsewhere(comparison, elements) if is_near else ()
+    ):
+        if (times := _ratio(distance(actual, expected), comparison.allowed(expected))) > 1:
+            by = (
+                f"{_rounded(times)} times the error that it allows"
+                if times < math.inf
+                else "any error at all"
+            )
+            return Assessment("flaky", f"It fails {machine}, by {by}.", times)
     if (looseness := _looseness(elements)) > LOOSE and approximation in ("", TYPED):
         smallest = 1 / _ratio(np.abs(elements.expected), elements.allowed) if elements.expected.any() else 0.0
         seen = f"{_percent(smallest)} of every value" if smallest else f"{elements.allowed.min():.2g}"

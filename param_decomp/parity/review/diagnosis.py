@@ -20,8 +20,8 @@ from ..reports.divergence import Divergence
 from ..verdict.decide import Reason
 from ..verdict.judge import Judgement
 from .comparisons import Comparison, Leaf
-from .history import Value
 from .measurement import Unmeasurable
+from .origins import Origins
 from .replay import Replay
 
 
@@ -39,10 +39,8 @@ class _RecordedSide(Side):
 class Check:
     """The side under test, as the candidate, against the other's program or its values."""
 
-    def __init__(
-        self, comparison: Comparison, source_of: Callable[[Value], Value], tested: int, has_reference: bool
-    ) -> None:
-        self._replay = Replay([comparison], source_of, for_diagnosis=True)
+    def __init__(self, comparison: Comparison, origins: Origins, tested: int, has_reference: bool) -> None:
+        self._replay = Replay([comparison], origins, for_diagnosis=True)
         needed = (tested, 1 - tested)[: 1 + has_reference]
         self._leaves = [x for x in comparison.leaves if all(x.sides[side].origin for side in needed)]
         with jax.enable_x64(self._replay.x64):

@@ -1,13 +1,8 @@
-"""Measuring the comparisons of one line together: what rounding needs, and what another machine might give.
-
-What rounding needs is the tolerance that a check would use, which allows for any correct rewrite. Another
-machine changes less than that, since every machine adds and multiplies two numbers alike.
-"""
+"""Measuring the comparisons of one line together: what rounding needs, and what other machines give."""
 
 import collections
 import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,29 +10,30 @@ import numpy as np
 from ..checks.justified import unit_of
 from ..comparison.tolerances import is_inexact
 from ..comparison.trees import Path
-from ..engine.rules.rule import Kind
-from ..engine.rules.table import definition_of, is_exact_or_cast, kind_of
-from ..engine.rules.widths import HALF, unit_roundoff
+from ..engine.costs import costs_of
+from ..engine.rules.table import definition_of, is_exact_or_cast
+from ..engine.rules.widths import unit_roundoff
 from ..noise.estimate import estimate
-from ..noise.samples import SAMPLES, Sampler, distance
-from ..noise.wide import run_in_float64
-from ..programs import moves
+from ..noise.samples import Sampler, distance
 from ..programs.calls import Call
 from ..programs.edits import keep_outputs
-from ..programs.program import Block, Op, Program
+from ..programs.program import Block, Program
 from ..programs.trace import trace
+from ..settings import settings
 from .comparisons import Comparison, Operand
-from .history import Value
-from .replay import CALL_SCOPE, Replay
+from .machines import MACHINES, run_on
+from .origins import Origins
+from .replay import Replay
 
 _SAMPLES = 16
+# A test has several lines, a line may need several runs, and an estimate may be too low.
+_SHARE_OF_TIME = 0.1
+# The sampler holds at least three lanes of an operation's operand and its result.
+_BYTES_PER_ELEMENT = 24
 # A value that comes with no program is allowed this many roundoffs of the format that it was stored in.
 _STORED_ROUNDOFFS = 4.0
-# IEEE 754 fixes the results of these, unless a compiler is given several at once.
-_ALIKE_EVERYWHERE = moves.CASTS | {"add", "add_any", "sub", "mul", "div", "sqrt", "square", "name"}
 # Two sides that give the same bits in so many inexact elements do the same arithmetic.
 _BEYOND_CHANCE = 16
-_CALL = re.compile(rf"{CALL_SCOPE}\d+")
 
 
 class Unmeasurable(Exception):
@@ -56,10 +52,10 @@ class Elements(NamedTuple):
 
 
 class Measurement:
-    """One noisy run of all that lies behind some comparisons. Raises `Untraceable`."""
+    """The noisy runs of all that lies behind some comparisons. Raises `Untraceable` or `Unmeasurable`."""
 
-    def __init__(self, comparisons: Sequence[Comparison], source_of: Callable[[Value], Value]) -> None:
-        self.comparisons, self.replay = comparisons, Replay(comparisons, source_of)
+    def __init__(self, comparisons: Sequence[Comparison], origins: Origins) -> None:
+        self.comparisons, self.replay = comparisons, Replay(comparisons, origins)
         if self.replay.gaps:
             raise Unmeasurable(self.replay.gaps[0][0])
         sides = [
@@ -70,6 +66,8 @@ class Measurement:
         self.program = trace(call, definition_of, x64=self.replay.x64)
         if any(op.name == "io_callback" for op in self.program.block.walk()):
             raise Unmeasurable("it depends on an io_callback, whose effects must not be repeated")
+        _require_affordable(self.program.block)
+        self._run_on = functools.cache(lambda machine: run_on(machine, self.program))
         self._noise, self._clean = estimate(Sampler(self.program, samples=_SAMPLES))
 
     def paths(self, comparison: Comparison, side: int) -> list[Path | None]:
@@ -102,18 +100,20 @@ class Measurement:
         operands = (leaf.sides[side] for leaf in comparison.leaves)
         return comparison.joined(self._clean[self._paths[x]] if x.origin else x.values for x in operands)
 
-    def failures_elsewhere(self, comparison: Comparison, elements: Elements) -> int:
-        """Count the simulated machines, of `SAMPLES`, on which the assertion would fail."""
-        if self._rounds_alike(comparison, elements):
-            return 0
-        failures = 0
-        for run in range(SAMPLES):
+    def sides_elsewhere(
+        self, comparison: Comparison, elements: Elements
+    ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """Yield each other machine, with the actual and the expected elements that it would compare."""
+        for machine in () if self._rounds_alike(comparison, elements) else MACHINES:
+            outputs = self._run_on(machine)
             actual, expected = (
-                comparison.joined(self._elsewhere(x.sides[side], run) for x in comparison.leaves)
+                comparison.joined(
+                    outputs[self._paths[x]].astype(x.values.dtype) if x.origin else x.values
+                    for x in (leaf.sides[side] for leaf in comparison.leaves)
+                )
                 for side in (0, 1)
             )
-            failures += bool((distance(actual, expected) > comparison.allowed(expected)).any())
-        return failures
+            yield machine, actual, expected
 
     def _needed(self, side: Operand) -> np.ndarray:
         if not is_inexact(side.values.dtype):
@@ -140,29 +140,17 @@ class Measurement:
         counts = [collections.Counter(_rounding_ops(x.block)) for x in programs if x]
         return counts[0] == counts[1] or np.unique(elements.actual).size >= _BEYOND_CHANCE
 
-    def _elsewhere(self, side: Operand, run: int) -> np.ndarray:
-        """Give a side's values as one simulated machine computes them."""
-        if not (side.origin and is_inexact(side.values.dtype)):
-            return side.values
-        moved = self._moves_elsewhere[self._paths[side]][run]
-        return np.asarray(side.values + moved).astype(side.values.dtype)
 
-    @functools.cached_property
-    def _moves_elsewhere(self) -> dict[Path, np.ndarray]:
-        sampler = Sampler(self.program, samples=SAMPLES, quiet=_alike_everywhere(self.program.block))
-        batches = [
-            [x[1:].astype(np.result_type(x, np.float32)) - x[0] for x in lanes] for lanes in sampler.runs()
-        ]
-        found = {
-            path: np.nan_to_num(np.concatenate(x))
-            for path, *x in zip(self.program.names, *batches, strict=True)
-        }
-        # What float64 gives too was never rounded, and so is the same on any machine.
-        exact = run_in_float64(self.program) or {}
-        for side, path in self._paths.items():
-            if path in exact:
-                found[path] = np.where(exact[path] == side.values, 0, found[path])
-        return found
+def _require_affordable(block: Block) -> None:
+    """Refuse at once a program whose noisy runs would pass a limit, since XLA cannot be stopped halfway."""
+    costs, limits = costs_of(block, is_noisy=True, lanes=_SAMPLES + 1), settings()
+    if min(costs.compiled, costs.with_numpy) > _SHARE_OF_TIME * limits.review_seconds:
+        raise Unmeasurable("measuring it would take longer than review_seconds in [tool.parity] allows")
+    largest = max((var.size for op in block.walk() for var in op.outputs), default=0)
+    if _BYTES_PER_ELEMENT * largest > limits.review_megabytes * 1e6:
+        raise Unmeasurable(
+            "measuring it would take more memory than review_megabytes in [tool.parity] allows"
+        )
 
 
 def _rounding_ops(block: Block, trips: int = 1) -> dict[tuple[str, int], int]:
@@ -174,26 +162,3 @@ def _rounding_ops(block: Block, trips: int = 1) -> dict[tuple[str, int], int]:
         if not (op.bodies or op.name == "name" or is_exact_or_cast(op)):
             counts[op.name, op.outputs[0].size] += trips
     return counts
-
-
-def _alike_everywhere(block: Block) -> set[Op]:
-    """Find the operations whose results are the same on every machine, for the same operands.
-
-    Within one compiled call, a product and a sum may be fused, and half precision may be held wider.
-    """
-    call_of = {op: match[0] if (match := _CALL.search(op.scope)) else "" for op in block.walk()}
-    products = {op.outputs[0]: op for op in block.walk() if op.name in ("mul", "square")}
-    rounding = [op for op in block.walk() if not op.bodies and kind_of(op) is Kind.ROUNDING]
-    counts = collections.Counter(call_of[op] for op in rounding)
-    alike = {op for op in rounding if op.name in _ALIKE_EVERYWHERE or _sums_two(op)}
-    for op in rounding:
-        fused = [products[x] for x in op.inputs if x in products and call_of[products[x]] == call_of[op]]
-        if op.name in ("add", "add_any", "sub") and fused:
-            alike -= {op, *fused}
-        if op.name != "name" and op.outputs[0].dtype in HALF and counts[call_of[op]] > 1:
-            alike.discard(op)
-    return alike
-
-
-def _sums_two(op: Op) -> bool:
-    return op.name == "reduce_sum" and op.inputs[0].size <= 2 * op.outputs[0].size

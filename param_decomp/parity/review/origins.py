@@ -5,6 +5,7 @@ as computed if a value with its elements left JAX, and no other side of an asser
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ from .history import Export, History, Value, copy_to_host
 from .literals import significant_digits
 
 # One search looks through at most so many values, and so many of their elements.
-_MOST_VALUES, _MOST_ELEMENTS = 256, 1 << 23
+_MOST_VALUES, _MOST_ELEMENTS = 1024, 1 << 22
 # Numbers with so few digits are equal by chance.
 _ROUND = 3
 
@@ -27,7 +28,7 @@ class Origins:
     """Gives each side of a test's comparisons its origin, and links the inputs that came back from NumPy."""
 
     def __init__(self, history: History, comparisons: Sequence[Comparison]) -> None:
-        self._history, self._spent = history, set[Export]()
+        self._history, self._spent, self._returned = history, set[Export](), set[Value]()
         self._flat = functools.lru_cache(_MOST_VALUES)(lambda value: flat_float64(copy_to_host(value.data)))
         leaves = [(comparison.moment, leaf) for comparison in comparisons for leaf in comparison.leaves]
         for side in (side for _, leaf in leaves for side in leaf.sides if side.export):
@@ -38,10 +39,10 @@ class Origins:
         for moment, leaf in leaves:
             # One side is under test, and so was computed. It may take any value that has its elements.
             for side in leaf.sides:
-                if not any(map(_is_computed, leaf.sides)):
+                if not any(map(is_computed, leaf.sides)):
                     self._find_tested(side, moment)
         for moment, side in ((moment, side) for moment, leaf in leaves for side in leaf.sides):
-            if not _is_computed(side) and not _is_round(side.values):
+            if not is_computed(side) and not _is_round(side.values):
                 side.origin = self._find(side, (x.value for x in self._unspent(moment))) or side.origin
 
     def source_of(self, value: Value) -> Value:
@@ -54,12 +55,21 @@ class Origins:
             if is_alike and (other.data.shape, other.data.dtype) == (shape, dtype):
                 values = copy_to_host(value.data)
                 if np.array_equal(self._flat(other), flat_float64(values)) and not _is_round(values):
+                    self._returned.add(other)
                     return other
         return value
 
+    def went_to_numpy(self, value: Value) -> bool:
+        """Return whether a value left JAX for NumPy to compute with, and not for an assertion or for JAX."""
+        return value in self._read_by_numpy and value not in self._returned
+
+    @functools.cached_property
+    def _read_by_numpy(self) -> set[Value]:
+        return {x.value for x in self._history.exports} - {x.value for x in self._spent}
+
     def _find_tested(self, side: Operand, moment: int) -> None:
         exports = self._unspent(moment) + [x for x in self._spent if x.serial < moment]
-        origin = self._find(side, (x.value for x in exports))
+        origin = self._find(side, (x.value for x in exports), is_tested=True)
         if origin is None and not _is_round(side.values):
             # NumPy reads a JAX array unseen in `np.stack`, for one.
             origin = self._find(side, (x for x in self._recent if x.serial < moment))
@@ -76,8 +86,11 @@ class Origins:
     def _unspent(self, moment: int) -> list[Export]:
         return [x for x in reversed(self._history.exports) if x.serial < moment and x not in self._spent]
 
-    def _find(self, side: Operand, values: Iterable[Value]) -> Origin | None:
-        """Find one value that equals a side, or else some that hold its elements between them."""
+    def _find(self, side: Operand, values: Iterable[Value], is_tested: bool = False) -> Origin | None:
+        """Find one value that equals a side, or else some that hold its elements between them.
+
+        A list that is under test may hold plain numbers among its computed ones.
+        """
         if not is_inexact(side.values.dtype):
             return None
         wanted, pool, room = flat_float64(side.values), dict[Value, None](), _MOST_ELEMENTS
@@ -87,25 +100,24 @@ class Origins:
             pool[value], room = None, room - value.size
             if room < 0 or len(pool) == _MOST_VALUES:
                 break
-        if _is_round(side.values):
+        if not pool or (_is_round(side.values) and not is_tested):
             return None
-        index, sources, offset = np.full(wanted.size, -1), [], 0
-        # The largest element is the least likely to be a zero, which many values hold.
-        while (missing := np.flatnonzero(index < 0)).size:
-            probe = wanted[missing[np.argmax(np.nan_to_num(np.abs(wanted[missing]), posinf=0))]]
-            if (source := next((x for x in pool if (self._flat(x) == probe).any()), None)) is None:
-                return None
-            flat = self._flat(source)
-            order = np.argsort(flat, kind="stable")
-            places = order[np.searchsorted(flat, wanted[missing], sorter=order).clip(max=flat.size - 1)]
-            is_found = flat[places] == wanted[missing]
-            index[missing[is_found]] = offset + places[is_found]
-            sources.append(source)
-            offset += flat.size
-        return Origin(tuple(sources), index)
+        counts = {x: np.count_nonzero(np.isin(self._flat(x), wanted)) for x in pool}
+        # An element that several values hold, such as a zero, goes to the one that holds most of the others.
+        sources = [*sorted(filter(counts.get, pool), key=lambda x: -counts[x]), Value(side.values)]
+        elements = np.concatenate([*map(self._flat, sources[:-1]), wanted])
+        order = np.argsort(elements, kind="stable")
+        index = order[np.searchsorted(elements, wanted, sorter=order)]
+        ends = np.cumsum([x.size for x in sources])
+        holders = np.searchsorted(ends, index, side="right")
+        if np.mean(holders[np.isfinite(wanted)] == len(sources) - 1) > (0.5 if is_tested else 0):
+            return None
+        is_used = np.isin(np.arange(len(sources)), holders)
+        skipped = np.cumsum([0 if used else x.size for x, used in zip(sources, is_used, strict=True)])
+        return Origin(tuple(itertools.compress(sources, is_used)), index - skipped[holders])
 
 
-def _is_computed(side: Operand) -> bool:
+def is_computed(side: Operand) -> bool:
     """Return whether a side comes from a recorded call that did more than copy an array from NumPy."""
     if side.origin is None:
         return False

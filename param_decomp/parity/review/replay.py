@@ -21,6 +21,7 @@ from ..programs.jax_internals import EagerCall, is_concrete
 from ..programs.trace import NARROWED
 from .comparisons import Comparison, Operand
 from .history import Call, Value, copy_to_host
+from .origins import Origins, is_computed
 
 # Beyond either of these only the latest calls are replayed, as far as the second pair allows.
 _MOST_CALLS, _MOST_EQUATIONS = 4000, 200_000
@@ -56,10 +57,15 @@ class Replay:
     def __init__(
         self,
         comparisons: Sequence[Comparison],
-        source_of: Callable[[Value], Value],
+        origins: Origins,
         for_diagnosis: bool = False,
     ) -> None:
-        self._source_of, self._for_diagnosis = functools.cache(source_of), for_diagnosis
+        self._source_of, self._for_diagnosis = functools.cache(origins.source_of), for_diagnosis
+        self._origins = origins
+        # The comparisons in which a side may have been computed by NumPy, unseen.
+        self._unseen = sum(
+            1 << n for n, x in enumerate(comparisons) if not all(map(is_computed, x.leaves[0].sides))
+        )
         self._roots: dict[Value, Readers] = collections.defaultdict(Readers)
         for number, comparison in enumerate(comparisons):
             for leaf in comparison.leaves:
@@ -174,6 +180,8 @@ class Replay:
             return True
         if value in self._roots:
             return False
+        if not (readers.actual | readers.expected) & ~self._unseen and self._origins.went_to_numpy(value):
+            return True
         is_key = not isinstance(getattr(value.data, "dtype", None), np.dtype)
         return is_key or _is_draw(value) or not (value.is_float or self._for_diagnosis)
 

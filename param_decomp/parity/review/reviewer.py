@@ -56,7 +56,7 @@ class Reviewer:
             try:
                 with time_check(max(deadline - time.monotonic(), 1e-6)):
                     origins = origins or Origins(self.watcher.history, comparisons)
-                    assessor = Assessor(origins.source_of, is_diagnosed=is_wanted)
+                    assessor = Assessor(origins, is_diagnosed=is_wanted)
                     found = assessor.assess(calls)
                 self._diagnosed |= {line} if assessor.is_diagnosed else set()
             except OutOfTime:

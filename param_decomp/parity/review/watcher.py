@@ -65,7 +65,8 @@ class Watcher:
         if not self.history.watch.is_on:
             return
         if isinstance(source, list | tuple):
-            for item in source[:_LONGEST_LIST] if source and hasattr(source[0], "device") else ():
+            items = source[:_LONGEST_LIST]
+            for item in () if set(map(type, items)) <= {int, float, bool, str} else items:
                 self.on_conversion(item, None)
         elif is_concrete(source):
             self.history.on_read(source, result)

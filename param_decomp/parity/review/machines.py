@@ -1,0 +1,66 @@
+"""Running a recorded program as other machines might.
+
+Each is a correct way to compute the program, and none adds noise. So what every machine computes alike stays
+alike: an exact sum, a lone product, or a step that both sides take.
+"""
+
+import collections
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..comparison.tolerances import is_inexact
+from ..comparison.trees import Path
+from ..engine.arithmetic import PLAIN, wide
+from ..engine.rules.widths import HALF
+from ..engine.stepwise import RunValue, StepwiseRunner
+from ..programs.program import Op, Program, Var
+from .replay import CALL_SCOPE
+
+_CALL = re.compile(rf"{CALL_SCOPE}\d+")
+
+
+class _RoundingRunner(StepwiseRunner):
+    """Computes each operation in float64, and rounds its results once, unless they are `held`."""
+
+    def __init__(self, held: Collection[Var] = ()) -> None:
+        super().__init__(wide(64), use_numpy=True)
+        self._held = held
+
+    def show(self, op: Op | None, var: Var, lanes: Any, parents: Sequence[Any]) -> RunValue:
+        is_rounded = is_inexact(var.dtype) and var not in self._held
+        return RunValue(
+            np.asarray(lanes).astype(var.dtype).astype(lanes.dtype) if is_rounded else lanes, None
+        )
+
+
+def _fusable(program: Program) -> set[Var]:
+    """Find what a compiler need not round within one call: a product that is added, and half precision."""
+    call_of = {op: match[0] if (match := _CALL.search(op.scope)) else "" for op in program.block.walk()}
+    readers: dict[Var, list[Op]] = collections.defaultdict(list)
+    for op in call_of:
+        for var in op.inputs:
+            readers[var].append(op)
+
+    def is_fusable(op: Op, var: Var) -> bool:
+        if op.origin or not readers[var] or any(call_of[x] != call_of[op] for x in readers[var]):
+            return False
+        is_added = all(x.name in ("add", "add_any", "sub") for x in readers[var])
+        return var.dtype in HALF or (op.name == "mul" and is_added)
+
+    return {var for op in call_of for var in op.outputs if is_fusable(op, var)} - set(program.block.outputs)
+
+
+MACHINES: dict[str, Callable[[Program], StepwiseRunner]] = {
+    "with other kernels, and without fused multiply-add": lambda _: StepwiseRunner(PLAIN, use_numpy=True),
+    "with each operation correctly rounded": lambda _: _RoundingRunner(),
+    "with all that a compiler may fuse": lambda program: _RoundingRunner(_fusable(program)),
+}
+"""A runner for each machine, under the words that complete "It fails ..."."""
+
+
+def run_on(machine: str, program: Program) -> dict[Path, np.ndarray]:
+    outputs = MACHINES[machine](program).run(program)
+    return {path: np.asarray(x.value) for path, x in zip(program.names, outputs, strict=True)}
