@@ -51,18 +51,14 @@ def benchmark(suite: str, folder: Path, tests: int, with_profiles: bool) -> None
     before, after = set(OUTCOME.findall(plain.stdout)), set(OUTCOME.findall(review.stderr))
     found = [x for x in json.loads((folder / "review.json").read_text())["assertions"] if x["has_floats"]]
     counts = collections.Counter(x["finding"] for x in found)
-    print(
-        f"{suite}: {len(before)} tests, of which {len(before - after)} changed outcome {sorted(before ^ after)}"
-    )
+    print(f"{suite}: {len(before)} tests, and these outcomes changed: {sorted(before ^ after)}")
     print(f"  {len(found) - counts['unmeasured']} of {len(found)} float assertions measured: {dict(counts)}")
     print(
         f"  {seconds / plain_seconds:.2f} times the plain run's {plain_seconds:.0f} CPU seconds", flush=True
     )
     if with_profiles:
         flaky = {x["test"] for x in found if x["finding"] == "flaky" and not x["failed"]}
-        print(
-            f"  {len(failures_under_profiles(folder, flaky))} of {len(flaky)} flaky tests fail under a profile"
-        )
+        print(f"  {len(failures_under_profiles(folder, flaky))} of {len(flaky)} flaky tests fail elsewhere")
         subprocess.run(
             ["git", "apply", "--allow-empty"], cwd=folder, input=review.stdout, text=True, check=True
         )
