@@ -2,10 +2,12 @@
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..programs.edits import ops_of, replace_ops, set_constants
@@ -28,6 +30,8 @@ class Edit(NamedTuple):
 Maker = Callable[[Expression], Edit]
 """Makes the edit for an expression, or for the same one in another layer. It may raise if it does not fit."""
 Chooser = Callable[[Expression], Var]
+Namer = Callable[[Var], str]
+"""Says what a value is, as in "`bias`" or "the result of model.py:8"."""
 
 
 class Rank(enum.IntEnum):
@@ -57,6 +61,8 @@ class Change:
     constant: float | None = None
     # Whether the other value that it reads is one that its function is not known to be given.
     is_out_of_reach: bool = False
+    # Whether the operand needs another shape, which it got where its axes were made.
+    is_of_shape: bool = False
     # The digits that were chosen to fit the outputs, and so are no evidence.
     fitted_digits: int = 0
     # For a change of weights, gives the words and the checkpoint's name, which take long to look up.
@@ -115,7 +121,7 @@ def operands_exchanged(i: int, j: int) -> Maker:
     def make(expression: Expression) -> Edit:
         first, second = expression.operands[i], expression.operands[j]
         names = {first: second, second: first}
-        return Edit({op: [_reading(op, names)] for op in expression.ops if names.keys() & op.inputs})
+        return Edit({op: [reading(op, names)] for op in expression.ops if names.keys() & op.inputs})
 
     return make
 
@@ -211,6 +217,19 @@ def on_operand(
     return make
 
 
+def on_broadcast(index: int, operand: int, i: int, j: int) -> Maker:
+    """Have one operation broadcast an operand after two of its axes are exchanged."""
+
+    def make(expression: Expression) -> Edit:
+        op = expression.ops[index]
+        old, shape = op.inputs[operand], op.outputs[0].shape
+        new = Var(old.dtype, shape, jax.ShapeDtypeStruct(shape, old.dtype))
+        reader = dataclasses.replace(op, inputs=[new if k == operand else x for k, x in enumerate(op.inputs)])
+        return Edit({op: [*ops_of(_broadcast_across, [old], new, op, i, j, shape), reader]})
+
+    return make
+
+
 def on_constants(choose: Callable[[Expression, Op, Var], float | None]) -> Maker:
     """Give constants the values that `choose` returns. They become inputs, so one compilation serves all."""
 
@@ -253,11 +272,28 @@ def swapped(items: Sequence[Item], i: int, j: int) -> tuple[Item, ...]:
     return tuple(items[{i: j, j: i}.get(k, k)] for k in range(len(items)))
 
 
-def _reading(op: Op, names: Mapping[Var, Var]) -> Op:
+def axis_pairs(shape: Sequence[int], must_be_equal: bool = False) -> list[tuple[int, int]]:
+    pairs = itertools.combinations([axis for axis, size in enumerate(shape) if size > 1], 2)
+    return [(i, j) for i, j in pairs if shape[i] == shape[j] or not must_be_equal]
+
+
+def is_like(one: Var, other: Var) -> bool:
+    return one.shape == other.shape and one.dtype == other.dtype
+
+
+def pick(*operands_and_index: Any) -> Any:
+    return operands_and_index[operands_and_index[-1]]
+
+
+def _broadcast_across(x: Any, i: int, j: int, shape: tuple[int, ...]) -> Any:
+    return jnp.broadcast_to(x.swapaxes(i, j), shape)
+
+
+def reading(op: Op, names: Mapping[Var, Var]) -> Op:
     return dataclasses.replace(op, inputs=[names.get(var, var) for var in op.inputs])
 
 
 def _copies(ops: Sequence[Op], names: Mapping[Var, Var]) -> list[Op]:
     """Copy operations with some variables renamed, and new ones for their other results."""
     names = {var: dataclasses.replace(var) for op in ops for var in op.outputs} | dict(names)
-    return [dataclasses.replace(_reading(op, names), outputs=[names[x] for x in op.outputs]) for op in ops]
+    return [dataclasses.replace(reading(op, names), outputs=[names[x] for x in op.outputs]) for op in ops]

@@ -14,9 +14,19 @@ from ..comparison.tolerances import is_inexact
 from ..engine.masks import LEAST_FILL
 from ..programs import moves
 from ..programs.program import Op, Program, Var
-from .changes import Change, Chooser, Dial, Maker, Rank, on_constants, on_operand, on_result, with_number
+from .changes import (
+    Change,
+    Chooser,
+    Dial,
+    Maker,
+    Namer,
+    Rank,
+    on_constants,
+    on_operand,
+    on_result,
+    with_number,
+)
 from .expressions import Expression
-from .slips import Namer
 from .syntax import operand_name
 
 # The fit goes on only if a constant's slope explains this share of the error's square.
@@ -31,6 +41,7 @@ _BOUNDS: dict[str, Callable[[Any, Any], Any]] = {
     "at most": jnp.minimum,
     "clipped to plus or minus": lambda x, bound: jnp.clip(x, -bound, bound),
 }
+_COMPARISONS = {"lt", "le", "gt", "ge"}
 _SUMS = moves.LAYOUT_CHANGES | {"add", "sub", "add_any"}
 _PRODUCTS = moves.LAYOUT_CHANGES | {"mul", "div", "dot_general", "neg", "reduce_sum", "slice"}
 
@@ -186,8 +197,19 @@ def likely_values(dial: Dial, theirs: Sequence[float]) -> list[float]:
     # Any other number in a mask's place would only happen to work on these inputs.
     others = [x for x in theirs if (x % 1 or abs(x) > 1) and (abs(x) >= LEAST_FILL or abs(old) < LEAST_FILL)]
     fills = [-math.inf] if old < 0 or (old == 0 and theirs) else []
-    values = [*others, -old, *(1 / x for x in (old, *others) if 0 < abs(x) < LEAST_FILL), *fills]
+    # A threshold has no slope to be fitted by.
+    steps = [old / 2, old * 0.75, old * 1.5, old * 2] if dial.set_to(old).op.name in _COMPARISONS else []
+    values = [*others, *steps, -old, *(1 / x for x in (old, *others) if 0 < abs(x) < LEAST_FILL), *fills]
     return [x for x in dict.fromkeys(values) if not math.isclose(x, old, rel_tol=1e-7)]
+
+
+def can_be_fitted(dial: Dial) -> bool:
+    return is_inexact(dial.dtype) and abs(dial.value) < LEAST_FILL
+
+
+def probe_steps(value: float) -> tuple[float, ...]:
+    """List the moves by which to measure a slope. An epsilon may have to grow a millionfold to show."""
+    return (value / 64, 16 * value, 1e-6, 1e-3) if 0 < abs(value) < 1e-3 else (value / 64 or 1e-3,)
 
 
 def fit(
@@ -197,11 +219,7 @@ def fit(
 
     Return None unless that at least halves the error. `start` is the residual at the present value.
     """
-    if (
-        not is_inexact(dial.dtype)
-        or not abs(dial.value) < LEAST_FILL
-        or (probe := _probe(dial.value, residual, start)) is None
-    ):
+    if (probe := _probe(dial.value, residual, start)) is None:
         return None
     best, other = (dial.value, start), probe
     for step in range(_STEPS):
@@ -224,8 +242,8 @@ def fit(
 
 
 def _probe(value: float, residual: Residual, start: np.ndarray) -> tuple[float, np.ndarray] | None:
-    """Move a constant until the outputs respond. An epsilon may have to grow a millionfold for that."""
-    for step in (value / 64, 16 * value, 1e-6, 1e-3) if 0 < abs(value) < 1e-3 else (value / 64 or 1e-3,):
+    """Move a constant until the outputs respond."""
+    for step in probe_steps(value):
         if (errors := residual(value + step)) is None:
             return None
         if np.abs(errors - start).max() > min(_CLEAR, np.abs(start).max() / 2):

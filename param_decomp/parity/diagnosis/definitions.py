@@ -22,16 +22,16 @@ _Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 
 def definitions(source: Source, operand: int | None, with_operations: Lines) -> list[Source]:
     """List the assignments of Python values that an expression or its operand depends on, nearest first."""
-    behind = _assignments_behind(expression_at(source, operand), source.file, with_operations)
-    statements = (x for x in behind if not _is_passing(x))
+    behind = assignments_behind(expression_at(source, operand), source.file, with_operations)
+    statements = (x for x in behind if is_choice(x) and not _is_shared(x, source.file))
     return [
-        line for x in statements for line in (*_literal_arguments(x, source.file), line_of(x, source.file))
+        line for x in statements for line in (*written_arguments(x, source.file), line_of(x, source.file))
     ]
 
 
 def literal_arguments(source: Source) -> list[Source]:
     """List the lines of a long call on which a setting is written out."""
-    return _literal_arguments(expression_at(source), source.file)
+    return written_arguments(expression_at(source), source.file)
 
 
 def origin_of_setting(
@@ -45,8 +45,8 @@ def origin_of_setting(
         return [source]
     is_named = name_of(node.func if isinstance(node, ast.Call) else node) is not None
     # The arguments of a layer or an activation are arrays, and its settings stand where it is made.
-    start = node.func if isinstance(node, ast.Call) and _assignment_to(node.func, source.file) else node
-    behind = [x for x in _assignments_behind(start, source.file, with_operations) if not _is_passing(x)]
+    start = node.func if isinstance(node, ast.Call) and assignment_to(node.func, source.file) else node
+    behind = [x for x in assignments_behind(start, source.file, with_operations) if not is_passing(x)]
     for part in (x for holder in (node, *behind) for x in _numbers_in(holder)) if value else ():
         # In half precision a constant is rounded by up to 1/256.
         if math.isclose(part.value, abs(value), rel_tol=2**-8) and part.value != 1:  # type: ignore[arg-type]
@@ -62,19 +62,21 @@ def origin_of_setting(
 def origin_of_table(source: Source, with_operations: Lines) -> list[Source]:
     """List the lines that compute an array in NumPy for an expression. Those with a number come first."""
     found: list[ast.stmt] = []
-    for statement in _assignments_behind(expression_at(source), source.file, with_operations):
+    for statement in assignments_behind(expression_at(source), source.file, with_operations):
         called = (_function_called(x, source.file) for x in ast.walk(statement) if isinstance(x, ast.Call))
         inside = [x for function in filter(None, called) for x in statements_in(function)]
         found += [x for x in inside if isinstance(x, _Assignment | ast.Return)] or [statement]
-    found = [x for x in found if not _is_passing(x)]
+    found = [x for x in found if not is_passing(x)]
     found.sort(key=lambda x: all(number.value in (0, 1, 2) for number in _numbers_in(x)))
     return [line_of(x, source.file) for x in found]
 
 
 def passing_lines(source: Source, with_operations: Lines) -> list[tuple[Source, bool]]:
     """List the lines that hand an array on to an expression as it is, each with whether it calls anything."""
-    behind = _assignments_behind(expression_at(source), source.file, with_operations)
-    passing = [x for x in behind if _is_passing(x) or name_of(x.value)]
+    behind = assignments_behind(expression_at(source), source.file, with_operations)
+    passing = [
+        x for x in behind if len(targets_of(x)) == 1 and (is_passing(x) or isinstance(x.value, ast.Name))
+    ]
     return [(line_of(x, source.file), isinstance(x.value, ast.Call)) for x in passing]
 
 
@@ -86,6 +88,13 @@ def return_line(source: Source) -> list[Source]:
     return [line_of(x, source.file) for x in returns if (x.end_lineno or 0) >= source.line][:1]
 
 
+def is_shared_constant(source: Source, operand: int | None) -> bool:
+    """Return whether an expression reads a name of its module that another line reads too."""
+    node = expression_at(source, operand)
+    statements = (assignment_to(name, source.file) for name in setting_names(node)) if node else ()
+    return any(_is_shared(x, source.file) for x in statements if x)
+
+
 def reads_a_parameter(source: Source, operand: int | None) -> bool:
     """Return whether an expression takes a value straight from the caller of its function."""
     if (node := expression_at(source, operand)) is None:
@@ -93,21 +102,21 @@ def reads_a_parameter(source: Source, operand: int | None) -> bool:
     function = next((x for x in enclosing(node, source.file) if isinstance(x, FUNCTIONS)), None)
     parameters = {x.arg for x in ast.walk(function.args) if isinstance(x, ast.arg)} if function else set()
     names = (x for x in ast.walk(node) if isinstance(x, ast.Name) and x.id in parameters - {"self"})
-    return any(_assignment_to(name, source.file) is None for name in names)
+    return any(assignment_to(name, source.file) is None for name in names)
 
 
-def _literal_arguments(node: ast.AST | None, file: str) -> list[Source]:
+def written_arguments(node: ast.AST | None, file: str) -> list[Source]:
     return argument_lines(node, file, lambda _, value: isinstance(value, ast.Constant))[:2]
 
 
-def _assignments_behind(node: ast.AST | None, file: str, with_operations: Lines) -> list[_Assignment]:
+def assignments_behind(node: ast.AST | None, file: str, with_operations: Lines) -> list[_Assignment]:
     """Follow the names in an expression back through the assignments that make no operation."""
     found: dict[_Assignment, None] = {}
     nodes = [node] if node else []
     for _ in range(_MOST_STEPS):
-        names = [x for each in nodes for x in ast.walk(each) if name_of(x) not in _NO_SETTINGS]
+        names = [x for each in nodes for x in setting_names(each)]
         nodes = []
-        for statement in filter(None, (_assignment_to(name, file) for name in names)):
+        for statement in filter(None, (assignment_to(name, file) for name in names)):
             lines = range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
             is_plain = not any((file, line) in with_operations for line in lines)
             if is_plain and statement.value and statement not in found and not _is_a_size(statement.value):
@@ -116,21 +125,43 @@ def _assignments_behind(node: ast.AST | None, file: str, with_operations: Lines)
     return list(found)
 
 
-def _is_passing(statement: ast.stmt) -> bool:
+def setting_names(node: ast.AST) -> list[ast.expr]:
+    """List the names in an expression that may stand for a setting."""
+    return [x for x in ast.walk(node) if isinstance(x, ast.expr) and name_of(x) not in _NO_SETTINGS]
+
+
+def is_passing(statement: ast.stmt) -> bool:
     """Return whether a statement is like `x = x` or `x = dropout(x)`, where it makes no operation."""
     if not isinstance(statement, ast.Assign):
         return False
     value = statement.value
     given = [*value.args[:1], getattr(value.func, "value", None)] if isinstance(value, ast.Call) else [value]
-    return not set(_targets_of(statement)).isdisjoint(map(name_of, given))
+    return not set(targets_of(statement)).isdisjoint(map(name_of, given))
+
+
+def is_choice(statement: _Assignment) -> bool:
+    """Return whether a statement writes or computes a value, and does not only rename or declare one."""
+    value = statement.value
+    is_blank = isinstance(value, ast.Constant) and value.value is None
+    return not (is_blank or name_of(value) or is_passing(statement))
+
+
+def _is_shared(statement: _Assignment, file: str) -> bool:
+    """Return whether a statement sets names of its module, each of which several lines read."""
+    if not isinstance(module := next(enclosing(statement, file)), ast.Module):
+        return False
+    names = [x for x in setting_names(module) if x.lineno != statement.lineno]
+    return all(len({x.lineno for x in names if name_of(x) == each}) > 1 for each in targets_of(statement))
 
 
 def _is_a_size(value: ast.expr) -> bool:
+    if isinstance(value, ast.Call) and name_of(value.func) == "len":
+        return True
     parts = value.elts if isinstance(value, ast.Tuple) else [value]
     return all(getattr(x.value if isinstance(x, ast.Subscript) else x, "attr", "") == "shape" for x in parts)
 
 
-def _assignment_to(name: ast.AST, file: str) -> _Assignment | None:
+def assignment_to(name: ast.AST, file: str) -> _Assignment | None:
     """Find the last assignment to a name in the nearest scope that has one, or to an attribute of `self`.
 
     One in a branch may never have run, so it counts only if there is no other, or the name is in it too.
@@ -166,11 +197,11 @@ def _function_called(call: ast.Call, file: str) -> ast.AST | None:
 
 
 def _assignments(nodes: Iterable[ast.AST], name: str | None) -> list[_Assignment]:
-    found = [x for x in nodes if isinstance(x, _Assignment) and x.value and name in _targets_of(x)]
+    found = [x for x in nodes if isinstance(x, _Assignment) and x.value and name in targets_of(x)]
     return sorted(found, key=lambda x: x.lineno)
 
 
-def _targets_of(statement: _Assignment) -> list[str]:
+def targets_of(statement: _Assignment) -> list[str]:
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
     return [
         name

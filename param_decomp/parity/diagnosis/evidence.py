@@ -65,6 +65,8 @@ class Evidence:
         # Data that goes wrong says more than a mask or a table that the reference has in another form.
         heads = self.stretch[:1] if is_moved else [x for x in onsets if x in frontier.data][:2] or onsets[:2]
         likeliest = [x for head in heads or self.stretch[:1] for x in self._around(head, frontier)]
+        if self.parting and self.parting.ours in frontier.settled:
+            likeliest += self._misplaced(self.parting.ours, frontier)
         ends = [self.laboratory.trail.outputs.get(path) for path in self.laboratory.goal.failing]
         agreed = frontier.last_agreed(self.stretch) or list(filter(None, ends))
         # A right value may have come from a wrong weight, and a scalar may be right for another trip.
@@ -78,6 +80,9 @@ class Evidence:
         earlier += [x for node in shuffled[:_FIRST_VALUES] for x in (node, *node.parents)]
         later = descendants(self.stretch[0], frontier.wrong)[:_LATER_VALUES] if self.stretch else []
         nearest = [*likeliest, *self.stretch[:4], *agreed[:2]]
+        nearest += [
+            x for node in filter(_changes_nothing, agreed[:2]) for x in self._misplaced(node, frontier)
+        ]
         return list(
             dict.fromkeys(
                 [
@@ -91,6 +96,20 @@ class Evidence:
                 ]
             )
         )
+
+    def _misplaced(self, node: Node, frontier: Frontier) -> list[Node]:
+        """Return the masks, indices and moves behind a value that has the elements of one of the reference's.
+
+        It does not stand for that one, so it vouches for none of them. The wrong ones come first.
+        """
+        behind = walk_back(
+            node.parents, lambda x: not (x in frontier.settled and x in frontier.data) or _changes_nothing(x)
+        )
+        arrays = [x for x in reversed(behind) if x.var.size > 1 and x.name not in _IDLE]
+        arrays = [x for x in arrays if not frontier.matcher.in_place(x)]
+        return sorted(arrays, key=lambda x: not frontier.is_onset(x) and frontier.matcher.agrees(x))[
+            :_FIRST_VALUES
+        ]
 
     def _around(self, head: Node, frontier: Frontier) -> list[Node]:
         """Return a wrong value, the steps to it that the reference lacks, and the last right value."""
@@ -142,6 +161,11 @@ class Evidence:
                 [*readers[:1], *frontier.stretch(last), *(x for y in readers for x in frontier.stretch(y))]
             )
         )
+
+
+def _changes_nothing(node: Node) -> bool:
+    """Return whether a value equals one of its operands, as when a term is all zeros."""
+    return any(np.array_equal(node.fingerprint.bins, x.fingerprint.bins) for x in node.parents)
 
 
 class Examiner:

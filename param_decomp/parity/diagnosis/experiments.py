@@ -33,9 +33,9 @@ from .trail import Trail, compared_elements
 _RUN_WORK, _OP_WORK, _RECALL_WORK = 4e-4, 3e-6, 5e-6
 # For each operation that is computed, with half as much again for each loop around it, and for each element
 # that it reads or writes.
-_STEP_WORK, _ELEMENT_WORK = 5e-5, 1.5e-9
+STEP_WORK, ELEMENT_WORK = 5e-5, 1.5e-9
 # For compiling one operation, and a whole `shard_map`.
-_COMPILE_WORK, _SHARDED_WORK = 0.015, 0.04
+COMPILE_WORK, _SHARDED_WORK = 0.015, 0.04
 # A value is compared with this many of the reference's that have its norm.
 _MOST_CLOSE = 16
 
@@ -49,7 +49,9 @@ class Outcome:
     # The reference's values that the candidate lacked and now has, and how many it had and now lacks.
     gained: set[Node] = dataclasses.field(default_factory=set)
     lost: int = 0
-    # The same for masks and indices, which are equal by chance too often to prove anything.
+    # The candidate's values that have become the reference's, in order.
+    mended: list[Node] = dataclasses.field(default_factory=list)
+    # What is gained and lost of masks and indices, which are equal by chance too often to prove anything.
     gained_integers: set[Node] = dataclasses.field(default_factory=set)
     lost_integers: int = 0
     # How many values were changed that lay as the reference's do.
@@ -184,14 +186,14 @@ class _RecallingRunner(StepwiseRunner):
         if all(x and x.op is op and x.parents == parents and x.value is not None for x in twins):
             self._budget.work += _RECALL_WORK
             return [self.show(op, x.var, x.value[None], parents) for x in twins if x]
-        self._budget.work += _STEP_WORK * (1 + len(self.trips) / 2) + _ELEMENT_WORK * sum(
+        self._budget.work += STEP_WORK * (1 + len(self.trips) / 2) + ELEMENT_WORK * sum(
             var.size for var in (*op.inputs, *op.outputs)
         )
         if op not in self._needs_compiling:
             self._needs_compiling[op] = not numpy_op_for(op)
         if self._needs_compiling[op] and op.signature not in self._signatures:
             self._signatures.add(op.signature)
-            self._budget.work += _COMPILE_WORK
+            self._budget.work += COMPILE_WORK
         if self._budget.work - self._work_at_start > self._budget.allowance:
             raise _Stopped
         return super().operation(op, operands)
@@ -243,7 +245,10 @@ class _RecallingRunner(StepwiseRunner):
             self._changed_values += 1
             outcome.disturbed += twin in self._frontier.settled
             outcome.gained.update(*equal)
-            outcome.lost += not equal and twin in self._frontier.settled
+            outcome.mended += [twin] if any(equal) else []
+            # A value that agrees only as a part of a larger one cannot be seen to agree still.
+            is_held = twin in self._frontier.settled and bool(self._frontier.matcher.matches(twin))
+            outcome.lost += is_held and not equal
         else:
             outcome.gained_integers.update(*equal)
             outcome.lost_integers += (

@@ -12,6 +12,8 @@ from .syntax import is_temporary
 
 # The calls around an expression are tried as wholes too, up to this many levels out.
 _CALL_LEVELS = 2
+# The later operands of a long call are its weights.
+MOST_OPERANDS = 4
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,6 +100,9 @@ class Expressions:
 
     def is_unused(self, var: Var) -> bool:
         return not self.readers.get(var) and var not in self._returned
+
+    def is_returned(self, var: Var) -> bool:
+        return var in self._returned
 
     def scopes(self, expression: Expression, needs_form: bool) -> Iterator[tuple[int, list[Expression]]]:
         """Yield ever fewer expressions that an edit of this one could stand for, down to itself alone.

@@ -1,5 +1,6 @@
 """A `Fix`: an edit that an experiment has borne out, in words and with the lines at which it can be made."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,12 +9,21 @@ from ..programs import moves
 from ..programs.program import Op, Program, Var
 from ..programs.source import Source
 from ..reports.divergence import Place
+from .callers import choices_behind
 from .changes import Change, Rank
 from .constants import scalars_of
-from .definitions import definitions, origin_of_setting, passing_lines, reads_a_parameter, return_line
+from .definitions import (
+    definitions,
+    is_shared_constant,
+    origin_of_setting,
+    passing_lines,
+    reads_a_parameter,
+    return_line,
+)
 from .evidence import Evidence
 from .expressions import Expressions
 from .places import frames_of, place_at
+from .routes import array_arguments, deciding_lines, idle_lines, needless_copies, route, taken_branches
 from .syntax import argument_lines, expression_at, name_of, operand_name, operand_text, result_name, text_of
 from .trials import Trial
 
@@ -78,8 +88,12 @@ def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> lis
     operand = change.operand if is_own else None
     if change.is_of_weights:
         return frames[:2]
+    if change.is_of_shape and change.operand is not None:
+        return [*_where_shaped(op.inputs[change.operand], expressions), line]
     if change.rank is Rank.INSERTION and change.operand is None and not change.is_setting:
         return _lines_after(trial, depth, expressions)
+    if bypassed := _bypassed(trial, expressions):
+        return [*_lines_that_add(bypassed, len(trial.scope), expressions), line]
     if op.bodies and change.rank is Rank.OPERAND and change.operand is None:
         last = next((x for x in reversed(op.bodies[-1].ops) if len(x.stack) > len(op.stack)), op)
         return [*return_line(last.stack[max(len(last.stack) - len(op.stack) - 1, 0)]), line]
@@ -91,12 +105,21 @@ def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> lis
             line,
             *(x for x, calls in passing_lines(line, expressions.lines)[:1] if not calls),
         ]
-        lines += definitions(line, operand, expressions.lines)[:1] if change.rank is not Rank.OPERAND else []
+        has_definition = change.rank < Rank.OPERAND or (change.rank > Rank.OPERAND and operand is not None)
+        lines += definitions(line, operand, expressions.lines)[:1] if has_definition else []
+        if change.rank is Rank.INSERTION and change.operand is not None:
+            maker = expressions.producers.get(op.inputs[change.operand])
+            waypoints = route(frames_of(maker) if maker else (), frames)
+            lines[:0] = [*idle_lines(waypoints), *needless_copies(waypoints, expressions.lines)]
     else:
         lines = origin_of_setting(line, operand, change.constant, change.words, expressions.lines)
         # A number that is right for its other uses was taken for another here.
-        if operand is not None and _is_still_used(trial, evidence):
+        if (operand is not None and _is_still_used(trial, evidence)) or is_shared_constant(line, operand):
             lines = [line, *lines]
+        lines += [
+            x.line
+            for x in choices_behind(expression_at(line, operand), frames[depth:], expressions.lines)[:1]
+        ]
     callers = frames[depth + 1 : depth + 2] if reads_a_parameter(line, operand) else []
     passed = (
         x
@@ -112,6 +135,46 @@ def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> lis
     )
     lines = [*lines[:1], *inner[:1], *lines[1:]]
     return [*passed, *lines] if change.is_out_of_reach else [*lines, *passed, *frames[:1]]
+
+
+def _where_shaped(var: Var, expressions: Expressions) -> list[Source]:
+    """Give the line at which a value got its shape, going back through the operations that keep it."""
+    queue, seen = collections.deque([var]), {var}
+    while queue:
+        if (op := expressions.producers.get(queue.popleft())) is None:
+            continue
+        alike = [x for x in op.inputs if x.shape == var.shape]
+        if not alike and any(x.size > 1 for x in op.inputs):
+            return frames_of(op)[:1]
+        queue += [x for x in alike if x not in seen]
+        seen.update(alike)
+    return []
+
+
+def _bypassed(trial: Trial, expressions: Expressions) -> Op | None:
+    """Return the operation whose result nothing reads once an edit has put an earlier value in its place."""
+    change, own = trial.change, set(trial.scope[0].ops)
+    if change.rank is not Rank.OPERAND or change.operand is None:
+        return None
+    old = change.op.inputs[change.operand]
+    maker = expressions.producers.get(old)
+    if not (maker and frames_of(maker)) or maker.bodies or maker.name in moves.SELECTS | moves.REARRANGES:
+        return None
+    return maker if own.issuperset(expressions.readers[old]) and not expressions.is_returned(old) else None
+
+
+def _lines_that_add(step: Op, times: int, expressions: Expressions) -> list[Source]:
+    """List the lines at which a step can be left out so many times: its own, and those that ask for it."""
+    frames = frames_of(step)
+    function = getattr(expression_at(frames[0]), "func", None)
+    choices = (
+        deciding_lines(taken_branches(frames), expressions.lines),
+        choices_behind(function, frames, expressions.lines),
+    )
+    asking = [x[0].line for x in choices if x]
+    own = expressions.of[step]
+    is_right_elsewhere = sum(x.place[:1] == own.place[:1] for x in expressions.all) > times
+    return [*asking, frames[0]] if is_right_elsewhere else [frames[0], *asking]
 
 
 def _argument_lines(call: Source, change: Change, expressions: Expressions) -> list[Source]:
@@ -138,15 +201,20 @@ def _lines_after(trial: Trial, depth: int, expressions: Expressions) -> list[Sou
 
     An edit that is needed in several places can only be made on a line that they all share.
     """
-    routes = [_route_from(x.ops[-1], expressions) for x in trial.scope]
+    routes = [_route_from(x.ops[-1], depth, expressions) for x in trial.scope]
     shared = [line for line in routes[0] if all(line in route for route in routes)]
     return shared or frames_of(trial.change.op)[depth:]
 
 
-def _route_from(op: Op, expressions: Expressions) -> list[Source]:
+def _route_from(op: Op, depth: int, expressions: Expressions) -> list[Source]:
     ours, readers = frames_of(op), expressions.readers.get(op.outputs[0])
-    if not readers or not (theirs := frames_of(readers[0])):
-        return ours
+    theirs = frames_of(readers[0]) if readers else []
+    waypoints = route(ours, theirs)
+    idle = [*idle_lines(waypoints), *needless_copies(waypoints, expressions.lines)]
+    # The frames inside `depth` have other callers, which the edit spares.
+    spared = ours[:depth]
+    if not theirs:
+        return [*idle, *(x for line in ours[depth:] for x in (line, *return_line(line)))]
     shared = 0
     while shared < min(len(ours), len(theirs)) - 1 and ours[-1 - shared] == theirs[-1 - shared]:
         shared += 1
@@ -158,8 +226,9 @@ def _route_from(op: Op, expressions: Expressions) -> list[Source]:
     ]
     # A line that only copies a name has most likely lost what it did.
     copies, calls = ([x for x, is_call in between if is_call == kind] for kind in (False, True))
-    returns = [x for line in ours[1:] for x in return_line(line)]
-    return [*copies, ours[0], *returns[:1], theirs[0], *ours[1:], *returns, *calls, *theirs[1:]]
+    passed = array_arguments(theirs[0])[:1]
+    inner = [x for line in ours[:0:-1] if line not in spared for x in (*return_line(line), line)]
+    return [*idle, *copies, ours[0], *inner[:1], *passed, theirs[0], *inner, *calls, *theirs[1:]]
 
 
 def distinct(fixes: Sequence[Fix]) -> list[Fix]:

@@ -69,6 +69,24 @@ def distance(outputs: Outputs, wanted: Outputs) -> float:
         return float(np.max([rms(ours - theirs) / (rms(theirs) or 1.0) for ours, theirs in pairs]))
 
 
+def squared_cosine(one: np.ndarray, other: np.ndarray) -> float:
+    """Return the share of one vector's square that a multiple of the other explains."""
+    scale = float(one @ one) * float(other @ other)
+    return min(float(one @ other) ** 2 / scale, 1.0) if 0 < scale < math.inf else 0.0
+
+
+def likeness_of(effect: np.ndarray, errors: np.ndarray) -> float:
+    """Return how much an edit's effect looks like the errors, both in sigmas, from 0 to 1.
+
+    Roots keep a few large elements from deciding. An edit at the faulty line may move an element the wrong
+    way, but it moves the same ones, so half of the likeness ignores signs.
+    """
+    sizes = [np.sqrt(np.where(np.abs(x) > _ROUNDING, np.abs(x), 0)) for x in (effect, errors)]
+    return (
+        squared_cosine(*sizes) + squared_cosine(sizes[0] * np.sign(effect), sizes[1] * np.sign(errors))
+    ) / 2
+
+
 def _flat(value: Any) -> np.ndarray:
     host = to_host(value)
     flat = flat_float64(np.asarray(host.data if isinstance(host, Keys) else host))

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from ..comparison.host import rms
 from ..comparison.tolerances import Options
 from ..comparison.trees import Path
-from ..programs.program import Program
+from ..programs.program import Op, Program
 from ..reports.divergence import Divergence
 from ..verdict.standard import Standard
 from .budget import Budget
-from .changes import Edit
+from .changes import Edit, Namer
 from .evidence import Evidence, Examiner
 from .experiments import outputs_of
 from .expressions import Expressions
@@ -26,9 +26,9 @@ from .nodes import Node, descendants
 from .observations import agreeing_inputs, observe
 from .places import MOST_SUSPECTS, first_few_lines, place_of
 from .repair import Round
-from .slips import Namer
-from .suspects import suspect_places
+from .suspects import Clues, rank_suspects
 from .trail import Trail
+from .trials import Trial
 from .weights import WeightFact, weight_fact
 
 # A loader's one slip may touch every matrix of a layer, and each takes an edit.
@@ -47,6 +47,7 @@ _AGREES_WITH_COTANGENT_OF_ONE = (
     "pin's trail; look for a backward rule that ignores its cotangent"
 )
 _GETS_ROUND = "the outputs agree, but values on the way that agreed no longer do"
+_MAY_MAKE_UP = "the outputs agree, but that may only make up for a slip at another line"
 _ONLY_OUTPUTS = "the reference shows only its outputs, so no value on the way could be compared"
 _THINNED = (
     "this deep in the reference the pin keeps only some values, so the fault may lie a few lines earlier; "
@@ -78,10 +79,19 @@ class _Step(NamedTuple):
 
     edit: Edit
     fixes: list[Fix]
+    is_setting: bool
 
     @property
     def fix(self) -> Fix:
         return self.fixes[0]
+
+
+class _Lead(NamedTuple):
+    """An edit that was not kept, and what it did if that is worth telling."""
+
+    fix: Fix
+    effect: str | None
+    has_agreed: bool = False
 
 
 class _Progress(NamedTuple):
@@ -114,21 +124,23 @@ def diverge(failure: Failure, budget: Budget) -> Divergence:
     budget.allowance += budget.work / 2
     steps: list[_Step] = []
     # An edit that gains none of the reference's values may be a false step, so suspects come from before it.
-    sure, leads = _Progress(evidence, []), list[tuple[Fix, float]]()
+    sure, leads, likeness = _Progress(evidence, []), list[_Lead](), dict[Op, float]()
     while len(steps) < _MOST_EDITS:
         search = Round(evidence, examiner, functools.partial(_namer, failure, evidence))
         trials = search.best_trials()
+        describe = functools.partial(fix_of, evidence=evidence, expressions=search.expressions)
         if evidence is sure.evidence:
-            leads = [(fix_of(x, evidence, search.expressions), min(x.gain, 1e9)) for x in search.leads]
-        if trials and trials[0].agrees and trials[0].outcome.lost:
-            # It gets round the fault, by changing values that were right.
-            leads.insert(0, (fix_of(trials[0], evidence, search.expressions), math.inf))
+            leads, likeness = (
+                [_Lead(describe(x), _effect(x.gain)) for x in search.tester.leads],
+                search.tester.likeness,
+            )
+        fixes = distinct([*map(describe, trials)])
+        if trials and trials[0].agrees and (doubt := _doubt(trials[0], fixes, search)):
+            leads[:0] = [_Lead(fix, doubt, has_agreed=True) for fix in fixes]
             break
         if not trials or (residual := trials[0].outcome.residual) is None:
             break
-        steps.append(
-            _Step(trials[0].edit, distinct([fix_of(x, evidence, search.expressions) for x in trials]))
-        )
+        steps.append(_Step(trials[0].edit, fixes, trials[0].change.is_setting))
         if trials[0].agrees:
             return _confirmed(failure, first, _needed(steps, first))
         budget.allowance = max(budget.allowance, budget.work) + _SHARE_FOR_NEXT ** len(steps) * allowance
@@ -136,8 +148,19 @@ def diverge(failure: Failure, budget: Budget) -> Divergence:
         program = trials[0].edit.apply(evidence.program)
         evidence = examiner.examine(program, examiner.trail_of(program), goal, residual)
         if is_sure:
-            sure, leads = _Progress(evidence, [*steps]), []
-    return _suspected(failure, examiner, first, sure, leads)
+            sure, leads, likeness = _Progress(evidence, [*steps]), [], {}
+    return _suspected(failure, examiner, first, sure, leads, likeness)
+
+
+def _doubt(trial: Trial, fixes: Sequence[Fix], search: Round) -> str | None:
+    """Say why an edit under which the outputs agree does not show its line to be at fault."""
+    if trial.outcome.lost:
+        return _GETS_ROUND
+    return _MAY_MAKE_UP if len(fixes) > MOST_SUSPECTS or search.leaves_doubt(trial) else None
+
+
+def _effect(gain: float) -> str | None:
+    return f"the error is {min(gain, 1e9):.2g} times smaller" if gain > _WORTH_A_HINT else None
 
 
 def _namer(failure: Failure, evidence: Evidence, expressions: Expressions) -> Namer:
@@ -159,9 +182,14 @@ def _confirmed(failure: Failure, evidence: Evidence, steps: Sequence[_Step]) -> 
     fix = f"with {_listed([*dict.fromkeys(step.fix.words for step in steps)])}, {failure.subject} agree"
     rivals = steps[-1].fixes[1:]
     firsts = [x.places[0] for x in (*(step.fix for step in steps), *rivals)]
+    # One slip that several edits undo is on a line that they all come through.
+    lines = [{(x.file, x.line) for x in step.fix.places[:2]} for step in steps[1:]]
+    firsts[:0] = [
+        x for x in steps[0].fix.places[:2] if lines and all((x.file, x.line) in each for each in lines)
+    ]
     # Where there is room, add the lines that each edit's value comes through.
     likely = (*(step.fix for step in steps), *rivals[:1]) if len(steps) < 3 else ()
-    others = itertools.zip_longest(*(x.places[1:3] for x in likely))
+    others = itertools.zip_longest(*(x.places[1 : 3 if steps[1:] else None] for x in likely))
     places = first_few_lines([*firsts, *filter(None, itertools.chain(*others))], len(steps))
     return dataclasses.replace(
         _with_parting(Divergence(f"Confirmed: {fix}", places[0]), evidence),
@@ -177,12 +205,14 @@ def _confirmed(failure: Failure, evidence: Evidence, steps: Sequence[_Step]) -> 
 
 
 def _suspected(
-    failure: Failure, examiner: Examiner, first: Evidence, sure: _Progress, leads: Sequence[tuple[Fix, float]]
+    failure: Failure,
+    examiner: Examiner,
+    first: Evidence,
+    sure: _Progress,
+    leads: Sequence[_Lead],
+    likeness: Mapping[Op, float],
 ) -> Divergence:
-    """Give the lines of edits that did some good, and then the suspects for what is left.
-
-    Each of the `leads` is an edit that made the error smaller, with the factor by which it did.
-    """
+    """Give the lines of edits that did some good, and then the suspects for what is left."""
     last, steps = sure
     observations, expressions = list(observe(last)), Expressions(last.program)
     weight = next((step.fix.weight for step in steps if step.fix.weight), None)
@@ -194,24 +224,21 @@ def _suspected(
     examiner.budget.allowance = examiner.budget.work + examiner.budget.allowance / 8
     agreeing = list(itertools.islice(agreeing_inputs(last, examiner, _namer(failure, last, expressions)), 2))
     hints += [observation.sentence for observation in (*observations, *agreeing)]
-    for fix, gain in (x for x in leads[:1] if x[1] > _WORTH_A_HINT):
-        effect = f"the error is {gain:.2g} times smaller" if gain < math.inf else _GETS_ROUND
-        hints.append(f"with {fix.words}, {effect}")
-    firsts = [place for step in steps for place in step.fix.places[: 1 if steps[1:] else 2]]
-    found, led = list(suspect_places(pointed, last, expressions)), [fix.places[0] for fix, _ in leads]
+    hints += [f"with {x.fix.words}, {x.effect}" for x in leads[:1] if x.effect]
+    # A setting may be wrong where it is written, or where it is used.
+    has_two = len(steps) == 1 and steps[0].is_setting
+    firsts = [place for step in steps for place in step.fix.places[: 1 + has_two]]
     hints += [] if last.frontier else [_ONLY_OUTPUTS]
     # If one argument alone hides the fault, the line that reads it is a lead too.
     readers = agreeing[0].suspects if len(agreeing) == 1 else ()
-    led[:0] = [place_of(x, last.laboratory.trail.iterations) for x in readers if isinstance(x, Node)]
-    # The leads count for more where many lines lie between the last agreement and the first difference.
-    is_narrow = pointed or (
-        last.parting and len({x.op and x.op.source for x in last.stretch}) <= MOST_SUSPECTS
+    led = [place_of(x, last.laboratory.trail.iterations) for x in readers if isinstance(x, Node)]
+    has_agreed = any(x.has_agreed for x in leads)
+    led = [*(() if has_agreed else led), *(x.fix.places[0] for x in leads)]
+    places = rank_suspects(
+        Clues(firsts, led, has_agreed, pointed, likeness, fact.name if fact and fact.is_unread else None),
+        last,
+        expressions,
     )
-    ahead, led = (
-        (3, first_few_lines(led)[:1]) if is_narrow else (0, first_few_lines(led)[: 2 if found else None])
-    )
-    ahead = max(ahead, any(gain == math.inf for _, gain in leads))
-    places = first_few_lines([*firsts[:3], *found[:ahead], *led, *found])
     end = last.frontier.reference.complete_until if last.frontier else None
     if end is not None and any(node.position >= end for node in last.their_stretch[:1]):
         hints.append(_THINNED)

@@ -1,25 +1,24 @@
 """Which changes to try in some expressions, drawing on what the reference does near the fault."""
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from ..comparison.tolerances import is_inexact
-from .changes import Change, Dial, Rank
-from .constants import constant_dials, likely_values, missing_bounds, missing_dials, scalars_of
+from .changes import Change, Dial, Namer, Rank
+from .constants import can_be_fitted, constant_dials, likely_values, missing_bounds, missing_dials, scalars_of
 from .evidence import Evidence
 from .expressions import Expression, Expressions
+from .layers import Layers
 from .nodes import Node
-from .slips import Namer, slips_in
+from .slips import slips_in
 from .weights import weight_slips
 
 # This many of the reference's constants are tried for each of the candidate's, and this many of its bounds.
 _THEIR_CONSTANTS, _THEIR_BOUNDS = 6, 2
 _READERS = 3
-
-Fitter = Callable[[Dial, Expression], Change | None]
-"""Gives the change that sets a dial to its best value, if any value helps."""
 
 
 class Stage(enum.Enum):
@@ -45,27 +44,21 @@ class Proposer:
         read = {use.name for node in evidence.laboratory.trail.nodes for use in node.uses}
         wanted = (use.name for node in theirs for use in node.uses)
         self._unread = {name: checkpoint[name] for name in wanted if name in checkpoint and name not in read}
+        self._layers = Layers(evidence.program, checkpoint, evidence.laboratory.trail.catalogue)
 
-    def changes(
-        self, expressions: Sequence[Expression], stage: Stage, fit: Fitter
-    ) -> Iterator[tuple[Change, Expression]]:
-        """Yield the changes of one stage while the budget lasts."""
+    def guesses(self, expression: Expression, stage: Stage) -> Iterator[Change | Dial]:
+        """Yield the changes of one stage, and the numbers to fit, while the budget lasts."""
         has_room = self._evidence.laboratory.budget.has_room
-        for x in expressions:
-            for dial in self._dials(x, stage):
-                if not has_room():
-                    return
-                if fitted := fit(dial, x):
-                    yield fitted, x
-                # A fit finds a missing float, whatever the reference writes for it.
-                is_listed = stage is Stage.SETTINGS or not is_inexact(dial.dtype)
-                for value in likely_values(dial, self.their_constants if is_listed else []):
-                    yield dial.set_to(value), x
-            for change in self._slips(x, stage):
-                if not has_room():
-                    return
-                if change.rank in stage.value:
-                    yield change, x
+        return itertools.takewhile(lambda _: has_room(), self._guesses(expression, stage))
+
+    def _guesses(self, expression: Expression, stage: Stage) -> Iterator[Change | Dial]:
+        for dial in self._dials(expression, stage):
+            if can_be_fitted(dial):
+                yield dial
+            # A fit finds a missing float, whatever the reference writes for it.
+            is_listed = stage is Stage.SETTINGS or not is_inexact(dial.dtype)
+            yield from map(dial.set_to, likely_values(dial, self.their_constants if is_listed else []))
+        yield from (x for x in self._slips(expression, stage) if x.rank in stage.value)
 
     def _dials(self, expression: Expression, stage: Stage) -> Iterable[Dial]:
         if expression.inner_frames or stage is Stage.OPERANDS:
@@ -75,6 +68,7 @@ class Proposer:
         return missing_dials(expression, self._name)
 
     def _slips(self, expression: Expression, stage: Stage) -> Iterator[Change]:
+        yield from self._layers.slips_in(expression, self._expressions, list(self._unread))
         yield from slips_in(expression, self._expressions, self._name, self._their_ops)
         if expression.inner_frames:
             return

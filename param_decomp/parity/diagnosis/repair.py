@@ -1,10 +1,10 @@
 """The search for an edit under which a candidate agrees with its reference, or agrees for longer.
 
 A round tries the slips near the first wrong value, with runs that stop soon after it. If none is clearly
-right, it tries the slips anywhere, and judges them by the outputs.
+right, it tries the slips anywhere, and judges them by the outputs. An edit that works is then tried against
+its rivals at other lines.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -12,20 +12,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ..comparison.host import rms
-from ..engine.interpreter import engine_settings
 from ..programs import moves
 from ..programs.program import Program
-from .changes import Change, Dial, Edit, Rank, edit_of
-from .constants import Residual, fit
+from .by_outputs import OutputSearch
+from .changes import Change, Dial, Namer, Rank
 from .evidence import Evidence, Examiner
-from .experiments import Outcome, Stop
+from .experiments import Stop
 from .expressions import Expression, Expressions
 from .nodes import Node, descendants, walk_back
 from .observations import observe
 from .proposals import Proposer, Stage
-from .slips import Namer
-from .trials import CLEAR_GAIN, DIGITS_OF_PROOF, SOME_GAIN, VALUES_OF_PROOF, Trial, best_of
+from .tester import Tester
+from .trials import CLEAR_GAIN, SOME_GAIN, VALUES_OF_PROOF, Trial, best_of
 
 # This many expressions count as near. The rarer slips are tried in the first few of them, and then in more.
 _NEAR_EXPRESSIONS, _FIRST_BATCH = 36, 6
@@ -37,24 +35,26 @@ _FEW_VALUES = 600
 _SHARE_ELSEWHERE = 0.5
 # The shares of the remaining work that two of the stages may take.
 _SHARE_OF_SETTINGS, _SHARE_OF_MISSING_STEPS = 0.65, 0.6
-# The search for an earlier cause may add this share to the work, even past the allowance.
-_SHARE_UPSTREAM = 0.4
-_MOST_LEADS = 5
+# The shares of what is left for each stage of the search anywhere.
+_SHARES_ANYWHERE = 0.45, 0.45, 1.0
+# The search for other lines at which an edit works may add this share to the work, or so many seconds.
+_SHARE_OF_RIVALS, _LEAST_FOR_RIVALS = 0.4, 0.5
 # Operations that come of passing a value to JAX, and are nobody's slip.
 _UNWRITTEN = moves.COPIES | {"name"}
-# Outputs with fewer wrong digits than this, such as one loss, come nearer under many a wrong edit.
-_TELLING_DIGITS = 12
 
 
 class Round:
-    """One search for the next edit of a program. Its `leads` made the error smallest, perhaps by chance."""
+    """One search for the next edit of a program."""
 
     def __init__(self, evidence: Evidence, examiner: Examiner, name: Callable[[Expressions], Namer]) -> None:
-        self.expressions, self.leads = Expressions(evidence.program), list[Trial]()
-        self._evidence, self._examiner, self._laboratory = evidence, examiner, evidence.laboratory
+        self.expressions = Expressions(evidence.program)
+        self._evidence, self._laboratory = evidence, evidence.laboratory
         checkpoint = examiner.reference.weights if isinstance(examiner.reference, Program) else {}
         self._proposer = Proposer(evidence, self.expressions, name(self.expressions), checkpoint)
         self._budget, self._is_small = examiner.budget, len(self._laboratory.trail.nodes) <= _FEW_VALUES
+        self.tester = Tester(evidence, examiner, self.expressions, self._proposer.their_constants)
+        self._by_outputs = OutputSearch(evidence, examiner, self.tester)
+        self._has_tried_rivals = False
         self._tried: set[tuple[Expression, Stage]] = set()
         frontier, parting = evidence.frontier, evidence.parting
         self._beyond = frozenset(
@@ -70,27 +70,48 @@ class Round:
         pointed = [x for each in observations for x in each.suspects if isinstance(x, Node)]
         near = self._expressions_of([*pointed[: 2 * _FIRST_BATCH], *self._evidence.all_values])
         pointed_at = set(self._expressions_of(pointed))
-        found = self._search_near(
-            [x for x in near if x in pointed_at or x not in self._late][:_NEAR_EXPRESSIONS]
-        )
+        reached = [x for x in near if x in pointed_at or x not in self._late][:_NEAR_EXPRESSIONS]
+        found = self._search_near(reached) if self._evidence.frontier else []
         if not any(x.is_clear or x.agrees for x in found):
             found += self._search_anywhere(near)
         if (best := best_of(found)) and best[0].agrees:
-            found += self._search_upstream(best[0])
+            found += self._search_rivals(best[0])
         return best_of(found)
+
+    def leaves_doubt(self, trial: Trial) -> bool:
+        """Return whether an edit that agrees may well only make up for a slip at another line.
+
+        That is so if it adds a step whose result the reference lacks, and no person would write that step
+        or other lines were left untried.
+        """
+        if self._evidence.frontier is None or not trial.supposes_much:
+            return False
+        if any(node.op in trial.edit.ops for node in trial.outcome.mended):
+            return False
+        return trial.change.rank is Rank.STAND_IN or not self._has_tried_rivals
 
     def is_proven(self, trial: Trial) -> bool:
         """Return whether an edit that does not yet make the two agree is right all the same."""
         if self._evidence.frontier is None:
             return trial.gain > CLEAR_GAIN
-        return len(trial.outcome.gained) - trial.outcome.lost >= VALUES_OF_PROOF
+        # Without a whole call, what remains may well be the first of the reference's values.
+        is_left_out = (
+            trial.scope[0].inner_frames
+            and trial.change.rank is Rank.OPERATION
+            and not trial.change.is_setting
+            and not trial.edit.inputs
+        )
+        return not is_left_out and len(trial.outcome.gained) - trial.outcome.lost >= VALUES_OF_PROOF
 
     def _search_near(self, near: Sequence[Expression]) -> list[Trial]:
         with self._budget.share(_SHARE_OF_SETTINGS):
             found = self._near(near, Stage.SETTINGS)
         batches = near[:_FIRST_BATCH], near[_FIRST_BATCH : 3 * _FIRST_BATCH], near[3 * _FIRST_BATCH :]
         if any(x.is_clear for x in found) and not any(x.agrees for x in found):
-            # Another operand may do all of what this edit does in part.
+            # Another operand may do all of what this edit does in part, and so may a factor that is missing.
+            is_fitted = best_of(found)[0].change.rank is Rank.FITTED_CONSTANT
+            with self._budget.share(_SHARE_OF_MISSING_STEPS):
+                found += self._near(batches[0] if is_fitted else (), Stage.MISSING_STEPS)
             return found + self._near([*batches[0], *batches[1]], Stage.OPERANDS)
         # The first batch is tried even after an edit that agrees, which may have rivals there.
         for batch in batches:
@@ -101,34 +122,60 @@ class Round:
                 break
         return found
 
-    def _search_upstream(self, trial: Trial) -> list[Trial]:
-        """Try the steps that lead to an edit, which may only undo what went wrong in one of them."""
+    def _search_rivals(self, trial: Trial) -> list[Trial]:
+        """Try the other steps whose slips an edit could undo as well."""
+        extra = max(_SHARE_OF_RIVALS * self._budget.work, _LEAST_FOR_RIVALS)
+        whole, self._budget.allowance = self._budget.allowance, self._budget.work + extra
+        if trial.change.rank >= Rank.LAYOUT and self._evidence.frontier:
+            self._budget.allowance = max(whole, self._budget.allowance)
+        expressions = [x for x in self._rivals_of(trial) if not x.inner_frames][:_NEAR_EXPRESSIONS]
+        search = self._anywhere if self._by_outputs.is_screened or not self._evidence.frontier else self._near
+        # A step that is missing is likelier than another operand to do what a constant or a layout does.
+        stages = [Stage.SETTINGS, Stage.MISSING_STEPS]
+        stages.insert(0 if trial.change.rank is Rank.OPERAND else 2, Stage.OPERANDS)
+        found = [x for stage in stages for x in search(expressions, stage) if x.agrees]
+        self._has_tried_rivals = self._budget.has_room()
+        return found
+
+    def _rivals_of(self, trial: Trial) -> list[Expression]:
+        """List the expressions between the last agreement and the first values that an edit mends."""
         frontier, edited = self._evidence.frontier, set(trial.scope[0].ops)
         nodes = [x for x in self._evidence.all_values if x.op in edited][: len(edited)]
-        if frontier is None or trial.change.rank < Rank.LAYOUT:
-            return []
-        before = walk_back(
-            (x for node in nodes for x in node.parents),
-            lambda x: x not in frontier.settled or x.var.size == 1,
-        )
+        if frontier is None:
+            middle = nodes[0].position if nodes else 0
+            return self._expressions_of(
+                sorted(self._evidence.all_values, key=lambda x: abs(x.position - middle))
+            )
+        starts = [*(x for node in nodes for x in node.parents), *trial.outcome.mended[:1]]
+        before = walk_back(starts, lambda x: x not in frontier.settled or x.var.size == 1)
         # The first values that the reference lacks are the likeliest, and then the latest.
-        ordered = [*filter(frontier.is_wrong, before), *reversed(before)]
-        expressions = [x for x in self._expressions_of(ordered) if not x.inner_frames][:_NEAR_EXPRESSIONS]
-        self._budget.allowance = max(self._budget.allowance, self._budget.work * (1 + _SHARE_UPSTREAM))
-        return [x for stage in Stage for x in self._near(expressions, stage) if x.agrees]
+        wrong = [x for x in before if frontier.is_wrong(x) and x.op not in edited]
+        return self._expressions_of([*wrong, *(reversed(before) if trial.change.rank >= Rank.LAYOUT else ())])
 
     def _near(self, expressions: Sequence[Expression], stage: Stage) -> list[Trial]:
         """Try each change from one place on, and in all like it if the candidate then agrees for longer."""
-        found, expressions = [], [x for x in expressions if (x, stage) not in self._tried]
-        for change, x in self._proposer.changes(expressions, stage, self._fit_nearby):
-            self._tried.add((x, stage))
+        found = []
+        for guess, x in self._guesses(expressions, stage):
+            change = self._fit_nearby(guess, x) if isinstance(guess, Dial) else guess
+            if change is None:
+                continue
             scope = [x] if change.is_of_weights else self.expressions.repeats(x, bool(self._beyond))
-            if self._has_gained(self._run(change, 1, scope, None if x in self._late else self._stop)):
-                trials = [self._trial(change, *each) for each in self._scopes(change, x)]
+            if self._has_gained(self.tester.run(change, 1, scope, None if x in self._late else self._stop)):
+                trials = [self.tester.trial(change, *each) for each in self.tester.scopes(change, x)]
                 found.append(
                     min(trials, key=lambda t: (not t.agrees, t.outcome.lost - len(t.outcome.gained)))
                 )
         return [trial for trial in found if trial.agrees or self._has_gained(trial)]
+
+    def _guesses(
+        self, expressions: Sequence[Expression], stage: Stage, is_again: bool = False
+    ) -> Iterator[tuple[Change | Dial, Expression]]:
+        """Yield the guesses of one stage. Unless it `is_again`, skip an expression that has had them all."""
+        for x in (x for x in expressions if is_again or (x, stage) not in self._tried):
+            yield from ((guess, x) for guess in self._proposer.guesses(x, stage))
+            if not self._budget.has_room():
+                return
+            self._tried.add((x, stage))
 
     @functools.cached_property
     def _stop(self) -> Stop:
@@ -159,25 +206,20 @@ class Round:
         # A trail that was cut short has not reached every expression.
         unrecorded = [] if self._laboratory.trail.outputs else self.expressions.all
         expressions = _first_of_each([*near, *unrecorded])
-        for stage in Stage:
-            helpful = (x for x in self._anywhere(expressions, stage) if x.agrees or x.gain > SOME_GAIN)
+        for stage, share in zip(Stage, _SHARES_ANYWHERE, strict=True):
+            with self._budget.share(share):
+                trials = self._anywhere(expressions, stage, is_again=evidence.parting is None)
+            helpful = (x for x in trials if x.agrees or x.gain > SOME_GAIN)
             # Where the reference's values are known, an edit that is right gains some of them.
             found += [x for x in helpful if evidence.frontier is None or x.is_clear or x.outcome.gained]
-            if any(x.is_clear for x in found):
+            if any(x.agrees or (x.is_clear and x.gain > CLEAR_GAIN) for x in found):
                 break
         return found
 
-    def _anywhere(self, expressions: Sequence[Expression], stage: Stage) -> Iterator[Trial]:
-        """Try each change in all the places like it, and run the program to its end."""
-        tried: set[object] = set()
-        for change, expression in self._proposer.changes(expressions, stage, self._fit_to_outputs):
-            for depth, scope in self._scopes(change, expression)[:2]:
-                key = change.words or change, change.op.name, *scope
-                if key not in tried and self._budget.has_room():
-                    tried.add(key)
-                    yield (trial := self._trial(change, depth, scope))
-                    if not trial.outcome.has_effect:
-                        break
+    def _anywhere(
+        self, expressions: Sequence[Expression], stage: Stage, is_again: bool = False
+    ) -> list[Trial]:
+        return self._by_outputs.trials(self._guesses(expressions, stage, is_again))
 
     def _fit_nearby(self, dial: Dial, expression: Expression) -> Change | None:
         """Fit a number so that the first wrong value becomes the reference's."""
@@ -189,71 +231,16 @@ class Round:
             return None
 
         def residual(value: float) -> np.ndarray | None:
-            seen = self._run(
+            seen = self.tester.run(
                 dial.set_to(value), 0, self.expressions.repeats(expression, True), stop
             ).outcome.watched
             return (seen.bins - wanted.bins) / sigma if seen and seen.family == wanted.family else None
 
-        return self._fit(dial, residual, (parting.ours.fingerprint.bins - wanted.bins) / sigma)
+        return self.tester.fit(dial, residual, (parting.ours.fingerprint.bins - wanted.bins) / sigma)
 
     def _fit_to_outputs(self, dial: Dial, expression: Expression) -> Change | None:
-        def residual(depth: int, scope: list[Expression], value: float) -> np.ndarray | None:
-            return self._run(dial.set_to(value), depth, scope).outcome.residual
-
-        scopes = self._scopes(dial.set_to(dial.value), expression)[:3]
-        fits = (self._fit(dial, functools.partial(residual, *x), self._evidence.residual) for x in scopes)
-        most = self._laboratory.goal.wrong_digits - DIGITS_OF_PROOF
-        return next((x for x in fits if x and x.fitted_digits <= most), None)
-
-    def _fit(self, dial: Dial, residual: Residual, start: np.ndarray) -> Change | None:
-        if (found := fit(dial, residual, start, self._proposer.their_constants)) is None:
-            return None
-        value, digits = found
-        change = dial.set_to(value)
-        rank = max(change.rank, Rank.FITTED_CONSTANT) if digits else change.rank
-        return dataclasses.replace(change, rank=rank, fitted_digits=digits)
-
-    def _scopes(self, change: Change, expression: Expression) -> list[tuple[int, list[Expression]]]:
-        """List the distinct sets of expressions in which a change could be made, widest first."""
-        if change.is_of_weights:
-            return [(1, [expression])]
-        found: dict[tuple[Expression, ...], int] = {}
-        for depth, scope in self.expressions.scopes(expression, change.needs_form):
-            touched = scope if change.needs_form else [x for x in scope if change.make(x).ops]
-            found.setdefault(tuple(touched), depth)
-        return [(depth, list(scope)) for scope, depth in found.items()]
-
-    def _run(
-        self, change: Change, depth: int, scope: Sequence[Expression], stop: Stop | None = None
-    ) -> Trial:
-        program = self._evidence.program
-        try:
-            with engine_settings(program.x64):
-                edit = edit_of(change, scope)
-        except Exception:  # JAX refuses the change, or another layer has no such operand.
-            return Trial(change, depth, scope, Edit(), Outcome(has_effect=False), 0.0)
-        outcome = self._laboratory.run(edit.apply(program), stop)
-        gain = rms(self._evidence.residual) / outcome.misfit if outcome.misfit else math.inf
-        if self._laboratory.goal.wrong_digits < _TELLING_DIGITS:
-            return Trial(change, depth, scope, edit, outcome, min(gain, SOME_GAIN))
-        trial = Trial(change, depth, scope, edit, outcome, gain)
-        # To leave out a whole call makes any error in it smaller.
-        if gain > SOME_GAIN and not (scope[0].inner_frames or change.op.bodies):
-            best = {x.change.op.source: x for x in sorted([*self.leads, trial], key=lambda x: x.gain)}
-            self.leads = sorted(best.values(), key=lambda x: -x.gain)[:_MOST_LEADS]
-        return trial
-
-    def _trial(self, change: Change, depth: int, scope: Sequence[Expression]) -> Trial:
-        """Run an edit to the end, and see whether the two then agree, and not by accident."""
-        trial, goal, program = self._run(change, depth, scope), self._laboratory.goal, self._evidence.program
-        has_digits = goal.wrong_digits - change.fitted_digits >= DIGITS_OF_PROOF
-        is_proof = has_digits or len(trial.outcome.gained) >= VALUES_OF_PROOF
-        if not (is_proof and trial.gain >= SOME_GAIN and goal.is_met(trial.outcome.outputs or {})):
-            return trial
-        if self._examiner.holds_for_other_inputs(program, trial.edit.apply(program)):
-            return dataclasses.replace(trial, agrees=True)
-        self.leads = [x for x in self.leads if x.change is not change]
-        return dataclasses.replace(trial, outcome=Outcome(), gain=0.0)
+        scopes = self.tester.scopes(dial.set_to(dial.value), expression)[:3]
+        return next(filter(None, (self.tester.fit_in(dial, *x) for x in scopes)), None)
 
     def _expressions_of(self, nodes: Iterable[Node]) -> list[Expression]:
         """Return the expressions that made some values, and the calls and loops around them."""

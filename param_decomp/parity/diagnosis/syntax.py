@@ -29,6 +29,13 @@ def enclosing(node: ast.AST, file: str) -> Iterator[ast.AST]:
         yield (node := parents[node])
 
 
+def statement_line(source: Source) -> tuple[str, int]:
+    """Return the file and the first line of the statement that holds an expression."""
+    node = expression_at(source)
+    around = enclosing(node, source.file) if node else ()
+    return source.file, next((x.lineno for x in around if isinstance(x, ast.stmt)), source.line)
+
+
 def statements_in(scope: ast.AST) -> Iterator[ast.stmt]:
     """Yield the statements of a function or a module, without those of the functions inside it."""
     for child in ast.iter_child_nodes(scope):

@@ -34,6 +34,7 @@ class WeightFact(NamedTuple):
     name: str
     sentence: str
     node: Node | None
+    is_unread: bool = False
 
 
 def weight_slips(
@@ -161,7 +162,14 @@ def weight_fact(ours: Sequence[Node], theirs: Sequence[Node], frontier: Frontier
             if any(use.roles.get(axis, role) != role for axis, role in own.roles.items()):
                 return WeightFact(name, f"the weight {name} is used transposed", node)
         elif not counts[0][name]:
-            stand_in = next((x for x in ours if any(u.size == sizes[name] for u in x.uses)), None)
+            # A weight that stands in for it is unknown, or is read more often than the reference reads it.
+            spare = (
+                x
+                for x, other in ((x, u) for x in ours for u in x.uses)
+                if other.size == sizes[name]
+                and (not other.name or counts[0][other.name] > counts[1][other.name])
+            )
+            stand_in = next(spare, None)
             before = (
                 x
                 for parent in reader.parents
@@ -171,7 +179,7 @@ def weight_fact(ours: Sequence[Node], theirs: Sequence[Node], frontier: Frontier
             sentence = f"the reference reads {name} there, and the candidate never reads its values"
             if other := stand_in and next((x.name for x in stand_in.uses if x.name), None):
                 sentence += f", but those of {other}"
-            return WeightFact(name, sentence, stand_in or next(before, None))
+            return WeightFact(name, sentence, stand_in or next(before, None), is_unread=True)
     return None
 
 

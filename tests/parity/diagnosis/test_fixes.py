@@ -168,3 +168,19 @@ def test_a_loop_that_is_cut_short_between_its_trips_is_recorded_further():
 
     found = parity.locate(total, lambda rows: rows.sum(0), normal(600, 8))
     assert "lax.scan" in texts(found)[0], found
+
+
+def test_another_operand_in_a_loop_is_found_by_the_outputs_alone():
+    def reference(x):
+        y = np.asarray(x)
+        for _ in range(6):
+            y = y + np.sort(np.cos(y + np.sort(np.cos(y)) / 2))
+        return y
+
+    def step(y, _):
+        first = jnp.sort(jnp.cos(y))
+        second = jnp.sort(jnp.cos(y + first / 2))
+        return y + first + 0 * second, None
+
+    found = parity.locate(lambda x: lax.scan(step, x, length=6)[0], reference, X)
+    assert found.confirmed and "`second` of line" in found.fix and "return y +" in texts(found)[0]
