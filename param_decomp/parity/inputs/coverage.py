@@ -118,6 +118,8 @@ class Coverage:
         self.markers: dict[tuple[Path, int], None] = {}
         # The whole numbers that meet a single number which comes from an argument, such as a period.
         self.landmarks: dict[tuple[Path, int], None] = {}
+        # The last row of each table that an argument indexes, and the last class of its one-hot.
+        self.last_places: dict[tuple[Path, int], None] = {}
         self.is_watched = False
 
     def one_sided(self) -> Iterator[Comparison]:
@@ -127,6 +129,7 @@ class Coverage:
         self.tested |= run.tested
         self.markers |= run.markers
         self.landmarks |= run.landmarks
+        self.last_places |= run.last_places
         self.is_watched = True
         for key, new in run.comparisons:
             old = self.comparisons.setdefault(key, new)
@@ -146,6 +149,7 @@ class WatchedRun:
         self.tested: set[Path] = set()
         self.markers: dict[tuple[Path, int], None] = {}
         self.landmarks: dict[tuple[Path, int], None] = {}
+        self.last_places: dict[tuple[Path, int], None] = {}
         self.bounded: set[Path] = set()
         self.steps = 0
         self._undefined: set[tuple[Undefined, Source | None]] = set()
@@ -182,6 +186,9 @@ class WatchedRun:
                 self._undefined.add((Undefined.MASKED_ROW, op.source))
         elif name.startswith(("gather", "scatter", "dynamic_")) and not _is_in_range(op, operands):
             self._undefined.add((Undefined.INDEX, op.source))
+        elif name == "gather" and len(paths := self._paths_of(operands[1].sources)) == 1:
+            for axis in op.params["dimension_numbers"].start_index_map[-1:]:
+                self.last_places[paths[0], op.inputs[0].shape[axis] - op.params["slice_sizes"][axis]] = None
         elif name == "scatter" and _has_repeats(op, operands[1].value):
             what = Undefined.BROKEN_PROMISE if op.params["unique_indices"] else Undefined.REPEATED_INDEX
             self._undefined.add((what, op.source))
@@ -202,6 +209,8 @@ class WatchedRun:
             self.bounded.update(paths)
         if fixed.axis or not (values == values.flat[0]).all():
             is_test = live.is_copy and kind in "iu" and name in ("eq", "ne", *_ORDERS) and values.min() == 0
+            if is_test and name == "eq":
+                self.last_places[paths[0], int(values.max())] = None
             # A length may be one more than the last position.
             if is_test and np.max(live.value) > int(values.max()) + (name in ("gt", "le")):
                 self._beyond_positions.add((paths[0], op.source))

@@ -163,8 +163,17 @@ def _integer_changes(integers: list[Argument], sides: Sequence[Coverage]) -> Ite
     if (np.diff(values.astype(np.int64)) == 1).all():
         yield from (Change(Edit.OFFSET, paths, shift) for shift in (3, 1_000))
         yield Change(Edit.SCALE, paths, 2)
-    elif _is_distinct_by_chance(integers[0]):
+        return
+    if _is_distinct_by_chance(integers[0]):
         yield Change(Edit.REPEAT, paths)
+    elif "distinct" in integers[0].structure.names:
+        return
+    for path, last in sides[-1].last_places:
+        if path in paths and last > values.max():
+            yield Change(Edit.PLANT, paths, last)
+    # Pixels and quantised values may use all of a narrow dtype, where a sum overflows.
+    if values.dtype.itemsize <= 2 and (largest := int(np.abs(values.astype(np.int64)).max())):
+        yield Change(Edit.SCALE, paths, np.iinfo(values.dtype).max // largest)
 
 
 def _is_distinct_by_chance(integers: Argument) -> bool:

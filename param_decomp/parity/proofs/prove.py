@@ -108,6 +108,7 @@ def _attempt_each(runner: ExactRunner, candidate: Program, reference: Program) -
 
 def _attempt(runner: ExactRunner, candidate: Program, reference: Program) -> Proof | None:
     """Run both programs, and return the failure if any output differs."""
+    runner.require_affordable(candidate, reference)
     oracle, outputs, traits = runner.oracle, [], []
     for program in (reference, candidate):
         traits.append(Traits())

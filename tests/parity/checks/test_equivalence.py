@@ -205,6 +205,18 @@ CORNERS = {
         (IDS,),
         lambda i: len(set(i)) < 4,
     ),
+    "the last row of a table": (
+        lambda x, i: x.ravel()[i % 31],
+        lambda x, i: x.ravel()[i],
+        (X, IDS),
+        lambda i: 31 in i,
+    ),
+    "bytes that overflow": (
+        lambda x: (x + x) // 2,
+        lambda x: x * 1,
+        (jnp.asarray(IDS, jnp.uint8),),
+        lambda x: x.max() > 127,
+    ),
     "a ring": (lambda x, i: x[i], lambda x, i: x[i % 4], (X, jnp.int32(1)), lambda i: i > 3),
     "a step in Python": (
         lambda x, step: x * (step <= 77),

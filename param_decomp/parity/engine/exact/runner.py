@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...programs.program import Op, Program, Var
+from ...programs.program import Block, Op, Program, Var
 from ...progress import advance
 from ..arithmetic import PLAIN
 from ..host import default_device
@@ -32,6 +32,7 @@ _LARGEST_ARRAY = 2**22
 # A float32 constant that rounding has moved by more than this share is taken as the program computes it.
 # That of 1 - 0.999 is 1.3e-5.
 _MOST_CANCELLED = 1e-4
+_TOO_LARGE = "the programs are too large; smaller shapes may be proved"
 # Their results are whatever lay in memory.
 _UNDEFINED = ("empty", "empty2")
 _SUMS = ("add", "sub", "cumsum")
@@ -94,6 +95,11 @@ class ExactRunner:
             held = map(self.constant, variables[count:], program.inputs[count:])
             return Interpreter(self).run(program.block, [*arguments, *held])
 
+    def require_affordable(self, *programs: Program) -> None:
+        """Raise `Obstacle` at once if the programs would surely use up the work before they end."""
+        if self.oracle.lanes * sum(_least_elements(x.block) for x in programs) > self.work:
+            raise Obstacle(_TOO_LARGE)
+
     def literal(self, var: Var) -> Exact:
         return self.constant(var, var.literal)
 
@@ -107,7 +113,7 @@ class ExactRunner:
         advance()
         self.work -= OPERATION_WORK + self.oracle.lanes * sum(var.size for var in variables)
         if self.work < 0 or any(var.size > _LARGEST_ARRAY for var in variables):
-            raise Obstacle("the programs are too large; smaller shapes may be proved")
+            raise Obstacle(_TOO_LARGE)
 
     def operation(self, op: Op, operands: list[Exact]) -> Sequence[Exact]:
         _require_rule(op)
@@ -264,6 +270,13 @@ def _require_rule(op: Op) -> None:
     calls_own_code = op.hidden and (op.name == "scatter" or not op.name.startswith("scatter"))
     if not op.bodies and (op.name not in RULES or RULES[op.name].kind is Kind.UNKNOWN or calls_own_code):
         raise Obstacle(f"it cannot see what {op.name} computes{place_of(op)}")
+
+
+def _least_elements(block: Block) -> int:
+    """Count the elements that a run reads and writes, but for those in branches and while loops."""
+    plain = sum(var.size for op in block.ops if not op.bodies for var in (*op.inputs, *op.outputs))
+    scans = (op for op in block.ops if op.name == "scan")
+    return plain + sum(int(op.params["length"]) * _least_elements(op.bodies[0]) for op in scans)
 
 
 def _inner_work(op: Op, operands: list[Exact]) -> float:
