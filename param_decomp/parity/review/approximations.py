@@ -168,7 +168,7 @@ def _averages_draws(case: Case, side: int, program: Program) -> bool:
     }
     length = max((max(var.shape, default=0) for var in own.keys() - keys.keys()), default=0)
     draws = {var: copy_to_host(x) for var, x in own.items() if var not in keys and length in var.shape}
-    if length < max(_FEWEST_DRAWS, elements.error.size):
+    if max((x.size for x in draws.values()), default=0) < max(_FEWEST_DRAWS, 10 * elements.error.size):
         draws = {}
     moves, paths = [], case.measurement.paths(case.comparison, side)
     for number in range(_REDRAWS if keys or draws else 0):
@@ -191,7 +191,7 @@ def _averages_draws(case: Case, side: int, program: Program) -> bool:
     return (
         rms(elements.error) < 8 * move
         and move < 4 * rms(elements.allowed)
-        and move < 200 * rms(elements.error)
+        and move < 20 * rms(elements.error)
     )
 
 

@@ -10,6 +10,7 @@ from ..comparison.host import rms, rms_distance
 from ..engine.rules.widths import HALF
 from ..noise.samples import distance
 from ..programs.trace import Untraceable, first_line
+from ..progress import advance
 from ..reports.review import RTOLS, Assessment, Need
 from .approximations import TYPED, Case, approximation_in
 from .comparisons import Comparison
@@ -22,6 +23,9 @@ LOOSE = 100.0
 """An assertion is loose if it allows this many times what rounding needs, at a typical element."""
 # No machine moves an element by more than this share of what any correct rewrite may need.
 _REACH_OF_A_MACHINE = 0.5
+# The largest error among many elements varies twofold between machines, so a few that pass narrowly show that
+# others would fail.
+_CLOSE_CALL, _ELEMENTS_OF_A_CLOSE_CALL = 0.5, 256
 # Two sides are the same values, and not two zeros, if they agree to this share.
 _ALIKE = 0.25
 # Held in float32, two half-precision programs of one formula agree to this share.
@@ -59,6 +63,7 @@ class Assessor:
         return [found.get(x) or _by_values_alone(x, problems[x]) for x in comparisons]
 
     def _assess(self, comparison: Comparison, measurement: Measurement) -> Assessment:
+        advance()
         elements = measurement.elements(comparison)
         case = Case(
             comparison,
@@ -133,17 +138,8 @@ def _by_tolerance(case: Case, elements: Elements, approximation: str) -> Assessm
     is_real = (np.abs(elements[trusted]) > elements.needed).any()
     if is_real and _passes_zeros(comparison, trusted):
         return _empty(comparison, trusted)
-    is_near = (case.elements.error + _REACH_OF_A_MACHINE * case.elements.needed > elements.allowed).any()
-    for machine, actual, expected in (
-        case.measurement.sides_elsewhere(comparison, elements) if is_near else ()
-    ):
-        if (times := _ratio(distance(actual, expected), comparison.allowed(expected))) > 1:
-            by = (
-                f"{_rounded(times)} times the error that it allows"
-                if times < math.inf
-                else "any error at all"
-            )
-            return Assessment("flaky", f"It fails {machine}, by {by}.", times)
+    if any(case.programs) and (finding := _flakiness(case)):
+        return finding
     if (looseness := _looseness(elements)) > LOOSE and approximation in ("", TYPED):
         smallest = 1 / _ratio(np.abs(elements.expected), elements.allowed) if elements.expected.any() else 0.0
         seen = f"{_percent(smallest)} of every value" if smallest else f"{elements.allowed.min():.2g}"
@@ -158,6 +154,27 @@ def _by_tolerance(case: Case, elements: Elements, approximation: str) -> Assessm
         return Assessment("sound", f"It is meant to be approximate, since it rests on {approximation}.")
     used = _percent(_ratio(elements.error, elements.allowed))
     return Assessment("sound", f"It uses {used} of its tolerance, which fits its rounding.", looseness)
+
+
+def _flakiness(case: Case) -> Assessment | None:
+    """Try a comparison on other machines, if rounding could bring it near its tolerance."""
+    comparison, here = case.comparison, case.elements
+    if not (here.error + _REACH_OF_A_MACHINE * here.needed > here.allowed).any():
+        return None
+    failures, moves = [(0.0, "")], [(0.0, "")]
+    for machine, actual, expected in case.measurement.sides_elsewhere(comparison, here):
+        allowed = comparison.allowed(expected)
+        failures.append((_ratio(distance(actual, expected), allowed), machine))
+        moves.append((_ratio(distance(actual - expected, here.actual - here.expected), allowed), machine))
+    times, machine = max(failures)
+    if times > 1:
+        by = f"by {_rounded(times)} times its tolerance" if times < math.inf else "since it allows no error"
+        return Assessment("flaky", f"It fails {machine}, {by}.", times)
+    share, machine = max(moves)
+    if share > _CLOSE_CALL and here.error.size >= _ELEMENTS_OF_A_CLOSE_CALL:
+        reason = f"It moves by {_percent(share)} of its tolerance {machine}, and a machine may double that."
+        return Assessment("flaky", reason, share)
+    return None
 
 
 def _by_values_alone(comparison: Comparison, problem: str) -> Assessment:

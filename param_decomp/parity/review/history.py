@@ -14,13 +14,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..comparison.host import Keys, to_host
+from ..comparison.host import Keys, flat_float64, to_host
 from ..comparison.tolerances import is_inexact
 from ..programs.jax_internals import EagerCall, EagerWatch, alias, is_concrete
 
 # A call's frames and parameters take a few kilobytes, whatever its arrays do.
 _BYTES_PER_CALL = 50_000
 _MOST_EXPORTS = 4096
+# An array is known again by about this many of its elements.
+_SAMPLE = 16
 
 COMPILED = "it comes from a function that was compiled ahead of time, which shows no operations"
 _FAULT = "a call behind it could not be recorded"
@@ -95,6 +97,7 @@ class History:
         # The value of each live array, by the array's id.
         self._values: dict[int, tuple[weakref.ref[Any], Value]] = {}
         self._aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._saved: set[bytes] = set()
         self._lock = threading.RLock()
         self.watch = EagerWatch(self)
 
@@ -130,10 +133,18 @@ class History:
         if isinstance(copy, np.ndarray) and len(found.copies) < 8:
             found.copies.append(weakref.ref(copy))
 
-    def forget_since(self, moment: int) -> None:
-        """Forget the calls and exports of a test. Those of its fixtures may serve the next."""
+    def note_saved(self, array: Any) -> None:
+        """Note that an array was read from a file that is older than this run."""
+        if isinstance(array, np.ndarray):
+            self._saved.add(_sample_of(array))
+
+    def is_saved(self, values: np.ndarray) -> bool:
+        return _sample_of(values) in self._saved
+
+    def release_since(self, moment: int) -> None:
+        """Let go of a test's calls and exports. What a fixture or a cache still holds keeps its history."""
         while self.last_call() > moment:
-            self._forget(self._calls.pop())
+            self._room += self._calls.pop()[1]
         while self.exports and self.exports[-1].serial > moment:
             self.exports.pop()
 
@@ -152,11 +163,12 @@ class History:
         with self._unnoticed(arrays.values()):
             if not all(is_concrete(x) or np.asarray(x).dtype != object for x in operands):
                 raise TypeError("A Ref or a token has no value to keep.")
+            start = self.now()
             record = Call(call, list(map(self.value_of, operands)), bool(jax.config.read("jax_enable_x64")))
             # A call may hand back its operand, which is then the value that it already was.
             new = {i: x for i, x in arrays.items() if id(x) not in self._values}
             if values := [self._bind(x, Value(self._alias(x), record, i)) for i, x in new.items()]:
-                self._remember(values, [x for x in record.operands if isinstance(x.data, np.ndarray)])
+                self._remember(values, [x for x in record.operands if x.serial > start])
 
     def on_copies(self, originals: Sequence[Any], copies: Sequence[Any]) -> None:
         with self._unnoticed():
@@ -195,16 +207,18 @@ class History:
         return value
 
     def _remember(self, results: list[Value], inputs: list[Value]) -> None:
-        cost = _BYTES_PER_CALL + sum(x.size * x.data.dtype.itemsize for x in (*results, *inputs))
+        cost = _BYTES_PER_CALL + sum(getattr(x.data, "nbytes", 0) for x in (*results, *inputs))
         self._calls.append((results, cost))
         self._room -= cost
         while self._room < 0:
-            self._forget(self._calls.popleft())
+            forgotten, cost = self._calls.popleft()
+            self._room += cost
+            for value in forgotten:
+                value.call, value.is_forgotten = None, True
 
-    def _forget(self, entry: tuple[list[Value], int]) -> None:
-        self._room += entry[1]
-        for value in entry[0]:
-            value.call, value.is_forgotten = None, True
+
+def _sample_of(array: np.ndarray) -> bytes:
+    return flat_float64(array.flat[:: array.size // _SAMPLE + 1]).tobytes()
 
 
 def copy_to_host(array: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Wrapping a suite's assertions, and the functions by which an array leaves for NumPy.
+"""Wrapping a suite's assertions, and the functions by which an array gets into NumPy.
 
 Each is wrapped as soon as its module is imported, before a test can bind it to a name of its own. This
 module imports neither JAX nor NumPy, which a conftest.py may still want to set up.
@@ -31,6 +31,8 @@ class Observer(Protocol):
     def on_import(self) -> None: ...
 
     def on_conversion(self, source: Any, result: Any) -> None: ...
+
+    def on_load(self, file: Any, result: Any) -> None: ...
 
     def on_assertion(self, read: Callable[[], Sides], route: Route, answer: Any) -> None: ...
 
@@ -71,6 +73,8 @@ class Hooks(threading.local):
         for module, names in _CONVERSIONS.items():
             for name in names:
                 self._wrap_on_import(module, name, self._convert)
+        self._wrap_on_import("numpy", "load", self._load)
+        self._wrap_on_import("numpy.lib.npyio", "NpzFile.__getitem__", self._load)
         for module in ("jax", "torch"):
             wrapt.register_post_import_hook(lambda _: self._tell(self._observer.on_import), module)
         base: type[Any] = type(pytest.approx([0.0])).__mro__[1]
@@ -104,6 +108,16 @@ class Hooks(threading.local):
         # This is on the path of every `np.asarray`, and most are given NumPy's own arrays.
         if type(source) is not type(result) and not self.is_nested:
             self._tell(self._observer.on_conversion, source, result)
+        return result
+
+    def _load(self, load: Any, archive: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        result = load(*args, **kwargs)
+        self._tell(
+            self._observer.on_load,
+            archive.zip.filename if archive is not None else args[0] if args else kwargs["file"],
+            result,
+        )
         return result
 
     def _assert(self, form: Form, check: Any, _: Any, args: Any, kwargs: Any) -> Any:

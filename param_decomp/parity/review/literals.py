@@ -7,6 +7,7 @@ from ..comparison.host import flat_float64
 # Few computed numbers have so few digits, in float32 and in float64.
 _MOST_DIGITS = {np.dtype(np.float32): 6, np.dtype(np.float64): 12}
 _MOST_DECIMALS = 20
+_NEARLY_WHOLE = 0.01
 # Enough elements to tell, since nobody types more.
 _SAMPLE = 4096
 
@@ -23,13 +24,15 @@ def last_digits(values: np.ndarray) -> np.ndarray | None:
     """Give the unit of each value's last typed digit, or None if the values were not typed.
 
     People keep either a number of digits or a number of decimals, so this is the larger of the two units.
-    Zeros alone have no last digit, and stand for anything small.
+    Whole numbers are meant nearly exactly, as a variance of 1 is. Zeros alone stand for anything small.
     """
     if (digits := significant_digits(values)) is None:
         return None
     if not (numbers := _real_numbers(values)).size:
         return np.full(values.shape, np.inf)
     decimals = next((n for n in range(_MOST_DECIMALS) if _are_multiples(numbers, -n)), _MOST_DECIMALS)
+    if not decimals:
+        return np.full(values.shape, _NEARLY_WHOLE * np.abs(numbers).min(), float)
     with np.errstate(divide="ignore"):
         units = 10.0 ** (np.floor(np.log10(np.abs(flat_float64(values)))) + 1 - digits)
     return np.asarray(np.maximum(np.nan_to_num(units, posinf=0), 10.0**-decimals)).reshape(values.shape)

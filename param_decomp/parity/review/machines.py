@@ -5,8 +5,9 @@ alike: an exact sum, a lone product, or a step that both sides take.
 """
 
 import collections
+import functools
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from ..engine.stepwise import RunValue, StepwiseRunner
 from ..programs.program import Op, Program, Var
 from .replay import CALL_SCOPE
 
+# With this many orders, an assertion that fails on every third machine is found nine times in ten.
+_ORDERS = 6
 _CALL = re.compile(rf"{CALL_SCOPE}\d+")
 
 
@@ -34,6 +37,28 @@ class _RoundingRunner(StepwiseRunner):
         return RunValue(
             np.asarray(lanes).astype(var.dtype).astype(lanes.dtype) if is_rounded else lanes, None
         )
+
+
+class _ReorderingRunner(StepwiseRunner):
+    """Adds the terms of each sum and matrix product in another order, which is the same for equal lengths."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(PLAIN, use_numpy=True)
+        self._order = functools.cache(lambda length: np.random.default_rng(seed).permutation(length))
+
+    def operation(self, op: Op, operands: list[RunValue]) -> Sequence[RunValue]:
+        summed = (
+            op.params["dimension_numbers"][0]
+            if op.name == "dot_general"
+            else [op.params["axes"]]
+            if op.name == "reduce_sum"
+            else []
+        )
+        operands = list(operands)
+        for position, axis in ((position, axis) for position, axes in enumerate(summed) for axis in axes):
+            lanes = operands[position].lanes
+            operands[position] = RunValue(lanes.take(self._order(lanes.shape[axis + 1]), axis + 1), None)
+        return super().operation(op, operands)
 
 
 def _fusable(program: Program) -> set[Var]:
@@ -53,14 +78,17 @@ def _fusable(program: Program) -> set[Var]:
     return {var for op in call_of for var in op.outputs if is_fusable(op, var)} - set(program.block.outputs)
 
 
-MACHINES: dict[str, Callable[[Program], StepwiseRunner]] = {
-    "with other kernels, and without fused multiply-add": lambda _: StepwiseRunner(PLAIN, use_numpy=True),
-    "with each operation correctly rounded": lambda _: _RoundingRunner(),
-    "with all that a compiler may fuse": lambda program: _RoundingRunner(_fusable(program)),
-}
-"""A runner for each machine, under the words that complete "It fails ..."."""
-
-
-def run_on(machine: str, program: Program) -> dict[Path, np.ndarray]:
-    outputs = MACHINES[machine](program).run(program)
-    return {path: np.asarray(x.value) for path, x in zip(program.names, outputs, strict=True)}
+def run_elsewhere(program: Program) -> Iterator[tuple[str, dict[Path, np.ndarray]]]:
+    """Yield each machine's outputs, after the words that complete "It fails ..."."""
+    machines = [
+        ("with other kernels and no fused multiply-add", StepwiseRunner(PLAIN, use_numpy=True)),
+        ("with each operation correctly rounded", _RoundingRunner()),
+        ("with all that a compiler may fuse", _RoundingRunner(_fusable(program))),
+    ]
+    if any(op.name in ("dot_general", "reduce_sum") for op in program.block.walk()):
+        machines += [("with its sums in another order", _ReorderingRunner(seed)) for seed in range(_ORDERS)]
+    for words, runner in machines:
+        yield (
+            words,
+            {path: np.asarray(x.value) for path, x in zip(program.names, runner.run(program), strict=True)},
+        )

@@ -21,7 +21,7 @@ from ..programs.program import Block, Program
 from ..programs.trace import trace
 from ..settings import settings
 from .comparisons import Comparison, Operand
-from .machines import MACHINES, run_on
+from .machines import run_elsewhere
 from .origins import Origins
 from .replay import Replay
 
@@ -67,7 +67,6 @@ class Measurement:
         if any(op.name == "io_callback" for op in self.program.block.walk()):
             raise Unmeasurable("it depends on an io_callback, whose effects must not be repeated")
         _require_affordable(self.program.block)
-        self._run_on = functools.cache(lambda machine: run_on(machine, self.program))
         self._noise, self._clean = estimate(Sampler(self.program, samples=_SAMPLES))
 
     def paths(self, comparison: Comparison, side: int) -> list[Path | None]:
@@ -104,8 +103,7 @@ class Measurement:
         self, comparison: Comparison, elements: Elements
     ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """Yield each other machine, with the actual and the expected elements that it would compare."""
-        for machine in () if self._rounds_alike(comparison, elements) else MACHINES:
-            outputs = self._run_on(machine)
+        for machine, outputs in () if self._rounds_alike(comparison, elements) else self._elsewhere:
             actual, expected = (
                 comparison.joined(
                     outputs[self._paths[x]].astype(x.values.dtype) if x.origin else x.values
@@ -114,6 +112,10 @@ class Measurement:
                 for side in (0, 1)
             )
             yield machine, actual, expected
+
+    @functools.cached_property
+    def _elsewhere(self) -> list[tuple[str, dict[Path, np.ndarray]]]:
+        return list(run_elsewhere(self.program))
 
     def _needed(self, side: Operand) -> np.ndarray:
         if not is_inexact(side.values.dtype):

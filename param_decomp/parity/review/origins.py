@@ -1,7 +1,7 @@
 """Finding the recorded values behind arrays that reached an assertion through NumPy.
 
 They are found by their elements. But saved outputs can have the very bits of today's, so a side only counts
-as computed if a value with its elements left JAX, and no other side of an assertion accounts for that.
+as computed if it was not loaded, and a value with its elements left JAX that no other side accounts for.
 """
 
 import functools
@@ -14,6 +14,7 @@ from ..comparison.host import flat_float64
 from ..comparison.tolerances import is_inexact
 from ..programs import moves
 from ..programs.jax_internals import EagerCall
+from ..progress import advance
 from .comparisons import Comparison, Operand, Origin
 from .history import Export, History, Value, copy_to_host
 from .literals import significant_digits
@@ -42,7 +43,7 @@ class Origins:
                 if not any(map(is_computed, leaf.sides)):
                     self._find_tested(side, moment)
         for moment, side in ((moment, side) for moment, leaf in leaves for side in leaf.sides):
-            if not is_computed(side) and not _is_round(side.values):
+            if not is_computed(side) and self._may_be_a_copy(side.values):
                 side.origin = self._find(side, (x.value for x in self._unspent(moment))) or side.origin
 
     def source_of(self, value: Value) -> Value:
@@ -54,7 +55,7 @@ class Origins:
             is_alike = other.call and isinstance(other.call.run, EagerCall) and other.is_readable
             if is_alike and (other.data.shape, other.data.dtype) == (shape, dtype):
                 values = copy_to_host(value.data)
-                if np.array_equal(self._flat(other), flat_float64(values)) and not _is_round(values):
+                if np.array_equal(self._flat(other), flat_float64(values)) and self._may_be_a_copy(values):
                     self._returned.add(other)
                     return other
         return value
@@ -66,6 +67,9 @@ class Origins:
     @functools.cached_property
     def _read_by_numpy(self) -> set[Value]:
         return {x.value for x in self._history.exports} - {x.value for x in self._spent}
+
+    def _may_be_a_copy(self, values: np.ndarray) -> bool:
+        return not (_is_round(values) or self._history.is_saved(values))
 
     def _find_tested(self, side: Operand, moment: int) -> None:
         exports = self._unspent(moment) + [x for x in self._spent if x.serial < moment]
@@ -91,6 +95,7 @@ class Origins:
 
         A list that is under test may hold plain numbers among its computed ones.
         """
+        advance()
         if not is_inexact(side.values.dtype):
             return None
         wanted, pool, room = flat_float64(side.values), dict[Value, None](), _MOST_ELEMENTS

@@ -7,6 +7,7 @@ does can change an outcome. Each process appends what it finds to a file of its 
 import contextlib
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -33,7 +34,7 @@ class _Plugin:
         self._item: pytest.Item | None = None
         self._failures: list[tuple[str, int]] = []
         self._watching, self._start_of_call = contextlib.ExitStack(), sys.maxsize
-        self.hooks = Hooks(self)
+        self._start_of_run, self.hooks = time.time(), Hooks(self)
 
     def on_import(self) -> None:
         if self._reviewer is None and "jax" in sys.modules:
@@ -49,6 +50,14 @@ class _Plugin:
     def on_conversion(self, source: Any, result: Any) -> None:
         if self._reviewer:
             self._reviewer.watcher.on_conversion(source, result)
+
+    def on_load(self, file: Any, result: Any) -> None:
+        # A file that this run has written holds this machine's values, wherever it runs.
+        if (
+            self._reviewer
+            and os.path.getmtime(file.name if hasattr(file, "read") else file) < self._start_of_run
+        ):
+            self._reviewer.watcher.history.note_saved(result)
 
     def on_assertion(self, read: Callable[[], Sides], route: Route, answer: Any) -> None:
         self._start()
@@ -69,7 +78,7 @@ class _Plugin:
         if self._reviewer:
             with self.hooks.nested():
                 self._reviewer.review(item.nodeid, self._failures)
-            self._reviewer.watcher.history.forget_since(self._start_of_call)
+            self._reviewer.watcher.history.release_since(self._start_of_call)
         return result
 
     @pytest.hookimpl(tryfirst=True)

@@ -86,7 +86,7 @@ class Replay:
             if not (_is_number(value) or _gap(value)):
                 self._equal[_content(value)].append(value)
         self.inputs = [values[0].argument() for values in self._equal.values()]
-        self.readers = [
+        self._readers = [
             functools.reduce(Readers.__or__, map(found.inputs.__getitem__, x)) for x in self._equal.values()
         ]
         self.x64 = any(call.x64 for call in self._calls) or any(
@@ -94,8 +94,13 @@ class Replay:
         )
 
     def own_inputs(self, side: int) -> list[int]:
-        """List the positions of the inputs that only one side reads."""
-        return [i for i, readers in enumerate(self.readers) if not readers[1 - side]]
+        """List the positions of the inputs that only one side reads, in JAX or in NumPy."""
+        inputs = enumerate(zip(self._equal.values(), self._readers, strict=True))
+        return [
+            i
+            for i, (values, readers) in inputs
+            if not (readers[1 - side] or any(map(self._origins.went_to_numpy, values)))
+        ]
 
     def repeats(self, side: int) -> int:
         """Count how often one side, and not the other, made its commonest call, as a loop makes a step."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..engine.interpreter import engine_settings
 from ..programs.trace import first_line
-from ..progress import OutOfTime, time_check
+from ..progress import OutOfTime, stage, time_check
 from ..reports.review import Assessment, Observation, encode
 from ..settings import Settings
 from .assessment import Assessor
@@ -54,7 +54,7 @@ class Reviewer:
         for line, calls in lines.items():
             is_wanted = all(x.has_passed for x in calls) and line in self._diagnosed
             try:
-                with time_check(max(deadline - time.monotonic(), 1e-6)):
+                with time_check(max(deadline - time.monotonic(), 1e-6)), stage("reviewing"):
                     origins = origins or Origins(self.watcher.history, comparisons)
                     assessor = Assessor(origins, is_diagnosed=is_wanted)
                     found = assessor.assess(calls)

@@ -57,7 +57,8 @@ def current_frames() -> tuple[Frame, ...]:
 
 def frame_of_test(frames: Sequence[Frame], name: str, file: str) -> Frame | None:
     """Find the test function's frame, or in a fixture or a thread the outermost one of the test's file."""
-    named = [x for x in frames if x.code.co_name == name]
+    # Hypothesis gives its own wrapper the test's name, so the innermost frame of that name is the test's.
+    named = [x for x in frames if x.code.co_name == name][:1]
     in_file = [x for x in frames if x.file == file]
     # A decorator that makes several tests of one function gives each a longer name.
     renamed = [x for x in in_file if name.startswith(x.code.co_name)]

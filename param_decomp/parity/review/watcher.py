@@ -83,6 +83,8 @@ class Watcher:
             or (route.is_predicate and not is_asserted(route, line))
         ):
             return
+        if isinstance(answer, jax.core.Tracer):  # It is a step of a program, and no assertion.
+            return
         try:
             sides = read()
             for side in (side for pair in sides for side in pair[:2] if isinstance(side, list | tuple)):

@@ -10,7 +10,7 @@ from param_decomp.parity.review.literals import last_digits
         ([0.4621, 0.5, 0.0012], "float32", [1e-4, 1e-4, 1e-4]),
         ([123.5, 1.235e-3], "float64", [1e-1, 1e-6]),
         ([1.23456789], "float64", [1e-8]),
-        ([2.0, 0.0], "float32", [1, 1]),
+        ([2.0, 0.0], "float32", [0.02, 0.02]),
         ([0.0], "float32", [np.inf]),
     ],
 )

@@ -23,6 +23,7 @@ def assert_near(a, b, tolerance=1e-5):
 
 def test_saved_outputs():
     output, saved = np.asarray(stacked(*transformer_inputs())), np.load("saved.npy")
+    assert np.isfinite(np.asarray(stacked(*transformer_inputs()))).all()
     assert_allclose(output, saved, rtol=1e-5, atol=1e-6)  # flaky
     assert_allclose(stacked(*transformer_inputs()), jnp.asarray(saved))  # flaky
 
@@ -33,6 +34,11 @@ def test_the_same_bits_from_the_same_program():
     assert_allclose(output, before)  # sound
     assert_allclose(np.array(dense(X, W)).T, np.array(dense(X, W)).T)  # sound
     assert_allclose(dense(X, W), AT_IMPORT)  # sound
+
+
+def test_a_file_that_the_test_wrote(tmp_path):
+    np.savez(tmp_path / "output.npz", output=dense(X, W))
+    assert_allclose(dense(X, W), np.load(tmp_path / "output.npz")["output"])  # sound
 
 
 def test_what_every_machine_rounds_alike():
