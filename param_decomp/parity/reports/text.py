@@ -11,6 +11,16 @@ def count_of(number: int, one: str, many: str = "") -> str:
     return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
+def two_digits(number: float) -> str:
+    """Write a number to two digits, without an exponent if it is of an ordinary size: "0.021", "35,000"."""
+    return f"{float(f'{number:.2g}'):,g}"
+
+
+def percent(share: float) -> str:
+    """Write a share as a percentage, or as itself where that would start with many zeros."""
+    return f"{two_digits(100 * share)}%" if share >= 1e-4 or not share else f"{share:.1e}"
+
+
 def first_few(lines: Sequence[str], most: int = _MOST_LISTED) -> list[str]:
     """Cut a list short. A model has thousands of leaves, and one mistake can touch them all."""
     rest = len(lines) - most

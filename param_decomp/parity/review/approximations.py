@@ -2,7 +2,6 @@
 
 import ast
 import collections
-import dataclasses
 import re
 from collections.abc import Hashable, Iterator
 
@@ -22,7 +21,7 @@ from ..programs.program import Block, Op, Program
 from .comparisons import Comparison
 from .history import copy_to_host
 from .literals import last_digits, significant_digits
-from .measurement import Elements, Measurement
+from .measurement import Case
 from .sites import Function, functions_behind
 
 TYPED = "numbers that were typed to a few digits"
@@ -43,19 +42,9 @@ _NUMERICAL_DERIVATIVE = re.compile(
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """One measured comparison, and the program of each side that has one."""
-
-    comparison: Comparison
-    measurement: Measurement
-    elements: Elements
-    programs: tuple[Program | None, Program | None]
-
-
 def approximation_in(case: Case) -> str:
     """Name the way in which a comparison is approximate on purpose, or return ""."""
-    is_beyond = bool((case.elements.error > case.elements.needed).any())
+    is_beyond = case.elements.is_beyond_rounding
     sides = [(side, program) for side, program in enumerate(case.programs) if program]
     if any(_iterates(case, *side) for side in sides):
         return ITERATION
@@ -170,23 +159,15 @@ def _averages_draws(case: Case, side: int, program: Program) -> bool:
     draws = {var: copy_to_host(x) for var, x in own.items() if var not in keys and length in var.shape}
     if max((x.size for x in draws.values()), default=0) < max(_FEWEST_DRAWS, 10 * elements.error.size):
         draws = {}
-    moves, paths = [], case.measurement.paths(case.comparison, side)
+    moves = []
     for number in range(_REDRAWS if keys or draws else 0):
         rows = np.random.default_rng(number).integers(max(length, 1), size=length)
         redrawn = {var: x.take(rows, x.shape.index(length)) for var, x in draws.items()}
         redrawn |= {var: jax.random.fold_in(x, number) for var, x in keys.items()}
-        outputs = dict(
-            zip(
-                program.names,
-                run_stepwise(set_constants(program, redrawn), PLAIN, use_numpy=True),
-                strict=True,
-            )
+        outputs = (x.value for x in run_stepwise(set_constants(program, redrawn), PLAIN, use_numpy=True))
+        moves.append(
+            rms_distance(case.side_in(dict(zip(program.names, outputs, strict=True)), side), elements[side])
         )
-        leaves = zip(paths, case.comparison.leaves, strict=True)
-        values = case.comparison.joined(
-            outputs[path].value if path else leaf.sides[side].values for path, leaf in leaves
-        )
-        moves.append(rms_distance(values, elements[side]))
     move = rms(np.array(moves))
     return (
         rms(elements.error) < 8 * move

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..comparison.host import flat_float64
+from ..comparison.host import flat_float64, rms
+from ..noise.samples import distance
 from .forms import Tolerance
 from .history import Export, Value
 from .sites import Frame, Route
@@ -67,6 +69,12 @@ class Comparison:
 
     def side(self, number: int) -> np.ndarray:
         return self.joined(leaf.sides[number].values for leaf in self.leaves)
+
+    def relative_error(self) -> float:
+        """Give the error as a share of the larger side. A NaN on one side alone makes it infinite."""
+        actual, expected = self.side(0), self.side(1)
+        error = distance(actual, expected)
+        return math.inf if np.isinf(error).any() else rms(error) / (max(rms(actual), rms(expected)) or 1.0)
 
     def allowed(self, expected: np.ndarray | None = None) -> np.ndarray:
         """Give the error that the assertion allows in each element, beside these expected values."""

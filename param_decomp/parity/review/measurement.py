@@ -1,9 +1,10 @@
 """Measuring the comparisons of one line together: what rounding needs, and what other machines give."""
 
 import collections
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from .comparisons import Comparison, Operand
 from .machines import run_elsewhere
 from .origins import Origins
 from .replay import Replay
+from .sites import has_expected_first
 
 _SAMPLES = 16
 # A test has several lines, a line may need several runs, and an estimate may be too low.
@@ -50,6 +52,10 @@ class Elements(NamedTuple):
     needed: np.ndarray  # By rounding.
     is_noisy: np.ndarray  # Whether any rounding moves the element.
 
+    @property
+    def is_beyond_rounding(self) -> bool:
+        return bool((self.error > self.needed).any())
+
 
 class Measurement:
     """The noisy runs of all that lies behind some comparisons. Raises `Untraceable` or `Unmeasurable`."""
@@ -73,7 +79,7 @@ class Measurement:
         """Give the program's output for one side of each leaf."""
         return [self._paths.get(leaf.sides[side]) for leaf in comparison.leaves]
 
-    def program_of(self, comparison: Comparison, side: int) -> Program | None:
+    def _program_of(self, comparison: Comparison, side: int) -> Program | None:
         """Return the program of one side, or None if that side is only stored or moved values."""
         program = keep_outputs(self.program, list(filter(None, self.paths(comparison, side))))
         return program if program.names and any(_rounding_ops(program.block)) else None
@@ -81,7 +87,7 @@ class Measurement:
     def is_cut_short(self, comparison: Comparison, side: int) -> bool:
         return bool(self.replay.cut_short[side] >> self.comparisons.index(comparison) & 1)
 
-    def elements(self, comparison: Comparison) -> Elements:
+    def _elements(self, comparison: Comparison) -> Elements:
         actual, expected = comparison.side(0), comparison.side(1)
         needs, moved = [], []
         for side, values in enumerate((actual, expected)):
@@ -99,22 +105,12 @@ class Measurement:
         operands = (leaf.sides[side] for leaf in comparison.leaves)
         return comparison.joined(self._clean[self._paths[x]] if x.origin else x.values for x in operands)
 
-    def sides_elsewhere(
-        self, comparison: Comparison, elements: Elements
-    ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """Yield each other machine, with the actual and the expected elements that it would compare."""
-        for machine, outputs in () if self._rounds_alike(comparison, elements) else self._elsewhere:
-            actual, expected = (
-                comparison.joined(
-                    outputs[self._paths[x]].astype(x.values.dtype) if x.origin else x.values
-                    for x in (leaf.sides[side] for leaf in comparison.leaves)
-                )
-                for side in (0, 1)
-            )
-            yield machine, actual, expected
+    def case(self, comparison: Comparison) -> "Case":
+        programs = self._program_of(comparison, 0), self._program_of(comparison, 1)
+        return Case(comparison, self, self._elements(comparison), programs)
 
     @functools.cached_property
-    def _elsewhere(self) -> list[tuple[str, dict[Path, np.ndarray]]]:
+    def outputs_elsewhere(self) -> list[tuple[str, dict[Path, np.ndarray]]]:
         return list(run_elsewhere(self.program))
 
     def _needed(self, side: Operand) -> np.ndarray:
@@ -134,13 +130,43 @@ class Measurement:
     def _is_noisy(self, side: Operand) -> bool:
         return bool(side.origin and self._noise.leaves[self._paths[side]].noisy)
 
-    def _rounds_alike(self, comparison: Comparison, elements: Elements) -> bool:
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One measured comparison, and the program of each side that has one."""
+
+    comparison: Comparison
+    measurement: Measurement
+    elements: Elements
+    programs: tuple[Program | None, Program | None]
+
+    @property
+    def tested_side(self) -> int:
+        """The side under test: the only one that is computed, JAX's beside PyTorch's, or else by names."""
+        ranks = [bool(x) + bool(x and not any(op.origin for op in x.block.ops)) for x in self.programs]
+        return (
+            int(has_expected_first(self.comparison.line)) if ranks[0] == ranks[1] else ranks.index(max(ranks))
+        )
+
+    def side_in(self, outputs: Mapping[Path, Any], side: int) -> np.ndarray:
+        """Give one side's elements as another run of the program has them."""
+        operands = (leaf.sides[side] for leaf in self.comparison.leaves)
+        pairs = zip(self.measurement.paths(self.comparison, side), operands, strict=True)
+        return self.comparison.joined(
+            outputs[path].astype(x.values.dtype) if path else x.values for path, x in pairs
+        )
+
+    def sides_elsewhere(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """Yield each other machine, with the actual and the expected elements that it would compare."""
+        for machine, outputs in () if self._rounds_alike() else self.measurement.outputs_elsewhere:
+            yield machine, self.side_in(outputs, 0), self.side_in(outputs, 1)
+
+    def _rounds_alike(self) -> bool:
         """Return whether two programs give the same bits here because their arithmetic is the same."""
-        programs = [self.program_of(comparison, side) for side in (0, 1)]
-        if elements.error.any() or not (programs[0] and programs[1]):
+        if self.elements.error.any() or not all(self.programs):
             return False
-        counts = [collections.Counter(_rounding_ops(x.block)) for x in programs if x]
-        return counts[0] == counts[1] or np.unique(elements.actual).size >= _BEYOND_CHANCE
+        first, second = (_rounding_ops(x.block) for x in self.programs if x)
+        return first == second or np.unique(self.elements.actual).size >= _BEYOND_CHANCE
 
 
 def _require_affordable(block: Block) -> None:

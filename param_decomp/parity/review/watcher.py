@@ -17,7 +17,7 @@ from .comparisons import Comparison, Leaf, Operand, Origin
 from .forms import Sides, Tolerance
 from .history import Call, History, Value, copy_to_host
 from .hooks import wrap
-from .sites import Route, frame_of_test, is_asserted
+from .sites import Frame, Route, frame_of_test, is_asserted
 
 # A leaf takes about this much memory besides its arrays, which count several times over while it is measured.
 _BYTES_PER_LEAF, _COPIES = 50_000, 8
@@ -77,13 +77,10 @@ class Watcher:
 
     def on_assertion(self, read: Callable[[], Sides], route: Route, answer: Any) -> None:
         line = frame_of_test(route.frames, self._test, self.history.test_file) if self._test else None
-        if (
-            line is None
-            or not self.history.watch.is_on
-            or (route.is_predicate and not is_asserted(route, line))
-        ):
+        # A predicate whose answer is traced is a step of some program.
+        if line is None or not self.history.watch.is_on or isinstance(answer, jax.core.Tracer):
             return
-        if isinstance(answer, jax.core.Tracer):  # It is a step of a program, and no assertion.
+        if route.is_predicate and not is_asserted(route, line):
             return
         try:
             sides = read()
@@ -97,14 +94,11 @@ class Watcher:
             comparison.has_passed, comparison.has_floats = answer is not False, True
             comparison.problem = f"its arguments could not be read ({first_line(error)})"
 
-    def _comparison_at(self, line: Any, route: Route, tolerance: Tolerance) -> Comparison:
+    def _comparison_at(self, line: Frame, route: Route, tolerance: Tolerance) -> Comparison:
         """Go on with the last comparison if this is another leaf of it: nothing was computed since."""
         last = self.comparisons[-1] if self.comparisons else None
-        is_same = last and (last.line, last.route.frames[0], last.tolerance) == (
-            line,
-            route.frames[0],
-            tolerance,
-        )
+        key = line, route.frames[0], tolerance
+        is_same = last and (last.line, last.route.frames[0], last.tolerance) == key
         if not (last and is_same and (last.problem or self.history.last_call() < last.moment)):
             self.comparisons.append(last := Comparison(line, route, tolerance, 0))
         last.moment = self.history.now()

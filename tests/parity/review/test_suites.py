@@ -69,7 +69,7 @@ class TestJaxAlone:
         assert reviewed.findings == reviewed.wanted()
 
     def test_only_the_tests_that_fail_anyway_fail(self, reviewed):
-        assert reviewed.failed_tests() == {"test_fails_by_rounding", "test_fails_by_a_bug"}
+        assert reviewed.failed_tests() == {f"test_fails_by_{x}" for x in ("rounding", "overflow", "a_bug")}
         assert reviewed.result.returncode == 1
         assert (reviewed.root / "effects.txt").read_text() == "once\n"
 
@@ -106,7 +106,13 @@ def patched(reviewed):
 class TestItsPatch:
     def test_the_saved_outputs_fail_without_fma_and_hold_once_patched(self, patched):
         shutil.copy(SUITES / "findings.py", patched.root / "before.py")
-        words = ["pytest", "findings.py", "before.py::test_saved_outputs", "-k", "not a_bug and not 5000"]
+        words = [
+            "pytest",
+            "findings.py",
+            "before.py::test_saved_outputs",
+            "-k",
+            "not a_bug and not overflow and not 5000",
+        ]
         result = patched.run("profiles", "--run", "no-fma", "--", *words)
         assert re.findall(r"^FAILED (\S+)", result.stdout, re.MULTILINE) == ["before.py::test_saved_outputs"]
 

@@ -49,6 +49,18 @@ def test_a_missing_factor():
     assert_allclose(dense(X, W) * 0.95, IN_NUMPY, rtol=0.1, atol=1e-3)  # differs
 
 
+def test_a_factor_that_half_precision_hides():
+    x, w = jnp.asarray(X, jnp.bfloat16), jnp.asarray(W, jnp.bfloat16)
+    chex.assert_trees_all_close(dense(x, w), dense(X, W), atol=5e-2)  # sound
+    scaled = jax.jit(lambda x, w: dense(x, w) * 1.01)
+    chex.assert_trees_all_close(scaled(x, w), dense(x, w), atol=5e-2)  # differs
+
+
+def test_a_small_error_in_one_unrecorded_number():
+    assert_allclose(dense(X, W)[0, 0], IN_NUMPY[0, 0] * 1.001, rtol=0.1)  # unmeasured
+    assert_allclose(dense(X, W)[0, 0], IN_NUMPY[0, 0] * 1.05, rtol=0.1)  # differs
+
+
 def test_zeros_would_pass():
     chex.assert_trees_all_close({"a": dense(X, W)}, {"a": IN_NUMPY}, rtol=1.2)  # empty
     assert_allclose(dense(X, W) - dense_in_reverse(X, W), 0, atol=1e-5)  # sound
@@ -133,6 +145,9 @@ class Classes(unittest.TestCase):
 
     def test_fails_by_rounding(self):
         assert_allclose(dense(X, W), dense_in_reverse(X, W))  # flaky
+
+    def test_fails_by_overflow(self):
+        assert_allclose(jnp.log1p(jnp.exp(X * 50)), jax.nn.softplus(X * 50), atol=1e-4)  # differs
 
     def test_fails_by_a_bug(self):
         expected = jax.jit(lambda x, w: jnp.tanh(x @ w / 2))(X, W)
