@@ -1,5 +1,5 @@
 """Parameter decomposition of a Llama-family decoder: the model that the framework proves itself on.
 
-docs/model.md describes it. Shapes are written with B for batch, T for tokens, C for components and L for
-layers.
+docs/internals/model.md describes it. Shapes are written with B for batch, T for tokens, C for components and
+L for layers.
 """

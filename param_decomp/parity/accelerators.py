@@ -1,6 +1,6 @@
 """Accelerators as data: the built-in rows, and those of `[tool.parity.devices]`.
 
-docs/accelerators.md gives the source of each figure.
+docs/internals/accelerators.md gives the source of each figure.
 """
 
 import dataclasses

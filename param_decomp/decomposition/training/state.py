@@ -18,7 +18,7 @@ _WEIGHTS = Terms(faithfulness=10.0, minimality=0.001, stochastic=1.0, adversaria
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The defaults suit a tiny target. docs/model.md describes each."""
+    """The defaults suit a tiny target. docs/internals/model.md describes each."""
 
     weights: Terms[float] = _WEIGHTS
     p_start: float = 2.0

@@ -1,4 +1,4 @@
-"""A `PinRecord` as the bytes of one `.npz` file, and back. docs/pins.md specifies it.
+"""A `PinRecord` as the bytes of one `.npz` file, and back. docs/internals/pins.md specifies it.
 
 The `_Stored` classes are the manifest's schema, in the order in which it is written. A field whose default
 is `UNSET` is optional and is written only when it is set, so adding one changes no existing pin's bytes.

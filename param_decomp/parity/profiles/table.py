@@ -53,7 +53,7 @@ class _ProfileRow(msgspec.Struct):
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """A numerical environment. docs/portability.md describes the fields that users may set."""
+    """A numerical environment. docs/ci.md describes the fields that users may set."""
 
     name: str
     description: str = ""

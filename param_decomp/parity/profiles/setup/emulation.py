@@ -57,7 +57,7 @@ def build(name: str, folder: Path, report_step: ReportStep) -> list[str]:
         raise UnusableError(
             f"{name} can be set up only on Debian and Ubuntu. Here, add a profile whose prefix is "
             f"`docker run --platform linux/{guest.debian}` or `ssh` to such a machine, or run "
-            "`parity check --json` on one and use `parity merge`. docs/portability.md shows each."
+            "`parity check --json` on one and use `parity merge`. docs/ci.md says how."
         )
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         report_step(f"Fetching Python for {name}")
