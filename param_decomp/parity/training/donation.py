@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..comparison.trees import Leaves, flatten, is_array, rebuild, signature
+from ..comparison.trees import Leaves, Path, flatten, is_array, rebuild, signature
 from ..errors import DonationError
 from ..programs.copies import fresh_named, guard_uncopied, is_copied
 from ..programs.donations import reasons_not_donated
@@ -82,9 +82,7 @@ def _require_reuse(
         reused = set[int]().union(*memory.values())
         spare = [slot for slot in results if is_on_device(slot.array) and not addresses(slot.array) & reused]
         not_donated = reasons_not_donated(step, args)
-        reasons = [
-            (slot, not_donated.get(slot.path) or _reason(slot, types[slot.path], spare)) for slot in wasted
-        ]
+        reasons = [(slot, not_donated.get(slot.path) or _reason(slot, types, spare)) for slot in wasted]
         raise DonationError(_explain(reasons, len(given)))
 
 
@@ -110,15 +108,17 @@ def _refuse_shared(arguments: list[ArraySlot], positions: set[str | int]) -> Non
         raise DonationError(f"One buffer stands at several leaves:{indented_list(lines)}{_ONE_OWNER}")
 
 
-def _reason(slot: ArraySlot, kind: str, spare: list[ArraySlot]) -> str:
+def _reason(slot: ArraySlot, types: Mapping[Path, str], spare: list[ArraySlot]) -> str:
     """Say why JAX did not reuse a buffer that it was offered. `spare` are the results that got new memory."""
     if isinstance(slot.array, np.ndarray | np.generic):
         return "a NumPy array cannot be donated; put it on the device first, with jnp.array"
+    kind = types[slot.path]
     alike = [other for other in spare if signature(other.array) == kind]
     if not alike:
-        # The result that took this leaf's place is the one whose path ends the same way.
-        inner = slot.path[1:]
-        successors = [s for s in spare if (s.path[-len(inner) :] == inner if inner else len(s.path) < 2)]
+        # The result that took a leaf's place is the one whose path ends the same way. JAX hands out buffers
+        # of one type in order, so the leaf whose type has changed may be another than the one left over.
+        places = [path[1:] for path in (slot.path, *types) if types[path] == kind]
+        successors = [s for p in places for s in spare if (s.path[-len(p) :] == p if p else len(s.path) < 2)]
         became = f" ({successors[0].name} is {signature(successors[0].array)})" if successors else ""
         return f"no result is left with its shape and dtype, {kind}{became}"
     sharding = slot.array.sharding

@@ -76,6 +76,11 @@ def test_a_step_that_does_not_donate_fails(fn, state):
     assert "args[0]['w']" in message and "args[0]['m']" in message
 
 
+def test_the_leaf_whose_dtype_changed_is_named_when_another_took_its_buffer():
+    narrowing = donating(lambda s: {"a": s["a"].astype("float16"), "b": s["b"] + s["a"]})
+    assert "output['a'] is float16[4]" in failure(narrowing, {"a": jnp.ones(4), "b": jnp.zeros(4)})
+
+
 def viewing(state, rate):
     view = np.asarray(state["w"])
     return step(state, rate), view.size
