@@ -1,5 +1,6 @@
 """Judging changes by what they do to the outputs, where no value on the way shows which is right."""
 
+import collections
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -63,16 +64,18 @@ class OutputSearch:
 
     def _attempts(self, guesses: Iterable[tuple[Change | Dial, Expression]]) -> Iterator[_Attempt]:
         """Make each guess in its widest scopes. For a number to fit, make the edit that shows its slope."""
-        seen: set[object] = set()
+        seen, alike = set[object](), collections.Counter[object]()
         for guess, expression in guesses:
             dial = guess if isinstance(guess, Dial) else None
             change = (
                 guess.set_to(guess.value + probe_steps(guess.value)[-1]) if isinstance(guess, Dial) else guess
             )
+            # Values without names give several changes of one expression the same words.
+            alike[wording := (change.words, expression)] += 1
             for depth, scope in self._tester.scopes(change, expression)[
                 : 3 if dial or self.is_screened else 2
             ]:
-                key = change.words or change, change.op.name, change.operand, *scope
+                key = change.words or change, change.op.name, change.operand, alike[wording], *scope
                 if key not in seen and (edit := self._tester.edit(change, scope)):
                     seen.add(key)
                     yield _Attempt(change, depth, scope, edit, dial)

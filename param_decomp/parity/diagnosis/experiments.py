@@ -246,9 +246,10 @@ class _RecallingRunner(StepwiseRunner):
             outcome.disturbed += twin in self._frontier.settled
             outcome.gained.update(*equal)
             outcome.mended += [twin] if any(equal) else []
-            # A value that agrees only as a part of a larger one cannot be seen to agree still.
-            is_held = twin in self._frontier.settled and bool(self._frontier.matcher.matches(twin))
-            outcome.lost += is_held and not equal
+            if not equal and twin in self._frontier.settled:
+                # A part of one of the reference's values may have become another part.
+                matcher, elements = self._frontier.matcher, compared_elements(value, self._masks)
+                outcome.lost += bool(matcher.matches(twin)) or not matcher.has_as_part(twin, elements)
         else:
             outcome.gained_integers.update(*equal)
             outcome.lost_integers += (

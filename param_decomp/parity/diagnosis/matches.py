@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class _Pool:
 
     @functools.cached_property
     def _elements(self) -> np.ndarray:
-        return np.concatenate([[-np.inf], _distinct_elements(self._nodes), [np.inf]])
+        return np.concatenate([[-np.inf], _distinct_elements([x.elements for x in self._nodes]), [np.inf]])
 
     def holds(self, elements: np.ndarray, peak_noise: float) -> bool:
         """Return whether it has all these sorted elements, where it lacks most numbers like them."""
@@ -80,15 +80,17 @@ class Matcher:
 
         That is so of one micro-batch among the whole, one step of decoding, and a table that is repeated.
         """
-        if self.matches(node):
-            return True
-        if not node.is_computed or node.elements is None or node.elements.dtype.kind == "c":
+        return bool(self.matches(node)) or self.has_as_part(node, node.elements)
+
+    def has_as_part(self, node: Node, elements: np.ndarray | None) -> bool:
+        """Return whether the other run computes these elements of a node in arrays of other sizes."""
+        if not node.is_computed or elements is None or elements.dtype.kind == "c":
             return False
         is_ours = node in self._is_candidate
         pools = [x for x in self._pools[is_ours].get(node.name, ()) if x.sizes != {node.var.size}]
-        if not pools or len(elements := _distinct_elements([node])) < _FEWEST_IN_A_PART:
+        if not pools or len(distinct := _distinct_elements([elements])) < _FEWEST_IN_A_PART:
             return False
-        return any(x.holds(elements, x.peak_noise if is_ours else node.fingerprint.peak_noise) for x in pools)
+        return any(x.holds(distinct, x.peak_noise if is_ours else node.fingerprint.peak_noise) for x in pools)
 
     def _matches(self, node: Node) -> list[Node]:
         """Return the other run's values that equal this one, in any layout."""
@@ -175,9 +177,9 @@ def _by_element(candidate: Node, reference: Node) -> float | None:
     )
 
 
-def _distinct_elements(nodes: list[Node]) -> np.ndarray:
+def _distinct_elements(arrays: list[Any]) -> np.ndarray:
     """Return the values' elements in order, without the zeros and infinities that pad and mask."""
-    flat = np.concatenate([np.ravel(node.elements).astype(float) for node in nodes])  # type: ignore[arg-type]
+    flat = np.concatenate([np.ravel(x).astype(float) for x in arrays])
     return np.unique(flat[np.isfinite(flat) & (flat != 0)])
 
 
