@@ -18,6 +18,7 @@ from param_decomp import parity
 
 from ..detection.programs import FAMILIES
 from ..detection.scoring import inputs
+from .blind import HIDDEN as BLIND
 from .hidden import HIDDEN, Hidden, tokens
 
 
@@ -68,6 +69,10 @@ def corners(wanted: Callable[[str], bool]) -> Iterator[Trial]:
     return hidden(wanted, corners.HIDDEN)
 
 
+def blind(wanted: Callable[[str], bool]) -> Iterator[Trial]:
+    return hidden(wanted, BLIND)
+
+
 def families(wanted: Callable[[str], bool]) -> Iterator[Trial]:
     for family in (FAMILIES[name] for name in filter(wanted, FAMILIES)):
         for variant in family.rewrites if "float32" in family.dtypes else ():
@@ -95,7 +100,7 @@ def zoo(wanted: Callable[[str], bool]) -> Iterator[Trial]:
 
 
 _SETS: dict[str, Callable[..., Iterator[Trial]]] = {
-    x.__name__: x for x in (hidden, corners, families, libraries, zoo)
+    x.__name__: x for x in (hidden, corners, blind, families, libraries, zoo)
 }
 
 
@@ -129,7 +134,7 @@ def summary(name: str, trials: list[Trial]) -> str:
 def main(sets: tuple[str, ...], only: tuple[str, ...]) -> None:
     """Print each trial, and the totals of each set. The faults and rewrites are model-labelled.
 
-    A set is hidden, corners, families, libraries, zoo, or the path of a file like hidden.py.
+    A set is hidden, corners, blind, families, libraries, zoo, or the path of a file like hidden.py.
     """
     hypothesis.settings.register_profile("no memory", database=None)
     hypothesis.settings.load_profile("no memory")

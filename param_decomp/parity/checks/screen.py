@@ -39,7 +39,7 @@ _MOST_MOVED, _HALF_MOST_MOVED = 1e-3, 0.05
 _NUDGE, _NUDGE_OF_ZERO = 2.0**-22, 1e-10
 # No way to break a tie explains a total that is off by this share of the largest element.
 _PLAIN_EXCESS = 0.05
-_NEW_INTEGERS = (Edit.SET, Edit.REDRAW, Edit.OFFSET, Edit.SCALE, *PLANTINGS)
+_NEW_INTEGERS = (Edit.SET, Edit.REDRAW, Edit.CAP, Edit.OFFSET, Edit.OFFSET_ROW, Edit.SCALE, *PLANTINGS)
 # Outputs under this share of the given ones have underflowed, and their digits mean nothing.
 _NEGLIGIBLE = 1e-10
 
@@ -64,6 +64,8 @@ class Screen:
         self.raised: set[Variation] = set()  # Where only the candidate did.
         # The reference's leaves that jumped, under each nudge.
         self._at_ties: dict[Variation, dict[Path, list[np.ndarray]]] = {}
+        # The leaves that differ at an edge, where both programs say what happens.
+        self._at_edges: dict[Variation, list[Path]] = {}
         self._options, self._expected = given[0].options, host_arrays(given[1].expected())
         self._sizes = {path: _largest(x) for path, x in self._expected.items()}
         self._given_gaps = self._relative(host_arrays(given[0].outputs()), self._expected)
@@ -75,13 +77,18 @@ class Screen:
             self.rejected += 1
 
     def leaves_beyond_ties(self, variation: Variation, ours: Side, theirs: Side) -> Iterator[LeafReport]:
-        """Yield the leaves in which the real functions differ however the reference's ties are broken."""
+        """Yield the leaves in which the real functions differ by more than an open tie explains."""
         actual, expected = host_arrays(ours.outputs()), host_arrays(theirs.expected())
         for path, nearby in self._at_ties.get(variation, {}).items():
             if _beyond_ties(actual[path], expected[path], nearby):
                 found, wanted = (f"{_without_fills(x[path]).sum():.7g}" for x in (actual, expected))
                 finding = Finding(Kind.BEYOND_TIES, found=found, expected=wanted)
                 yield LeafReport.broken(path, theirs.expected()[path].name, finding)
+        gaps = self._relative(actual, expected)
+        if paths := [p for p in self._at_edges.get(variation, ()) if gaps[p] > _MOST_MOVED]:
+            leaves = ({p: side[p] for p in paths} for side in (ours.outputs(), theirs.expected()))
+            if not (report := compare_leaves(*leaves)).ok:
+                yield from report.leaves
 
     def has_tried(self, variation: Variation) -> bool:
         return variation in self._gaps
@@ -130,7 +137,8 @@ class Screen:
         actual = ours.outputs
         if undefined or any(x.edit in (Edit.EMPTY, Edit.PLANT_ALL) for x in variation):
             actual = _where_emptiness_is_handled(actual, theirs.outputs, must_be_finite=not undefined)
-        gap = self._significant_gap(variation, actual, theirs, values)
+        is_at_edge = self._is_at_edge(variation, ours, theirs)
+        gap = self._significant_gap(variation, actual, theirs, values, is_at_edge)
         if undefined and not gap:
             return None
         for runner, run in ((self._ours, ours), (self._theirs, theirs)):
@@ -146,7 +154,29 @@ class Screen:
             for change in variation
             for path in (change.paths if change.edit in _NEW_INTEGERS else ())
         )
-        return Undefined.BROKEN_PROMISE in undefined or (has_new_integers and Undefined.INDEX in undefined)
+        # A candidate that counts from 1 takes the first row of a table for the one before it.
+        has_first_row = any(
+            x.edit in PLANTINGS and x.amount == 0 and (x.paths[0], 0) not in self._theirs.coverage.markers
+            for x in variation
+        )
+        limits = {Undefined.INDEX, Undefined.NEGATIVE_INDEX} if has_first_row else {Undefined.INDEX}
+        return Undefined.BROKEN_PROMISE in undefined or (has_new_integers and bool(limits & undefined))
+
+    def _is_at_edge(self, variation: Variation, ours: Run, theirs: Run) -> bool:
+        """Whether one entry lies exactly where a line of the reference decides, so that no tie is left open.
+
+        The candidate must be on an edge too, or rounding may have moved it off. Zero has no rounding.
+        A derivative at a kink is a convention, which no line has chosen.
+        """
+        if [x.edit for x in variation] != [Edit.EXACT]:
+            return False
+        if not (ours.watched and theirs.watched and self._ours.given and self._theirs.given):
+            return False
+        return (
+            not (ours.watched.is_differentiated or theirs.watched.is_differentiated)
+            and theirs.watched.edges.chosen_hits > self._theirs.given.edges.chosen_hits
+            and (ours.watched.edges.hits > self._ours.given.edges.hits or variation[0].amount == 0)
+        )
 
     def _is_finite(self, outputs: Values) -> bool:
         """A leaf may hold infinities or NaN only if it does on the given inputs too."""
@@ -158,7 +188,7 @@ class Screen:
         )
 
     def _significant_gap(
-        self, variation: Variation, actual: Values, theirs: Run, values: Values
+        self, variation: Variation, actual: Values, theirs: Run, values: Values, is_at_edge: bool
     ) -> float | None:
         expected, gaps = theirs.outputs, {}
         for path, gap in self._relative(actual, expected).items():
@@ -171,7 +201,9 @@ class Screen:
         # No tie explains a NaN, so for one it is enough that the reference stays finite nearby.
         is_not_finite = all(math.isinf(x[0]) for x in gaps.values())
         try:
-            nearby = list(self._nudged_runs(theirs, values, moves_zeros=not is_not_finite))
+            nearby = list(
+                self._nudged_runs(theirs, values, moves_zeros=not is_not_finite, keeps_last=is_at_edge)
+            )
             if is_not_finite:
                 if not all(map(self._is_finite, nearby)):
                     return None
@@ -186,6 +218,8 @@ class Screen:
             if excess := max(_beyond_ties(actual[p], expected[p], ties[p]) for p in jumps):
                 self._at_ties[variation] = ties
             return excess or None
+        if is_at_edge:
+            self._at_edges[variation] = list(gaps)
         return max((gap for p, (gap, margin, _) in gaps.items() if gap > margin * moved[p]), default=0.0)
 
     def _unconverged(self, theirs: Run) -> dict[Path, float]:
@@ -211,8 +245,10 @@ class Screen:
         ours, theirs = ({path: Leaf("", side[path]) for path in shared} for side in (actual, expected))
         return compare_leaves(ours, theirs, rtol=self._options.rtol, atol=self._options.atol).ok
 
-    def _nudged_runs(self, theirs: Run, values: Values, moves_zeros: bool) -> Iterator[Values]:
-        """Run the reference in float64, with its changed inputs nudged both ways."""
+    def _nudged_runs(
+        self, theirs: Run, values: Values, moves_zeros: bool, keeps_last: bool
+    ) -> Iterator[Values]:
+        """Run the reference in float64, with its changed inputs nudged both ways. An exact entry stays."""
         floats = {
             p: x for p, x in values.items() if self._space.arguments[p].role in (Role.FLOATS, Role.NUMBER)
         }
@@ -227,10 +263,14 @@ class Screen:
                 for path, x in floats.items():
                     share = _NUDGE if theirs.program else max(_NUDGE, 2 * _unit(x))
                     of_zero = 0.0 if not moves_zeros else _NUDGE_OF_ZERO if theirs.program else share
-                    draw, exact = sign * draws[path], x.astype(np.float64)
+                    exact = x.astype(np.float64)
+                    draw = np.array(sign * draws[path])
+                    if keeps_last:
+                        draw.flat[-1] = 0
                     if "not negative" in self._space.arguments[path].structure.names:
                         draw = np.where(exact == 0, np.abs(draw), draw)
-                    nudged[path] = np.asarray(exact + draw * np.where(exact == 0, of_zero, share * exact))
+                    step = draw * np.where(exact == 0, of_zero, share * exact)
+                    nudged[path] = np.where(np.isfinite(exact), exact + step, exact)
                 yield self._rerun(theirs, values, nudged)
 
     def _rerun(self, theirs: Run, values: Values, nudged: Values) -> Values:

@@ -34,7 +34,9 @@ class Edit(enum.Enum):
     PAD_LEFT = "pad left"  # The same at their starts.
     HOLES = "holes"  # How many entries of a mask are flipped anywhere.
     EMPTY = "empty"  # 1 to flip all of a mask, and 0 for its last row.
+    FULL = "full"
     REDRAW = "redraw"  # A seed.
+    CAP = "cap"  # The value to which all larger integers are lowered.
     PLANT = "plant"  # The value that some integers take at the ends of their rows.
     SCATTER = "scatter"  # The same, anywhere.
     PLANT_ALL = "plant all"  # The same, everywhere.
@@ -42,6 +44,11 @@ class Edit(enum.Enum):
     SCALE = "scale"
     OFFSET = "offset"
     POWER = "power"  # The exponent, for values from 0 to 1.
+    SIGN = "sign"  # The sign that all entries take, or 0 to turn each.
+    SCALE_ROW = "scale row"
+    OFFSET_ROW = "offset row"
+    EXACT = "exact"  # The new value of the last entry.
+    NOT_FINITE = "not finite"  # The same, by the sign of an infinity, or 0 for NaN.
     TIES = "ties"
     ZERO_ROW = "zero row"
     ZERO_COLUMN = "zero column"
@@ -53,7 +60,10 @@ class Edit(enum.Enum):
 
 PLANTINGS = (Edit.PLANT, Edit.SCATTER, Edit.PLANT_ALL)
 _FLIPS = (Edit.PAD, Edit.PAD_LEFT, Edit.HOLES)
-_GRADUAL = (Edit.SCALE, Edit.OFFSET, Edit.POWER)
+_SHIFTS = (Edit.OFFSET, Edit.OFFSET_ROW)
+_GRADUAL = (Edit.SCALE, Edit.SCALE_ROW, Edit.POWER, *_SHIFTS)
+# These hold entry by entry, so one entry that is missing leaves them true of the rest.
+_OF_ENTRIES = {"not negative", "not positive", "positive", "negative", "at most 1", "under 1", "whole"}
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -120,7 +130,7 @@ class Space:
         if share == 1:
             return change
         if change.edit in _GRADUAL and not self._is_whole(change):
-            amount = change.amount * share if change.edit is Edit.OFFSET else change.amount**share
+            amount = change.amount * share if change.edit in _SHIFTS else change.amount**share
             return msgspec.structs.replace(change, amount=float(f"{amount:.2g}"))
         start = self._start(change)
         return msgspec.structs.replace(change, amount=round(start + (change.amount - start) * share))
@@ -183,6 +193,12 @@ def _apply(change: Change, argument: Argument, before: np.ndarray, source: np.nd
             x = _flip(x[..., ::-1], int(amount), True, rng)[..., ::-1]
         case Edit.EMPTY:
             x[() if amount or x.ndim < 2 else last_row] = 1 - x.max()
+            # A causal mask has a full diagonal only until it meets padding.
+            structure = structure.without("unit diagonal", "positive pivots")
+        case Edit.FULL:
+            x = np.ones_like(x)
+        case Edit.CAP:
+            x = np.minimum(x, amount)
         case Edit.REDRAW if "distinct" in argument.structure.names and x.min() < x.max():
             x = rng.permuted(x, axis=-1)
         case Edit.REDRAW if x.min() == x.max() > 1:  # Such as lengths, which may only get shorter.
@@ -213,6 +229,20 @@ def _apply(change: Change, argument: Argument, before: np.ndarray, source: np.nd
             x = x**amount
         case Edit.OFFSET:
             x = x + amount
+        case Edit.SIGN:
+            if "orthogonal" in structure.names or not x.min() < 0 < x.max():
+                return None  # A rotation would become a reflection, or a sign be lost.
+            x = amount * np.abs(x) if amount else -x
+        case Edit.SCALE_ROW if x.ndim > 1:
+            x[last_row] *= amount
+        case Edit.OFFSET_ROW if x.ndim > 1:
+            x[last_row] += amount
+        case Edit.EXACT:
+            x.flat[-1] = amount
+        case Edit.NOT_FINITE:
+            loses_sign = amount and structure.names - {"whole"}
+            x.flat[-1] = amount * math.inf
+            return None if loses_sign or structure.names - _OF_ENTRIES else x.astype(before.dtype)
         case Edit.TIES:
             step = 2.0 ** np.round(np.log2(x.std() or 1.0))
             x = np.rint(x / step) * step
@@ -233,7 +263,7 @@ def _apply(change: Change, argument: Argument, before: np.ndarray, source: np.nd
     # Restoring a sign would reflect shifted values, and then the change would not be what it is called.
     restored = structure.impose(x)
     is_reflected = restored is not None and (x * restored.astype(np.float64) < 0).any()
-    return None if is_reflected and change.edit in (Edit.OFFSET, Edit.SET) else restored
+    return None if is_reflected and change.edit in (*_SHIFTS, Edit.SET, Edit.EXACT) else restored
 
 
 def _places_of_marker(edit: Edit, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
@@ -273,6 +303,22 @@ def _words(change: Change, before: np.ndarray, after: np.ndarray) -> str:
             value = "false" if before.any() else "true"
             more = "more " if before.any() and not before.all() else ""
             return f"has {count_of(flips, f'{more}{value} entry', f'{more}{value} entries')}{start}"
+        case Edit.FULL:
+            return "is all true"
+        case Edit.CAP:
+            return f"is capped at {change.amount:.0f}"
+        case Edit.SIGN:
+            return (
+                f"is made {'positive' if change.amount > 0 else 'negative'}"
+                if change.amount
+                else "is negated"
+            )
+        case Edit.SCALE_ROW:
+            return f"has its last row scaled by {change.amount:g}"
+        case Edit.OFFSET_ROW:
+            return f"has its last row shifted by {change.amount:g}"
+        case Edit.EXACT | Edit.NOT_FINITE:
+            return f"{'ends in' if after.ndim else 'is'} exactly {float(after.flat[-1]):.7g}"
         case Edit.REDRAW:
             return f"has other integers from {after.min()} to {after.max()}"
         case Edit.PLANT | Edit.SCATTER | Edit.PLANT_ALL:

@@ -16,6 +16,7 @@ from ..engine.stepwise import SeenValue, run_stepwise
 from ..programs import moves
 from ..programs.program import Op, Program
 from ..programs.source import Source, is_librarys
+from .edges import DECISIONS, Edges, Operand
 
 _ORDERS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 # A clip is read as the comparison that is true where it changes its operand.
@@ -118,8 +119,9 @@ class Coverage:
         self.markers: dict[tuple[Path, int], None] = {}
         # The whole numbers that meet a single number which comes from an argument, such as a period.
         self.landmarks: dict[tuple[Path, int], None] = {}
-        # The last row of each table that an argument indexes, and the last class of its one-hot.
-        self.last_places: dict[tuple[Path, int], None] = {}
+        # The first and last row of each table that an argument indexes, or class of its one-hot.
+        self.end_places: dict[tuple[Path, int], None] = {}
+        self.edges: Edges | None = None  # Those of the given inputs.
         self.is_watched = False
 
     def one_sided(self) -> Iterator[Comparison]:
@@ -129,7 +131,8 @@ class Coverage:
         self.tested |= run.tested
         self.markers |= run.markers
         self.landmarks |= run.landmarks
-        self.last_places |= run.last_places
+        self.end_places |= run.end_places
+        self.edges = self.edges or run.edges
         self.is_watched = True
         for key, new in run.comparisons:
             old = self.comparisons.setdefault(key, new)
@@ -149,8 +152,10 @@ class WatchedRun:
         self.tested: set[Path] = set()
         self.markers: dict[tuple[Path, int], None] = {}
         self.landmarks: dict[tuple[Path, int], None] = {}
-        self.last_places: dict[tuple[Path, int], None] = {}
+        self.end_places: dict[tuple[Path, int], None] = {}
         self.bounded: set[Path] = set()
+        self.edges = Edges()
+        self.is_differentiated = False
         self.steps = 0
         self._undefined: set[tuple[Undefined, Source | None]] = set()
         self._beyond_positions: set[tuple[Path, Source | None]] = set()
@@ -166,6 +171,7 @@ class WatchedRun:
         if op is None:
             return _Flow(seen.value, self._bits.get(seen.var, 0), seen.var in self._bits)
         self.steps += 1
+        self.is_differentiated |= "jvp(" in op.scope
         sources, axis = 0, seen.var.shape[op.params["dimension"]] if op.name == "iota" else 0
         for parent in parents:
             sources, axis = sources | parent.sources, max(axis, parent.axis)
@@ -188,12 +194,17 @@ class WatchedRun:
             self._undefined.add((Undefined.INDEX, op.source))
         elif name == "gather" and len(paths := self._paths_of(operands[1].sources)) == 1:
             for axis in op.params["dimension_numbers"].start_index_map[-1:]:
-                self.last_places[paths[0], op.inputs[0].shape[axis] - op.params["slice_sizes"][axis]] = None
+                last = op.inputs[0].shape[axis] - op.params["slice_sizes"][axis]
+                self.end_places |= {(paths[0], last): None, (paths[0], 0): None}
         elif name == "scatter" and _has_repeats(op, operands[1].value):
             what = Undefined.BROKEN_PROMISE if op.params["unique_indices"] else Undefined.REPEATED_INDEX
             self._undefined.add((what, op.source))
         elif name == "convert_element_type" and result.dtype == bool and operands[0].is_copy:
             self.tested.update(self._paths_of(operands[0].sources))
+        if name in DECISIONS and any(x.sources for x in operands):
+            self.edges.inspect(
+                op, [Operand(np.asarray(x.value), self._paths_of(x.sources), x.is_copy) for x in operands]
+            )
         if name in _WITH_LANDMARKS:
             for (one, other), test in ((operands, name), (operands[::-1], _MIRRORED.get(name, name))):
                 if one.sources and not other.sources and isinstance(other.value, np.ndarray):
@@ -210,7 +221,7 @@ class WatchedRun:
         if fixed.axis or not (values == values.flat[0]).all():
             is_test = live.is_copy and kind in "iu" and name in ("eq", "ne", *_ORDERS) and values.min() == 0
             if is_test and name == "eq":
-                self.last_places[paths[0], int(values.max())] = None
+                self.end_places |= {(paths[0], int(values.max())): None, (paths[0], 0): None}
             # A length may be one more than the last position.
             if is_test and np.max(live.value) > int(values.max()) + (name in ("gt", "le")):
                 self._beyond_positions.add((paths[0], op.source))

@@ -36,7 +36,18 @@ _CORNERS = (
     (Edit.POWER, 1e-5),
     (Edit.SCALE, 1e3),
     (Edit.SCALE, 1e-6),
+    (Edit.SIGN, 0.0),
+    (Edit.SIGN, -1.0),
+    (Edit.SIGN, 1.0),
+    # Rows that differ in size show a statistic that is taken over the wrong axes.
+    (Edit.SCALE_ROW, 1e-3),
+    (Edit.SCALE_ROW, 100.0),
+    (Edit.OFFSET_ROW, -100.0),
 )
+# These are also made to all arguments at once, since a sum or a product of two may need both to vanish.
+_JOINT = ((Edit.ZERO_ROW, 0.0), (Edit.ZEROS, 0.0), (Edit.SCALE, 1e-3))
+# So many exact values are tried, of those at which the programs decide.
+_MOST_EDGES = 16
 # No aim goes further than this factor. Beyond it lie guards such as 1e-12, which a correct program may add.
 # Where both sides have a guard and disagree on it, the aim goes down to the second factor.
 _MOST_SCALED, _LEAST_DISPUTED = 1e4, 1e-15
@@ -64,13 +75,15 @@ def planned_variations(
     wholes, leaves = _whole_arguments(floats), [paths_of(group) for group in _equal_groups(floats)]
     openers, aimed = _opening_changes(space, sides), list(_aimed_changes(space, sides))
     common = [*aimed, *_edits(_MAGNITUDES, wholes)]
-    yield _alone([*openers, *common, *_edits(_CORNERS, wholes), *_shared_rows(floats)])
+    corners = [*_exact_changes(space, sides), *_edits(_CORNERS, wholes), *_shared_rows(floats)]
+    yield _alone([*openers, *common, *corners, *_edits(_JOINT, [paths_of(floats)] if floats else [])])
 
     valid = [x for x in openers if counts((x,))]
     combined = _combinations(valid)
     others = [*openers, *common, *_edits(_MAGNITUDES, leaves)]
     yield [
         *combined,
+        *_same_edits(valid),
         *_alone(Change(Edit.FILL, (x.path,), 0.5) for x in floats if x.is_constant),
         *((*base, change) for base in combined[:1] for change in common if change.edit is not Edit.SET),
         *search.draw_pairs(valid, list(dict.fromkeys(others))),
@@ -100,6 +113,14 @@ def _combinations(openers: Sequence[Change]) -> list[Variation]:
     return [tuple(x[number % len(x)] for x in by_target.values()) for number in range(_COMBINATIONS)]
 
 
+def _same_edits(openers: Sequence[Change]) -> list[Variation]:
+    """Make each kind of change to all that take it, as when both factors of a product must be large."""
+    by_edit: dict[Edit, dict[object, Change]] = collections.defaultdict(dict)
+    for change in openers:
+        by_edit[change.edit].setdefault((change.paths, change.symbol), change)
+    return [tuple(x.values()) for x in by_edit.values() if len(x) > 1]
+
+
 def _opening_changes(space: Space, sides: Sequence[Coverage]) -> list[Change]:
     """List the changes that bring idle parts of a program into play: fills, masks, sizes and settings."""
     by_role = collections.defaultdict(list)
@@ -127,6 +148,14 @@ def _mask_changes(mask: Argument, reference: Coverage) -> Iterator[Change]:
     if reference.is_watched and mask.values.ndim:
         yield Change(Edit.PAD_LEFT, (mask.path,), counts[0])
         yield from (Change(Edit.EMPTY, (mask.path,), is_whole) for is_whole in (0, 1))
+        yield Change(Edit.PAD, (mask.path,), mask.values.size)  # One entry is left in each row.
+    # Only padding is sure to be optional. Another mask may have a fixed count, or no diagonal.
+    if {"sorted", "sorted downwards"} & mask.structure.names and not _is_square(mask):
+        yield Change(Edit.FULL, (mask.path,))
+
+
+def _is_square(argument: Argument) -> bool:
+    return argument.values.ndim > 1 and argument.values.shape[-1] == argument.values.shape[-2]
 
 
 def _other_numbers(value: float) -> list[float]:
@@ -163,17 +192,20 @@ def _integer_changes(integers: list[Argument], sides: Sequence[Coverage]) -> Ite
     if (np.diff(values.astype(np.int64)) == 1).all():
         yield from (Change(Edit.OFFSET, paths, shift) for shift in (3, 1_000))
         yield Change(Edit.SCALE, paths, 2)
+        yield Change(Edit.OFFSET_ROW, paths, 3)
         return
     if _is_distinct_by_chance(integers[0]):
         yield Change(Edit.REPEAT, paths)
     elif "distinct" in integers[0].structure.names:
         return
-    for path, last in sides[-1].last_places:
-        if path in paths and last > values.max():
-            yield Change(Edit.PLANT, paths, last)
+    for path, place in sides[-1].end_places:
+        if path in paths and not values.min() <= place <= values.max():
+            yield Change(Edit.PLANT if place else Edit.SCATTER, paths, place)
     # Pixels and quantised values may use all of a narrow dtype, where a sum overflows.
     if values.dtype.itemsize <= 2 and (largest := int(np.abs(values.astype(np.int64)).max())):
         yield Change(Edit.SCALE, paths, np.iinfo(values.dtype).max // largest)
+    # Some classes or segments are left empty, and one gets more than its share.
+    yield from (Change(Edit.CAP, paths, cap) for cap in (int(np.median(values)), int(values.min())))
 
 
 def _is_distinct_by_chance(integers: Argument) -> bool:
@@ -189,6 +221,23 @@ def _is_distinct_by_chance(integers: Argument) -> bool:
 
 def _edits(edits: Sequence[tuple[Edit, float]], groups: Sequence[tuple[Path, ...]]) -> list[Change]:
     return [Change(edit, paths, amount) for edit, amount in edits for paths in groups]
+
+
+def _exact_changes(space: Space, sides: Sequence[Coverage]) -> Iterator[Change]:
+    """Yield changes that put one entry on the edge of a decision, or make it what the reference tests for."""
+    floats = [x for x in space.arguments.values() if x.role in (Role.FLOATS, Role.NUMBER)]
+    tied = {x.path: paths_of(group) for group in _equal_groups(floats) for x in group}
+    changes = []
+    for path, factor in (x for side in reversed(sides) if side.edges for x in side.edges.factors):
+        if path in tied:
+            value = factor * float(space.arguments[path].values.flat[-1])
+            # The factor has rounding errors, which fewer digits remove where the edge is a round number.
+            for amount in (float(f"{value:.5g}"), float(np.float32(value))):
+                changes.append(Change(Edit.EXACT, tied[path], amount + 0.0))
+    yield from list(dict.fromkeys(changes))[:_MOST_EDGES]
+    for path, value in list(sides[-1].edges.not_finite if sides[-1].edges else ())[:_MOST_EDGES]:
+        if path in tied:
+            yield Change(Edit.NOT_FINITE, tied[path], 0.0 if math.isnan(value) else math.copysign(1, value))
 
 
 def _shared_rows(floats: Sequence[Argument]) -> Iterator[Change]:

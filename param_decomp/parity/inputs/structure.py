@@ -52,6 +52,12 @@ def _is_dominant(x: np.ndarray, _: float) -> bool:
     return _is_square(x) and bool((2 * np.abs(x.diagonal(0, -2, -1)) >= np.abs(x).sum(-1)).all())
 
 
+def _has_positive_pivots(x: np.ndarray, _: float) -> bool:
+    """Whether it is triangular with a positive diagonal, as a Cholesky factor is."""
+    is_triangular = _is_square(x) and not (np.triu(x, 1).any() and np.tril(x, -1).any())
+    return is_triangular and bool((x.diagonal(0, -2, -1) > 0).all())
+
+
 def _steps(x: np.ndarray) -> np.ndarray:
     """Return the steps along the last axis, or NaN if it is too short to have an order."""
     return np.diff(x) if x.ndim and x.shape[-1] > 1 else np.array(np.nan)
@@ -84,6 +90,7 @@ _PROPERTIES = (
     Property("lower triangular", lambda x, _: _is_square(x) and not np.triu(x, 1).any(), np.tril),
     Property("upper triangular", lambda x, _: _is_square(x) and not np.tril(x, -1).any(), np.triu),
     Property("unit diagonal", lambda x, _: _is_square(x) and (x.diagonal(0, -2, -1) == 1).all()),
+    Property("positive pivots", _has_positive_pivots),
     Property("symmetric", _is_symmetric, lambda x: np.tril(x) + np.tril(x, -1).mT),
     Property("antisymmetric", lambda x, t: _is_symmetric(x, t, -1), lambda x: (x - x.mT) / 2),
     Property("positive semidefinite", lambda x, t: _is_definite(x, t, -1.0)),

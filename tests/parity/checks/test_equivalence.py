@@ -142,6 +142,11 @@ UNDEFINED = {
         lambda n: (jnp.arange(8) < n).sum(),
         (jnp.int32(3),),
     ),
+    "a row before the candidate's first": (
+        lambda x, i: x.ravel()[1:][i - 1],
+        lambda x, i: x.ravel()[i],
+        (X, jnp.array([7, 2, 5, 1])),
+    ),
     "two writes to one place": (
         lambda i: jnp.zeros(8).at[i].add(1),
         lambda i: jnp.zeros(8).at[i].set(1),
@@ -210,6 +215,12 @@ CORNERS = {
         lambda x, i: x.ravel()[i],
         (X, IDS),
         lambda i: 31 in i,
+    ),
+    "the first row of a table": (
+        lambda x, i: x.ravel().at[0].set(0)[i],
+        lambda x, i: x.ravel()[i],
+        (X, IDS),
+        lambda i: 0 in i,
     ),
     "bytes that overflow": (
         lambda x: (x + x) // 2,

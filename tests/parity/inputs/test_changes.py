@@ -15,8 +15,10 @@ def space_of(*args, shapes=None, keep=()):
     return Space(variable_arguments(scope.leaves, scope.kept, ()), scope.shapes)
 
 
-def variations(space):
-    plan = [x for stage in planned_variations(space, [Coverage()], lambda _: True) for x in stage]
+def variations(space, is_watched=False):
+    coverage = Coverage()
+    coverage.is_watched = is_watched
+    plan = [x for stage in planned_variations(space, [coverage], lambda _: True) for x in stage]
     return [values for x in plan if (values := space.values(x))]
 
 
@@ -29,6 +31,7 @@ STRUCTURES = {
     "definite": (X @ X.T + np.eye(6), lambda x: np.linalg.eigvalsh(x)[0] > 0),
     "sorted": (np.sort(X), lambda x: (np.diff(x) > 0).all()),
     "triangular": (np.tril(X), lambda x: not np.triu(x, 1).any()),
+    "a Cholesky factor": (np.tril(X, -1) + np.diag(np.exp(X[0])), lambda x: (np.diag(x) > 0).all()),
     "dominant": (X + 9 * np.eye(6), lambda x: (2 * abs(np.diag(x)) >= abs(x).sum(1)).all()),
     "a prefix mask": (np.arange(6) < np.array([[4], [6]]), lambda x: (np.diff(x.astype(int)) <= 0).all()),
     "a permutation": (np.array([2, 0, 3, 1, 4]), lambda x: sorted(x) == [0, 1, 2, 3, 4]),
@@ -45,6 +48,37 @@ def test_every_variation_keeps_the_given_structure(name):
 @pytest.mark.parametrize("name", ["positive", "symmetric", "sorted", "triangular", "probabilities"])
 def test_an_array_without_that_structure_is_not_given_it(name):
     assert not any(STRUCTURES[name][1](values[0,]) for values in variations(space_of(X))[:3])
+
+
+# The given array, and what holds of some variation of it.
+REACHED = {
+    "negated": (X, lambda x: (x == -X).all()),
+    "all negative": (X, lambda x: (x == -abs(X)).all()),
+    "one small row": (X, lambda x: (x[0] == X[0]).all() and 0 < abs(x[-1]).max() < 0.01),
+    "one distant row": (X, lambda x: (x[0] == X[0]).all() and x[-1].max() < -90),
+    "no padding": (np.arange(6) < np.array([[4], [5]]), np.all),
+    "one live entry in each row": (np.ones((3, 4), bool), lambda x: (x.sum(-1) == 1).all()),
+    "an empty row of a causal mask": (np.tri(4, dtype=bool), lambda x: x[0, 0] and not x[-1].any()),
+    "one class": (np.array([0, 2, 1, 2, 0, 1, 1]), lambda x: not x.any()),
+    "positions that differ by row": (np.tile(np.arange(4), (2, 1)), lambda x: x[0, 0] != x[1, 0]),
+}
+
+
+@pytest.mark.parametrize("name", REACHED)
+def test_the_plan_reaches_a_corner(name):
+    given, holds = REACHED[name]
+    assert any(holds(values[0,]) for values in variations(space_of(given), is_watched=True))
+
+
+def test_two_arguments_also_vanish_together():
+    assert any(len(x) == 2 and not (x[0,].any() or x[1,].any()) for x in variations(space_of(X, X.T)))
+
+
+def test_two_arrays_of_bytes_also_fill_their_range_together():
+    space = space_of(*(np.array(x, np.int8) for x in ([1, 5, 1, 3], [4, 2, 2, 7])))
+    assert any(
+        len(x) == 2 and min(x[0,].max(), x[1,].max()) > 120 for x in variations(space, is_watched=True)
+    )
 
 
 def test_a_padded_mask_keeps_the_first_entry_of_each_row():
