@@ -14,7 +14,8 @@ _FRAMEWORK = Path(__file__).parents[1]
 _LIBRARIES = frozenset("flax equinox optax haiku chex diffrax lineax optimistix".split())
 # Nor can they in these, whose lines say nothing of a model's settings either.
 _FOUNDATIONS = frozenset(
-    "jax jaxlib numpy scipy einops jaxtyping opt_einsum torch _pytest pluggy hypothesis".split()
+    "jax jaxlib numpy scipy einops jaxtyping opt_einsum torch".split()
+    + "pytest _pytest pluggy xdist execnet absl hypothesis".split()
 )
 
 Span = tuple[int | None, int | None, int | None, int | None]

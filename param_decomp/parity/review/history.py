@@ -193,8 +193,9 @@ class History:
             with self._lock:
                 yield
         except Exception:
-            for array in results:
-                self._bind(array, Value(None, gap=_FAULT))
+            with contextlib.suppress(TypeError):  # An array of an extended dtype has no weak references.
+                for array in results:
+                    self._bind(array, Value(None, gap=_FAULT))
 
     def _alias(self, array: Any) -> Any:
         other = alias(array)

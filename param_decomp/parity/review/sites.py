@@ -62,7 +62,11 @@ def frame_of_test(frames: Sequence[Frame], name: str, file: str) -> Frame | None
     in_file = [x for x in frames if x.file == file]
     # A decorator that makes several tests of one function gives each a longer name.
     renamed = [x for x in in_file if name.startswith(x.code.co_name)]
-    return next(iter((named or renamed or in_file)[::-1]), None)
+    if (test := next(iter((named or renamed or in_file)[::-1]), None)) is None:
+        return None
+    # A function inside the test is a part of it, unless it only compares what it is given.
+    inner = (x for x in frames if x.code.co_qualname.startswith(f"{test.code.co_qualname}.<locals>."))
+    return next((x for x in inner if not _reads_a_parameter(x)), test)
 
 
 def is_asserted(route: Route, test: Frame) -> bool:
@@ -162,6 +166,12 @@ def _wrapper_around(
         if any(passed):
             return function, passed
     return None, []
+
+
+def _reads_a_parameter(frame: Frame) -> bool:
+    code, statement = frame.code, _statement_at(frame)
+    names = {x.id for x in ast.walk(statement) if isinstance(x, ast.Name)} if statement else set()
+    return code.co_name.startswith("<") or not names.isdisjoint(code.co_varnames[: code.co_argcount])
 
 
 def _has_stars(call: ast.Call) -> bool:

@@ -11,6 +11,8 @@ Suggestions = dict[Site, dict[str, float]]
 
 # A tolerance is only tightened if that gains this factor.
 _WORTH_A_CHANGE = 4.0
+# An rtol still holds when the test's values grow, so it is preferred to an atol that is this much tighter.
+_FOR_RTOL = 4.0
 # One that reaches this share of the values checks nothing, so a program that needs it gets no suggestion.
 _USELESS = 0.5
 # A count of decimals allows this many units of its last.
@@ -38,7 +40,8 @@ def _suggestion(site: Site, calls: Sequence[Observation]) -> dict[str, float]:
     def log_allowed(pair: tuple[float, float]) -> float:
         return sum(math.log(pair[1] + pair[0] * size or 1e-300) for size in sizes) / len(sizes)
 
-    if (best := min(_pairs_that_hold(site, first, needs), key=log_allowed, default=None)) is None:
+    pairs = _pairs_that_hold(site, first, needs)
+    if not (best := min(pairs, key=lambda x: log_allowed((x[0], _FOR_RTOL * x[1])), default=None)):
         return {}
     gain = log_allowed((first.rtol, first.atol)) - log_allowed(best)
     is_useless = all(

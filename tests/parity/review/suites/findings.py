@@ -76,6 +76,16 @@ def test_a_wrapper():
     assert_near(dense(X, W), dense_in_reverse(X, W), tolerance=1e-1)  # loose
 
 
+def test_functions_inside_the_test():
+    def compare(a, b):
+        assert_allclose(a, b, atol=1e-5)
+
+    def run():
+        compare(dense(X, W), IN_NUMPY)  # sound
+
+    run()
+
+
 def test_predicates():
     assert jnp.allclose(dense(X, W), dense_in_reverse(X, W), atol=1e-5)  # sound
     assert np.allclose(dense(X, W), IN_NUMPY, atol=1e-2)  # loose

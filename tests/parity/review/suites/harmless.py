@@ -71,6 +71,12 @@ def test_a_primitive_that_cannot_be_traced():
     assert_allclose(twice.bind(jnp.asarray(X)), X * 2)  # unmeasured
 
 
+def test_an_array_that_cannot_be_recorded():
+    fp8_ops = pytest.importorskip("flax.linen.fp8_ops", exc_type=ImportError)
+    extended = jax.lax.convert_element_type(jnp.ones(2), fp8_ops.fp32_max_grad)
+    assert jax.lax.convert_element_type(extended, jnp.float32).tolist() == [1, 1]
+
+
 def test_a_ref():
     ref = jax.new_ref(jnp.asarray(X))
     ref[...] += 1
