@@ -69,3 +69,7 @@ def test_the_reference_names_every_export_command_and_setting():
     assert [
         word for word in [*parity.__all__, *commands, *settings] if not re.search(rf"`@?{word}\b", page)
     ] == []
+
+
+def test_the_manual_is_short_enough_to_finish():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 14_000
