@@ -20,6 +20,7 @@ from ..detection.programs import FAMILIES
 from ..detection.scoring import inputs
 from .blind import HIDDEN as BLIND
 from .hidden import HIDDEN, Hidden, tokens
+from .unseen import HIDDEN as UNSEEN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +74,10 @@ def blind(wanted: Callable[[str], bool]) -> Iterator[Trial]:
     return hidden(wanted, BLIND)
 
 
+def unseen(wanted: Callable[[str], bool]) -> Iterator[Trial]:
+    return hidden(wanted, UNSEEN)
+
+
 def families(wanted: Callable[[str], bool]) -> Iterator[Trial]:
     for family in (FAMILIES[name] for name in filter(wanted, FAMILIES)):
         for variant in family.rewrites if "float32" in family.dtypes else ():
@@ -100,7 +105,7 @@ def zoo(wanted: Callable[[str], bool]) -> Iterator[Trial]:
 
 
 _SETS: dict[str, Callable[..., Iterator[Trial]]] = {
-    x.__name__: x for x in (hidden, corners, blind, families, libraries, zoo)
+    x.__name__: x for x in (hidden, corners, blind, unseen, families, libraries, zoo)
 }
 
 
@@ -134,7 +139,7 @@ def summary(name: str, trials: list[Trial]) -> str:
 def main(sets: tuple[str, ...], only: tuple[str, ...]) -> None:
     """Print each trial, and the totals of each set. The faults and rewrites are model-labelled.
 
-    A set is hidden, corners, blind, families, libraries, zoo, or the path of a file like hidden.py.
+    A set is hidden, corners, blind, unseen, families, libraries, zoo, or the path of a file like hidden.py.
     """
     hypothesis.settings.register_profile("no memory", database=None)
     hypothesis.settings.load_profile("no memory")

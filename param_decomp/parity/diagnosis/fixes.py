@@ -57,7 +57,8 @@ def fix_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> Fix:
     change, op = trial.change, trial.change.op
     node = next((x for x in evidence.all_values if x.op is op), None)
     trip = evidence.laboratory.trail.iterations.get(node) if node else None
-    lines = dict.fromkeys(_lines_of(trial, evidence, expressions)) if frames_of(op) else {}
+    own = [*dict.fromkeys(_lines_of(trial, evidence, expressions))] if frames_of(op) else []
+    lines = dict.fromkeys([*own[:2], *_other_end(change, expressions), *own[2:]]) if own else {}
     places = [place_at(line, op, trip) for line in lines] or [place_at(None, op, trip)]
     words, weight = change.describe() if change.describe else (change.words, None)
     words += f" at {places[0].position}"
@@ -135,6 +136,17 @@ def _lines_of(trial: Trial, evidence: Evidence, expressions: Expressions) -> lis
     )
     lines = [*lines[:1], *inner[:1], *lines[1:]]
     return [*passed, *lines] if change.is_out_of_reach else [*lines, *passed, *frames[:1]]
+
+
+def _other_end(change: Change, expressions: Expressions) -> list[Source]:
+    """Give the line that could as well make an edit which only changes how values pass between two lines."""
+    op, line = change.op, frames_of(change.op)[:1]
+    ends: list[Op | None] = []
+    if len(op.outputs) > 1 and change.operand is None:
+        ends = [reader for var in op.outputs for reader in expressions.readers.get(var, ())]
+    elif op.name in moves.REARRANGES and not change.is_setting:
+        ends = [expressions.producers.get(op.inputs[0])]
+    return [x for end in filter(None, ends) for x in frames_of(end)[:1] if [x] != line][:1]
 
 
 def _where_shaped(var: Var, expressions: Expressions) -> list[Source]:

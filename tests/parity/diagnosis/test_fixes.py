@@ -184,3 +184,13 @@ def test_another_operand_in_a_loop_is_found_by_the_outputs_alone():
 
     found = parity.locate(lambda x: lax.scan(step, x, length=6)[0], reference, X)
     assert found.confirmed and "`second` of line" in found.fix and "return y +" in texts(found)[0]
+
+
+def test_an_edit_of_layout_is_listed_at_both_lines_that_could_make_it():
+    def merged(x, w):
+        heads = jnp.einsum("td,hde->teh", x, w)
+        return heads.reshape(6, -1)
+
+    found = parity.locate(merged, lambda x, w: np.einsum("td,hde->the", x, w).reshape(6, -1), X, W[0])
+    assert found.confirmed
+    assert all(any(word in text for text in texts(found)) for word in ("->teh", "heads.reshape"))
