@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import pkgutil
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -17,7 +18,7 @@ import pytest
 import wrapt
 
 from .forms import FORMS, Form, Sides, read_approx
-from .sites import Route, current_frames
+from .sites import Route, current_frames, is_ours
 
 _CONVERSIONS = {
     "numpy": ("array", "asarray", "asanyarray", "ascontiguousarray"),
@@ -122,7 +123,7 @@ class Hooks(threading.local):
 
     def _assert(self, form: Form, check: Any, _: Any, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if self.is_nested:
+        if self.is_nested or is_ours(sys._getframe(1).f_code):
             return check(*args, **kwargs)
         frames = current_frames()
         route = Route(frames, frames, _positional(form.read), form.is_predicate)

@@ -46,11 +46,15 @@ class Route:
     is_predicate: bool
 
 
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS)
+
+
 def current_frames() -> tuple[Frame, ...]:
     """List the running frames, innermost first, without ours."""
     frames, frame = [], sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
-        if not frame.f_code.co_filename.startswith(_OURS):
+        if not is_ours(frame.f_code):
             frames.append(Frame(frame.f_code, frame.f_lasti, frame.f_lineno))
     return tuple(frames)
 

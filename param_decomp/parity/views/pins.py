@@ -60,7 +60,9 @@ def print_audit(reached: Iterable[PinOutcome]) -> list[PinOutcome]:
         advice = "Change the generators' inputs so that these lines matter to the outputs."
         _print_lines(f"No pin sees {len(unseen)} of {len(seen)} lines. {advice}", unseen)
     elif seen:
-        _print_lines(f"Each of {len(seen)} lines is seen by a pin.")
+        _print_lines(
+            f"Each of {len(seen)} lines is seen by a pin." if len(seen) > 1 else "A pin sees the one line."
+        )
     return outcomes
 
 

@@ -14,6 +14,8 @@ from jax.extend.core import Primitive
 from model import W, X, dense
 from numpy.testing import assert_allclose
 
+from param_decomp import parity
+
 
 def test_a_donated_buffer_is_reused():
     state = jnp.asarray(X) + 1
@@ -75,6 +77,11 @@ def test_an_array_that_cannot_be_recorded():
     fp8_ops = pytest.importorskip("flax.linen.fp8_ops", exc_type=ImportError)
     extended = jax.lax.convert_element_type(jnp.ones(2), fp8_ops.fp32_max_grad)
     assert jax.lax.convert_element_type(extended, jnp.float32).tolist() == [1, 1]
+
+
+def test_our_own_checks_make_no_assertions():
+    with pytest.raises(parity.Mismatch):
+        parity.assert_parity(lambda x: x * 2 + 1e-3, lambda x: x * 2 + 1e-2, X)
 
 
 def test_a_ref():
