@@ -10,6 +10,7 @@ from benchmarks.detection.family import narrowed
 from benchmarks.detection.programs import FAMILIES
 
 
+@pytest.mark.slow
 def test_the_benchmark_scores_every_rule():
     result = CliRunner().invoke(main, "--family diffusion --dtype float32 --seeds 1")
     assert result.exit_code == 0, result.output
@@ -45,6 +46,7 @@ def test_a_stray_cast_survives_compilation():
     assert jax.jit(narrowed)(np.float32(1.001)) == 1
 
 
+@pytest.mark.slow
 def test_a_simulated_device_gets_a_row():
     options = "--family token_losses --dtype float32 --seeds 1 --scales middle --device tpu-v5e"
     result = CliRunner().invoke(main, options)

@@ -49,6 +49,7 @@ def test_an_edit_must_name_one_place_in_one_line():
         edit_line(PROGRAM, 3, "2 * x", "x\n")
 
 
+@pytest.mark.slow
 def test_labels_show_a_bug_that_changes_nothing(outside_set, without_diagnosis):
     assert CliRunner().invoke(main, [outside_set, "--labels", "-k", "triple"]).exit_code == 0
     result = CliRunner().invoke(main, [outside_set, "--labels"])

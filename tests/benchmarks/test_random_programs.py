@@ -47,12 +47,14 @@ def trial(seed, draw, extra=None):
         return run_trial(program, edit)
 
 
+@pytest.mark.sweep_after(1)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_rewrite_passes(seed):
     result = trial(seed, draw_rewrite)
     assert result.verdict == "pass", str(result)
 
 
+@pytest.mark.sweep_after(1)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_mutation_fails_in_exactly_the_leaves_that_it_changes(seed):
     result = trial(seed, draw_mutation)
@@ -78,6 +80,7 @@ def test_a_seed_always_draws_the_same():
     assert draw(7) != draw(8)
 
 
+@pytest.mark.slow
 def test_the_generator_covers_every_stage_rewrite_and_mutation():
     programs = [draw_program(seed) for seed in range(700)]
     stages = [stage for program in programs for _, _, stage in stages_of(program)]

@@ -39,6 +39,7 @@ def judged(sampled, kept, dtype="float32"):
     return parity.measure(trainer, target(dtype), sampled.tokens, kept).compare(sampled.log_probabilities)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_cached_decoding_gives_the_log_probabilities_of_the_full_forward(dtype):
     sampled = drawn(None, dtype)

@@ -26,6 +26,7 @@ def in_numpy(compute, dtype):
     return candidate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", forwards.DTYPES)
 def test_the_numpy_witness_holds_every_forward_pin(dtype):
     def logits(model, tokens, masks=()):

@@ -76,6 +76,7 @@ def test_its_error_reaches_the_caller():
         progress.run_interruptibly(lambda: 1 / 0)
 
 
+@pytest.mark.slow
 def test_under_pytest_a_long_stage_is_shown_on_the_terminal_and_then_erased(monkeypatch):
     screen, terminal = pty.openpty()
     monkeypatch.setattr(os, "ctermid", lambda: os.ttyname(terminal))

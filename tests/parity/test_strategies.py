@@ -42,6 +42,7 @@ def apply(x, layer):
     return jnp.tanh(x @ layer["w"] + layer["b"]), None
 
 
+@pytest.mark.slow
 def test_the_defaults_fit_each_other_and_find_the_smallest_stack_that_shows_a_bug():
     scan = jax.jit(
         lambda layers, x, reverse: jax.lax.scan(apply, x, layers, reverse=reverse)[0], static_argnums=2

@@ -2,6 +2,7 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 
 from param_decomp import parity
 from param_decomp.decomposition.training.draws import draw
@@ -12,6 +13,7 @@ ROWS, LENGTH = np.arange(4), 1500
 drawn = jax.jit(functools.partial(draw, length=LENGTH, sizes=SIZES))
 
 
+@pytest.mark.slow
 def test_each_token_is_routed_to_a_non_empty_subset_of_uniformly_random_size():
     _, routes = jax.device_get(drawn(0, 0, ROWS))
     counts = np.bincount(sum(route.astype(int) for route in routes.values()).ravel(), minlength=4)

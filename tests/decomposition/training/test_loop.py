@@ -65,6 +65,8 @@ def test_training_lowers_faithfulness_and_both_reconstructions():
     assert faithfulness < 0.05 and stochastic < 0.5 and adversarial < 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.sweep_after(2)
 @pytest.mark.parametrize(
     "cadence, expected",
     [

@@ -37,6 +37,7 @@ def step_with(weights, target, state, tokens):
     return make_train_step(Unstacked, settings, donate=False)(target, state, tokens)
 
 
+@pytest.mark.sweep_after(2)
 @pytest.mark.parametrize("term", Terms._fields)
 def test_a_loss_weight_off_by_one_percent_fails_in_the_trained_state(term):
     weights = trajectory.SETTINGS.weights

@@ -131,6 +131,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_sound_candidate_passes_and_a_faulty_one_fails(name):
     reference, args, sound, faulty = CASES[name]

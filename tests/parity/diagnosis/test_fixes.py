@@ -74,6 +74,7 @@ def test_a_wrong_mask_is_described_by_query_and_key():
     assert "visible =" in texts(found)[0]
 
 
+@pytest.mark.slow
 def test_one_key_for_every_layer_is_put_at_the_line_that_makes_the_keys():
     def noisy(x, key, step):
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.full(3, 0) if not step else jnp.arange(3))
@@ -140,6 +141,7 @@ def test_an_output_of_another_dtype_blames_no_line():
     assert caught.value.report.divergence is None
 
 
+@pytest.mark.slow
 def test_a_long_loop_is_recorded_only_until_the_fault_shows():
     def rnn(xs, scale):
         return lax.scan(lambda h, x: (jnp.tanh(h @ W[0, 0] * scale + x),) * 2, jnp.zeros(8), xs)[1]

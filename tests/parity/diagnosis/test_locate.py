@@ -54,6 +54,7 @@ def test_a_harmless_rewrite_has_no_divergence():
     assert located() is None
 
 
+@pytest.mark.sweep_after(2)
 @pytest.mark.parametrize("fault", ["epsilon", "bfloat16", "gross", "permutation", "one element"])
 def test_a_fault_among_harmless_rewrites_is_found_at_its_line_and_layer(fault):
     divergence = located(fault=fault)
@@ -148,6 +149,7 @@ def test_a_passing_check_neither_traces_its_candidate_nor_locates():
     assert len(calls) == 1
 
 
+@pytest.mark.slow
 def test_a_fault_in_one_element_of_a_large_argument_is_found():
     def candidate(x):
         clipped = jnp.minimum(x, 0.99999)

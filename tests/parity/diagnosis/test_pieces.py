@@ -30,6 +30,8 @@ def assert_suspected(divergence, fault):
     assert any(f'"{fault}"' in place.text for place in divergence.places), divergence
 
 
+@pytest.mark.slow
+@pytest.mark.sweep_after(2)
 @pytest.mark.parametrize(
     ("program", "fault"),
     [

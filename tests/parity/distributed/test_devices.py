@@ -120,6 +120,7 @@ def test_a_project_that_has_fixed_its_devices_is_told_so(pytester):
     result.stdout.fnmatch_lines(["*asks for 3 devices, but*started JAX with 2*"])
 
 
+@pytest.mark.slow
 def test_a_child_ends_with_its_file_and_never_runs_a_namesake_of_another_files_test(pytester):
     suite = """
         import pytest

@@ -96,6 +96,7 @@ def test_a_solve_by_diffrax_is_followed(without_diagnosis):
     assert_followed(solver(lambda y: -y * y / 3), solver(lambda y: -(y / 3) * y), abs(X[0]))
 
 
+@pytest.mark.sweep_after(1)
 @pytest.mark.parametrize("kind", ["lax", "bounded", "checkpointed"])
 def test_a_loop_by_equinox_is_followed(kind, without_diagnosis):
     def looped(x):

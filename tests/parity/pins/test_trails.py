@@ -51,6 +51,7 @@ def test_a_frozen_pin_names_both_lines(bench):
     assert (found.reference.file, found.reference.line) == ("tests/parity/pins/test_trails.py", found.line)
 
 
+@pytest.mark.slow
 def test_a_trail_keeps_to_its_cap_and_says_where_it_is_thin(bench, settings):
     settings("trail_kilobytes = 9")
     bench.write(case)

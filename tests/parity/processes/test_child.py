@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from param_decomp.parity.processes import child
 from tests.parity.profiles.miniature import eventually, is_gone
 
@@ -22,6 +24,7 @@ def test_a_descendant_in_a_session_of_its_own_does_not_outlive_a_crash():
     assert eventually(lambda: is_gone(helper))
 
 
+@pytest.mark.slow
 def test_a_stack_comes_through_stdin_where_no_signal_reaches_whatever_else_is_printed(monkeypatch):
     monkeypatch.setattr("psutil.Process.send_signal", lambda process, signal: None)
     program = (

@@ -146,6 +146,7 @@ def test_a_conftest_that_undoes_the_profile_is_caught(project, operator, status)
     assert ("undid --xla_cpu_max_isa=AVX" in result.output) == bool(status)
 
 
+@pytest.mark.slow
 def test_an_undone_profile_is_caught_although_every_test_runs_in_a_child(project):
     project.settings(
         "profiles.gpu = { platform = 'cuda', env.XLA_FLAGS = '--xla_cpu_enable_fast_math=true' }"

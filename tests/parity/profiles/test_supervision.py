@@ -66,6 +66,7 @@ def test_a_child_that_segfaults_and_one_that_sleeps_are_errors_and_the_others_re
     assert all_gone(project.root / "sleep") and all_gone(project.root / "segfault")
 
 
+@pytest.mark.slow
 def test_a_marked_test_that_passes_the_commands_limit_is_reported_with_its_stack(
     project, unprobed, monkeypatch
 ):
@@ -76,6 +77,7 @@ def test_a_marked_test_that_passes_the_commands_limit_is_reported_with_its_stack
     assert "pytest_parity" not in runs["native"]["problem"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ending",
     [signal.SIGINT, *(pytest.param(s, marks=pytest.mark.slow) for s in (signal.SIGTERM, signal.SIGKILL))],

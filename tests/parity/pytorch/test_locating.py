@@ -49,6 +49,7 @@ def swapped(one, other):
     return lambda w: {one: w[other], other: w[one]}
 
 
+@pytest.mark.sweep_after(1)
 def test_the_ports_line_comes_first_and_then_pytorchs_module_line_and_layer(divergence):
     found = divergence(bug=1e-3)
     assert found.candidate.text.endswith("# epsilon") and (found.iteration, found.weight) == (0, None)
@@ -58,6 +59,8 @@ def test_the_ports_line_comes_first_and_then_pytorchs_module_line_and_layer(dive
     assert "in PyTorch's native_layer_norm, layer 0)\n      h = self.norm(x)" in second
 
 
+@pytest.mark.slow
+@pytest.mark.sweep_after(2)
 @pytest.mark.parametrize(
     "changes, fix",
     [
@@ -79,6 +82,8 @@ def test_a_misplaced_weight_is_put_right(divergence, changes, fix):
     assert found.weight in found.fix
 
 
+@pytest.mark.slow
+@pytest.mark.sweep_after(1)
 @pytest.mark.parametrize(
     "weight, value",
     [

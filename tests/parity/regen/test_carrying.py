@@ -45,6 +45,7 @@ def doubled(tree):
     return jax.tree.map(lambda x: x * 2, tree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", [True, False])
 def test_a_pin_is_checked_before_and_after_its_generator_moves_and_then_carried_over(bench, store):
     case = lambda *args: parity.Case(*args, grad=True, store_inputs=store)

@@ -274,6 +274,7 @@ def test_a_value_on_the_other_side_of_a_boundary_passes_with_a_note(grid):
     assert report.ok and Kind.FLIPS_EXCUSED in report.kinds
 
 
+@pytest.mark.slow
 @undiagnosed
 def test_a_router_that_picks_otherwise_in_half_precision_passes_and_its_bug_does_not():
     def routed(x, w, split=0, factor=1.0):
