@@ -48,7 +48,9 @@ def _elementwise(function: Callable[..., Any]) -> NumpyOp:
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> Any:
-    return np.where(b == 0, -1, (a - np.fmod(a, b)) // b) if a.dtype.kind in "iu" else a / b
+    return (
+        np.where(b == 0, ~np.zeros((), a.dtype), (a - np.fmod(a, b)) // b) if a.dtype.kind in "iu" else a / b
+    )
 
 
 def _flush_subnormals(x: np.ndarray) -> np.ndarray:

@@ -49,6 +49,8 @@ class NumberFormat(NamedTuple):
 _SINGLE = NumberFormat.of(np.float32)
 # As the names of JAX's dot algorithms spell them.
 FORMATS = {
+    # These algorithms scale their operands into range, so only the format's few bits count.
+    "F8E4M3FN": NumberFormat("float8_e4m3fn", 3, _SINGLE.tiny),
     "F16": NumberFormat.of(np.float16),
     "BF16": NumberFormat.of(jnp.bfloat16),
     "TF32": NumberFormat("tf32", 10, _SINGLE.tiny),

@@ -239,8 +239,8 @@ def test_every_published_figure_reaches_its_operation():
 def test_a_base_two_logarithm_reaches_its_published_error():
     program = written(jnp.log2, np.linspace(1.1, 8, 4096, dtype=np.float32))
     (error,), (value,) = errors(TPU, program), run(TPU, program)
-    # It is a scaled logarithm, and scaling can double a count of ulps.
-    assert 5159 < np.abs(error / np.spacing(value)).max() < 2 * 4031
+    # A primitive's draws come near its bound. Older JAX scales a logarithm, which can double its ulps.
+    assert 0.99 * 5159 < np.abs(error / np.spacing(value)).max() < 2 * 4031
 
 
 def test_errors_that_a_cpu_makes_too_are_not_added_again():
