@@ -21,6 +21,7 @@ def test_each_bug_edits_one_place_of_its_port_and_leaves_valid_code(name):
         assert ast.dump(ast.parse(text.replace(bug.old, bug.new))) != ast.dump(ast.parse(text)), bug.name
 
 
+@pytest.mark.sweep_after(4)
 @pytest.mark.slow
 @pytest.mark.xdist_group("ports")
 @pytest.mark.parametrize(

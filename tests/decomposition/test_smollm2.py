@@ -27,6 +27,7 @@ def example(pytestconfig, capsys, monkeypatch):
     return run
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_smollm2_agrees_across_layouts_and_with_transformers_and_a_wrong_epsilon_is_located(example):
     layouts, transformers, wrong_epsilon = example()

@@ -79,9 +79,8 @@ class Origins:
             origin = self._find(side, (x for x in self._recent if x.serial < moment))
         if origin:
             side.origin = origin
-            self._spent.update(
-                filter(None, (next((x for x in exports if x.value is v), None) for v in origin.values))
-            )
+            latest = {export.value: export for export in exports[::-1]}
+            self._spent.update(latest[value] for value in origin.values if value in latest)
 
     @functools.cached_property
     def _recent(self) -> list[Value]:

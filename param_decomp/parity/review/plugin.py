@@ -53,10 +53,8 @@ class _Plugin:
 
     def on_load(self, file: Any, result: Any) -> None:
         # A file that this run has written holds this machine's values, wherever it runs.
-        if (
-            self._reviewer
-            and os.path.getmtime(file.name if hasattr(file, "read") else file) < self._start_of_run
-        ):
+        is_old = os.path.getmtime(file.name if hasattr(file, "read") else file) < self._start_of_run
+        if self._reviewer and is_old:
             self._reviewer.watcher.history.note_saved(result)
 
     def on_assertion(self, read: Callable[[], Sides], route: Route, answer: Any) -> None:

@@ -16,6 +16,8 @@ from ..reports.review import Site
 
 _OURS = str(Path(__file__).parents[1])
 _LONGEST_TEXT = 160
+# A predicate that lies deeper than this in other files belongs to the code under test.
+_DEEPEST_WRAPPER = 4
 _EXPECTED = re.compile(r"expect|desire|golden|want|target|(?<![a-z])ref|\bexp\b", re.IGNORECASE)
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -75,31 +77,23 @@ def frame_of_test(frames: Sequence[Frame], name: str, file: str) -> Frame | None
 
 def is_asserted(route: Route, test: Frame) -> bool:
     """Return whether the answer of a predicate such as `allclose` is one that the test relies on."""
-    caller = route.frames[0]
-    statements = [_statement_at(x) for x in route.frames[: route.frames.index(test) + 1]]
-    if isinstance(statement := statements[0], ast.If | ast.While):
-        return (
-            any(isinstance(x, ast.Raise) or _asserts(x) for x in statement.body[:1])
-            and caller.file == test.file
-        )
-    return (
-        caller.file == test.file
-        or (_asserts(statements[-1]) and len(statements) <= 4)
-        or "conftest" in caller.file
+    frames = route.frames[: route.frames.index(test) + 1]
+    statement, is_in_suite = (
+        _statement_at(frames[0]),
+        frames[0].file == test.file or "conftest" in frames[0].file,
     )
+    if isinstance(statement, ast.If | ast.While):
+        return is_in_suite and (isinstance(statement.body[0], ast.Raise) or _asserts(statement.body[0]))
+    return is_in_suite or (len(frames) <= _DEEPEST_WRAPPER and _asserts(_statement_at(test)))
 
 
 def has_expected_first(test: Frame) -> bool:
     """Return whether the test's line names the trusted side first, as `check(expected, y)` does."""
-    statement = _statement_at(test)
-    calls = (
-        (x for x in ast.walk(statement) if isinstance(x, ast.Call) and len(x.args) > 1) if statement else ()
-    )
-    call = next((x for x in calls if not _is_asserting_truth(x)), None)
-    return call is not None and [bool(_EXPECTED.search(ast.unparse(x))) for x in call.args[:2]] == [
-        True,
-        False,
-    ]
+    for node in ast.walk(statement) if (statement := _statement_at(test)) else ():
+        if isinstance(node, ast.Call) and len(node.args) > 1 and not _is_asserting_truth(node):
+            first, second = (_EXPECTED.search(ast.unparse(x)) for x in node.args[:2])
+            return bool(first) and not second
+    return False
 
 
 def site_of(route: Route, keywords: tuple[str, str], test: Frame) -> Site | None:
@@ -109,12 +103,10 @@ def site_of(route: Route, keywords: tuple[str, str], test: Frame) -> Site | None
     while frames and (call := _call_at(frame := frames[0])):
         if len(call.args) + len(call.keywords) < least_arguments and not _has_stars(call):
             return None  # A builtin such as `map` stands between this call and the assertion.
-        given = dict(zip(positional, call.args, strict=False)) | {
-            x.arg or "**": x.value for x in call.keywords
-        }
-        wrapper, passed = _wrapper_around(
-            call, frame, [given.get(x, given.get("**")) if x else None for x in keywords]
-        )
+        given = dict(zip(positional, call.args, strict=False))
+        given |= {x.arg or "**": x.value for x in call.keywords}
+        values = [given.get(keyword, given.get("**")) if keyword else None for keyword in keywords]
+        wrapper, passed = _wrapper_around(frame, values)
         names = [x.code.co_name for x in frames]
         if wrapper is None or wrapper.name == test.code.co_name or wrapper.name not in names:
             if _has_stars(call):
@@ -157,9 +149,7 @@ def functions_behind(frames: Sequence[Frame], test: Frame) -> Iterator[Function]
         pending += [known.pop(name) for name in sorted(names & known.keys())]
 
 
-def _wrapper_around(
-    call: ast.Call, frame: Frame, values: list[ast.expr | None]
-) -> tuple[Function | None, list[str]]:
+def _wrapper_around(frame: Frame, values: list[ast.expr | None]) -> tuple[Function | None, list[str]]:
     """Find the function whose parameters some of the values are. Give their names, and "" for others."""
     for function in (x for x in _nodes_at(frame)[::-1] if isinstance(x, Function)):
         parameters = {x.arg for x in ast.walk(function.args) if isinstance(x, ast.arg)}

@@ -58,6 +58,7 @@ def test_the_step_holds_the_pin_on_any_number_of_devices(layout, devices):
         parity.assert_collectives_agree(step, target, state, tokens)
 
 
+@pytest.mark.sweep
 @pytest.mark.parity_devices(4)
 def test_a_sum_of_gradients_in_place_of_their_mean_fails(monkeypatch, without_diagnosis):
     monkeypatch.setattr(step_module, "_combined", jax.lax.psum)

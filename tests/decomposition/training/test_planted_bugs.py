@@ -59,6 +59,7 @@ class FrozenDeltas(Unstacked):
         return Inner(self.target, self.components).masked_output(tokens, masks)
 
 
+@pytest.mark.sweep
 def test_a_stop_gradient_on_the_weight_delta_fails_though_the_first_losses_are_right():
     failing = failing_leaves(make_train_step(FrozenDeltas, trajectory.SETTINGS))
     assert "output[1][0].gradient_norms.components" in failing and "output[1][0].terms" not in failing

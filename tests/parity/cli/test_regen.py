@@ -226,6 +226,7 @@ MANY = """
 """
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_200_pins_written_by_four_processes_at_once_equal_a_serial_run(project):
     project.module("fixtures/m.py", MANY)

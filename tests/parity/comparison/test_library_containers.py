@@ -161,12 +161,14 @@ def test_nnx_state_is_compared_after_the_step(name):
     assert all(path[0] == "args" for path in assert_only_the_right_rate_passes(step, build(), X))
 
 
+@pytest.mark.sweep_after(4)
 @nnx_cases("List")
 def test_nnx_state_is_compared_beside_the_gradients(name):
     build, step = NNX[name]
     assert all(path[0] == "args" for path in assert_only_the_right_rate_passes(step, build(), X, grad=True))
 
 
+@pytest.mark.sweep_after(4)
 @nnx_cases("List")
 def test_nnx_state_is_compared_in_every_variant(name):
     build, step = NNX[name]

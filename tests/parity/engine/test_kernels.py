@@ -59,6 +59,7 @@ def test_a_fault_in_a_pallas_kernel_is_located_at_its_line():
         parity.assert_parity(functools.partial(blocked_product, scale=0.2501), blocked_product, X, MATRIX)
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_the_attention_kernel_of_pallas_is_followed_with_its_gradients(without_diagnosis):
     attention = pytest.importorskip("jax.experimental.pallas.ops.gpu.attention", reason="jax 0.12 has none")
