@@ -8,7 +8,7 @@ import dataclasses
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ...comparison.host import to_host
 from ..source import is_users
+from .tensors import written_tensors
 
 # An entry takes about this much memory.
 _BYTES_PER_ENTRY = 20_000
@@ -125,7 +126,7 @@ class OperationLog(TorchDispatchMode):
                 arguments = tree_map(lambda x: self._read(x) if torch.is_tensor(x) else x, (args, kwargs))
         result = op(*args, **kwargs)
         with contextlib.suppress(Exception):
-            self._note(op, arguments, result, _written(op, args, kwargs))
+            self._note(op, arguments, result, written_tensors(op, args, kwargs))
         return result
 
     def _note(self, op: Any, arguments: Any, result: Any, written: list[Any]) -> None:
@@ -168,13 +169,6 @@ def _laid_out_as(handle: _Handle, tensor: torch.Tensor) -> torch.Tensor:
     if order == sorted(order):
         return tensor
     return tensor.permute(order).contiguous().permute(np.argsort(order).tolist())
-
-
-def _written(op: Any, args: Sequence[Any], kwargs: Any) -> list[Any]:
-    parameters = op._schema.arguments if hasattr(op, "_schema") else ()
-    given = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
-    found = tree_leaves([given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write])
-    return list(filter(torch.is_tensor, found))
 
 
 def _users_line() -> tuple[str, int] | None:

@@ -24,7 +24,15 @@ from .eager import run_eagerly
 from .operations import OPERATIONS
 from .storages import Storages, constant, new_slot
 from .tape import Instruction, Slot, TapePass
-from .tensors import is_float, numpy_dtype, pause_recording, reads_only_shapes, tensors_in, to_tensor
+from .tensors import (
+    is_float,
+    numpy_dtype,
+    pause_recording,
+    reads_only_shapes,
+    tensors_in,
+    to_tensor,
+    written_tensors,
+)
 
 # These say where and how a result is stored. Its slot has all that matters of that.
 _STORAGE_KEYWORDS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -115,7 +123,7 @@ class Recorder(TorchDispatchMode):
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
             with self:
                 return op.decompose(*args, **kwargs)
-        written = _written_tensors(op, args, kwargs)
+        written = written_tensors(op, args, kwargs)
         is_listed = op.namespace == "aten" and name in OPERATIONS
         if not is_listed and _is_constant(op, name, args, kwargs):
             return self._record_constant(op, name, args, kwargs, written)
@@ -284,17 +292,6 @@ def is_recording() -> bool:
     return isinstance(_get_current_dispatch_mode(), Recorder)
 
 
-def _written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    """Return the arguments that an operation changes.
-
-    Batch norm's schema does not declare that it writes its statistics.
-    """
-    if op.overloadpacket is torch.ops.aten.native_batch_norm:
-        return tensors_in(args[3:5]) if args[5] else []
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | dict(kwargs)
-    return tensors_in([given.get(argument.name) for argument in op._schema.arguments if argument.is_write])
-
-
 def _returned_tensors(result: Any, written: list[torch.Tensor]) -> list[torch.Tensor]:
     return [x for x in tensors_in(result) if not any(x is other for other in written)]
 
@@ -359,7 +356,7 @@ def _on_arrays(op: Any, arguments: Any) -> Callable[..., list[np.ndarray]]:
             return to_tensor(array if is_half and is_widened else array.astype(slot.stored_dtype))
 
         args, kwargs = jax.tree.map(lambda x: tensor(x) if isinstance(x, Slot) else x, arguments)
-        written = _written_tensors(op, args, kwargs)
+        written = written_tensors(op, args, kwargs)
         with torch.no_grad():
             return [to_host(x) for x in (*_returned_tensors(op(*args, **kwargs), written), *written)]
 

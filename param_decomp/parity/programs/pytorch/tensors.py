@@ -1,7 +1,7 @@
 """Between PyTorch's tensors and NumPy's arrays."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -32,6 +32,17 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     if isinstance(tree, list | tuple):
         return [tensor for item in tree for tensor in tensors_in(item)]
     return [tree] if isinstance(tree, torch.Tensor) else []
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Return the arguments that an operation changes.
+
+    Batch norm's schema does not declare that it writes its statistics.
+    """
+    if op.overloadpacket is torch.ops.aten.native_batch_norm:
+        return tensors_in(args[3:5]) if args[5] else []
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | dict(kwargs)
+    return tensors_in([given.get(argument.name) for argument in op._schema.arguments if argument.is_write])
 
 
 def is_float(tensor: torch.Tensor) -> bool:
